@@ -1,0 +1,1 @@
+"""Figures in one style. Functions take and return axes."""

@@ -1,0 +1,1 @@
+"""Feature maps, batched simulation, kernels and their diagnostics."""

@@ -1,0 +1,76 @@
+"""Atomic, versioned files and content hashes."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+
+def cache_folder(name: str) -> Path:
+    """A folder of things that can be computed again, under `QLAB_CACHE` or the user's cache."""
+    folder = Path(os.environ.get("QLAB_CACHE") or platformdirs.user_cache_path("qlab")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def atomic_path(path: str | Path) -> Iterator[Path]:
+    """Yield a scratch path with the same suffix, which replaces `path` only if the block succeeds."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield scratch
+        with scratch.open("r+b") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: str | Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    stored = {"format": kind, "format_version": version, **content}
+    write_text(path, json.dumps(stored, indent=1, default=_plain))
+
+
+def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
+    """The content that `write_json` stored, refusing other files and newer formats."""
+    try:
+        stored = json.loads(Path(path).read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or is not a {kind} file: {error}") from error
+    if not isinstance(stored, dict) or stored.pop("format", None) != kind:
+        raise ValueError(f"{path} is not a {kind} file.")
+    if (found := stored.pop("format_version", None)) != version:
+        raise ValueError(f"{path} has format version {found}; this qlab reads {version}. Upgrade qlab.")
+    return stored
+
+
+def content_hash(*parts: Any) -> str:
+    """SHA-256 of JSON-like values and NumPy arrays, by content alone."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_digest).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"A {type(value).__name__} cannot be stored as JSON.")
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return [value.dtype.str, value.shape, hashlib.sha256(raw.data).hexdigest()]
+    return _plain(value)

@@ -1,0 +1,1 @@
+"""Support vector machines on quantum kernels, for any labelled table."""

@@ -1,0 +1,1 @@
+"""Telephony denial of service: call logs, scenarios and detectors."""
