@@ -1,0 +1,29 @@
+"""Repair of a measured training matrix."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qlab.limits import require_memory
+
+
+def nearest_psd(matrix: ArrayLike) -> np.ndarray:
+    """The nearest positive semidefinite matrix in the Frobenius norm (Higham 1988), as a new array.
+
+    It takes cubic time, and is meant for training matrices only.
+
+    >>> nearest_psd([[1, 2], [2, 1]]).round(2).tolist()
+    [[1.5, 1.5], [1.5, 1.5]]
+    """
+    square = np.asarray(matrix, dtype=float)
+    if square.ndim != 2 or square.shape[0] != square.shape[1]:
+        raise ValueError(f"Only a square training matrix can be repaired; got shape {square.shape}.")
+    if not np.isfinite(square).all():
+        raise ValueError("The matrix holds NaN or infinity.")
+    require_memory(4 * square.nbytes, f"Repairing a matrix of {len(square):,} rows")
+    if not np.allclose(square, square.T, atol=1e-8):
+        raise ValueError(
+            "The matrix is not symmetric, so it is not a training matrix. Leave test matrices be."
+        )
+    values, vectors = np.linalg.eigh(square)
+    factor = vectors[:, values > 0] * np.sqrt(values[values > 0])
+    return factor @ factor.T

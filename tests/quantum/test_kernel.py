@@ -1,0 +1,177 @@
+import pickle
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from qiskit import QuantumCircuit
+from qiskit.circuit import Parameter
+from qiskit_machine_learning.algorithms import QSVC
+from qiskit_machine_learning.kernels import BaseKernel, FidelityStatevectorKernel
+from scipy import stats
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import SVC
+from threadpoolctl import threadpool_limits
+
+from qlab import FidelityKernel, feature_map
+from qlab.quantum.gram import density_features, fidelity_matrix
+from qlab.quantum.repair import nearest_psd
+from qlab.quantum.shots import sample_tile
+
+
+def rows(count, width, seed=0):
+    return np.random.default_rng(seed).random((count, width))
+
+
+def test_matches_qiskit_machine_learning():
+    circuit, X, Y = feature_map("pauli", 3), rows(12, 3), rows(12, 3, seed=1)
+    reference, kernel = FidelityStatevectorKernel(feature_map=circuit), FidelityKernel(circuit, bandwidth=0.4)
+    assert isinstance(kernel, BaseKernel)
+    np.testing.assert_allclose(kernel(X), reference.evaluate(0.4 * X), atol=1e-10)
+    np.testing.assert_allclose(kernel(X, Y), reference.evaluate(0.4 * X, 0.4 * Y), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "qubits"), [(1, 3000, 3), (2500, 2, 2), (2307, 2201, 3), (130, 70, 11)]
+)
+def test_tiles_cover_the_matrix(left, right, qubits):
+    kernel = FidelityKernel(feature_map("zz", qubits), bandwidth=0.1)
+    A, B = kernel.states(rows(left, qubits)), kernel.states(rows(right, qubits, seed=1))
+    assert np.abs(fidelity_matrix(A, B) - np.abs(A.conj() @ B.T) ** 2).max() < 1e-12
+    square = fidelity_matrix(A)
+    assert np.abs(square - np.abs(A.conj() @ A.T) ** 2).max() < 1e-12
+    assert np.array_equal(square, square.T)
+
+
+def test_density_features_give_the_fidelity():
+    states = FidelityKernel(feature_map("zz", 3)).states(rows(20, 3))
+    features = density_features(states)
+    np.testing.assert_allclose(features @ features.T, fidelity_matrix(states), atol=1e-12)
+
+
+@pytest.mark.parametrize("shots", [None, 100])
+def test_duplicate_and_empty_input(shots):
+    kernel, X = FidelityKernel(feature_map("zz", 3), shots=shots, seed=0), rows(5, 3)
+    np.testing.assert_allclose(kernel(np.ones((70, 3))), 1)
+    assert kernel(X[2], X)[0, 2] == pytest.approx(1)
+    assert kernel(X[:0], X).shape == (0, 5)
+    assert kernel(X, X[:0]).shape == (5, 0)
+
+
+def test_circuits_built_in_a_loop_keep_their_own_results():
+    for scale in (1.0, 1.0 + 1e-7, 2.0):
+        circuit = QuantumCircuit(1)
+        circuit.ry(scale * Parameter("x"), 0)
+        assert FidelityKernel(circuit)([[0]], [[1]])[0, 0] == pytest.approx(np.cos(scale / 2) ** 2, abs=1e-12)
+
+
+def test_shot_matrix_is_symmetric_seeded_and_within_shot_noise():
+    circuit, X = feature_map("zz", 3), rows(600, 3)
+    exact, kernel = FidelityKernel(circuit)(X), FidelityKernel(circuit, shots=1000, seed=5)
+    noisy = kernel(X)
+    assert np.array_equal(noisy, noisy.T)
+    assert np.all(noisy.diagonal() == 1)
+    assert np.allclose(noisy * 1000, np.rint(noisy * 1000))
+    assert np.mean((noisy - exact) ** 2) == pytest.approx(np.mean(exact * (1 - exact)) / 1000, rel=0.02)
+    with threadpool_limits(1):
+        assert np.array_equal(noisy, kernel(X, X))
+    assert not np.array_equal(noisy, kernel.set_params(seed=6)(X))
+    assert not np.array_equal(kernel.set_params(seed=None)(X), kernel(X))
+
+
+def test_noise_is_independent_between_entries_and_calls():
+    circuit, X, Y = feature_map("zz", 2), rows(300, 2), rows(300, 2, seed=1)
+    exact, noisy = FidelityKernel(circuit), FidelityKernel(circuit, shots=1000, seed=0)
+    first, second = (noisy(A, Y) - exact(A, Y) for A in (X, X + 0.001))
+    for a, b in [(first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])]:
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("shots", [1, 7, 40, 1000, 100_000])
+@pytest.mark.parametrize("p", [0.0003, 0.0159, 0.0161, 0.2, 0.5, 0.93])
+def test_shots_are_binomial(shots, p):
+    tile = np.full((600, 600), p)
+    sample_tile(tile, 0, 0, shots, key=shots, upper=False)
+    observed = np.bincount(np.rint(tile.ravel() * shots).astype(int), minlength=shots + 1)
+    expected = stats.binom.pmf(np.arange(shots + 1), shots, p) * tile.size
+    rare = expected < 10
+    observed, expected = (np.append(counts[~rare], counts[rare].sum()) for counts in (observed, expected))
+    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-4
+
+
+def test_works_in_qsvc_svc_and_grid_search():
+    X = np.vstack([rows(15, 2) * 0.2, rows(15, 2, seed=1) * 0.2 + 0.8])
+    y = np.repeat(["benign", "malware"], 15)
+    kernel = FidelityKernel(feature_map("zz", 2), bandwidth=0.3)
+    assert clone(QSVC(quantum_kernel=kernel)).fit(X, y).score(X, y) == 1
+    search = GridSearchCV(SVC(kernel=kernel), {"kernel__bandwidth": [1e-9, 0.3]}, cv=3, n_jobs=2).fit(X, y)
+    assert search.best_score_ == 1
+    assert kernel.bandwidth == 0.3
+
+
+def test_reloads_in_a_new_process():
+    kernel, X = FidelityKernel(feature_map("zzphi", 3), shots=50, seed=1), rows(4, 3)
+    code = "import pickle, sys; kernel, X = pickle.load(sys.stdin.buffer); print(kernel(X).tolist())"
+    child = subprocess.run([sys.executable, "-c", code], input=pickle.dumps((kernel, X)), capture_output=True)
+    assert child.stdout.decode().strip() == str(kernel(X).tolist())
+
+
+@pytest.mark.parametrize(("count", "qubits"), [(2500, 7), (1000, 12)])
+def test_memory_is_the_result_and_the_states(count, qubits):
+    kernel, X = FidelityKernel(feature_map("zz", qubits)), rows(count, qubits)
+    kernel(X[:3])
+    tracemalloc.start()
+    with threadpool_limits(2):
+        kernel(X)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.25 * (8 * count**2 + 16 * count * 2**qubits)
+
+
+def test_bad_input_names_the_cause():
+    kernel = FidelityKernel(feature_map("zz", 3))
+    for X, message in [
+        (rows(2, 4), "4 columns.*3 parameters"),
+        ([[0, np.nan, 0]], "NaN in row 0, column 1"),
+        ([[0, 0, np.inf]], "infinity"),
+        ([["a", "b", "c"]], "real numbers"),
+        (rows(2, 3) * 1j, "complex"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kernel(X)
+    with pytest.raises(MemoryError, match=r"8,000\.1 GB"):
+        kernel(np.zeros((1_000_000, 3)))
+    with pytest.raises(MemoryError, match="40 qubits"):
+        FidelityKernel(feature_map("zz", 40))(rows(2, 40))
+    for settings in ({"shots": 0}, {"shots": 1.5}, {"bandwidth": np.nan}, {"seed": "a"}):
+        with pytest.raises(ValueError, match=next(iter(settings))):
+            FidelityKernel(feature_map("z", 1), **settings)
+    with pytest.raises(ValueError, match="zz, pauli"):
+        feature_map("zzz", 2)
+
+
+def test_circuits_that_are_not_feature_maps_are_refused():
+    measured, reset, undefined = feature_map("zz", 2), feature_map("zz", 2), QuantumCircuit(1)
+    measured.measure_all()
+    reset.initialize([0, 1], 0)
+    undefined.rx(Parameter("x").log(), 0)
+    for circuit, message in [
+        (measured, "measurements"),
+        (reset, "reset"),
+        (QuantumCircuit(2), "no parameters"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            FidelityKernel(circuit)
+    with pytest.raises(ValueError, match="undefined"):
+        FidelityKernel(undefined)([[-1.0]])
+
+
+def test_repair_clips_negative_eigenvalues_only():
+    noisy = FidelityKernel(feature_map("zz", 2), shots=50, seed=0)(rows(40, 2))
+    values = np.linalg.eigvalsh(noisy)
+    assert values.min() < -0.1
+    np.testing.assert_allclose(np.linalg.eigvalsh(nearest_psd(noisy)), values.clip(0), atol=1e-10)
+    with pytest.raises(ValueError, match="not symmetric"):
+        nearest_psd(rows(4, 4))
