@@ -1,0 +1,7 @@
+"""From Windows executables to features. Samples are only ever read as bytes."""
+
+from qlab.pe.corpus import Corpus, read_pe
+from qlab.pe.generated import write_corpus
+from qlab.pe.named import is_corpus, load_corpus
+
+__all__ = ["Corpus", "is_corpus", "load_corpus", "read_pe", "write_corpus"]

@@ -1,0 +1,247 @@
+"""`read_pe`, and the corpus that it returns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qlab.pe.archive import PASSWORD_VARIABLE, Archive
+from qlab.pe.headers import CLAMP_COLUMNS, archive_kind, header_frame
+from qlab.pe.labels import CLASSES, LIST_NAME, UNLABELLED, list_files
+from qlab.pe.reading import Reader
+from qlab.pe.selection import select
+from qlab.pe.skip import CONFLICT, DUPLICATE
+from qlab.pe.sources import Folder, Source, printable
+from qlab.storage import content_hash
+from qlab.tables.labelled import LabelledTable
+
+FEATURES = ("images", "histogram", "headers")
+MAX_BYTES = 2**28
+_BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
+_FACTS = ("size", "entropy", "max_section_entropy", "truncated", "generated")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Corpus:
+    """Distinct PE files. Row i of `files`, `images`, `histograms` and `headers` is the same file."""
+
+    name: str
+    files: pd.DataFrame  # name, hash (SHA-256), label (1 malware, 0 benign, or empty), size, entropy...
+    images: np.ndarray  # (files, size, size) grey levels
+    histograms: np.ndarray  # (files, 256) byte counts
+    headers: pd.DataFrame  # pefile's field names, and CreationYear
+    skipped: pd.DataFrame  # name, reason, detail
+    listed: int  # files in the source, of which a sample reads only some
+    opened: int  # files that this run opened, because the cache lacked them
+    _sections: np.ndarray
+    _source: Source
+    _handles: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __repr__(self) -> str:
+        return f"<Corpus {self.summary()}>"
+
+    @property
+    def origin(self) -> str:
+        """Is "generated" if any file carries the generator's mark, even one read from disk; else "real"."""
+        return "generated" if self.files["generated"].any() else "real"
+
+    @cached_property
+    def sha256(self) -> str:
+        """Identifies the files and their labels, whatever their names and order."""
+        labels = self.files["label"].fillna(UNLABELLED).tolist()
+        return content_hash(sorted(zip(self.files["hash"].tolist(), labels, strict=True)))
+
+    @cached_property
+    def sections(self) -> pd.DataFrame:
+        """One row a section: its `file` (a row of `files`), name, size on disk and entropy."""
+        frame = pd.DataFrame(self._sections).rename(columns={"row": "file"})
+        return frame.assign(name=[name.decode("ascii", "backslashreplace") for name in frame["name"]])
+
+    @property
+    def duplicates(self) -> pd.DataFrame:
+        return self.skipped[self.skipped["reason"] == DUPLICATE]
+
+    @property
+    def conflicts(self) -> pd.DataFrame:
+        """Files that came under both labels. No copy of them is kept."""
+        return self.skipped[self.skipped["reason"] == CONFLICT]
+
+    def summary(self) -> str:
+        classes = self.files["label"].map(dict(enumerate(CLASSES))).fillna("unlabelled")
+        kept = f"{self.name}: {len(self):,} {self.origin} PE files{_tally(classes)} of {self.listed:,} listed"
+        return f"{kept}; {len(self.skipped):,} skipped{_tally(self.skipped['reason'])}."
+
+    def content(self, row: int) -> bytes:
+        """The bytes of one file, read again from the source."""
+        return self._source.load(self._handles[row], int(self.files["size"].iloc[row]))
+
+    def features(self, kind: str = "images") -> pd.DataFrame:
+        """One row a file: pixels or byte shares in [0, 1], or the header fields that ClaMP fills."""
+        if kind == "headers":
+            return self.headers[[name for name in CLAMP_COLUMNS if name in self.headers]].astype(float)
+        if kind == "histogram":
+            prefix, values = "byte", self.histograms / self.files[["size"]].to_numpy()
+        elif kind == "images":
+            pixels = self.images.reshape(len(self), self.images.shape[1] ** 2)
+            prefix, values = "pixel", np.divide(pixels, 255, dtype=np.float32)
+        else:
+            raise ValueError(f"features must be one of {', '.join(FEATURES)}; got {kind!r}.")
+        return pd.DataFrame(values, columns=[f"{prefix}_{i}" for i in range(values.shape[1])], copy=False)
+
+    def clamp_headers(self) -> pd.DataFrame:
+        """Exactly the 55 feature columns of ClaMP_Raw, for a model that was trained on that table."""
+        return self.features("headers").reindex(columns=list(CLAMP_COLUMNS))
+
+    def table(self, features: str = "images") -> LabelledTable:
+        """The labelled files, ready for a classifier."""
+        X, labelled = self.features(features), self.files["label"].notna().to_numpy()
+        if self.files["label"].nunique() < len(CLASSES):
+            raise ValueError(
+                f"Training needs both classes. {self.summary()} Put the files in benign/ and malware/ "
+                f"folders, or list them in a {LIST_NAME} with the columns id and list."
+            )
+        dropped = {str(reason): int(count) for reason, count in self.skipped["reason"].value_counts().items()}
+        if not labelled.all():
+            X, dropped["no label"] = X[labelled].reset_index(drop=True), int((~labelled).sum())
+        y = self.files["label"][labelled].to_numpy(np.int64)
+        return LabelledTable(X, y, f"{self.name} ({features})", self.origin, self.sha256, dropped, CLASSES)
+
+
+def read_pe(
+    path: str | Path | Sequence[str | Path],
+    *,
+    sample: int | None = None,
+    seed: int = 0,
+    password: str | bytes | None = None,
+    labels: str | Path | None = None,
+    image_size: int = 64,
+    max_bytes: int = MAX_BYTES,
+    cache: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Corpus:
+    """Read a folder, a zip, one executable or a list of them. Files need no extension, and are never run.
+
+    Labels come from `benign/` and `malware/` folders, from a `samples.csv`, or from the file `labels`.
+    `sample` keeps at most that many files, equally many of each class, and opens about that many.
+    A zip's `password` defaults to the environment variable QLAB_ZIP_PASSWORD.
+    Files and zip members above `max_bytes` are skipped. `scheduler` is the address of a Dask scheduler.
+    """
+    label_file = Path(labels).expanduser() if labels else None
+    if isinstance(path, str | os.PathLike):
+        name, source, beside = _locate(path, password or os.environ.get(PASSWORD_VARIABLE))
+    else:
+        name, source, beside = "chosen files", _chosen_files(path), None
+    return read_source(
+        name,
+        source,
+        label_file or beside,
+        sample=sample,
+        seed=seed,
+        image_size=image_size,
+        max_bytes=max_bytes,
+        cache=cache,
+        workers=workers,
+        scheduler=scheduler,
+    )
+
+
+def read_source(
+    name: str,
+    source: Source,
+    label_file: Path | None = None,
+    *,
+    sample: int | None = None,
+    seed: int = 0,
+    image_size: int = 64,
+    max_bytes: int = MAX_BYTES,
+    cache: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Corpus:
+    require_between("image_size", image_size, 1, _IMAGE_LIMIT)
+    require_between("max_bytes", max_bytes, 1, _BYTE_LIMIT)
+    if sample is not None:
+        require_between("sample", sample, 2, 10**9)
+    listing = list_files(source, label_file)
+    reader = Reader(
+        source, image_size=image_size, max_bytes=max_bytes, cache=cache, workers=workers, scheduler=scheduler
+    )
+    chosen = select(reader, listing, sample, seed)
+    records, sections = reader.keep(chosen.rows)
+    files = {
+        "name": pd.array([entry.name for entry in chosen.entries], "str"),
+        "hash": pd.array([digest.decode() for digest in records["hash"].tolist()], "str"),
+        "label": pd.arrays.IntegerArray(chosen.labels.astype(np.int64), chosen.labels == UNLABELLED),
+    }
+    return Corpus(
+        name,
+        pd.DataFrame(files | {fact: records[fact] for fact in _FACTS}),
+        records["image"],
+        records["histogram"],
+        header_frame(records["header"]),
+        pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str"),
+        len(listing.entries) + len(listing.skipped),
+        reader.opened,
+        sections,
+        source,
+        [entry.handle for entry in chosen.entries],
+    )
+
+
+def require_between(name: str, value: int, low: int, high: int) -> None:
+    if not isinstance(value, int | np.integer) or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low:,} to {high:,}; got {value!r}.")
+
+
+def first_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def _locate(given: str | Path, password: str | bytes | None) -> tuple[str, Source, Path | None]:
+    """The corpus's name, its source, and a list of labels that lies beside it."""
+    path = Path(given).expanduser()
+    if given == "" or not path.exists():
+        raise FileNotFoundError(f"There is no folder or file at {str(given)!r}.")
+    if path.name.lower() == LIST_NAME and path.is_file():
+        path = path.parent
+    beside = path.absolute().parent / LIST_NAME
+    labels = beside if path.absolute().stem.lower() == "samples" and beside.is_file() else None
+    path, kind = path.resolve(), archive_kind(first_bytes(path))
+    name = printable(path.name)
+    if path.is_dir():
+        return name, Folder(path), labels
+    if kind == "zip":
+        return name, Archive.at(path, password), labels
+    if kind:
+        raise ValueError(
+            f"{name} is a {kind} archive, and qlab reads only zips and folders. On a machine that is safe "
+            f'for malware, unpack it with `7z x -ocorpus "{name}"` and pass the folder corpus.'
+        )
+    return name, _chosen_files([path]), None
+
+
+def _chosen_files(given: Sequence[str | Path]) -> Folder:
+    paths = {Path(os.path.abspath(Path(path).expanduser())) for path in given}  # noqa: PTH100 (keeps links' names)
+    if not paths:
+        raise ValueError("The list of files to read is empty.")
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    return Folder(root, [path.relative_to(root).as_posix() for path in paths])
+
+
+def _tally(values: pd.Series) -> str:
+    counts = values.value_counts().sort_index()
+    return (
+        " (" + ", ".join(f"{name}: {count:,}" for name, count in counts.items()) + ")" if len(counts) else ""
+    )

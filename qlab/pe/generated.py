@@ -1,0 +1,156 @@
+"""The generated corpus: seeded, inert files in families that look alike. None of it is malware.
+
+Each class has six families, two each of plain code, resource-heavy and packed-looking files. A share
+`OVERLAP` of each class is drawn from the other class's families, and nothing else depends on the label.
+So no classifier can expect an accuracy above `1 - OVERLAP`.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from qlab.pe.inert import Section, inert_file
+from qlab.pe.labels import CLASSES
+from qlab.pe.sources import Entry
+from qlab.progress import progress
+
+OVERLAP = 0.12
+_POOL = 2**20
+_YEAR = 31_556_952
+
+
+class Family(NamedTuple):
+    kilobytes: int  # the median size
+    sections: str  # name:texture:share of the file
+    wide: float  # the share of 64-bit files
+    dll: float
+    linker: int
+    year: int
+
+
+FAMILIES = (
+    (
+        Family(42, ".text:code:70 .rdata:text:18 .data:sparse:7 .reloc:table:5", 0.6, 0.7, 14, 2018),
+        Family(17, ".text:code:45 .rdata:table:35 .data:sparse:20", 0.2, 0.5, 8, 2008),
+        Family(48, ".text:code:20 .data:sparse:8 .rsrc:bitmap:72", 0.4, 0.6, 10, 2012),
+        Family(22, ".text:code:12 .rsrc:wide:80 .reloc:table:8", 0.3, 0.8, 9, 2010),
+        Family(75, ".text:code:30 .rdata:text:8 .rsrc:bitmap:10 .data:packed:52", 0.2, 0.1, 6, 2014),
+        Family(38, ".pack0:packed:75 .rsrc:wide:25", 0.4, 0.3, 12, 2016),
+    ),
+    (
+        Family(40, ".text:code:55 .data:sparse:30 .rdata:text:15", 0.2, 0.3, 6, 2009),
+        Family(20, ".text:code:78 .rdata:text:12 .data:table:5 .reloc:table:5", 0.5, 0.6, 14, 2017),
+        Family(72, ".text:code:18 .rdata:text:7 .rsrc:bitmap:45 .data:packed:30", 0.3, 0.2, 9, 2013),
+        Family(24, ".text:code:25 .data:text:35 .rsrc:bitmap:40", 0.3, 0.5, 10, 2011),
+        Family(46, ".pack0:packed:90 .pack1:table:4 .rsrc:bitmap:6", 0.2, 0.3, 8, 2012),
+        Family(18, ".text:code:15 .data:packed:70 .rsrc:sparse:15", 0.4, 0.5, 12, 2016),
+    ),
+)
+
+# What real collections hold besides good files, for notebook 01 to find: name, and the file it is made from.
+FLAWS = {
+    "benign/copy": (0, None),
+    "malware/copy-1": (1, None),
+    "malware/copy-2": (3, None),
+    "benign/disputed": (-1, None),
+    "malware/disputed": (-1, None),
+    "malware/empty": (1, 0),
+    "malware/cut-in-header": (1, 50),
+    "benign/not-a-program": (0, 1),
+}
+
+
+@cache
+def _textures() -> dict[str, bytes]:
+    """Random bytes with the look of each kind of content. Sections are cut from these."""
+    rng = np.random.default_rng(0)
+
+    def drawn(values: bytes, decay: float) -> np.ndarray:
+        weights = np.arange(1, len(values) + 1) ** -decay
+        urn = np.repeat(np.frombuffer(values, np.uint8), np.ceil(weights / weights.sum() * 4096).astype(int))
+        return urn[rng.integers(len(urn), size=_POOL)]
+
+    def runs(length: int, high: int) -> np.ndarray:
+        return np.repeat(rng.integers(high, size=_POOL // length), length)
+
+    noise, position = rng.integers(256, size=_POOL, dtype=np.uint8), np.arange(_POOL)
+    text = drawn(b"e\0taoinsr lcdumpSGfghCEAyPRIbvw.TDx_kLMFWN0123456789", 0.7)
+    textures = {
+        "code": drawn(b"\x00\xff\x8b\x48\x89\x24\xe8\x0f\x45\x83" + bytes(noise[:600]), 0.9),
+        "text": text,
+        "wide": text * (position % 2 == 0),
+        "sparse": noise * (runs(16, 8) == 0),
+        "table": noise * (position % 4 < 2),
+        "bitmap": 110 + runs(512, 140) + noise % 6,
+        "packed": noise,
+    }
+    return {name: values.astype(np.uint8).tobytes() for name, values in textures.items()}
+
+
+def generate_file(number: int, seed: int = 0) -> bytes:
+    """File `number` of the corpus with this seed. Even numbers are labelled benign, odd ones malware."""
+    rng = np.random.default_rng([seed, number % 2**32])
+    borrowed, pick, wide, dll, toolchain, console, checksum = rng.random(7).tolist()
+    families = FAMILIES[(number + (borrowed < OVERLAP)) % 2]
+    family = families[int(pick * len(families))]
+
+    plan = [part.split(":") for part in family.sections.split()]
+    size_noise, year_noise, *section_noise = rng.normal(size=2 + len(plan)).tolist()
+    size = 1024 * family.kilobytes * 1.3**size_noise
+    sections = []
+    for (name, texture, share), noise, place in zip(plan, section_noise, rng.random(len(plan)), strict=True):
+        length = int(size * int(share) / 100 * 1.3**noise) + 1
+        start = int(place * (_POOL - length))
+        sections.append(Section(name.encode(), _textures()[texture][start : start + length]))
+
+    linker = family.linker if toolchain < 0.6 else (6, 8, 9, 10, 12, 14)[int((toolchain - 0.6) / 0.4 * 6)]
+    system = 4 + (linker >= 9) + (linker >= 12)
+    fields = {
+        "e_lfanew": 128 + 8 * linker,
+        "TimeDateStamp": int((family.year - 1970 + 3 * year_noise) * _YEAR),
+        "MajorLinkerVersion": linker,
+        "MajorOperatingSystemVersion": system,
+        "MajorSubsystemVersion": system,
+        "CheckSum": int(size * (1 + checksum)) if checksum < 0.5 else 0,
+        "Subsystem": 3 if console < 0.3 else 2,
+        "DllCharacteristics": 0x8140 if linker >= 9 else 0x100,
+    }
+    return inert_file(sections, fields, wide < family.wide, dll < family.dll)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A source of `files` generated files in memory. `flaws` adds some that a reader has to skip."""
+
+    files: int
+    seed: int = 0
+    flaws: bool = False
+    path: None = None
+
+    def entries(self) -> list[Entry]:
+        names = [f"{CLASSES[number % 2]}/{number:06d}" for number in range(self.files)]
+        made = {name: (number, None) for number, name in enumerate(names)} | (FLAWS if self.flaws else {})
+        return [Entry(name, made[name]) for name in sorted(made)]
+
+    def describe(self, handle: tuple[int, int | None]) -> tuple[int, str]:
+        return 40_000 if handle[1] is None else handle[1], ""  # the size only plans the batches
+
+    def load(self, handle: tuple[int, int | None], size: int = 0, only_pe: bool = True) -> bytes:
+        number, length = handle
+        return generate_file(number, self.seed)[:length]
+
+
+def write_corpus(folder: str | Path, files: int = 200, seed: int = 0, *, flaws: bool = False) -> Path:
+    """Write generated files into `benign/` and `malware/` of a new or empty folder, and return it."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty, and generated files must not mix with real ones.")
+    for name in CLASSES:
+        (folder / name).mkdir(parents=True)
+    source = Generated(files, seed, flaws)
+    for name, handle in progress(source.entries(), "Writing generated files"):
+        (folder / name).write_bytes(source.load(handle))
+    return folder

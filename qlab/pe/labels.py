@@ -1,0 +1,110 @@
+"""Labels from `benign/` and `malware/` folders, or from the paper's `samples.csv`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from qlab.pe.skip import CONFLICT, MISSING, TOO_LARGE, Skip
+from qlab.pe.sources import Entry, Source
+from qlab.tables.files import read_rows
+
+CLASSES = ("benign", "malware")
+UNLABELLED, CONTRADICTED = -1, -2
+LIST_NAME = "samples.csv"
+_LARGEST_LIST = 2**28
+_WORDS = {"benign": 0, "goodware": 0, "whitelist": 0, "malware": 1, "malicious": 1, "blacklist": 1}
+
+
+class Listing(NamedTuple):
+    entries: list[Entry]
+    labels: np.ndarray  # 0, 1 or UNLABELLED for each entry
+    skipped: list[tuple[str, str, str]]  # name, reason, detail
+
+
+def list_files(source: Source, label_file: Path | None = None) -> Listing:
+    """The source's files with their labels. A list of labels goes before folder names."""
+    entries = source.entries()
+    lists = {"": _read_list(label_file)} if label_file else {}
+    for entry in [] if label_file else [entry for entry in entries if _is_list(entry.name)]:
+        folder = entry.name[: -len(LIST_NAME)]
+        try:
+            lists[folder] = _read_list(Path(entry.name), _content(source, entry))
+            entries.remove(entry)
+        except (ValueError, Skip) as error:
+            # Away from a samples/ folder it may be anybody's table, and is then one more file to skip.
+            if any(other.name.lower().startswith(f"{folder}samples/".lower()) for other in entries):
+                cause = error.detail if isinstance(error, Skip) else error
+                raise ValueError(f"The labels in {entry.name} cannot be read: {cause}") from None
+
+    labels, skipped = _folder_labels([entry.name for entry in entries]), []
+    for folder, listed in lists.items():
+        found = set()
+        for index, (name, _) in enumerate(entries):
+            if name.startswith(folder) and (key := _listed_as(name, listed)) is not None:
+                labels[index] = listed[key]
+                found.add(key)
+        skipped += [
+            (key, MISSING, "in the list of labels, but no such file") for key in listed if key not in found
+        ]
+    usable = labels != CONTRADICTED
+    skipped += [
+        (entries[index].name, CONFLICT, "listed under both labels") for index in np.flatnonzero(~usable)
+    ]
+    return Listing([entries[index] for index in np.flatnonzero(usable)], labels[usable], skipped)
+
+
+def _is_list(name: str) -> bool:
+    return name.rpartition("/")[2].lower() == LIST_NAME
+
+
+def _content(source: Source, entry: Entry) -> bytes:
+    size, _ = source.describe(entry.handle)
+    if size > _LARGEST_LIST:
+        raise Skip(TOO_LARGE, f"it is larger than {_LARGEST_LIST:,} bytes")
+    return source.load(entry.handle, size, only_pe=False)
+
+
+def _listed_as(name: str, listed: dict[str, int]) -> str | None:
+    base = name.rpartition("/")[2]
+    return next((key for key in (name, base, base.rpartition(".")[0]) if key in listed), None)
+
+
+def _read_list(path: Path, content: bytes | None = None) -> dict[str, int]:
+    rows = read_rows(path, text=True, content=content)
+    columns = {str(column).strip().lower(): column for column in rows.columns}
+    label_column = columns.get("list", columns.get("label"))
+    if "id" not in columns or label_column is None:
+        raise ValueError(f"{path.name} needs the columns id and list; it has {', '.join(map(str, rows))}.")
+    ids, words = (rows[column].fillna("").str.strip() for column in (columns["id"], label_column))
+    rows = pd.DataFrame({"id": ids, "word": words})[(ids != "") & (words != "")]
+    rows["label"] = rows["word"].str.lower().map(_WORDS | {"0": 0, "1": 1})
+    if len(unknown := rows[rows["label"].isna()]):
+        name, word = unknown.iloc[0][["id", "word"]]
+        raise ValueError(f"{path.name} labels id {name} as {word!r}; expected Blacklist or Whitelist.")
+    listed: dict[str, int] = {}
+    for name, label in zip(rows["id"].tolist(), rows["label"].tolist(), strict=True):
+        listed[name] = label if listed.get(name, label) == label else CONTRADICTED
+    return listed
+
+
+def _folder_labels(names: list[str]) -> np.ndarray:
+    """Each file's label from the folders above it, at the first depth where both classes occur.
+
+    So in `malware/benign/a.exe` beside `malware/malware/b.exe`, the outer folder is only a wrapper.
+    """
+    folders = [name.rpartition("/")[0] for name in names]
+    marks = {
+        folder: [
+            (depth, _WORDS[part]) for depth, part in enumerate(folder.lower().split("/")) if part in _WORDS
+        ]
+        for folder in set(folders)
+    }
+    seen = {mark for found in marks.values() for mark in found}
+    fork = min((depth for depth, label in seen if (depth, 1 - label) in seen), default=0)
+    label_of = {
+        folder: min(found, key=lambda mark: abs(mark[0] - fork))[1] if found else UNLABELLED
+        for folder, found in marks.items()
+    }
+    return np.array([label_of[folder] for folder in folders], np.int8)

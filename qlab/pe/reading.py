@@ -1,0 +1,115 @@
+"""Fill one table of records from the cache and from workers, holding a few batches at a time."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+
+from qlab.limits import require_memory
+from qlab.pe.cache import FeatureCache
+from qlab.pe.features import SECTION, Batch, Job, extract, record_type
+from qlab.pe.skip import EMPTY, TOO_LARGE, Skip
+from qlab.pe.sources import Entry, Source
+from qlab.runs.parallel import run_tasks
+
+_BATCH_FILES = 256
+_BATCH_BYTES = 2**25
+
+
+class Reader:
+    """Row i of `records` belongs to the i-th entry that was read; its hash is empty if it was skipped."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        image_size: int,
+        max_bytes: int,
+        cache: bool,
+        workers: int | None,
+        scheduler: str | None,
+    ) -> None:
+        self.source, self.image_size, self.max_bytes = source, image_size, max_bytes
+        self.workers, self.scheduler = workers, scheduler
+        self.cache = FeatureCache(source.path, image_size) if cache and source.path else None
+        self.records = np.zeros(0, record_type(image_size))
+        self.sections = [np.zeros(0, SECTION)]
+        self.rejects: dict[int, tuple[str, str]] = {}
+        self.opened = 0
+
+    def read(self, entries: list[Entry]) -> None:
+        first = len(self.records)
+        require_memory(
+            len(entries) * self.records.itemsize,
+            f"The features of {len(entries):,} files (a sample or a smaller image_size needs less)",
+        )
+        self.records.resize(first + len(entries), refcheck=False)  # in place: a copy would double the peak
+        jobs, pending = [], {}
+        for row, entry in enumerate(entries, first):
+            try:
+                jobs.append(self._job(entry))
+                pending[jobs[-1].key] = row
+            except Skip as skip:
+                self.rejects[row] = skip.reason, skip.detail
+        for batch in self.cache.batches_with(pending) if self.cache else ():
+            self._place(batch, pending)
+
+        jobs = [job for job in jobs if job.key in pending]
+        self.opened += len(jobs)
+        for _, batch in run_tasks(
+            partial(extract, self.source, self.image_size),
+            _batches(jobs),
+            "Reading PE files, in batches",
+            workers=self.workers,
+            scheduler=self.scheduler,
+            bytes_per_task=3 * max((job.size for job in jobs), default=0),
+            prefer="threads",  # reading, hashing and counting all release the GIL
+        ):
+            if self.cache:
+                self.cache.add(batch)
+            self._place(batch, pending)
+
+    def keep(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The records of these ascending `rows`, moved together in place, and their sections."""
+        sections = np.concatenate(self.sections)
+        sections = sections[np.isin(sections["row"], rows)]
+        sections = sections[np.argsort(sections["row"], kind="stable")]
+        sections["row"] = np.searchsorted(rows, sections["row"])
+        in_place = int(np.sum(rows == np.arange(len(rows))))
+        for start in range(in_place, len(rows), _BATCH_FILES):
+            block = rows[start : start + _BATCH_FILES]
+            self.records[start : start + len(block)] = self.records[block]
+        self.records.resize(len(rows), refcheck=False)
+        return self.records, sections
+
+    def _job(self, entry: Entry) -> Job:
+        size, stamp = self.source.describe(entry.handle)
+        if size == 0:
+            raise Skip(EMPTY, "0 bytes")
+        if size > self.max_bytes:
+            raise Skip(TOO_LARGE, f"{size:,} bytes, and max_bytes is {self.max_bytes:,}")
+        key = hashlib.blake2b(ascii((entry.name, stamp)).encode(), digest_size=16).hexdigest()
+        return Job(key.encode(), entry.handle, size)
+
+    def _place(self, batch: Batch, pending: dict[bytes, int]) -> None:
+        """Take from `batch` what is still pending. A cached batch may hold other files too."""
+        rows = np.array([pending.pop(key, -1) for key in batch.records["key"].tolist()], np.int64)
+        self.records[rows[rows >= 0]] = batch.records[rows >= 0]
+        sections = batch.sections.copy()
+        sections["row"] = rows[sections["row"]]
+        self.sections.append(sections[sections["row"] >= 0])
+        for key, reason, detail in batch.rejects:
+            if key in pending:
+                self.rejects[pending.pop(key)] = reason, detail
+
+
+def _batches(jobs: list[Job]) -> list[list[Job]]:
+    batches: list[list[Job]] = []
+    room = 0
+    for job in jobs:
+        if room <= 0 or len(batches[-1]) == _BATCH_FILES:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(job)
+        room -= job.size
+    return batches

@@ -1,0 +1,130 @@
+"""Zips: passwords, bombs and damage."""
+
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from pe.zips import PASSWORD, contents, patch_directory, write_zip
+
+import qlab
+from qlab.pe import is_corpus
+from qlab.pe.archive import Archive
+from qlab.pe.generated import generate_file
+
+
+@pytest.mark.parametrize(
+    ("cipher", "compression"),
+    [
+        (None, zipfile.ZIP_STORED),
+        (None, zipfile.ZIP_BZIP2),
+        ("zipcrypto", zipfile.ZIP_DEFLATED),
+        ("aes", zipfile.ZIP_DEFLATED),
+        ("aes", zipfile.ZIP_LZMA),
+    ],
+)
+def test_a_zip_reads_like_its_folder(folder, tmp_path, cipher, compression):
+    path = write_zip(tmp_path / "no extension", contents(folder), cipher, compression)
+    zipped, unpacked = qlab.read_pe(path, password=PASSWORD), qlab.read_pe(folder)
+    pd.testing.assert_frame_equal(zipped.files, unpacked.files)
+    assert (zipped.images == unpacked.images).all() and is_corpus(path)
+
+
+def test_the_papers_zip_is_read_without_unpacking(tmp_path, monkeypatch):
+    files = {f"set/samples/{number}": generate_file(number) for number in range(2)}
+    files |= {"set/samples/": b"", "set/samples.csv": b"id,list\n0,Whitelist\n1,Blacklist\n"}
+    path = write_zip(tmp_path / "set.zip", files, "aes")
+    monkeypatch.setenv("QLAB_ZIP_PASSWORD", PASSWORD)
+    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))  # any temporary file would fail
+    corpus = qlab.read_pe(path)
+    assert corpus.files["label"].tolist() == [0, 1] and corpus.skipped.empty
+    written = contents(tmp_path)
+    assert len(written) == 2
+    for secret in (PASSWORD.encode(), generate_file(0)[:200]):
+        assert not any(secret in data for data in written.values())
+    assert "ssword 1" not in repr(corpus) + repr(vars(corpus))
+
+
+@pytest.mark.parametrize("cipher", ["zipcrypto", "aes"])
+def test_a_missing_or_wrong_password_is_named_even_with_a_full_cache(tmp_path, cipher):
+    path = write_zip(tmp_path / "a.zip", {str(n): generate_file(n)[:2000] for n in range(9)}, cipher)
+    assert len(qlab.read_pe(path, password=PASSWORD.encode())) == 9
+    with pytest.raises(ValueError, match=r"needs a password.*QLAB_ZIP_PASSWORD"):
+        qlab.read_pe(path)
+    for attempt in range(300 if cipher == "zipcrypto" else 1):  # some pass one member's check byte
+        with pytest.raises(ValueError, match="is wrong") as refusal:
+            qlab.read_pe(path, password=f"secret{attempt}")
+        assert "secret" not in str(refusal.value)
+
+
+def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path, monkeypatch):
+    path = write_zip(tmp_path / "a.zip", contents(folder), "aes")
+    first = qlab.read_pe(path, password=PASSWORD)
+    with monkeypatch.context() as patch:
+        patch.delattr(Archive, "load")
+        assert qlab.read_pe(path, password=PASSWORD).sha256 == first.sha256
+    write_zip(path, {"benign/000000": generate_file(77)})
+    assert qlab.read_pe(path).files["hash"][0] not in set(first.files["hash"])
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_that_expands_too_far_is_skipped_in_little_memory(tmp_path, compression):
+    files = {"big": b"MZ" + bytes(50_000_000), "good": generate_file(0)}
+    path = write_zip(tmp_path / "a.zip", files, compression=compression)
+    assert qlab.read_pe(path, max_bytes=10**6).skipped["reason"].tolist() == ["too large"]
+
+    patch_directory(path, 24, (5000).to_bytes(4, "little"))  # now the zip understates the size
+    tracemalloc.start()
+    corpus = qlab.read_pe(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (corpus.files["name"].tolist(), corpus.skipped["name"].tolist()) == (["good"], ["big"])
+    assert peak < 45_000_000
+
+
+def test_an_unsupported_compression_says_what_to_do(tmp_path):
+    path = write_zip(tmp_path / "a.zip", {"a": generate_file(0), "b": generate_file(1)})
+    patch_directory(path, 10, b"\x09\0")
+    assert "deflate64); zip it again" in qlab.read_pe(path).skipped["detail"][0]
+
+
+def test_odd_member_names_are_only_names(tmp_path):
+    files = {"../../up": generate_file(0), "benign\\a": generate_file(1), "benign/a": generate_file(2)}
+    corpus = qlab.read_pe(write_zip(tmp_path / "a.zip", files))
+    assert corpus.files["name"].tolist() == ["../../up", "benign/a", "benign/a"]
+
+
+@pytest.mark.parametrize("cipher", [None, "zipcrypto", "aes"])
+def test_damage_never_changes_a_file_silently(tmp_path, cipher):
+    files = {str(number): generate_file(number)[:1500] for number in range(3)}
+    path = write_zip(tmp_path / "a.zip", files, cipher)
+    whole, true = path.read_bytes(), set(qlab.read_pe(path, password=PASSWORD).files["hash"])
+    rng, skipped = np.random.default_rng(0), 0
+    for place in [*rng.integers(len(whole), size=30), *rng.integers(-230, 0, size=50)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= rng.integers(1, 256)
+        path.write_bytes(damaged)
+        try:
+            corpus = qlab.read_pe(path, password=PASSWORD, cache=False)
+        except ValueError as error:
+            assert "a.zip" in str(error)
+        else:
+            assert set(corpus.files["hash"]) <= true
+            skipped += len(corpus.skipped)
+    assert skipped > 10
+
+
+def test_a_7z_and_a_cut_zip_get_advice(tmp_path):
+    (tmp_path / "a.zip").write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(40))
+    with pytest.raises(ValueError, match=r"7z archive.*7z x"):
+        qlab.read_pe(tmp_path / "a.zip")
+    path = write_zip(tmp_path / "b.zip", {"a": generate_file(0)})
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="incomplete zip"):
+        qlab.read_pe(path)
+
+
+def test_a_zipped_table_is_not_a_corpus(tmp_path):
+    assert not is_corpus(write_zip(tmp_path / "a.zip", {"table.csv": b"a,b\n1,2\n"}))
