@@ -1,0 +1,60 @@
+"""Where a centre's calls really come from, with stray positions told apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+SURVEYED_CALLS = 50_000  # enough to fix the centre and the size of an area
+SMALLEST_RADIUS = 0.001  # degrees: about 100 m
+NEAR_RADII = 6
+NEAR_SHARE = 0.001
+FAR_SHARE = 0.05
+FAR_PLACES = 5
+
+
+@dataclass(frozen=True)
+class Footprint:
+    cell_degrees: float
+    cells: np.ndarray  # (column, row) of each occupied cell that is not stray
+    stray: np.ndarray  # one flag a call
+
+
+def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
+    """Join occupied grid cells into patches, and call the small or remote patches stray.
+
+    A patch near the centre needs 0.1% of the calls. A remote one needs 5% of the distinct positions, so a
+    second town counts and a default position, however often it is repeated, does not.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
+    if len(lon) == 0:
+        raise ValueError("There are no calls, so there is no area that they come from.")
+    survey = np.arange(0, len(lon), -(-len(lon) // SURVEYED_CALLS))
+    places, first = np.unique(lon[survey] + 1j * lat[survey], return_index=True)
+    centre = np.median(places.real) + 1j * np.median(places.imag)
+    radius = max(np.quantile(np.abs(places - centre), 0.9, method="lower"), SMALLEST_RADIUS)
+    # A power of two on a fixed grid: a few more points almost never change the cells.
+    size = 2.0 ** np.round(np.log2(radius * max(1 / 32, 2 / np.sqrt(len(places)))))
+
+    rows = int(360 / size) + 4
+    cell_of_call, keys = pd.factorize(
+        np.floor(lon / size).astype(np.int64) * rows + np.floor(lat / size).astype(np.int64) + rows // 2
+    )
+    cells = np.column_stack([keys // rows, keys % rows - rows // 2])
+    links = KDTree(cells).query_pairs(3, p=np.inf, output_type="ndarray")
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(cells), len(cells)))
+    count, patch_of_cell = connected_components(graph, directed=False)
+    patch = patch_of_cell[cell_of_call]
+
+    near_cell = np.abs((cells + 0.5) @ [size, size * 1j] - centre) <= NEAR_RADII * radius
+    near = np.bincount(patch_of_cell, near_cell, count) > 0
+    calls = np.bincount(patch, minlength=count)
+    distinct = np.bincount(patch[survey[first]], minlength=count)
+    kept = near & (calls >= max(2, NEAR_SHARE * len(lon)))
+    kept |= distinct >= max(FAR_PLACES, FAR_SHARE * len(places))
+    if not kept.any():
+        kept[:] = True
+    return Footprint(float(size), cells[kept[patch_of_cell]], ~kept[patch])
