@@ -1,12 +1,13 @@
 """The one place that reads a table from a file."""
 
 import hashlib
+import io
 from pathlib import Path
 
 import pandas as pd
 
 
-def read_rows(path: str | Path, *, text: bool = False) -> pd.DataFrame:
+def read_rows(path: str | Path, *, text: bool = False, content: bytes | None = None) -> pd.DataFrame:
     """The rows of a CSV, xlsx or Parquet file. With `text`, every cell stays as it was written."""
     path = Path(path).expanduser()
     dtype = str if text else None
@@ -14,7 +15,7 @@ def read_rows(path: str | Path, *, text: bool = False) -> pd.DataFrame:
         return pd.read_parquet(path)
     if path.suffix == ".xlsx":
         return pd.read_excel(path, engine="calamine", dtype=dtype)
-    return pd.read_csv(path, dtype=dtype)
+    return pd.read_csv(path if content is None else io.BytesIO(content), dtype=dtype)
 
 
 def file_hash(path: Path) -> str:
