@@ -1,0 +1,147 @@
+"""An SVM from N·m kernel entries instead of N²: every row is compared with m landmarks only.
+
+Nyström's method (Williams and Seeger 2001) turns those entries into m features whose inner products
+approximate the kernel. scikit-learn's `Nystroem` inverts every eigenvalue of the landmark matrix, which
+magnifies the noise of shots and devices, and its `LinearSVC` copies the features at four times their size.
+So both steps are done here, and the tests hold them to scikit-learn's on exact matrices.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.linalg import solve
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_array, check_scalar
+from sklearn.utils.validation import check_is_fitted
+
+from qlab.limits import require_memory
+from qlab.progress import progress
+from qlab.svm.labels import encode_labels
+
+BLOCK_ROWS = 4096
+CLUSTERED_ROWS = 20_000
+NEWTON_STEPS = 200
+
+
+def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarray:
+    """The positions of at most `count` distinct rows that cover X evenly. It needs no kernel entry."""
+    from sklearn.cluster import kmeans_plusplus
+
+    check_scalar(count, "the number of landmarks", (int, np.integer), min_val=1)
+    points = check_array(X, input_name="X")
+    rows = np.random.default_rng(seed).permutation(len(points))[: max(CLUSTERED_ROWS, count)]
+    rows = rows[np.unique(points[rows], axis=0, return_index=True)[1]]
+    if len(rows) > count:
+        rows = rows[kmeans_plusplus(points[rows], count, random_state=seed)[1]]
+    return np.unique(rows)
+
+
+def whitening(among_landmarks: np.ndarray) -> np.ndarray:
+    """W such that (rows × landmarks) @ W are the Nyström features.
+
+    A kernel has no negative eigenvalue, so the most negative one measures the noise in the matrix, and
+    directions weaker than that are dropped.
+    """
+    values, vectors = np.linalg.eigh((among_landmarks + among_landmarks.T) / 2)
+    kept = values > max(-values[0], 1e-10 * values[-1])
+    if not kept.any():
+        raise ValueError("The landmark matrix is all noise: no eigenvalue outweighs its most negative one.")
+    return vectors[:, kept] / np.sqrt(values[kept])
+
+
+def fit_on_landmarks(
+    blocks: Iterable[np.ndarray], among_landmarks: np.ndarray, codes: np.ndarray, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights (landmarks × outputs) and intercepts, from consecutive blocks of the rows × landmarks matrix.
+
+    `penalties` is each row's C. Two classes give one output, and more give one a class, against the rest.
+    """
+    whiten = whitening(among_landmarks)
+    shape = len(codes), whiten.shape[1] + 1
+    require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
+    features = np.ones(shape, np.float32)  # the last column stays 1, for the intercept
+    start = 0
+    for block in blocks:
+        features[start : start + len(block), :-1] = block @ whiten
+        start += len(block)
+    positives = [1] if codes.max() == 1 else range(codes.max() + 1)
+    solution = np.column_stack(
+        [_linear_svm(features, np.where(codes == code, 1.0, -1.0), penalties) for code in positives]
+    )
+    return whiten @ solution[:-1], solution[-1]
+
+
+def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """Minimise |w|²/2 + Σ C·max(0, 1 − margin)² by Newton's method (Keerthi and DeCoste 2005).
+
+    The normal equations change only by the rows that enter or leave the margin, so all the steps together
+    cost about as much as two passes over the features.
+    """
+
+    def loss(weights: np.ndarray, margins: np.ndarray) -> float:
+        return weights @ weights / 2 + penalties @ np.maximum(1 - margins, 0) ** 2
+
+    hessian = np.eye(features.shape[1])
+    pull, weights = np.zeros(len(hessian)), np.zeros(len(hessian))
+    margins, counted = np.zeros(len(signs)), np.zeros(len(signs), bool)
+    for _ in progress(iter(range(NEWTON_STEPS)), "Solving"):
+        active = margins < 1
+        for change, rows in (1, np.flatnonzero(active & ~counted)), (-1, np.flatnonzero(counted & ~active)):
+            for start in range(0, len(rows), BLOCK_ROWS):
+                block = rows[start : start + BLOCK_ROWS]
+                root = np.sqrt(2 * penalties[block])
+                scaled = features[block] * root[:, None]
+                hessian += change * (scaled.T @ scaled)
+                pull += change * (root * signs[block]) @ scaled
+        counted = active
+        step = solve(hessian, pull, assume_a="pos", check_finite=False) - weights
+        shift = signs * (features @ step.astype(np.float32))
+        before = loss(weights, margins)
+        lengths = 0.7 ** np.arange(20)
+        losses = [loss(weights + length * step, margins + length * shift) for length in lengths]
+        length = lengths[np.argmin(losses)]
+        weights, margins = weights + length * step, margins + length * shift
+        if min(losses) > before * (1 - 1e-7):
+            break
+    return weights
+
+
+class LandmarkSVC(ClassifierMixin, BaseEstimator):
+    """The Nyström SVM on precomputed matrices, exact or noisy, such as those of a hardware run."""
+
+    def __init__(self, C: float = 1.0) -> None:
+        self.C = C
+
+    def fit(self, rows_by_landmarks: ArrayLike, y: ArrayLike, among_landmarks: ArrayLike) -> Self:
+        check_scalar(self.C, "C", (int, float, np.number), min_val=0, include_boundaries="neither")
+        square = check_array(among_landmarks, input_name="among_landmarks")
+        if square.shape[0] != square.shape[1]:
+            raise ValueError(f"The landmarks × landmarks matrix must be square; its shape is {square.shape}.")
+        entries = _check_entries(rows_by_landmarks, len(square))
+        self.classes_, codes = encode_labels(y, len(entries))
+        blocks = np.array_split(entries, len(entries) // BLOCK_ROWS + 1)
+        self.weights_, self.intercept_ = fit_on_landmarks(blocks, square, codes, np.full(len(codes), self.C))
+        return self
+
+    def decision_function(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
+        check_is_fitted(self, "weights_")
+        scores = _check_entries(rows_by_landmarks, len(self.weights_)) @ self.weights_ + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
+        codes = winners(self.decision_function(rows_by_landmarks))
+        return self.classes_[codes]
+
+
+def winners(scores: np.ndarray) -> np.ndarray:
+    """The class code that each row of a `decision_function` stands for."""
+    return (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+
+
+def _check_entries(matrix: Any, landmarks: int) -> np.ndarray:
+    entries = check_array(matrix, input_name="rows_by_landmarks")
+    if entries.shape[1] != landmarks:
+        raise ValueError(f"The matrix has {entries.shape[1]} columns, but there are {landmarks} landmarks.")
+    return entries

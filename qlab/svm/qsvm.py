@@ -1,0 +1,175 @@
+"""A support vector classifier on a quantum fidelity kernel."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from qiskit import QuantumCircuit
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from qlab.limits import require_memory
+from qlab.progress import progress
+from qlab.quantum.gram import row_blocks
+from qlab.quantum.kernel import FidelityKernel
+from qlab.quantum.maps import feature_map
+from qlab.quantum.states import check_angles, state_bytes
+from qlab.svm import tuning
+from qlab.svm.expansion import Expansion, pair_weights, tally
+from qlab.svm.labels import encode_labels, stratified_folds, stratified_sample
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
+
+TUNING_ROWS = 2000
+
+Grid = float | Sequence[float] | Literal["auto"]
+
+
+class QSVM(ClassifierMixin, BaseEstimator):
+    """An SVM whose columns are a circuit's angles. For raw columns, use `make_classifier`.
+
+    feature_map: "zz", "pauli", "zzphi" or "z" on one qubit a column, or any parameterised circuit.
+    bandwidth, C: a number, a list to choose from, or "auto". The choice is made by three-fold
+        cross-validation on at most 2,000 training rows. The malware paper fixes both at 1.
+    shots: None for exact fidelities.
+    landmarks: None for the full kernel, or m for Nyström's approximation from N·m entries.
+    class_weight: as in scikit-learn's SVC; it also weights the accuracy that the tuning maximises.
+
+    After `fit`: `bandwidth_`, `C_`, `kernel_`, `trials_` (the accuracy of each setting tried) and `support_`
+    (the training rows that a prediction is compared with).
+    """
+
+    def __init__(
+        self,
+        feature_map: str | QuantumCircuit = "zz",
+        *,
+        reps: int = 2,
+        entanglement: str = "full",
+        bandwidth: Grid = "auto",
+        C: Grid = "auto",
+        shots: int | None = None,
+        landmarks: int | None = None,
+        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
+        seed: int | None = 0,
+    ) -> None:
+        self.feature_map = feature_map
+        self.reps = reps
+        self.entanglement = entanglement
+        self.bandwidth = bandwidth
+        self.C = C
+        self.shots = shots
+        self.landmarks = landmarks
+        self.class_weight = class_weight
+        self.seed = seed
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        angles = validate_data(self, X, dtype=float)
+        classes, codes = encode_labels(y, len(angles))
+        circuit = self._circuit(*angles.shape)
+        check_angles(angles, FidelityKernel(circuit).num_features)
+        weights = compute_class_weight(self.class_weight, classes=classes, y=classes[codes])
+        class_weight = None if self.class_weight is None else dict(enumerate(weights))
+        marks = None if self.landmarks is None else choose_landmarks(angles, self.landmarks, self.seed)
+
+        self._tune(circuit, angles, codes, class_weight, marks)
+        kernel = self.kernel_ = self._kernel(circuit, self.bandwidth_)
+        if marks is None:
+            states = kernel.states(angles)
+            svm = tuning.fit_svm(kernel.from_states(states), codes, self.C_, class_weight)
+            self.support_ = svm.support_
+            self.expansion_ = Expansion(kernel, states[svm.support_], pair_weights(svm), svm.intercept_)
+        else:
+            anchors = kernel.states(angles[marks])
+            slices = progress(row_blocks(len(angles), max(anchors.shape)), "Comparing with landmarks")
+            blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
+            solution = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, self.C_ * weights[codes])
+            self.support_ = marks
+            self.expansion_ = Expansion(kernel, anchors, *solution)
+        self.classes_, self._one_score_a_pair = classes, marks is None
+        return self
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """Positive for `classes_[1]` with two classes; one column a class with more."""
+        angles = self._angles(X)
+        scores = self.expansion_.scores(angles)
+        if len(self.classes_) == 2:
+            return scores[:, 0]
+        return tally(scores, len(self.classes_)) if self._one_score_a_pair else scores
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        codes = winners(self.decision_function(X))
+        return self.classes_[codes]
+
+    def _angles(self, X: Any) -> np.ndarray:
+        # scikit-learn's checks take longer than one row's prediction; the kernel checks plain arrays itself.
+        if (
+            type(X) is np.ndarray
+            and X.size
+            and X.dtype == float
+            and hasattr(self, "expansion_")
+            and X.shape[1:] == (self.n_features_in_,)
+            and not hasattr(self, "feature_names_in_")
+        ):
+            return X
+        check_is_fitted(self, "expansion_")
+        return validate_data(self, X, dtype=float, reset=False)
+
+    def _circuit(self, rows: int, columns: int) -> QuantumCircuit:
+        """The feature map, once it is known that training on it can fit in memory."""
+        qubits = getattr(self.feature_map, "num_qubits", columns)
+        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
+        try:
+            require_memory(
+                8 * held**2 + state_bytes(held, min(qubits, 64)), f"{rows:,} rows on {qubits} qubits"
+            )
+        except MemoryError as error:
+            hint = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
+            raise MemoryError(f"{error} {hint}") from None
+        if isinstance(self.feature_map, str):
+            return feature_map(self.feature_map, columns, self.reps, self.entanglement)
+        return self.feature_map
+
+    def _kernel(self, circuit: QuantumCircuit, bandwidth: float) -> FidelityKernel:
+        return FidelityKernel(circuit, bandwidth=bandwidth, shots=self.shots, seed=self.seed)
+
+    def _tune(
+        self,
+        circuit: QuantumCircuit,
+        angles: np.ndarray,
+        codes: np.ndarray,
+        class_weight: tuning.ClassWeight,
+        marks: np.ndarray | None,
+    ) -> None:
+        penalties = _candidates(self.C, "C") or tuning.C_GRID
+        bandwidths = _candidates(self.bandwidth, "bandwidth")
+        bandwidths = bandwidths or tuning.bandwidth_grid(FidelityKernel(circuit), angles)
+        scores = np.full((len(bandwidths), len(penalties)), np.nan)
+        best = 0, 0
+        if scores.size > 1:
+            rows = stratified_sample(codes, TUNING_ROWS, self.seed)
+            folds = stratified_folds(codes[rows], tuning.INNER_FOLDS, self.seed)
+            for index, bandwidth in enumerate(progress(bandwidths, "Tuning")):
+                kernel = self._kernel(circuit, bandwidth)
+                if marks is None:
+                    gram = kernel(angles[rows])
+                else:
+                    features = kernel(angles[rows], angles[marks]) @ whitening(kernel(angles[marks]))
+                    gram = features @ features.T
+                scores[index] = tuning.cross_validate(gram, codes[rows], folds, penalties, class_weight)
+            best = tuning.best_trial(scores)
+        self.bandwidth_, self.C_ = bandwidths[best[0]], penalties[best[1]]
+        self.trials_ = pd.DataFrame(
+            scores, pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
+        )
+
+
+def _candidates(grid: Grid, name: str) -> list[float]:
+    """The values to try; none for "auto"."""
+    if isinstance(grid, str) and grid == "auto":
+        return []
+    values = np.ravel(grid)
+    if values.dtype.kind not in "iuf" or not len(values) or not ((values > 0) & (values < np.inf)).all():
+        raise ValueError(f'{name} must be a positive number, a list of them or "auto"; got {grid!r}.')
+    return values.astype(float).tolist()
