@@ -3,14 +3,20 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import platformdirs
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FORMULA = re.compile(r"(?![+-]?[\d.,]+%?\Z)(\s*[=+\-@]|[\t\r])")
 
 
 def cache_folder(name: str) -> Path:
@@ -40,6 +46,16 @@ def write_text(path: str | Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def write_csv(path: str | Path, frame: "pd.DataFrame") -> None:
+    """The columns of `frame`. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = frame.rename(columns=_as_text)
+    for position, dtype in enumerate(safe.dtypes):
+        if dtype.kind in "OU":
+            safe.isetitem(position, safe.iloc[:, position].map(_as_text))
+    with atomic_path(path) as scratch:
+        safe.to_csv(scratch, index=False)
+
+
 def write_json(path: str | Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
     stored = {"format": kind, "format_version": version, **content}
     write_text(path, json.dumps(stored, indent=1, default=_plain))
@@ -61,6 +77,10 @@ def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
 def content_hash(*parts: Any) -> str:
     """SHA-256 of JSON-like values and NumPy arrays, by content alone."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_digest).encode()).hexdigest()
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def _plain(value: Any) -> Any:

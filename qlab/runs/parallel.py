@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import joblib
-import psutil
 
+from qlab.limits import available_memory
 from qlab.progress import progress
 
 Item = TypeVar("Item")
@@ -16,7 +16,7 @@ def worker_count(workers: int | None, tasks: int, bytes_per_task: int = 0) -> in
     """As many workers as the cores, the tasks and the free memory allow, and at most `workers`."""
     if workers is not None and workers < 0:
         raise ValueError(f"workers must be a positive number, or 0 for one a core; got {workers}.")
-    fit_in_memory = int(0.8 * psutil.virtual_memory().available) // max(bytes_per_task, 1)
+    fit_in_memory = int(0.8 * available_memory()) // max(bytes_per_task, 1)
     return max(1, min(workers or joblib.cpu_count(), tasks, fit_in_memory))
 
 

@@ -31,7 +31,8 @@ def random_expression(random, x, depth=2):
         lambda: a + b, lambda: a - b, lambda: a * b, lambda: c - a, lambda: a - c, lambda: c * a, lambda: -a,
         lambda: a / (2 + b.sin()), lambda: c / (2 + a.cos()), lambda: a**2, lambda: 2 ** a.sin(),
         lambda: (2 + a.sin()) ** b.cos(), lambda: a.sin().exp(), lambda: (2 + a.cos()).log(),
-        lambda: (a.sin() / 2).arcsin(), lambda: (a.sin() / 2).arccos(), lambda: a.arctan(), lambda: abs(a - c),
+        lambda: (a.sin() / 2).arcsin(), lambda: (a.sin() / 2).arccos(), lambda: a.arctan(),
+        lambda: abs(a - c),
         lambda: a.sin().tan(), lambda: (a - c).sign(), lambda: x[0] - a * b, lambda: x[0] / (2 + a.sin()),
     ]  # fmt: skip
     return forms[random.integers(len(forms))]()

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lab lint notebooks bench
+
+run: .venv/installed
+	$(BIN)/qlab run quick
+
+test: .venv/installed
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lab: .venv/installed
+	$(BIN)/jupyter lab notebooks
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: .venv/installed
+	$(BIN)/python -m qlab.runs.refresh notebooks/*.ipynb
+
+bench: .venv/installed
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable ".[bench]"
+	$(BIN)/qlab run params/07_timing/paper.yaml
+
+# uv installs these dependencies several times faster than pip.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable ".[dev]"
+	touch $@

@@ -1,0 +1,10 @@
+# From this folder: conda env create -f environment.yml. The dependencies are in pyproject.toml.
+name: qlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pip
+  - pip:
+      - --editable .
