@@ -5,17 +5,42 @@ from numpy.typing import ArrayLike
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, QuantileTransformer, StandardScaler
+
+ANGLE_RANGES = {"unit": 1.0, "pi": np.pi, "two_pi": 2 * np.pi}
+COLUMN_SCALINGS = ("standard", "quantile", "none")
+COMPONENT_SCALINGS = (*ANGLE_RANGES, "standard")
 
 
-def paper_encoder(qubits: int) -> Pipeline:
-    """Standardise, keep one principal component a qubit, and scale each to [0, 1]."""
+def paper_encoder(qubits: int, columns: str = "standard", components: str = "unit") -> Pipeline:
+    """Scale the columns, keep one principal component a qubit, and scale those. The paper names no scaling.
+
+    `components` is "unit" for [0, 1], "pi" for [0, π], "two_pi" for [0, 2π], or "standard".
+    """
+    for what, choice, known in (
+        ("column", columns, COLUMN_SCALINGS),
+        ("component", components, COMPONENT_SCALINGS),
+    ):
+        if choice not in known:
+            raise ValueError(f"Unknown {what} scaling {choice!r}. Choose from {', '.join(known)}.")
+    column_scalers = {
+        "standard": StandardScaler(),
+        "quantile": QuantileTransformer(n_quantiles=100, random_state=0),
+    }
     return make_pipeline(
         SimpleImputer(strategy="median", keep_empty_features=True),
-        StandardScaler(),
+        column_scalers.get(columns, "passthrough"),
         PCA(qubits, random_state=0),
-        MinMaxScaler(),
+        MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler(),
     )
+
+
+def resolve_scaling(X: ArrayLike, column_scaling: str = "auto") -> str:
+    """The scaling "auto" leaves pixels and byte shares as they are, and ranks other columns."""
+    if column_scaling != "auto":
+        return column_scaling
+    values = np.asarray(X)
+    return "none" if np.nanmin(values) >= 0 and np.nanmax(values) <= 1 else "quantile"
 
 
 def class_shortfall(y: ArrayLike, rows: int) -> str | None:

@@ -1,0 +1,8 @@
+# The paper's 160 cells, from raw files. For your own corpus, add: -p dataset FOLDER
+dataset: generated
+features: images
+sizes: [[500, 100], [1000, 200], [2000, 400], [4000, 800], [8000, 1600]]
+qubits: [3, 4, 6, 7]
+reps: 2
+shots: 1000
+seeds: [0, 1, 2]
