@@ -43,7 +43,8 @@ def times(calls: pd.DataFrame) -> np.ndarray:
     column = _column(calls, "time")
     if len(column) and not pd.api.types.is_datetime64_any_dtype(column):
         raise ValueError(
-            f"Column 'time' holds {column.dtype}, not dates and times. Use qlab.read_calls or pandas.to_datetime."
+            f"Column 'time' holds {column.dtype}, not dates and times. "
+            "Use qlab.read_calls or pandas.to_datetime."
         )
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         column = column.dt.tz_localize(None)
@@ -62,15 +63,32 @@ def hours(calls: pd.DataFrame) -> np.ndarray:
     return hour_of_day(times(calls))
 
 
+def wrap(lon: ArrayLike) -> np.ndarray:
+    """Longitudes brought back within ±180, for an area that lies across that meridian."""
+    return lon - 360 * np.rint(np.divide(lon, 360))
+
+
+def middle(lon: np.ndarray, lat: np.ndarray) -> tuple[float, float]:
+    """A median position. It is never an average, which across the 180th meridian would be far away."""
+    return float(np.quantile(lon, 0.5, method="lower")), float(np.quantile(lat, 0.5, method="lower"))
+
+
 def to_metres(lon: ArrayLike, lat: ArrayLike, origin: tuple[float, float]) -> np.ndarray:
     """Metres east and north of `origin`, one row a point, on a flat map that is true at the origin."""
-    east = np.subtract(lon, origin[0]) * np.cos(np.radians(origin[1]))
+    east = wrap(np.subtract(lon, origin[0])) * np.cos(np.radians(origin[1]))
     return np.column_stack([east, np.subtract(lat, origin[1])]) * METRES_PER_DEGREE
 
 
 def shift(lon: ArrayLike, lat: ArrayLike, east: ArrayLike, north: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The positions moved by so many metres."""
     return (
-        lon + np.divide(east, METRES_PER_DEGREE * np.cos(np.radians(lat))),
+        wrap(lon + np.divide(east, METRES_PER_DEGREE * np.cos(np.radians(lat)))),
         lat + np.divide(north, METRES_PER_DEGREE),
     )
+
+
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+    """Refuse a setting that is not a whole number in its range."""
+    if not isinstance(value, int | np.integer) or value < least or (most is not None and value > most):
+        allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")

@@ -12,7 +12,7 @@ import shapely
 from numpy.typing import ArrayLike
 
 from qlab.tdos.footprint import footprint
-from qlab.tdos.geo import positions, shift
+from qlab.tdos.geo import METRES_PER_DEGREE, positions, shift
 
 SCATTER_TRIES = 8
 
@@ -37,16 +37,20 @@ class Region:
 
     @cached_property
     def _triangles(self) -> tuple[np.ndarray, np.ndarray]:
-        """Corners (triangle, 3, 2) and each triangle's share of the ground."""
+        """Corners (triangle, 3, 2) and each triangle's square metres."""
         triangles = shapely.get_parts(shapely.constrained_delaunay_triangles(self.geometry))
         corners = shapely.get_coordinates(triangles).reshape(-1, 4, 2)[:, :3]
         ground = shapely.area(triangles) * np.cos(np.radians(corners[:, :, 1].mean(axis=1)))
-        return corners, ground / ground.sum()
+        return corners, ground * METRES_PER_DEGREE**2
+
+    @property
+    def square_metres(self) -> float:
+        return float(self._triangles[1].sum())
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Positions spread evenly. Drawing from triangles rejects nothing, however thin the islands."""
-        corners, shares = self._triangles
-        chosen = rng.choice(len(shares), count, p=shares)
+        corners, ground = self._triangles
+        chosen = rng.choice(len(ground), count, p=ground / ground.sum())
         reach, side = np.sqrt(rng.random(count)), rng.random(count)
         weights = (1 - reach, reach * side, reach * (1 - side))
         lon, lat = (sum(w * corners[chosen, i, axis] for i, w in enumerate(weights)) for axis in (0, 1))
