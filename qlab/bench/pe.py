@@ -3,8 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pefile
+import pyzipper
 from PIL import Image, ImageOps
 
 from qlab.bench.timing import Extrapolated, peak_megabytes, race
@@ -19,16 +19,18 @@ from qlab.pe.corpus import Corpus, read_pe
 from qlab.pe.generated import write_corpus
 from qlab.pe.headers import FIELDS
 from qlab.pe.image import full_image
+from qlab.pe.named import installed_launchers
 
 Features = dict[str, tuple[np.ndarray, list[int]]]  # by hash: the image and the header fields
-_FULL_PARSE_BYTES = 4_000_000
+_LOOP = "hashlib, pefile fast_load and Pillow"
+_FULL_PARSE_FILES = 20
+_PASSWORD = "benchmark"
 
 
-def plain_loop(paths: list[Path], fast_load: bool) -> Features:
-    """The obvious program, at its best: `data=` spares pefile's garbage collection, and BOX is a quick filter."""
+def plain_loop(contents: Iterable[bytes], fast_load: bool = True) -> Features:
+    """The obvious program at its best: `data=` spares pefile's garbage collection, and BOX is quick."""
     features = {}
-    for path in paths:
-        data = path.read_bytes()
+    for data in contents:
         pe = pefile.PE(data=data, fast_load=fast_load)
         fields = vars(pe.DOS_HEADER) | vars(pe.FILE_HEADER) | vars(pe.OPTIONAL_HEADER)
         image = ImageOps.pad(Image.fromarray(full_image(data)), (64, 64), Image.Resampling.BOX)
@@ -49,42 +51,77 @@ def _agree(corpus: Corpus, theirs: Features) -> bool:
     )
 
 
-@contextmanager
-def _fresh_cache() -> Iterator[Callable[[], None]]:
-    """Keep the user's cache out of it. Calling what is yielded switches to another empty cache."""
-    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ):
-        yield lambda: os.environ.update(QLAB_CACHE=tempfile.mkdtemp(dir=scratch))
+def _first_read(path: Path, scratch: str) -> Corpus:
+    """With a new cache, so that the time includes writing it and the user's own stays as it is."""
+    with patch.dict(os.environ, QLAB_CACHE=tempfile.mkdtemp(dir=scratch)):
+        return read_pe(path, password=_PASSWORD)
 
 
-def pe_reading(files: int = 2000, folder: str | Path | None = None) -> list[dict[str, Any]]:
-    """A first `read_pe` of `folder`, or of `files` generated files, with the writing of its cache included.
+def folder_rows(folder: str | Path, what: str = "real files") -> list[dict[str, Any]]:
+    """A first `read_pe` of any folder. qlab also counts bytes and entropies, which the peers are spared.
 
-    qlab also counts a histogram and section entropies, which the peers are spared. `qlab_megabytes` is the
-    peak, of which `result_megabytes` is the corpus itself.
+    `qlab_megabytes` is the peak, of which `result_megabytes` is the corpus itself.
     """
-    with tempfile.TemporaryDirectory() as scratch, _fresh_cache() as empty_cache:
-        root = Path(folder).expanduser() if folder else write_corpus(scratch, files)
-
-        def first_read() -> Corpus:
-            empty_cache()
-            return read_pe(root)
-
+    root = Path(folder).expanduser()
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = partial(_first_read, root, scratch)
         read_pe(root, sample=2, cache=False)  # loads the compiled loops
-        megabytes, corpus = peak_megabytes(first_read), read_pe(root)
+        megabytes, corpus = peak_megabytes(ours), ours()
         paths = [root / name for name in (*corpus.files["name"], *corpus.duplicates["name"])]
-        sizes = np.array([path.stat().st_size for path in paths])
-        # The full parse costs by the byte, so it gets an even spread of the files and is scaled by bytes.
-        step = int(max(1, min(sizes.sum() // _FULL_PARSE_BYTES, len(paths) // 10)))
+        sizes = {path: path.stat().st_size for path in paths}
+        # The default parse gets an even spread of the sizes, and its time is scaled by bytes.
+        step = max(1, len(paths) // _FULL_PARSE_FILES)
+        some = sorted(paths, key=sizes.__getitem__)[step // 2 :: step]
         peers: dict[str, Any] = {
-            "hashlib, pefile fast_load and Pillow": partial(plain_loop, paths, True),
+            _LOOP: lambda: plain_loop(map(Path.read_bytes, paths)),
             "hashlib, pefile's default parse and Pillow": Extrapolated(
-                partial(plain_loop, paths[::step], False), sizes.sum() / sizes[::step].sum()
+                lambda: plain_loop(map(Path.read_bytes, some), fast_load=False),
+                sum(sizes.values()) / sum(sizes[path] for path in some),
             ),
         }
-        case = f"{len(paths):,} {corpus.origin} files, {sizes.sum() / 1e6:,.0f} MB"
-        rows = race("PE reading", case, first_read, peers, _agree)
-    frames = corpus.files, corpus.headers, corpus.sections
-    held = (
-        corpus.images.nbytes + corpus.histograms.nbytes + sum(f.memory_usage(deep=True).sum() for f in frames)
+        case = f"{len(paths):,} {what}, {sum(sizes.values()) / 1e6:,.0f} MB"
+        rows = race("PE reading", case, ours, peers, _agree)
+    tables = sum(
+        frame.memory_usage(deep=True).sum() for frame in (corpus.files, corpus.headers, corpus.sections)
     )
+    held = corpus.images.nbytes + corpus.histograms.nbytes + tables
     return [row | {"qlab_megabytes": megabytes, "result_megabytes": held / 1e6} for row in rows]
+
+
+def _zip_rows(folder: Path, what: str) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path, files = Path(scratch, "corpus.zip"), sorted(folder.iterdir())
+        with pyzipper.AESZipFile(
+            path, "w", pyzipper.ZIP_DEFLATED, compresslevel=1, encryption=pyzipper.WZ_AES
+        ) as archive:
+            archive.setpassword(_PASSWORD.encode())
+            for file in files:
+                archive.write(file, file.name)
+
+        def theirs() -> Features:
+            with pyzipper.AESZipFile(path) as archive:
+                return plain_loop(archive.read(name, _PASSWORD.encode()) for name in archive.namelist())
+
+        ours = partial(_first_read, path, scratch)
+        return race(
+            "PE reading", f"{len(files):,} {what}, AES zip", ours, {f"pyzipper, {_LOOP}": theirs}, _agree
+        )
+
+
+def _copy_launchers(folder: Path, files: int) -> Path:
+    """Real programs, with real imports and resources to parse. A number at the end makes each distinct."""
+    folder.mkdir()
+    originals = [path.read_bytes() for path in installed_launchers()]
+    for number in range(files):
+        (folder / str(number)).write_bytes(originals[number % len(originals)] + number.to_bytes(4))
+    return folder
+
+
+def benchmark(scale: str) -> list[dict[str, Any]]:
+    generated, copies = {"quick": (120, 0), "usual": (2_000, 300), "large": (20_000, 3_000)}[scale]
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = folder_rows(write_corpus(Path(scratch, "generated"), generated), "generated files")
+        if copies and installed_launchers():
+            folder, what = _copy_launchers(Path(scratch, "real"), copies), "copies of real launchers"
+            rows += folder_rows(folder, what) + _zip_rows(folder, what)
+    return rows

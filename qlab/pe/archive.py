@@ -1,17 +1,14 @@
 """Zip members, decrypted and expanded in memory and never written to disk."""
 
 import bz2
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import pyzipper
-from numba import njit
-from pyzipper.zipfile import CRCZipDecrypter
 from pyzipper.zipfile_aes import AESZipExtFile
 
+from qlab.pe.ciphers import CompiledZipCrypto, HashlibAES
 from qlab.pe.headers import require_signature
 from qlab.pe.skip import TOO_LARGE, Skip, unreadable
 from qlab.pe.sources import Entry, change_stamp
@@ -19,15 +16,13 @@ from qlab.pe.sources import Entry, change_stamp
 PASSWORD_VARIABLE = "QLAB_ZIP_PASSWORD"
 _PROBES = 9
 
-# CRC-32's byte table, recovered from zlib by undoing its inversions.
-_CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
-
 
 @dataclass(frozen=True)
 class Archive:
     path: Path
     password: bytes | None = field(repr=False)
     stamp: str
+    cost: ClassVar[int] = 8
 
     @classmethod
     def at(cls, path: Path, password: str | bytes | None) -> "Archive":
@@ -92,7 +87,11 @@ class Archive:
 class _Member(AESZipExtFile):
     def setup_crczipdecrypter(self) -> type:
         super().setup_crczipdecrypter()
-        return _CompiledZipCrypto
+        return CompiledZipCrypto
+
+    def setup_aeszipdecrypter(self) -> type:
+        super().setup_aeszipdecrypter()
+        return HashlibAES
 
     def get_decompressor(self, compress_type: int) -> Any:
         decompressor = super().get_decompressor(compress_type)
@@ -119,29 +118,3 @@ class _Bounded:
                 self.eof = True
                 break
         return b"".join(pieces)
-
-
-class _CompiledZipCrypto(CRCZipDecrypter):
-    """The library's cipher is a Python loop, which would take most of a day on the paper's corpus."""
-
-    key0: int
-    key1: int
-    key2: int
-
-    def decrypt(self, data: bytes) -> bytes:
-        plain = np.frombuffer(data, np.uint8).copy()
-        self.key0, self.key1, self.key2 = _decrypt(plain, self.key0, self.key1, self.key2, _CRC_TABLE)
-        return plain.tobytes()
-
-
-@njit(cache=True, nogil=True)
-def _decrypt(data: np.ndarray, key0: int, key1: int, key2: int, table: np.ndarray) -> tuple[int, int, int]:
-    """PKWARE's traditional cipher (APPNOTE, section 6.1), in place. Returns the keys that follow."""
-    for position in range(len(data)):
-        mixed = (key2 | 2) & 0xFFFF
-        byte = data[position] ^ (((mixed * (mixed ^ 1)) >> 8) & 0xFF)
-        data[position] = byte
-        key0 = (key0 >> 8) ^ table[(key0 ^ byte) & 0xFF]
-        key1 = ((key1 + (key0 & 0xFF)) * 134775813 + 1) & 0xFFFFFFFF
-        key2 = (key2 >> 8) ^ table[(key2 ^ (key1 >> 24)) & 0xFF]
-    return key0, key1, key2

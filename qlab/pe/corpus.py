@@ -1,7 +1,7 @@
 """`read_pe`, and the corpus that it returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qlab.limits import require_memory
 from qlab.pe.archive import PASSWORD_VARIABLE, Archive
 from qlab.pe.headers import CLAMP_COLUMNS, archive_kind, header_frame
 from qlab.pe.labels import CLASSES, LIST_NAME, UNLABELLED, list_files
@@ -23,7 +24,8 @@ from qlab.tables.labelled import LabelledTable
 FEATURES = ("images", "histogram", "headers")
 MAX_BYTES = 2**28
 _BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
-_FACTS = ("size", "entropy", "max_section_entropy", "truncated", "generated")
+MEASURES = ("size", "entropy", "max_section_entropy")
+_FACTS = (*MEASURES, "truncated", "generated")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -76,7 +78,10 @@ class Corpus:
 
     def summary(self) -> str:
         classes = self.files["label"].map(dict(enumerate(CLASSES))).fillna("unlabelled")
-        kept = f"{self.name}: {len(self):,} {self.origin} PE files{_tally(classes)} of {self.listed:,} listed"
+        generated = int(self.files["generated"].sum())
+        origin = f"real and {generated:,} generated" if 0 < generated < len(self) else self.origin
+        count = len(self) - generated or generated
+        kept = f"{self.name}: {count:,} {origin} PE files{_tally(classes)} of {self.listed:,} listed"
         return f"{kept}; {len(self.skipped):,} skipped{_tally(self.skipped['reason'])}."
 
     def content(self, row: int) -> bytes:
@@ -90,15 +95,31 @@ class Corpus:
         if kind == "histogram":
             prefix, values = "byte", self.histograms / self.files[["size"]].to_numpy()
         elif kind == "images":
+            require_memory(4 * self.images.size, f"The pixels of {len(self):,} files as a table")
             pixels = self.images.reshape(len(self), self.images.shape[1] ** 2)
             prefix, values = "pixel", np.divide(pixels, 255, dtype=np.float32)
         else:
             raise ValueError(f"features must be one of {', '.join(FEATURES)}; got {kind!r}.")
         return pd.DataFrame(values, columns=[f"{prefix}_{i}" for i in range(values.shape[1])], copy=False)
 
-    def clamp_headers(self) -> pd.DataFrame:
-        """Exactly the 55 feature columns of ClaMP_Raw, for a model that was trained on that table."""
-        return self.features("headers").reindex(columns=list(CLAMP_COLUMNS))
+    def features_like(self, columns: Iterable[str]) -> pd.DataFrame:
+        """The columns that a model was trained on, in that order, whether of a corpus or of ClaMP."""
+        columns = list(columns)
+        if columns and str(columns[0]).startswith(("pixel_", "byte_")):
+            known = self.features("images" if columns[0].startswith("pixel_") else "histogram")
+            if list(known) != columns:
+                raise ValueError(
+                    f"The model was trained on {len(columns):,} columns and these files give "
+                    f"{known.shape[1]:,}. Read both with the same image_size."
+                )
+            return known
+        known = self.headers.join(self.files[list(MEASURES)])
+        if unknown := [str(name) for name in columns if name not in (*known, *CLAMP_COLUMNS)]:
+            raise ValueError(
+                f"The model was trained on {len(unknown):,} columns that qlab does not read from PE files, "
+                f"such as {', '.join(unknown[:3])}. Train on a corpus, or on pefile's field names."
+            )
+        return known.reindex(columns=columns).astype(float)  # ClaMP leaves e_res and e_res2 empty
 
     def table(self, features: str = "images") -> LabelledTable:
         """The labelled files, ready for a classifier."""

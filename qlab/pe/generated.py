@@ -8,7 +8,7 @@ So no classifier can expect an accuracy above `1 - OVERLAP`.
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -129,6 +129,7 @@ class Generated:
     seed: int = 0
     flaws: bool = False
     path: None = None
+    cost: ClassVar[int] = 1
 
     def entries(self) -> list[Entry]:
         names = [f"{CLASSES[number % 2]}/{number:06d}" for number in range(self.files)]

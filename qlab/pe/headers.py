@@ -68,7 +68,7 @@ def require_signature(start: bytes) -> None:
     """Refuse a file by its first four bytes, before the rest is read."""
     if not start.startswith(b"MZ"):
         kind = archive_kind(start)
-        raise Skip(NOT_PE, f"a {kind} archive; nested ones are not opened" if kind else "no MZ signature")
+        raise Skip(NOT_PE, f"a {kind} archive, which has to be read by itself" if kind else "no MZ signature")
 
 
 def parse_headers(data: bytes) -> Headers:
@@ -114,11 +114,11 @@ def _sections(
 
 def header_frame(values: np.ndarray) -> pd.DataFrame:
     """Rows of FIELDS as a table, with ClaMP's CreationYear (UTC) beside the time stamp."""
-    frame = pd.DataFrame(values.astype(np.int64), columns=list(FIELDS), copy=False)
-    for name, code in OPTIONAL_64.codes.items():
-        if code == "Q":  # a driver's ImageBase can exceed int64
-            frame[name] = values[:, FIELDS.index(name)]
-    stamp = FIELDS.index("TimeDateStamp")
-    years = values[:, stamp].astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
-    frame.insert(stamp + 1, "CreationYear", years)
-    return frame
+    columns = {}
+    for name, column in zip(FIELDS, values.T.copy(), strict=True):
+        # A driver's ImageBase can exceed int64.
+        columns[name] = column if OPTIONAL_64.codes.get(name) == "Q" else column.view(np.int64)
+        if name == "TimeDateStamp":
+            years = column.astype("datetime64[s]").astype("datetime64[Y]")
+            columns["CreationYear"] = years.astype(np.int64) + 1970
+    return pd.DataFrame(columns, copy=False)

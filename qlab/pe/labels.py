@@ -23,36 +23,51 @@ class Listing(NamedTuple):
     skipped: list[tuple[str, str, str]]  # name, reason, detail
 
 
+class UnknownLabel(ValueError):
+    """A list of labels holds a word that names neither class."""
+
+
 def list_files(source: Source, label_file: Path | None = None) -> Listing:
-    """The source's files with their labels. A list of labels goes before folder names."""
+    """The source's files with their labels. A file whose list and folder disagree is left out."""
     entries = source.entries()
     lists = {"": _read_list(label_file)} if label_file else {}
-    for entry in [] if label_file else [entry for entry in entries if _is_list(entry.name)]:
-        folder = entry.name[: -len(LIST_NAME)]
-        try:
-            lists[folder] = _read_list(Path(entry.name), _content(source, entry))
+    for entry in [entry for entry in entries if _is_list(entry.name)]:
+        if label_file:
             entries.remove(entry)
-        except (ValueError, Skip) as error:
-            # Away from a samples/ folder it may be anybody's table, and is then one more file to skip.
-            if any(other.name.lower().startswith(f"{folder}samples/".lower()) for other in entries):
-                cause = error.detail if isinstance(error, Skip) else error
-                raise ValueError(f"The labels in {entry.name} cannot be read: {cause}") from None
+        elif (listed := _list_within(source, entry, entries)) is not None:
+            entries.remove(entry)
+            lists[entry.name[: -len(LIST_NAME)]] = listed
 
     labels, skipped = _folder_labels([entry.name for entry in entries]), []
+    if lists and not (0 in labels and 1 in labels):
+        labels[:] = UNLABELLED  # a lone malware/ around a listed corpus is only its name
     for folder, listed in lists.items():
         found = set()
         for index, (name, _) in enumerate(entries):
-            if name.startswith(folder) and (key := _listed_as(name, listed)) is not None:
-                labels[index] = listed[key]
+            if name.startswith(folder) and (key := _listed_as(name[len(folder) :], listed)) is not None:
+                labels[index] = listed[key] if labels[index] in (UNLABELLED, listed[key]) else CONTRADICTED
                 found.add(key)
         skipped += [
             (key, MISSING, "in the list of labels, but no such file") for key in listed if key not in found
         ]
     usable = labels != CONTRADICTED
     skipped += [
-        (entries[index].name, CONFLICT, "listed under both labels") for index in np.flatnonzero(~usable)
+        (entries[index].name, CONFLICT, "listed under both labels, or against its folder")
+        for index in np.flatnonzero(~usable)
     ]
     return Listing([entries[index] for index in np.flatnonzero(usable)], labels[usable], skipped)
+
+
+def _list_within(source: Source, entry: Entry, entries: list[Entry]) -> dict[str, int] | None:
+    """The labels in a samples.csv of the source, or None if it is somebody else's table."""
+    try:
+        return _read_list(Path(entry.name), _content(source, entry))
+    except (ValueError, Skip) as error:
+        samples = entry.name.lower().removesuffix(".csv") + "/"
+        if isinstance(error, UnknownLabel) or any(name.lower().startswith(samples) for name, _ in entries):
+            cause = error.detail if isinstance(error, Skip) else error
+            raise ValueError(f"The labels in {entry.name} cannot be read: {cause}") from None
+        return None
 
 
 def _is_list(name: str) -> bool:
@@ -78,11 +93,11 @@ def _read_list(path: Path, content: bytes | None = None) -> dict[str, int]:
     if "id" not in columns or label_column is None:
         raise ValueError(f"{path.name} needs the columns id and list; it has {', '.join(map(str, rows))}.")
     ids, words = (rows[column].fillna("").str.strip() for column in (columns["id"], label_column))
-    rows = pd.DataFrame({"id": ids, "word": words})[(ids != "") & (words != "")]
+    rows = pd.DataFrame({"id": ids.str.replace("\\", "/"), "word": words})[(ids != "") & (words != "")]
     rows["label"] = rows["word"].str.lower().map(_WORDS | {"0": 0, "1": 1})
     if len(unknown := rows[rows["label"].isna()]):
         name, word = unknown.iloc[0][["id", "word"]]
-        raise ValueError(f"{path.name} labels id {name} as {word!r}; expected Blacklist or Whitelist.")
+        raise UnknownLabel(f"{path.name} labels id {name} as {word!r}; expected Blacklist or Whitelist.")
     listed: dict[str, int] = {}
     for name, label in zip(rows["id"].tolist(), rows["label"].tolist(), strict=True):
         listed[name] = label if listed.get(name, label) == label else CONTRADICTED

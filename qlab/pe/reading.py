@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,10 +11,12 @@ from qlab.pe.cache import FeatureCache
 from qlab.pe.features import SECTION, Batch, Job, extract, record_type
 from qlab.pe.skip import EMPTY, TOO_LARGE, Skip
 from qlab.pe.sources import Entry, Source
-from qlab.runs.parallel import run_tasks
+from qlab.runs.parallel import run_tasks, worker_count
 
-_BATCH_FILES = 256
-_BATCH_BYTES = 2**25
+# Work is counted in bytes, and a file costs as much again as `_FILE_COST` of them.
+_FILE_COST = 2**16
+_SMALLEST_BATCH, _LARGEST_BATCH = 2**21, 2**25
+_MOVED_AT_ONCE = 256
 
 
 class Reader:
@@ -56,11 +59,12 @@ class Reader:
 
         jobs = [job for job in jobs if job.key in pending]
         self.opened += len(jobs)
+        workers = self._useful_workers(jobs)
         for _, batch in run_tasks(
             partial(extract, self.source, self.image_size),
-            _batches(jobs),
+            _batches(jobs, workers),
             "Reading PE files, in batches",
-            workers=self.workers,
+            workers=workers,
             scheduler=self.scheduler,
             bytes_per_task=3 * max((job.size for job in jobs), default=0),
             prefer="threads",  # reading, hashing and counting all release the GIL
@@ -76,11 +80,17 @@ class Reader:
         sections = sections[np.argsort(sections["row"], kind="stable")]
         sections["row"] = np.searchsorted(rows, sections["row"])
         in_place = int(np.sum(rows == np.arange(len(rows))))
-        for start in range(in_place, len(rows), _BATCH_FILES):
-            block = rows[start : start + _BATCH_FILES]
+        for start in range(in_place, len(rows), _MOVED_AT_ONCE):
+            block = rows[start : start + _MOVED_AT_ONCE]
             self.records[start : start + len(block)] = self.records[block]
         self.records.resize(len(rows), refcheck=False)
         return self.records, sections
+
+    def _useful_workers(self, jobs: list[Job]) -> int:
+        """On small plain files, further threads only pass the GIL around and slow one another down."""
+        work = sum(job.size for job in jobs) * self.source.cost
+        by_size = 1 + work // (_FILE_COST * max(len(jobs), 1))
+        return worker_count(self.workers, min(self.workers or by_size, work // _SMALLEST_BATCH))
 
     def _job(self, entry: Entry) -> Job:
         size, stamp = self.source.describe(entry.handle)
@@ -103,13 +113,12 @@ class Reader:
                 self.rejects[pending.pop(key)] = reason, detail
 
 
-def _batches(jobs: list[Job]) -> list[list[Job]]:
-    batches: list[list[Job]] = []
-    room = 0
-    for job in jobs:
-        if room <= 0 or len(batches[-1]) == _BATCH_FILES:
-            batches.append([])
-            room = _BATCH_BYTES
-        batches[-1].append(job)
-        room -= job.size
-    return batches
+def _batches(jobs: list[Job], workers: int) -> list[list[Job]]:
+    """Runs of neighbouring files with about equal work, equally many for each worker."""
+    if not jobs:
+        return []
+    costs = np.array([job.size + _FILE_COST for job in jobs])
+    total = int(costs.sum())
+    count = workers * -(-total // (workers * _LARGEST_BATCH))
+    cuts = np.searchsorted(costs.cumsum() - costs / 2, np.linspace(0, total, count + 1))
+    return [jobs[start:end] for start, end in pairwise(cuts) if start < end]

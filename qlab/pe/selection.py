@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qlab.pe.labels import CLASSES, UNLABELLED, Listing
+from qlab.pe.labels import CLASSES, Listing
 from qlab.pe.reading import Reader
 from qlab.pe.skip import CONFLICT, DUPLICATE
 from qlab.pe.sources import Entry
@@ -24,8 +24,9 @@ def select(reader: Reader, listing: Listing, sample: int | None, seed: int) -> S
         queues, share = [np.arange(len(listing.entries))], len(listing.entries)
     else:
         rng = np.random.default_rng(seed)
-        present = [label for label in range(len(CLASSES)) if label in listing.labels] or [UNLABELLED]
-        queues = [rng.permutation(np.flatnonzero(listing.labels == label)) for label in present]
+        classes = [np.flatnonzero(listing.labels == label) for label in range(len(CLASSES))]
+        pools = classes if all(map(len, classes)) else [np.arange(len(listing.entries))]
+        queues = [rng.permutation(pool) for pool in pools]
         share = min(sample // len(queues), *map(len, queues))
 
     taken = np.zeros(0, np.int64)  # the entry behind each of the reader's rows
@@ -34,7 +35,9 @@ def select(reader: Reader, listing: Listing, sample: int | None, seed: int) -> S
         group[queue] = number
     have = np.zeros(len(queues), np.int64)
     while True:
-        wanted = np.maximum(share - have, 0)
+        # Ask at the rate of usable files so far, or a folder of mostly other files takes endless rounds.
+        tried = np.bincount(group[taken], minlength=len(queues))
+        wanted = np.maximum(share - have, 0) * (tried + 1) // (have + 1)
         more = np.sort(np.concatenate([queue[:count] for queue, count in zip(queues, wanted, strict=True)]))
         queues = [queue[count:] for queue, count in zip(queues, wanted, strict=True)]
         reader.read([listing.entries[index] for index in more])
@@ -42,11 +45,11 @@ def select(reader: Reader, listing: Listing, sample: int | None, seed: int) -> S
         names, labels = [listing.entries[index].name for index in taken], listing.labels[taken]
         rows, repeats = _distinct(reader.records["hash"].tolist(), names, labels.tolist())
         have = np.bincount(group[taken[rows]], minlength=len(queues))
-        share = min(share, *(count + len(queue) for count, queue in zip(have, queues, strict=True)))
+        share = min(share, int((have + [len(queue) for queue in queues]).min()))
         if have.min() >= share:
             break
 
-    if have.max() > share:  # one class ran out
+    if have.max() > share:  # one class ran out, or the last round found more than it needed
         rng = np.random.default_rng(seed)
         shares = [
             rng.permutation(rows[group[taken[rows]] == number])[:share] for number in range(len(queues))

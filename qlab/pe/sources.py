@@ -2,10 +2,11 @@
 
 import os
 import stat
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from qlab.pe.headers import require_signature
 from qlab.pe.skip import UNREADABLE, Skip, unreadable
@@ -17,6 +18,8 @@ class Entry(NamedTuple):
 
 
 class Source(Protocol):
+    cost: ClassVar[int]  # roughly the work for each byte, where a plain file's is 1
+
     @property
     def path(self) -> Path | None: ...
 
@@ -46,26 +49,31 @@ class Folder:
 
     path: Path
     only: Sequence[str] | None = None
+    cost: ClassVar[int] = 1
 
     def entries(self) -> list[Entry]:
-        names = self._walk("", frozenset()) if self.only is None else self.only
+        names = self._walk() if self.only is None else self.only
         return [Entry(printable(name), name) for name in sorted(names)]
 
-    def _walk(self, prefix: str, above: frozenset[Path]) -> list[str]:
-        folder = (self.path / prefix).resolve()
-        if folder in above:  # a link back up the tree
-            return []
-        try:
-            with os.scandir(folder) as listing:
-                children = [(prefix + child.name, _is_folder(child)) for child in listing]
-        except OSError:
-            if not prefix:
-                raise
-            return [prefix]  # `describe` then reports it
-        names = [name for name, is_folder in children if not is_folder]
-        for name, is_folder in children:
-            if is_folder:
-                names += self._walk(name + "/", above | {folder})
+    def _walk(self) -> list[str]:
+        """A folder that cannot be entered is listed like a file, so that `describe` reports it."""
+        names: list[str] = []
+        prefixes, followed = deque([""]), set[Path]()
+        while prefixes:
+            prefix = prefixes.popleft()
+            try:
+                with os.scandir(f"{self.path}/{prefix}") as listing:
+                    children = sorted(listing, key=lambda child: child.name)
+            except OSError:
+                if not prefix:
+                    raise
+                names.append(prefix[:-1])
+                continue
+            for child in children:
+                if _leads_to_new_files(child, followed):
+                    prefixes.append(f"{prefix}{child.name}/")
+                else:
+                    names.append(prefix + child.name)
         return names
 
     def describe(self, handle: str) -> tuple[int, str]:
@@ -74,18 +82,20 @@ class Folder:
         except OSError as error:
             raise unreadable(error) from None
         if stat.S_ISDIR(status.st_mode):
-            raise Skip(UNREADABLE, "a folder that was not listed")
+            raise Skip(UNREADABLE, "a folder that is closed to you, or a link that leads back")
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device could wait for ever
             raise Skip(UNREADABLE, "not a regular file")
         return status.st_size, f"{handle!a} {change_stamp(status)}"
 
     def load(self, handle: str, size: int, only_pe: bool = True) -> bytes:
         try:
-            with open(f"{self.path}/{handle}", "rb") as file:  # noqa: PTH123
+            with open(f"{self.path}/{handle}", "rb", buffering=0) as file:  # noqa: PTH123
                 if only_pe and size > 2**20:
-                    require_signature(file.peek(4))
+                    require_signature(file.read(4))
                     file.seek(0)
                 data = file.read(size + 1)
+                if len(data) < size:  # network file systems may answer in pieces
+                    data += file.readall()
         except OSError as error:
             raise unreadable(error) from None
         if len(data) != size:
@@ -93,8 +103,15 @@ class Folder:
         return data
 
 
-def _is_folder(child: os.DirEntry[str]) -> bool:
-    try:
+def _leads_to_new_files(child: os.DirEntry[str], followed: set[Path]) -> bool:
+    """Whether to enter `child`. Each link target is entered once, and never one above the link."""
+    if not child.is_symlink():
         return child.is_dir()
-    except OSError:  # a link to itself
+    link = Path(child.path)
+    if not os.path.isdir(link):  # noqa: PTH112 (Path.is_dir raises on a target that is closed to us)
         return False
+    target = link.resolve()
+    if target in followed or link.parent.resolve().is_relative_to(target):
+        return False
+    followed.add(target)
+    return True

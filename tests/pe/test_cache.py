@@ -16,7 +16,10 @@ from qlab.storage import cache_folder
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(reading, "_BATCH_FILES", 3)
+    monkeypatch.setattr(
+        reading, "_batches", lambda jobs, _: [jobs[i : i + 3] for i in range(0, len(jobs), 3)]
+    )
+    monkeypatch.setattr(reading, "_SMALLEST_BATCH", 1)
 
 
 def assert_same(corpus, expected):

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 import qlab
 from qlab.pe.entropy import histogram_and_entropies
 from qlab.pe.generated import generate_file
-from qlab.pe.headers import FIELDS
+from qlab.pe.headers import CLAMP_COLUMNS, FIELDS
 from qlab.pe.image import byte_image, full_image, nataraj_width
 from qlab.pe.inert import Section, inert_file
 from qlab.pe.named import installed_launchers
@@ -147,6 +147,6 @@ def test_a_model_trained_on_clamp_scores_a_folder(folder, public_data):
 
     clamp = pd.read_csv(public_data / "ClaMP_Raw-5184.csv")
     labels, corpus = clamp.pop("class"), qlab.read_pe(folder)
-    assert list(corpus.clamp_headers()) == list(clamp)
+    assert list(CLAMP_COLUMNS) == list(clamp)
     assert list(corpus.table("headers").X) == list(clamp.dropna(axis=1, how="all"))
-    assert len(DecisionTreeClassifier().fit(clamp, labels).predict(corpus.clamp_headers())) == 12
+    assert len(DecisionTreeClassifier().fit(clamp, labels).predict(corpus.features_like(clamp))) == 12
