@@ -1,6 +1,7 @@
 """Figures of the simulator sweep."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ def scores_by_size(ax: Axes, summary: pd.DataFrame, kernels: Sequence[str], labe
     for place, kernel in enumerate(kernels):
         rows = summary[summary["kernel"] == kernel]
         nudge = 0.06 * (place - (len(kernels) - 1) / 2)
-        style = {"marker": "o", "capsize": 3, "color": colour(kernel), "label": kernel}
+        style: dict[str, Any] = {"marker": "o", "capsize": 3, "color": colour(kernel), "label": kernel}
         ax.errorbar(np.arange(len(rows)) + nudge, rows["mean"], rows.get("half_width"), **style)
     ax.set_xticks(range(len(sizes)), [f"{train}/{test}" for train, test in sizes.to_numpy()], fontsize=8)
     ax.set(xlabel="Rows (train/test)", ylabel=label, xlim=(-0.5, len(sizes) - 0.5))

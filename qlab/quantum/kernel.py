@@ -41,8 +41,10 @@ class FidelityKernel(BaseKernel):
             raise ValueError(f"seed must be None or a whole number; got {seed!r}.")
         check_shots(shots)
         super().__init__(feature_map=unitary_part(circuit), enforce_psd=False)
-        self.bandwidth, self.shots, self.seed = bandwidth, shots, seed
-        self._fused = FusedCircuit(self.feature_map)
+        self.bandwidth: float = bandwidth
+        self.shots: int | None = shots
+        self.seed: int | None = seed
+        self._fused: FusedCircuit = FusedCircuit(self.feature_map)
 
     def evaluate(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
         """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`."""

@@ -17,13 +17,13 @@ _cores_taken = threading.Lock()
 
 
 @cache
-def _blas() -> Any:
+def blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
 def thread_count() -> int:
     """As many threads as BLAS may use, so that the limits of a worker process hold for us too."""
-    return min((library.num_threads for library in _blas().lib_controllers), default=1)
+    return min((library.num_threads for library in blas().lib_controllers), default=1)
 
 
 def run_in_threads(work: Callable[[Task], None], tasks: Sequence[Task], seconds: float, label: str) -> None:
@@ -38,7 +38,7 @@ def run_in_threads(work: Callable[[Task], None], tasks: Sequence[Task], seconds:
         finish(map(work, tasks))
         return
     try:
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+        with blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
             finish(pool.map(work, tasks))
     finally:
         _cores_taken.release()

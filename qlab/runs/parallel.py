@@ -1,12 +1,14 @@
 """Run tasks on this machine's cores or on a Dask cluster, through one call."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, Literal, TypeVar
 
 import joblib
 
 from qlab.limits import available_memory
 from qlab.progress import progress
+from qlab.quantum.threads import blas, thread_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,7 +18,7 @@ def worker_count(workers: int | None, tasks: int, bytes_per_task: int = 0) -> in
     """As many workers as the cores, the tasks and the free memory allow, and at most `workers`."""
     if workers is not None and workers < 0:
         raise ValueError(f"workers must be a positive number, or 0 for one a core; got {workers}.")
-    fit_in_memory = int(0.8 * available_memory()) // max(bytes_per_task, 1)
+    fit_in_memory = int(0.8 * available_memory()) // bytes_per_task if bytes_per_task else tasks
     return max(1, min(workers or joblib.cpu_count(), tasks, fit_in_memory))
 
 
@@ -40,7 +42,7 @@ def run_tasks(
         finished = _on_cluster(function, items, scheduler)
     else:
         count = worker_count(workers, len(items), bytes_per_task)
-        finished = _on_this_machine(function, items, count, prefer)
+        finished = (_in_threads if prefer == "threads" else _in_processes)(function, items, count)
     yield from progress(finished, description, total=len(items))
 
 
@@ -48,16 +50,27 @@ def _numbered(function: Callable[[Item], Result], position: int, item: Item) -> 
     return position, function(item)
 
 
-def _on_this_machine(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int, prefer: str
+def _in_processes(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int
 ) -> Iterator[tuple[int, Result]]:
-    from threadpoolctl import threadpool_limits
+    pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
+    yield from pool(joblib.delayed(_numbered)(function, *entry) for entry in enumerate(items))
 
-    # joblib limits BLAS in worker processes by itself, but not in threads.
-    share = max(1, joblib.cpu_count() // workers) if prefer == "threads" and workers > 1 else None
-    pool = joblib.Parallel(workers, prefer=prefer, return_as="generator_unordered", batch_size=1)
-    with threadpool_limits(share):
-        yield from pool(joblib.delayed(_numbered)(function, *entry) for entry in enumerate(items))
+
+def _in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int
+) -> Iterator[tuple[int, Result]]:
+    if workers == 1:
+        yield from enumerate(map(function, items))
+        return
+    # joblib polls its threads every 10 ms, and limits BLAS only in processes.
+    pool = futures.ThreadPoolExecutor(workers)
+    with blas().limit(limits=max(1, thread_count() // workers)):
+        try:
+            for done in futures.as_completed(pool.submit(_numbered, function, *e) for e in enumerate(items)):
+                yield done.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _on_cluster(
@@ -69,6 +82,6 @@ def _on_cluster(
         raise ImportError('A scheduler needs the cluster extra: pip install ".[cluster]"') from error
 
     with Client(scheduler, set_as_default=False, timeout=10) as client:
-        futures: Any = (client.submit(_numbered, function, *entry, pure=False) for entry in enumerate(items))
-        for _, result in as_completed(futures, loop=client.loop, with_results=True):
+        tasks: Any = (client.submit(_numbered, function, *entry, pure=False) for entry in enumerate(items))
+        for _, result in as_completed(tasks, loop=client.loop, with_results=True):
             yield result

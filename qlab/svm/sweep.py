@@ -84,7 +84,8 @@ def sweep(
     if values.ndim != 2 or len(values) != len(labels):
         raise ValueError(f"X must have one row for each of the {len(labels):,} labels; got {values.shape}.")
     check_shots(shots)
-    kernels, qubits, seeds = (list(dict.fromkeys(axis)) for axis in (map(str.lower, kernels), qubits, seeds))
+    kernels = list(dict.fromkeys(map(str.lower, kernels)))
+    qubits, seeds = list(dict.fromkeys(qubits)), list(dict.fromkeys(seeds))
     _check_grid(sizes, qubits, kernels, seeds)
     sizes, qubits, not_run = _fillable(values, y, list(dict.fromkeys(map(tuple, sizes))), qubits)
     largest = max(train for train, _ in sizes)
@@ -93,12 +94,12 @@ def sweep(
         cell_bytes += 8 * largest**2 + state_bytes(2 * largest, max(qubits))
         require_memory(cell_bytes, f"The cell with {largest:,} training rows on {max(qubits)} qubits")
 
-    cells = []
+    cells: list[dict[str, Any]] = []
     for seed, split in _encoded_splits(
         values, labels, sizes, seeds, qubits, column_scaling, component_scaling
     ):
         for width, kernel in itertools.product(qubits, kernels):
-            cell = {name: part[:, :width] if part.ndim == 2 else part for name, part in split.items()}
+            cell: dict[str, Any] = split | {name: split[name][:, :width] for name in ("train", "test")}
             cell |= {"kernel": kernel, "C": C, "seed": seed}
             if kernel in MAP_NAMES:
                 entanglement = zz_entanglement if kernel == "zz" else "full"
