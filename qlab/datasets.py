@@ -1,28 +1,123 @@
-"""Named data sets."""
+"""Named data sets: from the folder `QLAB_DATA` if they are there, else downloaded and checked."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from qlab.storage import content_hash
+from qlab.progress import progress
+from qlab.storage import cache_folder, content_hash
+from qlab.tables.cells import as_text, extract, listing
 from qlab.tables.files import file_hash, read_rows
 from qlab.tables.labelled import LabelledTable, read_table
 from qlab.tdos.calls import Paths, clean_calls, read_calls
 
-FILES = {
-    "clamp": "ClaMP_Raw-5184.csv",
-    "montgomery": "montgomery_911.zip",
-    "seattle": "seattle_fire_2022-01.csv",
-    "san_francisco": "sf_fire_2020-04.csv.gz",
+TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Dataset:
+    title: str
+    kind: str  # "table" or "calls"
+    file: str
+    credit: str
+    url: str = ""  # empty where the publisher has no fixed file to check
+    sha256: str = ""
+
+
+DATASETS = {
+    "clamp": Dataset(
+        "ClaMP",
+        "table",
+        "ClaMP_Raw-5184.csv",
+        "PE headers collected and labelled by Ajit Kumar, doi:10.17632/xvyv59vwvz.1, CC BY 4.0",
+        "https://raw.githubusercontent.com/urwithajit9/ClaMP/e6354465401a68c3398c0425d78fb1e4f1896c0c/"
+        "dataset/ClaMP_Raw-5184.csv",
+        "3f63b88f9d9563394ece5c28bf90fffede46f241dac0d30e0228bb78febaff37",
+    ),
+    "montgomery": Dataset(
+        "Montgomery County 911",
+        "calls",
+        "montgomery_911.zip",
+        "911 calls from montcoalert.org, by way of Kaggle (mchirico/montcoalert), ODbL",
+        "https://raw.githubusercontent.com/GayathriMNV/911_Calls_EDA/"
+        "87606efd246f0af3eaf1784d106d0886d5a162f1/911.zip",
+        "a6c0b8b1e4e898ce42af9ff74e83dfd00c3a172c0ccd7d72e42f15a723308bba",
+    ),
+    "seattle": Dataset(
+        "Seattle fire dispatches",
+        "calls",
+        "seattle_fire_2022-01.csv",
+        "Fire dispatches published by the City of Seattle, public domain",
+    ),
+    "san_francisco": Dataset(
+        "San Francisco fire calls",
+        "calls",
+        "sf_fire_2020-04.csv.gz",
+        "Fire department calls published by the City of San Francisco, PDDL",
+    ),
 }
 
 
 def fetch(name: str) -> Path:
-    return Path(os.environ["QLAB_DATA"]) / FILES[name]
+    """The data set's file. One in `QLAB_DATA` is used as it is; a download must match its hash."""
+    if name not in DATASETS:
+        raise ValueError(f"There is no data set {name!r}, only {listing(DATASETS)}.")
+    dataset, folder = DATASETS[name], os.environ.get("QLAB_DATA")
+    if folder and (local := Path(folder).expanduser() / dataset.file).is_file():
+        return local
+    by_hand = f"put {dataset.file} in a folder and set QLAB_DATA to that folder"
+    if not dataset.url:
+        raise FileNotFoundError(
+            f"qlab has no fixed address for {dataset.title}. Pass the path of an export from the city's "
+            f"open data site, or {by_hand}."
+        )
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")  # its notices would put local paths into notebooks
+    try:
+        with progress(None, f"Downloading {dataset.title}", total=1) as bar:
+            downloader = pooch.HTTPDownloader(progressbar=bar, timeout=TIMEOUT_SECONDS)
+            cache = cache_folder("datasets")
+            return Path(
+                pooch.retrieve(dataset.url, dataset.sha256, dataset.file, cache, downloader=downloader)
+            )
+    except OSError as error:
+        raise OSError(
+            f"{dataset.title} could not be downloaded from {dataset.url} ({type(error).__name__}). "
+            f"To work offline, {by_hand}, or use generated data."
+        ) from error
+    except ValueError as error:
+        raise ValueError(
+            f"The download of {dataset.title} does not match its SHA-256 hash and was deleted. "
+            f"Try again, or {by_hand}."
+        ) from error
+
+
+def _named(source: object, kind: str) -> Dataset | None:
+    """The data set that `source` names, or None for a path."""
+    if not isinstance(source, str):
+        return None
+    names = [name for name, dataset in DATASETS.items() if dataset.kind == kind]
+    if source.lower() in names:
+        return DATASETS[source.lower()]
+    if source.isidentifier() and not Path(source).exists():
+        nearest = get_close_matches(source.lower(), names, 1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Give a path, or one of {listing(names)}."
+        what = "labelled table" if kind == "table" else "call log"
+        raise FileNotFoundError(f"There is no file or {what} called {source!r}. {hint}")
+    return None
+
+
+def credit(source: object) -> str:
+    """Whom to thank for a named data set. Empty for anything else."""
+    dataset = DATASETS.get(str(source).lower())
+    return dataset.credit if dataset else ""
 
 
 def generate_table(rows: int = 2000, seed: int = 0) -> LabelledTable:
@@ -40,24 +135,35 @@ def generate_table(rows: int = 2000, seed: int = 0) -> LabelledTable:
 
 
 def load_table(
-    source: str | Path, label: str | None = None, rows: int = 2000, seed: int = 0
+    source: str | Path, label: str | None = None, rows: int = 2000, seed: int = 0, **options: Any
 ) -> LabelledTable:
+    """`source` is "generated" (which takes `rows` and `seed`), "clamp" or a file. See `read_table`."""
     if source == "generated":
         return generate_table(rows, seed)
-    if source == "clamp":
-        return replace(read_table(fetch("clamp")), name="ClaMP", classes=("benign", "malware"))
-    return read_table(source, label)
+    if not (dataset := _named(source, "table")):
+        return read_table(source, label, **options)
+    table = read_table(fetch(str(source).lower()), label, **options)
+    meaning = {"0": "benign", "1": "malware"} if table.label == "class" else {}
+    return replace(
+        table, name=dataset.title, classes=tuple(meaning.get(name, name) for name in table.classes)
+    )
 
 
 def load_calls(
     source: Paths, columns: Mapping[str, str] | None = None, timezone: str | None = None
 ) -> pd.DataFrame:
-    if source == "montgomery":
-        rows = read_rows(fetch("montgomery"))
-        own = rows["desc"].str.extract(r"(\d{4}-\d\d-\d\d) @ (\d\d:\d\d:\d\d)")
-        calls = clean_calls(rows.assign(timeStamp=own[0] + " " + own[1]))
-        calls.attrs.update(name="Montgomery County 911", sha256=file_hash(fetch("montgomery")))
-        return calls
-    if isinstance(source, str) and source in FILES:
-        source = fetch(source)
-    return read_calls(source, columns=columns, timezone=timezone)
+    """`source` is "montgomery", "seattle", "san_francisco" or whatever `read_calls` takes."""
+    if not (dataset := _named(source, "calls")):
+        return read_calls(source, columns=columns, timezone=timezone)
+    path = fetch(str(source).lower())
+    if dataset is DATASETS["montgomery"]:
+        # timeStamp is when the feed was polled, which makes false bursts. The call's own time is in desc.
+        rows = read_rows(path)
+        own_time = extract(as_text(rows["desc"]), r"(?P<time>\d{4}-\d\d-\d\d @ \d\d:\d\d:\d\d)")["time"]
+        rows["timeStamp"] = own_time.to_pandas()
+        rows.attrs["sha256"] = file_hash(path)
+        calls = clean_calls(rows, columns=columns, timezone=timezone)
+    else:
+        calls = read_calls(path, columns=columns, timezone=timezone)
+    calls.attrs["name"] = dataset.title
+    return calls

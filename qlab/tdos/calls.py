@@ -1,48 +1,226 @@
 """Read a call centre's log."""
 
+import glob
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
-from qlab.tables.files import file_hash, read_rows
+from qlab.progress import progress
+from qlab.storage import content_hash
+from qlab.tables.cells import NO_VALUE, as_text, listing, matches, sample, squash, written
+from qlab.tables.files import file_hash, is_table, read_rows, stack, total_dropped, with_plain_columns
+from qlab.tables.numbers import decimal_mark, to_numbers
+from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles
+from qlab.tdos.positions import read_degrees, read_pairs, to_wgs84, usable_positions
+from qlab.tdos.times import check_timezone, read_seconds, wall_clock
 
 Paths = str | Path | Sequence[str | Path]
-_NAMES = {
-    "time": ["time", "date", "datetime", "timestamp", "received dttm"],
-    "lon": ["lon", "lng", "longitude"],
-    "lat": ["lat", "latitude"],
-    "position": ["position", "location"],
-    "id": ["call number"],
-    "duration": ["duration"],
-    "wait": ["wait"],
-    "operator": ["operator"],
-}
-
-
-def clean_calls(
-    rows: pd.DataFrame, *, columns: Mapping[str, str] | None = None, timezone: str | None = None
-) -> pd.DataFrame:
-    """`read_calls` for a table that is already in memory."""
-    lower = {str(name).lower(): name for name in rows}
-    found = {role: lower[name] for role, names in _NAMES.items() for name in names if name in lower}
-    found.update(columns or {})
-    calls = pd.DataFrame({role: rows[name] for role, name in found.items()})
-    if "lon" not in calls:
-        calls[["lat", "lon"]] = calls["position"].str.extract(r"(-?\d+\.\d+), ?(-?\d+\.\d+)").astype(float)
-    calls["time"] = pd.to_datetime(calls["time"]).astype("datetime64[us]")
-    unique = calls.drop_duplicates("id" if "id" in calls else None)
-    usable = unique.dropna(subset=["time", "lon", "lat"]).sort_values("time", ignore_index=True)
-    usable = usable.drop(columns=["id", "position"], errors="ignore")
-    dropped = {"duplicate": len(calls) - len(unique), "missing position": len(unique) - len(usable)}
-    usable.attrs = {"name": "table", "origin": "real", "sha256": "", "dropped": dropped}
-    return usable
+DUPLICATE, NO_TIME, NO_POSITION = "duplicate", "unusable time", "unusable position"
+SAME_CALL = "another row of the same call"
+# Rows of one call id fold across a gap of hours, but no more, since centres reuse their numbers. Many people
+# may ring about one incident, so its rows fold only where they have the same time.
+FOLDING_GAPS = {"id": np.timedelta64(6, "h"), "incident": np.timedelta64(0, "h")}
+_NO_ID = r"(?i)^(0|-1|none|unknown|[\d.,]+e\+\d+)$"  # the last is what Excel leaves of a long number
 
 
 def read_calls(
     path: Paths, *, columns: Mapping[str, str] | None = None, timezone: str | None = None
 ) -> pd.DataFrame:
-    paths = [Path(path)] if isinstance(path, str | Path) else [Path(each) for each in path]
-    calls = clean_calls(pd.concat(map(read_rows, paths), ignore_index=True), columns=columns)
-    calls.attrs.update(name=paths[0].name, sha256=file_hash(paths[0]))
+    """One row a call, sorted by `time` (the centre's wall clock, naive), with `lon` and `lat`.
+
+    `duration` and `wait` (seconds) and `operator` follow where the log has them. `path` is a CSV
+    (compressed too), xlsx or Parquet file, or a folder, pattern or list of them.
+
+    `columns` says what the file leaves open. It maps time, date, lon, lat, position, lat_lon, lon_lat, id,
+    incident, duration, wait or operator to a column, "date_order" to "dmy", "mdy" or "ymd", and "crs" to the
+    system of map coordinates. Times with an offset are converted to `timezone`.
+
+    `attrs` holds name, origin, sha256, records, features, the columns used, and dropped rows by reason.
+    """
+    given, zone, paths = check_columns(columns), check_timezone(timezone), _list_files(path)
+    name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.map(file_hash, paths)
+        # Files of one layout are read as one table: a short file then borrows its order of day and month.
+        layouts: dict[tuple[object, ...], dict[Path, pd.DataFrame]] = {}
+        for file in progress(paths, "Reading files"):
+            rows = read_rows(file)
+            if len(rows):
+                layouts.setdefault((*map(squash, rows.columns), *map(str, rows.dtypes)), {})[file] = rows
+        if not layouts:
+            raise ValueError(f"{name} has a header but no rows.")
+        parts = []
+        for files in layouts.values():
+            try:
+                parts.append(_clean(stack(list(files.values())), given, zone))
+            except ValueError as error:
+                raise ValueError(f"{', '.join(file.name for file in list(files)[:3])}: {error}") from None
+        hashes = list(hashing)
+    calls = _merge(parts)
+    calls.attrs.update(
+        name=name, origin="real", sha256=content_hash(*sorted(hashes)) if hashes[1:] else hashes[0]
+    )
     return calls
+
+
+def clean_calls(
+    rows: pd.DataFrame, *, columns: Mapping[str, str] | None = None, timezone: str | None = None
+) -> pd.DataFrame:
+    """`read_calls` for a table that is already in memory. Its name, origin and sha256 are kept."""
+    if rows.empty:
+        raise ValueError("The table has no rows.")
+    calls = _merge([_clean(with_plain_columns(rows), check_columns(columns), check_timezone(timezone))])
+    digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
+    defaults = {"name": "table", "origin": "real", "sha256": digest}
+    calls.attrs.update({key: rows.attrs.get(key, default) for key, default in defaults.items()})
+    return calls
+
+
+def _list_files(path: Paths) -> list[Path]:
+    files = []
+    for each in [path] if isinstance(path, str | Path) else path:
+        place = Path(each).expanduser()
+        if place.is_file():
+            files.append(place)
+            continue
+        inside = place.iterdir() if place.is_dir() else map(Path, glob.glob(str(place)))  # noqa: PTH207
+        tables = sorted(file for file in inside if file.is_file() and is_table(file))
+        if not tables:
+            raise FileNotFoundError(f"There is no CSV, xlsx or Parquet file at {place}.")
+        files += [file for file in tables if file.suffix.lower() != ".txt"] or tables  # .txt: a read-me
+    if not files:
+        raise ValueError("The list of call logs is empty.")
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> pd.DataFrame:
+    """The usable and distinct rows of one table, in its own order and with their ids."""
+    roles = find_roles(rows, given)
+    column = {role: rows[name] for role, name in roles.items()}
+    with ThreadPoolExecutor(1) as pool:
+        timing = pool.submit(wall_clock, column["time"], column.get("date"), given.get("date_order"), zone)
+        lon, lat, placed = _positions(column, given)
+        extras = _extras(rows, column)
+        time = timing.result()
+    timed = ~np.isnat(time)
+    _check_readable(timed, [column[role] for role in ("date", "time") if role in column], "a date and time")
+    _check_readable(placed, [column[r] for r in ("lon", "lat", *PAIR_ROLES) if r in column], "a position")
+
+    distinct = ~_duplicates(rows, time, lon, lat)
+    counts = {DUPLICATE: ~distinct, NO_TIME: distinct & ~timed, NO_POSITION: distinct & timed & ~placed}
+    calls = pd.DataFrame({"time": time, "lon": lon, "lat": lat, **extras}, copy=False)
+    if not (kept := distinct & timed & placed).all():
+        calls = calls[kept]
+    if calls.empty:
+        raise ValueError("No row has both a usable time and a usable position.")
+    earlier = Counter(rows.attrs.get("dropped", {}))
+    calls.attrs = {
+        "records": len(rows) + earlier.total(),
+        "features": rows.shape[1],
+        "columns": roles,
+        "dropped": dict(earlier + Counter({reason: int(flags.sum()) for reason, flags in counts.items()})),
+    }
+    return calls
+
+
+def _positions(
+    column: dict[str, pd.Series], given: dict[str, str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    pair = next((role for role in PAIR_ROLES if role in column), None)
+    if pair:
+        lon, lat = read_pairs(
+            column[pair], pair if pair != "position" else "lon_lat" if "crs" in given else None
+        )
+    else:
+        read = to_numbers if "crs" in given else read_degrees
+        lon, lat = read(column["lon"]), read(column["lat"])
+    if "crs" in given:
+        lon, lat = to_wgs84(lon, lat, given["crs"])
+    where = listing(column[role].name for role in ([pair] if pair else ["lon", "lat"]))
+    return (
+        lon,
+        lat,
+        usable_positions(lon, lat, where, trusted=bool(given.keys() & {"lat", "lat_lon", "lon_lat"})),
+    )
+
+
+def _extras(rows: pd.DataFrame, column: dict[str, pd.Series]) -> dict[str, object]:
+    extras: dict[str, object] = {}
+    if lengths := [role for role in ("duration", "wait") if role in column]:
+        decimal = decimal_mark(rows)
+        extras = {role: read_seconds(column[role], decimal) for role in lengths}
+    for role in ("operator", *FOLDING_GAPS):
+        if role in column:
+            cells = column[role] if column[role].dtype.kind != "f" else column[role].convert_dtypes()
+            extras[role] = cells.astype("str").str.strip().array
+    return extras
+
+
+def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str) -> None:
+    """Where most of the filled cells cannot be read, the fault is in the column and not in some rows."""
+    if readable.mean() > 0.5:
+        return
+    for column in columns:
+        failed = written(sample(column[~readable]))
+        spelt = matches(as_text(failed), "[2-9]")  # as opposed to placeholders such as 0, -1 and REDACTED
+        if not readable.any() or (len(failed) and spelt.mean() * column[~readable].count() > readable.sum()):
+            row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
+            cells = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
+            raise ValueError(f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}.")
+
+
+def _duplicates(rows: pd.DataFrame, time: np.ndarray, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+    """Flags for rows that repeat an earlier one in every column. Only rows with one key are compared."""
+    keys = (
+        pd.util.hash_array(time.view(np.int64)) ^ lon.view(np.uint64) ^ (lat.view(np.uint64) << np.uint64(13))
+    )
+    ordered = np.sort(keys)
+    flags = np.zeros(len(rows), bool)
+    if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
+        suspects = np.flatnonzero(pd.Series(keys, copy=False).isin(shared))
+        cells = rows.iloc[suspects]
+        flags[suspects] = cells.astype(
+            {name: "str" for name in cells if cells[name].dtype == object}
+        ).duplicated()
+    return flags
+
+
+def _merge(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    about = {**parts[0].attrs, "records": sum(part.attrs["records"] for part in parts)}
+    dropped = Counter(total_dropped(parts))
+    calls = pd.concat(parts, ignore_index=True) if parts[1:] else parts[0]
+    if not calls["time"].is_monotonic_increasing:
+        calls = calls.take(np.argsort(calls["time"].to_numpy().view(np.int64), kind="stable"))
+    for role, gap in FOLDING_GAPS.items():
+        if role in calls:
+            later = _later_rows(calls.pop(role), calls["time"].to_numpy(), gap)
+            dropped[SAME_CALL] += int(later.sum())
+            calls = calls[~later] if later.any() else calls
+    calls = calls.reset_index(drop=True)
+    calls.attrs = {**about, "dropped": dict(+dropped)}
+    return calls
+
+
+def _later_rows(ids: pd.Series, time: np.ndarray, gap: np.timedelta64) -> np.ndarray:
+    """Flags for the rows that follow another of the same id within `gap`. The rows are in order of time."""
+    flags = np.zeros(len(ids), bool)
+    close = np.diff(time) <= gap
+    rows = np.flatnonzero(np.r_[close, False] | np.r_[False, close])
+    encoded = as_text(ids if len(rows) == len(ids) else ids.iloc[rows]).combine_chunks().dictionary_encode()
+    codes = np.asarray(encoded.indices.fill_null(-1))
+    if len(encoded.dictionary) == len(codes) - encoded.null_count:
+        return flags
+    names = encoded.dictionary
+    blank = matches(names, _NO_ID) | np.asarray(
+        pc.is_in(pc.utf8_lower(names), as_text(pd.Series(sorted(NO_VALUE))))
+    )
+    order = np.argsort(codes, kind="stable")
+    rows, codes = rows[order], codes[order]
+    flags[rows[1:]] = (np.diff(codes) == 0) & (np.diff(time[rows]) <= gap) & ~np.r_[blank, True][codes[1:]]
+    return flags

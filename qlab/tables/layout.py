@@ -1,0 +1,115 @@
+"""Where a table starts and ends among the titles, units, totals and notes that surround it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from qlab.tables.cells import NO_VALUE, fold
+
+HEAD_ROWS = 120
+FOOT_ROWS = 5
+_VALUE = re.compile(r"[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?")
+
+
+class Header(NamedTuple):
+    names: list[str]  # as written; empty where a column has none
+    first_row: int  # of the data
+    notes: int  # rows between the two, such as units
+    named: bool = True  # False for a file without a header
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, row))
+
+
+def find_header(head: Sequence[Sequence[str]]) -> Header:
+    """The header is the fullest row above the first one that has numbers or dates where the body has."""
+    width = max(map(len, head))
+    rows = [[cell.strip() for cell in row] + [""] * (width - len(row)) for row in head]
+    fullest = max(map(_filled, rows))
+    wide = [index for index, row in enumerate(rows) if 2 * _filled(row) > fullest]
+    body = [rows[index] for index in wide[len(wide) // 2 :][-20:]]
+    kinds = [[_is_value(cell) for cell in column] for column in zip(*body, strict=True)]
+    valued = [index for index, kind in enumerate(kinds) if kind.count(True) > kind.count(False)]
+
+    def holds_values(row: list[str]) -> bool:
+        kind = [_is_value(row[index]) for index in valued]
+        return kind.count(True) >= max(kind.count(False), 1)
+
+    first = next((index for index in wide if holds_values(rows[index])), wide[0])
+    above = [index for index in range(first) if 2 * _filled(rows[index]) > _filled(rows[first])]
+    if not above:
+        if valued and _is_data(rows[first], [rows[index] for index in wide if index > first], valued):
+            return Header([f"column {index + 1}" for index in range(len(head[first]))], first, 0, False)
+        return Header(rows[first][: len(head[first])], first + 1, 0)
+
+    def merit(index: int) -> tuple[int, int, int]:
+        """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
+        gaps = sum(not any(row) for row in rows[index:first])
+        return len({cell for cell in rows[index] if _is_value(cell) is False}), -gaps, -index
+
+    header = max(above, key=merit)
+    start = header + 1
+    while start < first and not any(map(_is_value, rows[start])):
+        start += 1
+    return Header(rows[header][: len(head[header])], start, sum(map(any, rows[header + 1 : start])))
+
+
+def _is_value(cell: str) -> bool | None:
+    """Whether a cell is a number, date or point rather than a word. None for an empty one."""
+    return None if cell.lower() in NO_VALUE else bool(_VALUE.fullmatch(cell))
+
+
+def _is_data(row: list[str], below: list[list[str]], valued: list[int]) -> bool:
+    """Whether a first row of mostly numbers is data, as opposed to names such as 0, 1, 2, label."""
+    numbers = [row[index] for index in valued]
+    if any(_is_value(cell) is False for cell in numbers):
+        return False
+    if len(numbers) > 2 and all(map(str.isdigit, numbers)) and set(np.diff(list(map(int, numbers)))) == {1}:
+        return False
+    for index in set(range(len(row))) - set(valued):
+        others = [other[index] for other in below]
+        if row[index] and row[index] not in others and 2 * len(set(others)) <= len(others):
+            return False
+    return True
+
+
+def unique_names(names: Sequence[object]) -> list[str]:
+    seen: Counter[str] = Counter()
+    result = []
+    for index, given in enumerate(names):
+        name = " ".join(str(given).split()) or f"Unnamed: {index}"
+        result.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return result
+
+
+def tidy(body: pd.DataFrame, header: Header) -> pd.DataFrame:
+    """Name the columns, and leave out what is no record. Only rows with something in them are counted."""
+    names = [*header.names, *[""] * (body.shape[1] - len(header.names))]
+    body.columns = unique_names(names)
+    body = body.loc[:, [bool(name) or body.iloc[:, i].notna().any() for i, name in enumerate(names)]]
+    if body.empty:
+        return body
+    if body.iloc[:, 0].hasnans:
+        body = body.dropna(how="all")
+    echoes = [(body[name] == name).to_numpy() for name in body.columns[body.columns.isin(names)][:2]]
+    repeated = np.logical_and.reduce(echoes) if echoes else np.zeros(len(body), bool)
+    if repeated.any():
+        body = body[~repeated]
+    last_rows = body.iloc[1:].tail(FOOT_ROWS).to_numpy(object).tolist()
+    footer = next((n for n, row in enumerate(reversed(last_rows)) if not _is_footer(row)), len(last_rows))
+    body = body.iloc[: len(body) - footer].reset_index(drop=True)
+    body.attrs["dropped"] = {"units, totals or repeated header": header.notes + int(repeated.sum()) + footer}
+    return body
+
+
+def _is_footer(row: list[object]) -> bool:
+    cells = [fold(cell) for cell in row if not pd.isna(cell)]
+    lone_note = len(cells) == 1 and len(row) > 2 and not _is_value(cells[0])
+    return lone_note or not cells or bool(_TOTAL.fullmatch(cells[0]))

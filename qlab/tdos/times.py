@@ -1,0 +1,91 @@
+"""A call's time on the centre's wall clock, and its lengths of time in seconds."""
+
+import re
+from difflib import get_close_matches
+from zoneinfo import ZoneInfo, available_timezones
+
+import numpy as np
+import pandas as pd
+
+from qlab.tables.cells import as_text, extract, floats, matches, sample, words
+from qlab.tables.dates import ANY_ORDER, DateOrderError
+from qlab.tables.numbers import to_numbers
+from qlab.tables.times import Stamps, microseconds, read_clock, read_stamps
+
+_SECONDS_IN = {
+    r"ms|millis\w*|miliseg\w*": 0.001,
+    r"s|secs?|seconds?|segs?|segundos?": 1.0,
+    r"mins?|minutes?|minutos?": 60.0,
+    r"h|hours?|horas?": 3600.0,
+}
+# Spreadsheets and databases put a day of 1899 or 1900 before a bare length of time.
+_LENGTH = (
+    r"(?i)^\s*(?:(?P<day>\d+) days?,? |(?:1899|1900|1970)-\d\d-\d\d[ T]|PT)?"
+    r"(?:(?P<hour>\d+) ?[:h] ?)??(?:(?P<minute>\d+) ?(?::|min|m) ?)?"
+    r"(?:(?P<second>\d+(?:\.\d+)?) ?(?:s|secs?|seg|seconds)?)?\s*$"
+)
+
+
+def check_timezone(timezone: str | None) -> ZoneInfo | None:
+    if not timezone:
+        return None
+    try:
+        return ZoneInfo(str(timezone))
+    except (KeyError, ValueError, OSError):
+        nearest = get_close_matches(str(timezone), sorted(available_timezones()), 1, 0.5)
+        example = nearest[0] if nearest else "Atlantic/Canary"
+        raise ValueError(f"There is no time zone {timezone!r}. Give a name such as {example!r}.") from None
+
+
+def wall_clock(
+    time: pd.Series, date: pd.Series | None, order: str | None, zone: ZoneInfo | None
+) -> np.ndarray:
+    """Naive datetime64[us] values, with NaT for a cell that is no time.
+
+    Only times that carry an offset are converted. The others are already the wall clock and are never
+    placed in a zone, which is why the hours that a clock change skips or repeats lose no calls.
+    """
+    try:
+        stamps = read_stamps(time, order) if date is None else _join(date, time, order)
+    except DateOrderError as error:
+        raise ValueError(f'{error} Pass columns={{"date_order": "dmy"}}, or "mdy" or "ymd".') from None
+    moments, offset = stamps.day + stamps.clock, stamps.offset
+    if offset is None and {"utc", "gmt"} & set(words(time.name)):
+        offset = np.zeros(len(moments))
+    if offset is None or np.isnan(offset).all():
+        return moments
+    if zone is None:
+        # One offset, or two an hour apart, is a local clock. UTC alone is how databases store any clock.
+        has_place = "/" in str(getattr(time.dtype, "tz", "")).removeprefix("Etc/")
+        if not has_place and (
+            not np.nan_to_num(offset).any() or np.nanmax(offset) - np.nanmin(offset) > 3600
+        ):
+            raise ValueError(
+                f"Column {time.name!r} is in UTC or in several zones, so the centre's own clock is unknown. "
+                'Name its time zone, as in timezone="America/New_York" (or "UTC" to keep UTC).'
+            )
+        return moments
+    local = pd.DatetimeIndex(moments - microseconds(offset), tz="UTC").tz_convert(zone).tz_localize(None)
+    return np.where(np.isnan(offset), moments, local.to_numpy())
+
+
+def _join(date: pd.Series, time: pd.Series, order: str | None) -> Stamps:
+    clock = read_clock(time, ANY_ORDER)
+    return Stamps(read_stamps(date, order).day, clock.clock, clock.offset)
+
+
+def read_seconds(column: pd.Series, decimal: str | None) -> np.ndarray:
+    """Numbers in the unit that the column's name gives (or seconds), h:mm:ss, m:ss, or "1m 15s"."""
+    if column.dtype.kind == "m":
+        seconds = column.dt.total_seconds().to_numpy()
+    elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
+        codes, cells = pd.factorize(column.astype("str"))
+        parts = np.array([floats(part) for part in extract(as_text(pd.Series(cells)), _LENGTH).values()])
+        lengths = np.where(np.isnan(parts).all(axis=0), np.nan, [86_400, 3600, 60, 1] @ np.nan_to_num(parts))
+        seconds = np.append(lengths, np.nan)[codes]
+    else:
+        units = (
+            size for unit, size in _SECONDS_IN.items() if re.fullmatch(unit, ["", *words(column.name)][-1])
+        )
+        seconds = to_numbers(column, decimal) * next(units, 1.0)
+    return np.where((seconds >= 0) & (seconds < np.inf), seconds, np.nan)
