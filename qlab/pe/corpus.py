@@ -68,6 +68,12 @@ class Corpus:
         return frame.assign(name=[name.decode("ascii", "backslashreplace") for name in frame["name"]])
 
     @property
+    def classes(self) -> pd.Series:
+        """Each file's label as a word: benign, malware or unlabelled."""
+        words = np.array([*CLASSES, "unlabelled"])
+        return pd.Series(words[self.files["label"].fillna(len(CLASSES)).to_numpy(int)], name="class")
+
+    @property
     def duplicates(self) -> pd.DataFrame:
         return self.skipped[self.skipped["reason"] == DUPLICATE]
 
@@ -77,11 +83,10 @@ class Corpus:
         return self.skipped[self.skipped["reason"] == CONFLICT]
 
     def summary(self) -> str:
-        classes = self.files["label"].map(dict(enumerate(CLASSES))).fillna("unlabelled")
         generated = int(self.files["generated"].sum())
         origin = f"real and {generated:,} generated" if 0 < generated < len(self) else self.origin
         count = len(self) - generated or generated
-        kept = f"{self.name}: {count:,} {origin} PE files{_tally(classes)} of {self.listed:,} listed"
+        kept = f"{self.name}: {count:,} {origin} PE files{_tally(self.classes)} of {self.listed:,} listed"
         return f"{kept}; {len(self.skipped):,} skipped{_tally(self.skipped['reason'])}."
 
     def content(self, row: int) -> bytes:

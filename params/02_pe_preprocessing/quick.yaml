@@ -1,0 +1,3 @@
+# Generated files, offline. To score your own files, add: -p score_folder FOLDER
+dataset: generated
+sample: 800
