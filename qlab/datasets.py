@@ -160,7 +160,7 @@ def load_calls(
         # timeStamp is when the feed was polled, which makes false bursts. The call's own time is in desc.
         rows = read_rows(path)
         own_time = extract(as_text(rows["desc"]), r"(?P<time>\d{4}-\d\d-\d\d @ \d\d:\d\d:\d\d)")["time"]
-        rows["timeStamp"] = own_time.to_pandas()
+        rows = rows.drop(columns="timeStamp").assign(**{"time in desc": own_time.to_pandas()})
         rows.attrs["sha256"] = file_hash(path)
         calls = clean_calls(rows, columns=columns, timezone=timezone)
     else:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from qlab.tdos.footprint import footprint
@@ -81,6 +83,20 @@ def call_map(
         ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="Calls a cell", format=plain)
     ax.set_title(title)
     return ax
+
+
+def call_maps(periods: Mapping[str, pd.DataFrame], region: "Region") -> Figure:
+    """Maps of named tables side by side, on one colour scale."""
+    figure, axes = plt.subplots(
+        1, len(periods), figsize=(3.6 * len(periods) + 0.6, 3.6), sharey=True, squeeze=False
+    )
+    for ax, (name, calls) in zip(axes[0], periods.items(), strict=True):
+        call_map(ax, calls, region, title=name, colourbar=ax is axes[0, -1]).label_outer()
+    images = [ax.images[0] for ax in axes[0]]
+    most = max(image.get_clim()[1] for image in images)
+    for image in images:
+        image.set_clim(vmax=most)
+    return figure
 
 
 def hourly_curves(ax: Axes, periods: Mapping[str, pd.DataFrame], *, share: bool = False) -> Axes:

@@ -1,0 +1,71 @@
+"""Reading a call log against pandas, which is told the columns and the format of the times."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from qlab.bench.timing import peak_megabytes, race
+from qlab.tdos.calls import read_calls
+from qlab.tdos.history import generate_calls
+
+ROWS = {"quick": 30_000, "usual": 1_000_000, "large": 10_000_000}
+ISO, AMERICAN = "%Y-%m-%d %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"
+CALLS_PER_DAY = 3000
+
+
+def write_log(path: Path, calls: pd.DataFrame, time_format: str, wkt: bool) -> None:
+    lon, lat = (pa.array(calls[axis].round(6)).cast(pa.string()) for axis in ("lon", "lat"))
+    point = pc.binary_join_element_wise("POINT (", lon, " ", lat, ")", "")
+    # A year has far fewer days and seconds than calls, so each is spelt once.
+    day_format, clock_format = time_format.split(" ", 1)
+    days = calls["time"].dt.normalize()
+    halves = []
+    for moments, spelling in ((days, day_format), (calls["time"] - days + days[0], clock_format)):
+        codes, distinct = pd.factorize(moments)
+        halves.append(pa.array(distinct.strftime(spelling), pa.string()).take(codes))
+    columns = {
+        "time": pc.binary_join_element_wise(*halves, " "),
+        **({"position": point} if wkt else {"lon": lon, "lat": lat}),
+        **{name: pa.array(calls[name]) for name in ("duration", "wait", "operator")},
+    }
+    pyarrow.csv.write_csv(pa.table(columns), path, pyarrow.csv.WriteOptions(quoting_style="none"))
+
+
+def plain_pandas(path: Path, time_format: str, engine: str) -> pd.DataFrame:
+    calls = pd.read_csv(path, engine=engine)
+    calls["time"] = pd.to_datetime(calls["time"], format=time_format)
+    if "position" in calls:
+        calls[["lon", "lat"]] = calls["position"].str.slice(7, -1).str.split(" ", expand=True).astype(float)
+    return calls
+
+
+def _agree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
+    same_times = np.array_equal(ours["time"], theirs["time"])
+    return same_times and np.allclose(ours[["lon", "lat"]], theirs[["lon", "lat"]], rtol=0, atol=1e-9)
+
+
+def benchmark(scale: str) -> list[dict[str, Any]]:
+    """qlab also finds the columns, checks and hashes the file, and looks for duplicates. pandas does not."""
+    cases = {"ISO times": (ISO, False), "AM/PM times": (AMERICAN, False), "WKT positions": (ISO, True)}
+    calls = generate_calls(days=ROWS[scale] // CALLS_PER_DAY, calls_per_day=CALLS_PER_DAY)
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "calls.csv"
+        for name, (time_format, wkt) in list(cases.items())[: None if scale == "usual" else 1]:
+            write_log(path, calls, time_format, wkt)
+            ours = partial(read_calls, path)
+            peers = {
+                "pandas read_csv and to_datetime": partial(plain_pandas, path, time_format, "c"),
+                "the same with engine='pyarrow'": partial(plain_pandas, path, time_format, "pyarrow"),
+            }
+            megabytes = peak_megabytes(ours)
+            timings = race("Read a call log", f"{len(calls):,} rows, {name}", ours, peers, _agree)
+            rows += [{**row, "qlab_megabytes": megabytes} for row in timings]
+    return rows
