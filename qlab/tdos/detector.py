@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 
 from qlab.quantum.threads import run_in_threads
 from qlab.tdos.footprint import footprint
@@ -12,9 +13,9 @@ from qlab.tdos.geo import hour_of_day, positions, require_count, times
 from qlab.tdos.scaling import Square
 
 THRESHOLD = 2.0
-MAX_DICTIONARY = 50_000
+MAX_DICTIONARY = 100_000
 MAX_CALIBRATION_CALLS = 50_000_000
-BLOCK_CALLS = 8192
+BLOCK_CALLS = 4096
 
 
 class Points(NamedTuple):
@@ -48,10 +49,10 @@ class Detector(BaseEstimator):
         require_count("dictionary_size", self.dictionary_size, self.k + 1, MAX_DICTIONARY)
         moments, (lon, lat) = times(calls), positions(calls)
         usable = np.flatnonzero(~footprint(lon, lat).stray)
-        keys = _identities(moments, lon, lat)
         # Twice the size is drawn, to leave enough once repeated rows are gone.
         drawn = self._rng(0).choice(usable, min(len(usable), 2 * self.dictionary_size), replace=False)
-        rows = drawn[~pd.Index(keys[drawn]).duplicated()][: self.dictionary_size]
+        keys = pd.Index(_identities(moments[drawn], lon[drawn], lat[drawn]))
+        rows = drawn[~keys.duplicated()][: self.dictionary_size]
         if len(rows) <= self.k:
             raise ValueError(
                 f"k = {self.k} neighbours need a baseline of at least {self.k + 1} different calls; "
@@ -60,7 +61,7 @@ class Detector(BaseEstimator):
         vars(self).pop("stable_means_", None)  # a calibration belongs to one dictionary
         self.square_ = Square(lon[usable], lat[usable])
         self.dictionary_ = pd.DataFrame({"time": moments[rows], "lon": lon[rows], "lat": lat[rows]})
-        self._keys = pd.Index(keys[rows])
+        self._keys = keys.unique()[: self.dictionary_size]
         self._learn(self.points(self.dictionary_))
         return self
 
@@ -126,8 +127,6 @@ class Detector(BaseEstimator):
 
     def _require(self, attribute: str, step: str) -> None:
         if not hasattr(self, attribute):
-            from sklearn.exceptions import NotFittedError
-
             raise NotFittedError(f"This {type(self).__name__} is not ready: call .{step} first.")
 
 

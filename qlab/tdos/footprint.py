@@ -1,9 +1,12 @@
 """Where a centre's calls really come from, with stray positions told apart."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
+
+from qlab.tdos.geo import wrap
 
 SURVEYED_CALLS = 50_000  # enough to fix the centre and the size of an area
 SMALLEST_RADIUS = 0.001  # degrees: about 100 m
@@ -33,9 +36,15 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     if len(lon) == 0:
         raise ValueError("There are no calls, so there is no area that they come from.")
     survey = np.arange(0, len(lon), -(-len(lon) // SURVEYED_CALLS))
-    places, first = np.unique(lon[survey] + 1j * lat[survey], return_index=True)
-    centre = np.median(places.real) + 1j * np.median(places.imag)
-    radius = max(np.quantile(np.abs(places - centre), 0.9, method="lower"), SMALLEST_RADIUS)
+    places, first, repeats = np.unique(lon[survey] + 1j * lat[survey], return_index=True, return_counts=True)
+    # By the root of its calls, neither one much-used default position nor a few single strays weigh much.
+    quantile = partial(np.quantile, weights=np.sqrt(repeats), method="inverted_cdf")
+    centre = quantile(places.real, 0.5), quantile(places.imag, 0.5)
+
+    def degrees_away(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+        return np.hypot(wrap(lon - centre[0]), lat - centre[1])
+
+    radius = max(quantile(degrees_away(places.real, places.imag), 0.9), SMALLEST_RADIUS)
     # A power of two on a fixed grid: a few more points almost never change the cells.
     size = 2.0 ** np.round(np.log2(radius * max(1 / 32, 2 / np.sqrt(len(places)))))
 
@@ -49,7 +58,7 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     count, patch_of_cell = connected_components(graph, directed=False)
     patch = patch_of_cell[cell_of_call]
 
-    near_cell = np.abs((cells + 0.5) @ [size, size * 1j] - centre) <= NEAR_RADII * radius
+    near_cell = degrees_away(*(cells.T + 0.5) * size) <= NEAR_RADII * radius
     near = np.bincount(patch_of_cell, near_cell, count) > 0
     calls = np.bincount(patch, minlength=count)
     distinct = np.bincount(patch[survey[first]], minlength=count)

@@ -11,11 +11,12 @@ import pandas as pd
 
 from qlab.progress import progress
 from qlab.storage import content_hash
-from qlab.tdos.geo import positions, times
+from qlab.tdos.geo import positions, require_count, times
 from qlab.tdos.region import las_palmas
 
 YEARS = tuple(range(2011, 2022))
 MAX_CALLS = 20_000_000
+MAX_DAYS = 36_600
 OPERATORS = 40
 
 # Longitude, latitude, thousands of people, spread in metres, and whether it is a resort.
@@ -43,7 +44,10 @@ TOWNS = {
 }
 COUNTRYSIDE_SHARE = 0.04
 # Relative rates from midnight, and from Monday.
-DAY_RHYTHM = (70, 56, 46, 39, 35, 35, 42, 60, 88, 114, 128, 134, 134, 130, 124, 122, 124, 128, 132, 136, 136, 126, 108, 88)  # fmt: skip
+DAY_RHYTHM = (
+    *(70, 56, 46, 39, 35, 35, 42, 60, 88, 114, 128, 134),
+    *(134, 130, 124, 122, 124, 128, 132, 136, 136, 126, 108, 88),
+)
 WEEK_RHYTHM = (1.0, 0.96, 0.96, 0.97, 1.03, 1.08, 1.05)
 NIGHT_ENDS = 6
 RESORT_NIGHT_FACTOR = 1.5
@@ -74,10 +78,9 @@ def generate_calls(
 
     Steady traffic is Poisson on the daily and weekly rhythm alone: no bursts, seasons, busy days or drift.
     """
-    if days < 1:
-        raise ValueError(f"days must be at least 1; got {days}.")
+    require_count("days", days, 1, MAX_DAYS)
     _check_size(days * calls_per_day)
-    first = pd.Timestamp(start).normalize()
+    first = pd.Timestamp(start).tz_localize(None).normalize()
     rng = np.random.default_rng([seed, first.toordinal()])
     return _named(_traffic(first, days, rng.poisson(days * calls_per_day), steady, seed, rng))
 
@@ -157,7 +160,7 @@ def _named(calls: pd.DataFrame) -> pd.DataFrame:
 
 
 def _hourly_rates(slots: pd.DatetimeIndex, steady: bool, rng: np.random.Generator) -> np.ndarray:
-    hour, weekday = slots.hour.to_numpy(), slots.weekday.to_numpy()
+    hour, weekday = slots.hour.to_numpy(), slots.day_of_week.to_numpy()
     rates = np.take(DAY_RHYTHM, hour) * np.take(WEEK_RHYTHM, weekday)
     rates[(weekday >= 5) & (hour < NIGHT_ENDS)] *= WEEKEND_NIGHT_FACTOR
     if not steady:

@@ -1,103 +1,60 @@
-"""The k highest fidelities to a dictionary of states, exactly, without computing most of the others.
-
-arccos |⟨a|b⟩| is a distance. Each reference state keeps a list of those nearest to it. A query walks to a
-reference close by and reads down its list, until the triangle inequality rules out all that follow.
-"""
+"""The k highest fidelities of each call to a dictionary, without ever storing a matrix of them."""
 
 import numba
 import numpy as np
 
-from qlab.progress import progress
-from qlab.quantum.gram import fidelity_matrix, row_blocks
-
-LISTED = 256
-STARTS = 32  # the walk starts at the best of so many references
-STEP = 16  # and looks at so many neighbours for each step
-SLACK = 1e-6  # far above the rounding of the bound, so that rounding never ends a search early
+WIDTH = 16  # real numbers in a state; a constant, so that the compiler unrolls the products
+LANES = 64  # calls that go through the dictionary side by side, in vector registers
 
 
-class NeighbourIndex:
-    """Unit vectors, real or complex, one a row, in random order."""
+def highest_fidelities(states: np.ndarray, dictionary: np.ndarray, k: int, skip: np.ndarray) -> np.ndarray:
+    """The k largest |⟨a|b⟩|² for each row a of `states`, falling, in single precision.
 
-    def __init__(self, states: np.ndarray) -> None:
-        self.states = states
-        listed = min(LISTED, len(states))
-        self.neighbours = np.empty((len(states), listed), dtype=np.uint32)
-        self.fidelities = np.empty((len(states), listed), dtype=np.float32)
-        for rows in progress(row_blocks(len(states), 8 * len(states)), "Indexing the dictionary"):
-            block = fidelity_matrix(states[rows], states)
-            nearest = np.argpartition(block, -listed, axis=1)[:, -listed:]
-            values = np.take_along_axis(block, nearest, axis=1)
-            order = np.argsort(-values, axis=1)
-            self.neighbours[rows] = np.take_along_axis(nearest, order, axis=1)
-            self.fidelities[rows] = np.take_along_axis(values, order, axis=1)
-
-    def highest(self, queries: np.ndarray, k: int, skip: np.ndarray) -> np.ndarray:
-        """Each query's k highest fidelities, falling. `skip` is a reference for each to leave out, or -1."""
-        found = np.zeros((len(queries), k))
-        _search(np.ascontiguousarray(queries), skip, self.states, self.neighbours, self.fidelities, found)
-        return found
+    Rows are 8 complex or up to 16 real numbers. `skip` is a dictionary row for each to leave out, or -1.
+    """
+    real = _packed(dictionary)
+    imaginary = _packed(1j * dictionary) if np.iscomplexobj(dictionary) else np.zeros_like(real)
+    found = np.empty((len(states), k))
+    _search(_packed(states), skip, real, imaginary, found)
+    return found
 
 
-@numba.njit(inline="always", fastmath=True)
-def _fidelity(queries: np.ndarray, row: int, states: np.ndarray, other: int) -> float:
-    overlap = queries[row, 0].conjugate() * states[other, 0]
-    for i in range(1, states.shape[1]):
-        overlap += queries[row, i].conjugate() * states[other, i]
-    return min(overlap.real**2 + overlap.imag**2, 1.0)
-
-
-@numba.njit(inline="always", fastmath=True)
-def _insert(found: np.ndarray, row: int, value: float) -> None:
-    for place in range(found.shape[1]):
-        found[row, place], value = max(found[row, place], value), min(found[row, place], value)
-
-
-@numba.njit(inline="always", fastmath=True)
-def _chained(first: float, second: float) -> float:
-    """The least fidelity between two states that have these fidelities to a third."""
-    cosine = np.sqrt(first * second) - np.sqrt((1 - first) * (1 - second))
-    return max(cosine, 0.0) ** 2 - SLACK
+def _packed(states: np.ndarray) -> np.ndarray:
+    numbers = np.ascontiguousarray(states).view(float)
+    packed = np.zeros((len(states), WIDTH), dtype=np.float32)
+    packed[:, : numbers.shape[1]] = numbers
+    return packed
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)
 def _search(
-    queries: np.ndarray,
-    skip: np.ndarray,
-    states: np.ndarray,
-    neighbours: np.ndarray,
-    fidelities: np.ndarray,
-    found: np.ndarray,
+    states: np.ndarray, skip: np.ndarray, real: np.ndarray, imaginary: np.ndarray, found: np.ndarray
 ) -> None:
-    size, listed = neighbours.shape
-    last = found.shape[1] - 1
-    for row in range(len(queries)):
-        centre, closeness = 0, -1.0
-        for other in range(min(STARTS, size)):
-            value = _fidelity(queries, row, states, other)
-            if value > closeness:
-                centre, closeness = other, value
-        previous = -1
-        while centre != previous:
-            previous = centre
-            for place in range(1, min(STEP, listed)):
-                other = neighbours[previous, place]
-                value = _fidelity(queries, row, states, other)
-                if value > closeness:
-                    centre, closeness = other, value
-
-        bound = -1.0
-        for place in range(listed):
-            if fidelities[centre, place] < bound:
-                break
-            other = neighbours[centre, place]
-            value = _fidelity(queries, row, states, other)
-            if value > found[row, last] and other != skip[row]:
-                _insert(found, row, value)
-                bound = _chained(closeness, found[row, last])
-        else:  # the list ran out before the bound was met
-            found[row] = 0.0
-            for other in range(size):
-                value = _fidelity(queries, row, states, other)
-                if value > found[row, last] and other != skip[row]:
-                    _insert(found, row, value)
+    k = found.shape[1]
+    columns = np.zeros(WIDTH * LANES, np.float32)
+    skipped = np.zeros(LANES, np.int32)
+    value = np.empty(LANES, np.float32)
+    highest = np.empty(k * LANES, np.float32)
+    for first in range(0, len(states), LANES):
+        count = min(LANES, len(states) - first)
+        for lane in range(count):
+            skipped[lane] = skip[first + lane]
+            for i in range(WIDTH):
+                columns[i * LANES + lane] = states[first + lane, i]
+        highest[:] = 0
+        for row in range(len(real)):
+            for lane in range(LANES):
+                x, y = np.float32(0), np.float32(0)
+                for i in range(WIDTH):
+                    x += columns[i * LANES + lane] * real[row, i]
+                    y += columns[i * LANES + lane] * imaginary[row, i]
+                value[lane] = (x * x + y * y) * np.float32(skipped[lane] != np.int32(row))
+            # An insertion without a branch: each place keeps the larger value and passes the smaller on.
+            for place in range(k):
+                for lane in range(LANES):
+                    slot = np.uint64(place * LANES + lane)
+                    kept, offered = highest[slot], value[lane]
+                    highest[slot], value[lane] = max(kept, offered), min(kept, offered)
+        for lane in range(count):
+            for place in range(k):
+                found[first + lane, place] = min(highest[place * LANES + lane], 1.0)

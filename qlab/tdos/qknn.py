@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import hadamard
 
 from qlab.quantum.gram import fidelity_matrix
 from qlab.tdos.detector import Detector, Points
-from qlab.tdos.neighbours import NeighbourIndex
+from qlab.tdos.neighbours import highest_fidelities
 
 if TYPE_CHECKING:
     from qlab.quantum.kernel import FidelityKernel
@@ -17,15 +18,28 @@ if TYPE_CHECKING:
 # The circuit turns a qubit by twice the angle.
 SPANS = {"quantum": np.pi / 2, "harmonic": np.pi}
 KERNELS = tuple(SPANS)
+REPS = 3
+HADAMARDS = hadamard(8, dtype=complex)  # times √8
 
 
 @cache
-def pauli_kernel() -> "FidelityKernel":
+def pauli_kernel(reps: int = REPS) -> "FidelityKernel":
     """The paper's circuit: Z and ZZ terms on 3 qubits, fully entangled, 3 repetitions."""
     from qlab.quantum.kernel import FidelityKernel
     from qlab.quantum.maps import feature_map
 
-    return FidelityKernel(feature_map("zz", 3, reps=3))
+    return FidelityKernel(feature_map("zz", 3, reps))
+
+
+def quantum_states(angles: np.ndarray) -> np.ndarray:
+    """The states of `pauli_kernel()`, in half its time.
+
+    A repetition is Hadamards and then a diagonal, and the state after the first is that diagonal over √8.
+    """
+    states = diagonal = pauli_kernel(1).states(angles)
+    for _ in range(REPS - 1):
+        states = states @ HADAMARDS * diagonal
+    return states
 
 
 def harmonic_states(angles: np.ndarray) -> np.ndarray:
@@ -41,7 +55,7 @@ class QKNN(Detector):
     `regularisation` is λ, and `span` is the angle that the baseline's extent is scaled to.
     """
 
-    seconds_per_call = 1e-6
+    seconds_per_call = 1.5e-6
 
     def __init__(
         self,
@@ -86,7 +100,7 @@ class QKNN(Detector):
 
     def _states(self, points: Points) -> np.ndarray:
         angles = self._angles(points)
-        return pauli_kernel().states(angles) if self.kernel == "quantum" else harmonic_states(angles)
+        return quantum_states(angles) if self.kernel == "quantum" else harmonic_states(angles)
 
     def _learn(self, dictionary: Points) -> None:
         if self.kernel not in KERNELS:
@@ -96,10 +110,10 @@ class QKNN(Detector):
         for name in ("power", "epsilon", "span"):
             if (value := getattr(self, name)) is not None and not 0 < value < np.inf:
                 raise ValueError(f"{name} must be a positive number; got {value!r}.")
-        self._index = NeighbourIndex(self._states(dictionary))
+        self._dictionary_states = self._states(dictionary)
 
     def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
-        highest = self._index.highest(self._states(points), self.k, own)
+        highest = highest_fidelities(self._states(points), self._dictionary_states, self.k, own)
         # Both kernels come round again with distance, so affinity is faded out far from the baseline.
         affinity = (highest**self.exponent).mean(axis=1) * self.square_.nearness(points.places)
         return np.log((1 - self.regularisation) * affinity + self.regularisation + self.epsilon)

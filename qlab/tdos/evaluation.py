@@ -1,0 +1,128 @@
+"""The paper's protocol: every detector, calibrated on every baseline, judges every other data set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from qlab.metrics import wilson
+from qlab.progress import progress
+from qlab.tdos.baselines import DETECTORS, make_detector
+from qlab.tdos.detector import THRESHOLD
+from qlab.tdos.geo import require_count
+from qlab.tdos.scenarios import SCENARIOS
+
+COMBINED = "combined"
+FEWEST_BASELINE_CALLS = 80
+# The mean of the held-out calls has an error of its own. With four samples' worth of them, it widens
+# the spread of Z by 12% at most.
+HELD_OUT_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dictionary: int
+    sample: int
+
+
+def fitting_sizes(
+    periods: Mapping[str, pd.DataFrame],
+    baselines: Sequence[str],
+    dictionary_size: int = 2000,
+    sample_size: int = 1000,
+) -> Sizes:
+    """The sizes asked for, cut down to what the smallest baseline and the smallest period can fill."""
+    require_count("dictionary_size", dictionary_size)
+    require_count("sample_size", sample_size)
+    smallest = min(len(periods[name]) for name in baselines)
+    if smallest < FEWEST_BASELINE_CALLS:
+        raise ValueError(
+            f"The smallest baseline has {smallest} calls, and at least {FEWEST_BASELINE_CALLS} are needed "
+            "for a dictionary and a calibration. Choose a longer period, or give a longer log."
+        )
+    dictionary = min(dictionary_size, smallest // 2)
+    sample = min(sample_size, (smallest - dictionary) // HELD_OUT_SAMPLES, *map(len, periods.values()))
+    return Sizes(dictionary, sample)
+
+
+def evaluate(
+    periods: Mapping[str, pd.DataFrame],
+    baselines: Sequence[str],
+    scenarios: Mapping[str, pd.DataFrame],
+    *,
+    detectors: Sequence[str] = DETECTORS,
+    sizes: Sizes | None = None,
+    resamples: int = 100,
+    **settings: Any,
+) -> pd.DataFrame:
+    """One row a verdict: detector, baseline, case, group (normal, benign or attack) and z.
+
+    Several `baselines` are also tried combined. The periods outside a baseline are its normal cases.
+    `scenarios` are keyed as `SCENARIOS`; any other key counts as an attack. `settings` go to `make_detector`.
+    """
+    if not detectors or not baselines:
+        raise ValueError("Give at least one detector and one baseline.")
+    sizes = sizes or fitting_sizes(periods, baselines)
+    models = {name: make_detector(name, sizes.dictionary, **settings) for name in detectors}
+    protocols = {name: [name] for name in baselines}
+    if len(baselines) > 1:
+        protocols[COMBINED] = list(baselines)
+    cases = [(name, "normal", calls) for name, calls in periods.items()]
+    for name, calls in scenarios.items():
+        cases.append((name, "attack" if name not in SCENARIOS or SCENARIOS[name].attack else "benign", calls))
+
+    rows = []
+    for (protocol, used), (name, model) in progress(
+        list(product(protocols.items(), models.items())), "Judging"
+    ):
+        baseline = pd.concat([periods[period][["time", "lon", "lat"]] for period in used])
+        model.fit(baseline).calibrate(baseline, sizes.sample, resamples)
+        for draw, (case, group, calls) in enumerate(cases):
+            if case not in used:
+                rows.append((name, protocol, case, group, model.z_score(calls, draw)))
+    return pd.DataFrame(rows, columns=["detector", "baseline", "case", "group", "z"])
+
+
+def error_rates(
+    verdicts: pd.DataFrame, by: Sequence[str] = ("detector",), threshold: float = THRESHOLD
+) -> pd.DataFrame:
+    """Confusion counts and rates with Wilson 95% intervals (Tables 8 and 9). Benign surges are negatives."""
+    alert, attack = verdicts["z"] > threshold, verdicts["group"] == "attack"
+    outcomes = {"TP": alert & attack, "FN": ~alert & attack, "FP": alert & ~attack, "TN": ~alert & ~attack}
+    table = verdicts.assign(**outcomes).groupby(list(by), sort=False)[list(outcomes)].sum()
+    for rate, wrong, right in (("FPR", "FP", "TN"), ("FNR", "FN", "TP")):
+        trials = table[wrong] + table[right]
+        table[rate] = table[wrong] / trials
+        table[[f"{rate} low", f"{rate} high"]] = list(map(wilson, table[wrong], trials))
+    table["precision"] = table["TP"] / (table["TP"] + table["FP"])
+    return table
+
+
+def threshold_sensitivity(verdicts: pd.DataFrame, thresholds: Sequence[float]) -> pd.DataFrame:
+    """`error_rates` of each detector at each threshold (Table 7)."""
+    tables = {threshold: error_rates(verdicts, threshold=threshold) for threshold in thresholds}
+    return pd.concat(tables, names=["threshold"]).swaplevel().loc[verdicts["detector"].unique()]
+
+
+def scenario_table(verdicts: pd.DataFrame, threshold: float = THRESHOLD) -> pd.DataFrame:
+    """For each scenario and detector, the baselines under which the verdict fits the label (Table 6)."""
+    rows = verdicts[verdicts["group"] != "normal"]
+    rows = rows.assign(consistent=(rows["z"] > threshold) == (rows["group"] == "attack"))
+    return rows.groupby(["case", "group", "detector"], sort=False).agg(
+        consistent=("consistent", "sum"), baselines=("z", "size"), median_z=("z", "median")
+    )
+
+
+def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:
+    """`error_rates` for the eye: percentages, each with its interval."""
+    shown = rates[["TP", "FN", "FP", "TN"]].copy()
+    for rate in ("FPR", "FNR"):
+        limits = rates[[rate, f"{rate} low", f"{rate} high"]].to_numpy()
+        shown[f"{rate} (95% interval)"] = [
+            "no cases" if pd.isna(value) else f"{value:.1%} ({low:.0%} to {high:.0%})"
+            for value, low, high in limits
+        ]
+    shown["precision"] = ["no alerts" if pd.isna(value) else f"{value:.1%}" for value in rates["precision"]]
+    return shown
