@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pyzipper
+from isal import isal_zlib
 from pyzipper.zipfile_aes import AESZipExtFile
 
 from qlab.pe.ciphers import CompiledZipCrypto, HashlibAES
@@ -22,7 +23,7 @@ class Archive:
     path: Path
     password: bytes | None = field(repr=False)
     stamp: str
-    cost: ClassVar[int] = 8
+    cost: ClassVar[int] = 4
 
     @classmethod
     def at(cls, path: Path, password: str | bytes | None) -> "Archive":
@@ -94,6 +95,8 @@ class _Member(AESZipExtFile):
         return HashlibAES
 
     def get_decompressor(self, compress_type: int) -> Any:
+        if compress_type == pyzipper.ZIP_DEFLATED:
+            return isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)  # over twice as quick as zlib
         decompressor = super().get_decompressor(compress_type)
         if compress_type in (pyzipper.ZIP_BZIP2, pyzipper.ZIP_LZMA):  # the library bounds only Deflate
             return _Bounded(decompressor, self._zinfo.file_size)

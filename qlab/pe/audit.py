@@ -2,9 +2,12 @@
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from qlab.progress import progress
 
+_FOREST_ROWS = 5000  # of each class
 _FLAGS = {
     "is a DLL": ("Characteristics", 0x2000),
     "is 64-bit": ("Magic", 0x200),
@@ -28,12 +31,8 @@ def single_field_accuracy(X: pd.DataFrame, y: np.ndarray, seed: int = 0, bins: i
     The rule cuts the field at training quantiles and gives each bin to the class that favours it most, with
     a bin of its own for empty values. Scores are balanced accuracies on held-out rows, over up to five folds.
     """
-    from sklearn.model_selection import StratifiedKFold
-
     _, y, sizes = np.unique(y, return_inverse=True, return_counts=True)
-    if len(sizes) < 2 or sizes.min() < 2:
-        raise ValueError(f"The audit needs at least 2 rows of each class; the classes have {sizes.tolist()}.")
-    folds = list(StratifiedKFold(min(5, sizes.min()), shuffle=True, random_state=seed).split(y, y))
+    folds = _folds(y, seed)
     scores = []
     for field, column in progress(X.items(), "Auditing fields", total=X.shape[1]):
         if column.nunique(dropna=False) < 2:
@@ -51,3 +50,20 @@ def single_field_accuracy(X: pd.DataFrame, y: np.ndarray, seed: int = 0, bins: i
         scores.append((field, np.mean(np.bincount(y, correct) / sizes)))
     frame = pd.DataFrame(scores, columns=["field", "balanced accuracy"])
     return frame.sort_values("balanced accuracy", ascending=False, kind="stable", ignore_index=True)
+
+
+def all_fields_accuracy(X: pd.DataFrame, y: np.ndarray, seed: int = 0) -> float:
+    """The same score for a small forest that sees every field, as a yardstick for the single ones."""
+    shuffled = pd.Series(y).sample(frac=1, random_state=seed)
+    rows = shuffled.groupby(shuffled).head(_FOREST_ROWS).index.to_numpy()
+    values = np.arcsinh(X.iloc[rows].to_numpy(float))  # random cuts would waste themselves on huge values
+    forest = ExtraTreesClassifier(30, class_weight="balanced", random_state=seed)
+    folds = _folds(y[rows], seed)
+    return float(cross_val_score(forest, values, y[rows], cv=folds, scoring="balanced_accuracy").mean())
+
+
+def _folds(y: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    sizes = np.unique(y, return_counts=True)[1]
+    if len(sizes) < 2 or sizes.min() < 2:
+        raise ValueError(f"The audit needs at least 2 rows of each class; the classes have {sizes.tolist()}.")
+    return list(StratifiedKFold(min(5, sizes.min()), shuffle=True, random_state=seed).split(y, y))

@@ -12,7 +12,7 @@ from qlab.pe.headers import archive_kind
 from qlab.pe.labels import LIST_NAME
 
 GENERATED_FILES = 2000
-_WITH_LAUNCHERS = ("pip", "setuptools", "distlib", "debugpy")
+_WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
 
 
 def load_corpus(
@@ -28,7 +28,7 @@ def load_corpus(
         return read_source("generated corpus", Generated(files - files % 2, seed, flaws), **options)
     if source == "launchers":
         if not (paths := installed_launchers()):
-            raise FileNotFoundError("No installed package has Windows launchers. Install pip or setuptools.")
+            raise FileNotFoundError("No installed package has Windows launchers. Install distlib.")
         return replace(read_pe(paths, sample=sample, seed=seed, **options), name="installed launchers")
     return read_pe(source, sample=sample, seed=seed, **options)
 
@@ -41,7 +41,9 @@ def installed_launchers() -> list[Path]:
 
 
 def is_corpus(path: str | Path) -> bool:
-    """Whether `path` is for `read_pe` (a folder, an archive of samples or an executable) and not a table."""
+    """Whether `path` is for `load_corpus` (a name, a folder, an archive or an executable), not a table."""
+    if path in ("generated", "launchers"):
+        return True
     path = Path(path).expanduser()
     if path.name.lower() == LIST_NAME:
         return (path.parent / "samples").is_dir()
