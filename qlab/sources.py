@@ -14,13 +14,19 @@ def load_labelled(
     features: str = "images",
     rows: int = 2000,
     seed: int = 0,
-    **options: Any,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **table_options: Any,
 ) -> LabelledTable:
     """`source` is "generated" (inert PE files), "clamp", a table with a `label` column, or a PE corpus.
 
-    A table is read whole. Of a corpus, a balanced sample of `rows` files is read, as `features`
-    ("images", "histogram" or "headers"), and `options` go to `read_pe`.
+    A table is read whole, with the options of `read_table`. Of a corpus, a balanced sample of `rows`
+    files is read, as `features`: "images", "histogram" or "headers".
     """
-    if source == "generated" or (source != "clamp" and is_corpus(source)):
-        return load_corpus(source, sample=rows + rows % 2, seed=seed, **options).table(features)
-    return load_table(source, label or None)
+    if source != "generated" and (source == "clamp" or not is_corpus(source)):
+        return load_table(source, label or None, **table_options)
+    if given := [name for name, value in (table_options | {"label": label}).items() if value]:
+        raise ValueError(f"{given[0]} is for the columns of a table, but {source} is a corpus of PE files.")
+    corpus = load_corpus(source, sample=rows + rows % 2, seed=seed, workers=workers, scheduler=scheduler)
+    return corpus.table(features)

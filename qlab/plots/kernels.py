@@ -1,7 +1,14 @@
 """Pictures of kernels, for the primer and the sweep."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
+
+from qlab.plots.style import colour
+
+PLANE, PLANE_STEPS = (-0.05, 1.05), 70
 
 
 def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = True) -> Axes:
@@ -10,3 +17,44 @@ def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = Tr
     if colourbar:
         ax.figure.colorbar(image, ax=ax, label="Kernel value", shrink=0.8)
     return ax
+
+
+def labelled_points(ax: Axes, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
+    for label, (name, marker) in enumerate({"benign": "o", "malware": "^"}.items()):
+        ax.scatter(
+            *X[y == label].T,
+            s=18,
+            marker=marker,
+            color=colour(name),
+            edgecolors="white",
+            linewidths=0.4,
+            label=f"class {label}",
+        )
+    ax.set(
+        title=title, xlabel="Feature $x_0$", ylabel="Feature $x_1$", xlim=PLANE, ylim=PLANE, aspect="equal"
+    )
+    return ax
+
+
+def similarity_map(ax: Axes, kernel: Callable[..., np.ndarray], point: np.ndarray, title: str) -> Axes:
+    """How like `point` a kernel finds each place of the plane."""
+    values = _over_plane(lambda places: kernel(places, [point]))
+    image = ax.imshow(values, origin="lower", extent=(*PLANE, *PLANE), vmin=0, vmax=1, cmap="Blues")
+    ax.plot(*point, "*", color="white", markeredgecolor="black", markersize=12)
+    ax.set(title=title, xlabel="Feature $x_0$", ylabel="Feature $x_1$")
+    ax.figure.colorbar(image, ax=ax, label="Fidelity with the star", shrink=0.8)
+    return ax
+
+
+def decision_regions(ax: Axes, model: Any, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
+    """The class that a fitted classifier gives each place of the plane, under the rows `X`."""
+    colours = [colour("benign"), colour("malware")]
+    decisions = _over_plane(model.decision_function)
+    ax.contourf(decisions, levels=[-1e9, 0, 1e9], extent=(*PLANE, *PLANE), colors=colours, alpha=0.2)
+    return labelled_points(ax, X, y, title)
+
+
+def _over_plane(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    axis = np.linspace(*PLANE, PLANE_STEPS)
+    places = np.dstack(np.meshgrid(axis, axis)).reshape(-1, 2)
+    return function(places).reshape(PLANE_STEPS, PLANE_STEPS)

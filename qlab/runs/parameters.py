@@ -28,7 +28,7 @@ def declared(cell: str) -> dict[str, Parameter]:
     lines, parameters = cell.encode().splitlines(), {}
     for node in ast.parse(cell).body:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
-            comment = lines[(node.end_lineno or 1) - 1][node.end_col_offset :].decode().strip(" #")
+            comment = lines[(node.end_lineno or 1) - 1][node.end_col_offset :].decode().lstrip(" #")
             default = None
             with suppress(ValueError):  # someone exploring may compute a value
                 default = ast.literal_eval(node.value)

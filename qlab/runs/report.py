@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from IPython import get_ipython
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
@@ -30,6 +31,12 @@ def text(words: object) -> str:
     plain = " ".join(str(words).splitlines())
     escaped = re.sub(r"[\\`*_\[\]<>&$|~#]", lambda sign: f"&#{ord(sign[0])};", plain)
     return f"<span {NO_FORMULAS}>{escaped}</span>" if re.search(r"[$\\]", plain) else escaped
+
+
+def is_live() -> bool:
+    """Whether someone is at the notebook. Headless runners tell the kernel that nobody can answer it."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return bool(kernel and kernel.get_parent()["content"].get("allow_stdin"))
 
 
 class Report:

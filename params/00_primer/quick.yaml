@@ -1,0 +1,3 @@
+# The primer on generated points.
+rows: 240
+seed: 0

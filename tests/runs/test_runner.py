@@ -1,0 +1,154 @@
+import json
+import sys
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from typer.testing import CliRunner
+
+from qlab.cli import app
+from qlab.runs.course import notebooks, packaged_course
+
+PARAMETERS = 'seed: int = 0\nloud: bool = True\nwords: str = "hello"\nfail: str = ""\noutput_dir: str = ""'
+BODY = """
+import os, sys
+import pandas as pd
+from qlab.runs.report import Report, text
+report = Report("01_toy", globals())
+report.data("toy", "generated", "abc")
+sys.stderr.write("\\rBar: 50%\\r        \\r")
+"""
+WORK = """
+if fail == "die": os._exit(1)
+if fail: raise ValueError(fail)
+frame = pd.DataFrame({"words": [words], "loud": [loud], "python": [sys.executable]})
+report.table("words", frame, words)
+report.results(frame)
+report.headline(f"Seed {seed} says {text(words)}.")
+"""
+
+
+def qlab(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+@pytest.fixture(autouse=True)
+def course(tmp_path, monkeypatch):
+    folder = tmp_path / "año {1} x"
+    (folder / "notebooks").mkdir(parents=True)
+    (folder / "params/01_toy").mkdir(parents=True)
+    cells = [
+        new_markdown_cell("# 01 · A toy"),
+        new_code_cell(PARAMETERS, metadata={"tags": ["parameters"]}),
+        new_code_cell(BODY.strip()),
+        new_markdown_cell("## The work"),
+        new_code_cell(WORK.strip()),
+    ]
+    kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(
+        new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), folder / "notebooks/01_toy.ipynb"
+    )
+    (folder / "params/01_toy/quick.yaml").write_text("seed: 5\n")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_a_profile_leaves_everything_and_keeps_text_as_text(course, monkeypatch):
+    stranger = course / "jupyter/kernels/python3"
+    stranger.mkdir(parents=True)
+    (stranger / "kernel.json").write_text(json.dumps({"argv": ["nowhere"], "display_name": "x"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(course / "jupyter"))
+
+    result = qlab("run", "quick", "-p", "loud", "false", "-p", "words", "=1+1 <b>x *y*")
+    assert result.exit_code == 0, result.output
+    assert "Seed 5 says =1+1 <b>x *y*." in result.output
+    (index,) = course.glob("runs/quick/*/index.html")
+    assert "Seed 5 says =1+1 &lt;b&gt;x *y*." in index.read_text().replace("&#60;", "&lt;").replace(
+        "&#62;", "&gt;"
+    ).replace("&#42;", "*")
+    assert 'href="01_toy/01_toy.html"' in index.read_text()
+    run = index.parent / "01_toy"
+    row = pd.read_csv(run / "results.csv").iloc[0].to_dict()
+    assert row == {
+        "words": "'=1+1 <b>x *y*",
+        "loud": False,
+        "python": sys.executable,
+        "source": "generated data: toy",
+    }
+    assert "<b>x" not in (run / "01_toy.html").read_text()
+    assert not any(
+        output.get("name") == "stderr"
+        for cell in nbformat.read(run / "01_toy.ipynb", 4).cells
+        for output in cell.get("outputs", [])
+    )
+    record = json.loads((run / "provenance.json").read_text())
+    assert record["seeds"] == {"seed": 5}
+    assert record["data"] == [{"name": "toy", "origin": "generated", "sha256": "abc"}]
+    assert record["versions"]["pandas"] == pd.__version__
+
+
+def test_a_failure_names_the_cell_and_never_leaves_an_older_result_in_its_place(course):
+    assert qlab("run", "1", "--out", "out").exit_code == 0
+    result = qlab("run", "params/01_toy/quick.yaml", "-p", "fail", "no luck", "--out", "out")
+    assert result.exit_code == 1
+    assert "In [4], under “The work”" in result.output
+    assert "ValueError: no luck" in result.output
+    assert "no luck" in (course / "out/01_toy.html").read_text()
+    assert not (course / "out/results.csv").exists()
+    assert len(list(course.glob("out/earlier/*/results.csv"))) == 1
+
+
+def test_a_dead_kernel_is_a_failure():
+    result = qlab("run", "01_toy", "-p", "fail=die")
+    assert result.exit_code == 1
+    assert "under “The work”" in result.output
+    assert "kernel died" in result.output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["params/01_toy/quick.yaml", "-p", "sede", "1"], "Did you mean 'seed'"),
+        (["quick", "-p", "sede", "1"], "Did you mean 'seed'"),
+        (["quick", "-p", "seed", "one"], "must be int"),
+        (["quick", "-p", "seed"], "needs a name and a value"),
+        (["quik"], "Did you mean 'quick'"),
+        (["missing.yaml"], "no parameter file"),
+        (["01", "--out", "notebooks"], "would overwrite the notebook"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(course, words, message):
+    result = qlab("run", *words)
+    assert result.exit_code == 1
+    assert message in result.output
+    assert not (course / "runs").exists()
+
+
+def test_a_folder_with_someone_elses_results_is_refused(course):
+    (course / "results.csv").write_text("mine")
+    assert "not from a qlab run" in qlab("run", "01", "--out", ".").output
+    assert (course / "results.csv").read_text() == "mine"
+
+
+def test_plain_papermill_gets_the_same_checks(course):
+    papermill.execute_notebook("notebooks/01_toy.ipynb", None, {"loud": "false"}, progress_bar=False)
+    (results,) = course.glob("runs/01_toy/*/results.csv")
+    assert pd.read_csv(results)["loud"].tolist() == [False]
+    with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'seed'"):
+        papermill.execute_notebook("notebooks/01_toy.ipynb", None, {"sede": 1}, progress_bar=False)
+
+
+def test_list_shows_profiles_and_parameters():
+    assert qlab("list").output.split() == ["01_toy", "quick", "A", "toy"]
+    assert "seed: int = 0" in qlab("list", "01").output
+
+
+def test_init_copies_the_course_and_overwrites_nothing(course):
+    mine = course / "copy/params/00_primer/quick.yaml"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("seed: 9")
+    assert qlab("init", "copy").exit_code == 0
+    assert mine.read_text() == "seed: 9"
+    assert [n.name for n in notebooks(course / "copy")] == [n.name for n in notebooks(packaged_course())]
