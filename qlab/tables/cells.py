@@ -16,7 +16,7 @@ NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "nu
 
 def fold(text: object) -> str:
     """One spelling for text that differs only in case, width, spacing or a final full stop."""
-    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split()).rstrip(".")
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().replace("\0", "").split()).rstrip(".")
 
 
 def words(name: object) -> list[str]:
@@ -45,9 +45,14 @@ def find_column(rows: pd.DataFrame, wanted: str) -> str:
     raise ValueError(f"There is no column {wanted!r}. {hint}")
 
 
+def spell(cell: object) -> str:
+    """Workbooks hold every number as a float, but 7.0 was written as 7."""
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
 def as_text(column: pd.Series) -> pa.ChunkedArray:
     if not isinstance(column.dtype, pd.StringDtype):
-        column = column.astype(object).map(str, na_action="ignore").astype("str")
+        column = column.astype(object).map(spell, na_action="ignore").astype("str")
     return pa.chunked_array(pa.array(column)).cast(pa.large_string())
 
 
@@ -82,7 +87,7 @@ def cell_codes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """A code for each cell (-1 for no value), and the commonest spelling of each code."""
     codes, spellings = pd.factorize(column if column.dtype != object else column.astype("str"))
     counts = np.bincount(codes + 1, minlength=len(spellings) + 1)[1:]
-    texts = [str(spelling).strip() for spelling in spellings.tolist()]
+    texts = [spell(spelling).replace("\0", "").strip() for spelling in spellings.tolist()]
     merged = np.full(len(texts) + 1, -1)
     seen: dict[str, int] = {}
     names: list[str] = []

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.csv
 
 from qlab.tables.cells import matches
-from qlab.tables.layout import HEAD_ROWS, Header, find_header, tidy
+from qlab.tables.layout import FOOT_ROWS, HEAD_ROWS, Header, find_header, tidy
 
 SEPARATORS = "\t;|,"  # a comma loses a tie, since it is also a decimal mark
 BATCH_ROWS = 20_000
 LONGEST_CELL = 2**24
+_PLAIN_NUMBER = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?)?")  # not 007, nor an id too long for a float
 
 
 class _Head(NamedTuple):
@@ -25,19 +26,13 @@ class _Head(NamedTuple):
     rows: list[list[str]]
     starts: list[int]  # the byte at which each row starts, and the one after the last row
 
-    @property
-    def usual_width(self) -> int:
-        widths = Counter(len(row) for row in self.rows if len(row) > 1)
+    def usual_width(self, first_row: int) -> int:
+        widths = Counter(len(row) for row in self.rows[first_row:] if len(row) > 1)
         return max(widths, key=lambda width: (widths[width], width), default=1)
 
-    @property
-    def regular_rows(self) -> int:
-        width = self.usual_width
-        return sum(len(row) == width for row in self.rows) if width > 1 else 0
 
-
-def read_delimited(content: bytes) -> pd.DataFrame:
-    """Every cell of UTF-8 `content` as text, with NaN for an empty one."""
+def read_delimited(content: bytes, text: bool) -> pd.DataFrame:
+    """The cells of UTF-8 `content`, with NaN for an empty one. Unless `text`, plain numbers are floats."""
     if content.count(0, 0, 400) > len(content[:400]) / 10:
         raise ValueError('It is not UTF-8 text. In Excel, save it as "CSV UTF-8" or as xlsx.')
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
@@ -45,19 +40,24 @@ def read_delimited(content: bytes) -> pd.DataFrame:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     heads = [_split_head(lines, separator) for separator in (declared[1] if declared else SEPARATORS)]
     head = max(heads, key=_merit)
+    if head.usual_width(0) == 1 and len(set(map(len, map(str.split, lines[:HEAD_ROWS]))) - {0}) == 1:
+        head = _split_head(lines, " ")
     if not any(cell.strip() for row in head.rows for cell in row):
         raise ValueError("It is empty.")
     header = find_header(head.rows)
     _check_width(head, header)
-    width, start = max(head.usual_width, len(header.names)), head.starts[header.first_row]
-    table, too_long = _split_regular(content, start, head.separator, width), 0
+    width, start = max(head.usual_width(header.first_row), len(header.names)), head.starts[header.first_row]
+    body = [row for row in head.rows[header.first_row :] if len(row) == width]
+    point = _has_decimal_points(body, head.separator)
+    numeric = _plain_columns(body) if point and not text else []
+    table, too_long = _split_regular(content, start, head.separator, width, numeric), 0
     if table is None:
         table, too_long = _split_irregular(content, start, head.separator, width)
     if b'"' in content and content.count(b"\n", start) > len(table) + too_long:
         _check_quotes(table, head.separator)
     rows = tidy(table.to_pandas(), header)
     dropped = {**rows.attrs.get("dropped", {}), "more cells than the header": too_long}
-    rows.attrs = {"dropped": dropped, "separator": head.separator}
+    rows.attrs = {"dropped": dropped, "decimal": "." if point else None}
     return rows
 
 
@@ -77,14 +77,16 @@ def _split_head(lines: list[str], separator: str) -> _Head:
     return _Head(separator, rows, starts)
 
 
-def _merit(head: _Head) -> tuple[bool, int]:
-    """The true separator splits most rows, and it splits the header into names that hold no other."""
-    split = [row for row in head.rows if len(row) > 1]
-    if 2 * len(split) < sum(map(any, head.rows)) - 10 or not any(map(any, split)):
-        return False, 0
+def _merit(head: _Head) -> tuple[bool, bool, int]:
+    """The true separator gives a header of names that hold no other, some numbers, and rows of one width."""
+    last_rows = [row for row in head.rows if "".join(row).strip()][-FOOT_ROWS - 1 :]
+    if not any(len(row) > 1 for row in last_rows):
+        return False, False, 0
     header = find_header(head.rows)
+    width = head.usual_width(header.first_row)
     names = [name for name in header.names if name and not set(name) & set(SEPARATORS)]
-    return header.named and len(names) > max(1, head.usual_width / 2), head.regular_rows
+    named = header.named and len(names) > max(1, width / 2)
+    return named, header.has_values, sum(len(row) == width for row in head.rows)
 
 
 def _check_width(head: _Head, header: Header) -> None:
@@ -98,26 +100,42 @@ def _check_width(head: _Head, header: Header) -> None:
         )
 
 
-def _split_regular(content: bytes, start: int, separator: str, width: int) -> pa.Table | None:
+def _has_decimal_points(body: list[list[str]], separator: str) -> bool:
+    if separator == ",":
+        return True
+    cells = "\n".join(cell for row in body for cell in row)
+    return bool(re.search(r"(?m)^-?\d+\.(\d\d?|\d{4,})$", cells)) and not re.search(r"\d,\d", cells)
+
+
+def _plain_columns(body: list[list[str]]) -> list[int]:
+    """Columns that start with plain numbers, which are read much faster as floats than by way of text."""
+    columns = enumerate(zip(*body, strict=True))
+    return [index for index, cells in columns if any(cells) and all(map(_PLAIN_NUMBER.fullmatch, cells))]
+
+
+def _split_regular(
+    content: bytes, start: int, separator: str, width: int, numeric: list[int]
+) -> pa.Table | None:
     """Arrow's parallel reader, or None for text that has ragged rows or spaces before its quotes."""
     quoted = b'"' in content
-    if quoted and content.find(f'{separator} "'.encode(), start, start + 2**16) >= 0:
+    if separator == " " or (quoted and content.find(f'{separator} "'.encode(), start, start + 2**16) >= 0):
         return None
     names = list(map(str, range(width)))
     try:
         return pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(content)[start:]),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=2**22),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=2**20),
             pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=quoted),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.large_string()),
+                column_types=dict.fromkeys(names, pa.large_string())
+                | {str(i): pa.float64() for i in numeric},
                 null_values=["", " "],
                 strings_can_be_null=True,
                 check_utf8=False,
             ),
         )
     except pa.ArrowInvalid:
-        return None
+        return _split_regular(content, start, separator, width, []) if numeric else None
 
 
 def _split_irregular(content: bytes, start: int, separator: str, width: int) -> tuple[pa.Table, int]:
@@ -137,6 +155,6 @@ def _check_quotes(table: pa.Table, separator: str) -> None:
     """A quote that is never closed swallows the rows after it, and no parser complains."""
     whole_row = rf"\n([^\n]*{re.escape(separator)}){{{min(max(table.num_columns - 1, 2), 20)}}}"
     for column in table.columns:
-        if (swallowed := matches(column, whole_row)).any():
+        if column.type == pa.large_string() and (swallowed := matches(column, whole_row)).any():
             opening = column[int(swallowed.argmax())].as_py().splitlines()[0][:60]
             raise ValueError(f"The quote before {opening!r} is not closed, so it hides the rows after it.")

@@ -21,7 +21,8 @@ from qlab.limits import require_memory
 from qlab.progress import progress
 from qlab.tables.cells import listing, squash
 from qlab.tables.delimited import read_delimited
-from qlab.tables.layout import HEAD_ROWS, find_header, tidy, unique_names
+from qlab.tables.layout import unique_names
+from qlab.tables.workbook import read_sheets
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
@@ -54,7 +55,7 @@ _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa
 def read_rows(path: str | Path, *, text: bool = False, content: bytes | None = None) -> pd.DataFrame:
     """The records of a CSV (compressed too), workbook or Parquet file, under their header.
 
-    Cells of a CSV stay text, and with `text` so do all others. `content` stands in for the file's bytes.
+    Columns that are not plainly numbers stay text, and with `text` all do. `content` stands in for the bytes.
     `attrs["dropped"]` counts the rows that were no records.
     """
     path = Path(path).expanduser()
@@ -64,7 +65,7 @@ def read_rows(path: str | Path, *, text: bool = False, content: bytes | None = N
         )
     with path.open("rb") if content is None else io.BytesIO(content) as stream:
         try:
-            rows = _read(stream, path, path.stat().st_size if content is None else len(content))
+            rows = _read(stream, path, path.stat().st_size if content is None else len(content), text)
         except _DAMAGE as error:
             raise ValueError(
                 f"{path.name} is damaged, cut short or not what its name says: {error}"
@@ -93,20 +94,20 @@ def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     return rows
 
 
-def _read(stream: IO[bytes], name: PurePath, size: int) -> pd.DataFrame:
+def _read(stream: IO[bytes], name: PurePath, size: int, text: bool) -> pd.DataFrame:
     suffix = name.suffix.lower()
     _check_size(size)
     if suffix in _OTHER_FORMATS:
         raise ValueError(f"qlab reads tables from CSV, xlsx and Parquet files, not from {suffix} files.")
     if suffix in _PACKED:
-        return _read(_PACKED[suffix](stream), name.with_suffix(""), size)
+        return _read(_PACKED[suffix](stream), name.with_suffix(""), size, text)
     if suffix == ".zip":
-        return _read_zip(stream)
+        return _read_zip(stream, text)
     if suffix in _PARQUET:
         return _read_parquet(stream)
     if suffix in _WORKBOOKS:
         return _read_workbook(stream)
-    return read_delimited(_as_utf8(stream))
+    return read_delimited(_as_utf8(stream), text)
 
 
 def _check_size(size: int) -> None:
@@ -141,7 +142,7 @@ def with_plain_columns(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.set_axis(unique_names(rows.columns), axis=1)
 
 
-def _read_zip(stream: IO[bytes]) -> pd.DataFrame:
+def _read_zip(stream: IO[bytes], text: bool) -> pd.DataFrame:
     with zipfile.ZipFile(stream) as archive:
         members = [
             member
@@ -153,7 +154,9 @@ def _read_zip(stream: IO[bytes]) -> pd.DataFrame:
             raise ValueError("It has a password. Unpack it first.")
         _check_size(sum(member.file_size for member in members))
         try:
-            tables = {m.filename: _read(archive.open(m), PurePath(m.filename), m.file_size) for m in members}
+            tables = {
+                m.filename: _read(archive.open(m), PurePath(m.filename), m.file_size, text) for m in members
+            }
         except NotImplementedError as error:
             raise ValueError(f"{error}. Unpack it first.") from error
     return _main_table(tables)
@@ -165,24 +168,10 @@ def is_table(path: PurePath) -> bool:
 
 
 def _read_workbook(stream: IO[bytes]) -> pd.DataFrame:
-    from python_calamine import CalamineError
-
     if zipfile.is_zipfile(stream):
         _check_size(sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
     stream.seek(0)
-    try:
-        sheets = pd.read_excel(stream, None, header=None, engine="calamine", dtype=object, na_filter=False)
-    except CalamineError as error:
-        raise OSError(error) from error
-    tables = {}
-    for name, cells in sheets.items():
-        head = cells.head(HEAD_ROWS).map(str).to_numpy().tolist()
-        if any(cell.strip() for row in head for cell in row):
-            header = find_header(head)
-            body = cells.iloc[header.first_row :]
-            rows = tidy(body.mask(body == ""), header).infer_objects()
-            tables[name] = rows.astype({column: "str" for column in rows if rows[column].dtype == object})
-    return _main_table(tables)
+    return _main_table(read_sheets(stream))
 
 
 def _main_table(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:

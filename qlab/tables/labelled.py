@@ -21,7 +21,7 @@ from qlab.tables.features import (
     why_no_feature,
 )
 from qlab.tables.files import file_hash, read_rows
-from qlab.tables.labels import find_label, label_rank, read_labels
+from qlab.tables.labels import ALONE, NO_LABEL, find_label, label_rank, read_labels
 from qlab.tables.numbers import decimal_mark, number_share, to_numbers
 from qlab.tables.times import microseconds, read_stamps
 
@@ -119,7 +119,8 @@ def _label_rows(
     times = _read_times(rows[time]) if time else None
 
     dropped = Counter(rows.attrs["dropped"])
-    dropped["no label"] = int((y < 0).sum())
+    dropped["no label"] = int((y == NO_LABEL).sum())
+    dropped["the only row of its class"] = int((y == ALONE).sum())
     usable = np.flatnonzero(y >= 0)
     if times is not None:
         timed = usable[~np.isnan(times[usable])]
@@ -127,21 +128,18 @@ def _label_rows(
         usable = timed[np.argsort(times[timed], kind="stable")]  # so that of duplicates, the earliest stays
     kept, conflicts = _distinct_rows(features, y, usable)
     dropped["duplicate"] = len(usable) - len(kept)
-    sizes = np.bincount(y[kept], minlength=len(classes))
-    present = sizes > (1 if (sizes > 1).sum() > 1 else 0)
-    dropped["the only row of its class"] = int(sizes[~present].sum())
-    kept = kept[present[y[kept]]]
-    if present.sum() < 2:
-        raise ValueError(f"Fewer than two classes are left after dropping rows: {dict(+dropped)}.")
+    present = np.bincount(y[kept], minlength=len(classes)) > 0
+    if not present.all():
+        raise ValueError(f"No row of class {classes[present.argmin()]!r} has a time in column {time!r}.")
 
     return LabelledTable(
         _matrix(features, kept, left_out),
-        (np.cumsum(present) - 1)[y[kept]],
+        y[kept],
         "",
         "real",
         "",
         dict(+dropped),
-        tuple(name for name, there in zip(classes, present, strict=True) if there),
+        classes,
         aside | left_out,
         label,
         conflicts,

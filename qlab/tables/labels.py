@@ -1,6 +1,7 @@
 """Which column is the label, which classes it holds, and which of them is the one to detect."""
 
 import re
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from qlab.tables.cells import cell_codes, fold, listing, squash, words
 from qlab.tables.numbers import to_numbers
 
 MOST_CLASSES = 200
+NO_LABEL, ALONE = -1, -2
 _YES = {"1", "true", "yes", "y", "t", "sí", "si", "verdadero"}
 _NO = {"0", "false", "no", "n", "f", "falso"}
 _UNLABELLED = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
@@ -49,7 +51,7 @@ def find_label(rows: pd.DataFrame) -> str:
         few = [name for name in rows if has_classes(name, 20) and rows[name].nunique() > 1]
         telling = [name for name in few if _names_classes(rows[name])]
         options = telling or [name for name in options if name == rows.columns[-1]] or few
-    if len(options) == 1 or (options and all(same_classes(rows[options[0]], rows[o]) for o in options[1:])):
+    if len(options) == 1 or (options and all(_same_classes(rows[options[0]], rows[o]) for o in options[1:])):
         return options[0]
     found = (
         f"it may be {listing(options[::-1])}" if options else f"the columns are {listing(rows.columns, 40)}"
@@ -62,50 +64,54 @@ def _names_classes(column: pd.Series) -> bool:
     return all(any(re.fullmatch(kind, name) for name in names) for kind in (_HARMLESS, _HARMFUL))
 
 
-def same_classes(first: pd.Series, second: pd.Series) -> bool:
+def _same_classes(first: pd.Series, second: pd.Series) -> bool:
     """Whether one column is the other under different names."""
     one, other = pd.factorize(first)[0], pd.factorize(second)[0]
     return bool((one == other).all())
 
 
 def read_labels(column: pd.Series, positive: object = None) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A code for each row (-1 for none) and the classes, with the positive one last.
+    """A code for each row, or NO_LABEL or ALONE, and the classes with the positive one last.
 
     Naming `positive` among more than two classes sets it against all the others.
     """
     codes, names = cell_codes(column)
-    numbers = to_numbers(pd.Series(names, dtype="str"), grouped=False)
-    keys = [
-        fold(name) if np.isnan(number) else f"{number:.15g}"
-        for name, number in zip(names, numbers, strict=True)
-    ]
-    shown = [
-        name if np.isnan(number) else key for name, key, number in zip(names, keys, numbers, strict=True)
-    ]
-    if set(keys) - _UNLABELLED <= _YES | _NO and set(keys) & _YES and set(keys) & _NO:
+    names = _plain_numbers(names)
+    keys = list(map(fold, names))
+    if set(keys) & _YES and set(keys) & _NO:
         keys = ["1" if key in _YES else "0" if key in _NO else key for key in keys]
-    spelling = dict(zip(reversed(keys), reversed(shown), strict=True))
-    classes = set(keys) - _UNLABELLED if len(set(keys) - _UNLABELLED) > 1 else set(keys)
-    counts = (
-        pd.Series(np.bincount(codes + 1, minlength=len(keys) + 1)[1:]).groupby(keys).sum() if keys else {}
-    )
-    _check_classes(column, [spelling[key] for key in sorted(classes)], int((codes >= 0).sum()))
+    spelling = dict(zip(reversed(keys), reversed(names), strict=True))
+    counts: Counter[str] = Counter()
+    for key, count in zip(keys, np.bincount(codes + 1)[1:].tolist(), strict=True):
+        counts[key] += count
+    known = counts.keys() - _UNLABELLED if len(counts.keys() - _UNLABELLED) > 1 else set(counts)
+    _check_classes(column, [spelling[key] for key in known], counts.total())
+    # A class of one row is usually a slip or a total, and could not be in both halves of a split anyway.
+    repeated = {key for key in known if counts[key] > 1}
+    classes = repeated if len(repeated) > 1 else known
 
     ordered = sorted(classes, key=lambda key: _suspicion(key, -counts[key] if len(classes) == 2 else 0))
     if ordered in (["0", "1"], ["-1", "1"]) and _means_harmless(str(column.name)):
         ordered.reverse()
-    code_of = {key: code for code, key in enumerate(ordered)}
+    code_of = dict.fromkeys(known, ALONE) | {key: code for code, key in enumerate(ordered)}
     result = [spelling[key] for key in ordered]
     if positive is not None:
-        wanted = next(
-            (key for key, name in zip(keys, shown, strict=True) if fold(positive) in (key, fold(name))), ""
-        )
+        asked = fold(_plain_numbers([str(positive)])[0])
+        wanted = "1" if asked in _YES - classes else "0" if asked in _NO - classes else asked
         if wanted not in classes:
             raise ValueError(f"Column {column.name!r} has no class {positive!r}, only {listing(result)}.")
         rest = [spelling[key] for key in ordered if key != wanted]
-        code_of = {key: int(key == wanted) for key in ordered}
+        code_of |= {key: int(key == wanted) for key in ordered}
         result = [rest[0] if len(rest) == 1 else f"not {spelling[wanted]}", spelling[wanted]]
-    return np.array([*(code_of.get(key, -1) for key in keys), -1])[codes], tuple(result)
+    return np.array([*(code_of.get(key, NO_LABEL) for key in keys), NO_LABEL])[codes], tuple(result)
+
+
+def _plain_numbers(names: list[str]) -> list[str]:
+    """1.0 and 1,00 are the class 1."""
+    numbers = to_numbers(pd.Series(names, dtype="str"), grouped=False)
+    return [
+        name if np.isnan(number) else f"{number:.15g}" for name, number in zip(names, numbers, strict=True)
+    ]
 
 
 def _check_classes(column: pd.Series, classes: list[str], labelled: int) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -20,44 +21,48 @@ class Header(NamedTuple):
     names: list[str]  # as written; empty where a column has none
     first_row: int  # of the data
     notes: int  # rows between the two, such as units
+    has_values: bool  # whether any column holds numbers or dates
     named: bool = True  # False for a file without a header
 
 
-def _filled(row: Sequence[str]) -> int:
-    return sum(map(bool, row))
-
-
 def find_header(head: Sequence[Sequence[str]]) -> Header:
-    """The header is the fullest row above the first one that has numbers or dates where the body has."""
+    """The header is the row with the most names above the numbers and dates of the body."""
     width = max(map(len, head))
     rows = [[cell.strip() for cell in row] + [""] * (width - len(row)) for row in head]
-    fullest = max(map(_filled, rows))
-    wide = [index for index, row in enumerate(rows) if 2 * _filled(row) > fullest]
-    body = [rows[index] for index in wide[len(wide) // 2 :][-20:]]
-    kinds = [[_is_value(cell) for cell in column] for column in zip(*body, strict=True)]
-    valued = [index for index, kind in enumerate(kinds) if kind.count(True) > kind.count(False)]
+    filled = [width - row.count("") for row in rows]
+    used = [index for index, count in enumerate(filled) if count >= min(max(filled), 2)]
+    body = used[len(used) // 2 :][-20:]
+    kinds = [[_is_value(rows[index][column]) for index in body] for column in range(width)]
+    valued = [column for column, kind in enumerate(kinds) if kind.count(True) >= max(kind.count(False), 1)]
+    usual = median(filled[index] for index in body)
 
-    def holds_values(row: list[str]) -> bool:
-        kind = [_is_value(row[index]) for index in valued]
+    def holds_values(index: int) -> bool:
+        kind = [_is_value(rows[index][column]) for column in valued]
         return kind.count(True) >= max(kind.count(False), 1)
 
-    first = next((index for index in wide if holds_values(rows[index])), wide[0])
-    above = [index for index in range(first) if 2 * _filled(rows[index]) > _filled(rows[first])]
-    if not above:
-        if valued and _is_data(rows[first], [rows[index] for index in wide if index > first], valued):
-            return Header([f"column {index + 1}" for index in range(len(head[first]))], first, 0, False)
-        return Header(rows[first][: len(head[first])], first + 1, 0)
+    # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record.
+    first = next((index for index in used if filled[index] >= usual and holds_values(index)), used[0])
+    if not valued:
+        first = next(index for index in used if filled[index] >= usual)
+    above = [index for index in used if index < first and 2 * filled[index] >= usual]
+    if not valued or not (options := [index for index in above if not holds_values(index)]):
+        top = above[0] if valued and above else first
+        if valued and _is_data(rows[top], [rows[index] for index in used if index > top], valued):
+            return Header([f"column {index + 1}" for index in range(len(head[first]))], top, 0, True, False)
+        if not valued and above and filled[above[-1]] > 2:  # some columns of text have no name
+            top = above[-1]
+        return Header(rows[top][: len(head[top])], top + 1, 0, bool(valued))
 
     def merit(index: int) -> tuple[int, int, int]:
         """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
-        gaps = sum(not any(row) for row in rows[index:first])
-        return len({cell for cell in rows[index] if _is_value(cell) is False}), -gaps, -index
+        names = {cell for cell in rows[index] if _is_value(cell) is False}
+        return len(names), -filled[index:first].count(0), -index
 
-    header = max(above, key=merit)
+    header = max(options, key=merit)
     start = header + 1
     while start < first and not any(map(_is_value, rows[start])):
         start += 1
-    return Header(rows[header][: len(head[header])], start, sum(map(any, rows[header + 1 : start])))
+    return Header(rows[header][: len(head[header])], start, sum(map(any, rows[header + 1 : start])), True)
 
 
 def _is_value(cell: str) -> bool | None:

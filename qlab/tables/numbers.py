@@ -29,7 +29,7 @@ def decimal_mark(rows: pd.DataFrame) -> str | None:
     """The table's decimal mark, or None where nothing shows it."""
     few = rows.iloc[:: max(len(rows) // 50, 1)].select_dtypes("str").to_numpy(object).ravel()
     mark = _evident_mark(pc.utf8_trim_whitespace(as_text(pd.Series(few, dtype="str"))))
-    return mark or ("." if rows.attrs.get("separator") == "," else None)
+    return mark or rows.attrs.get("decimal")
 
 
 def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = True) -> np.ndarray:
@@ -68,7 +68,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
 def _respell(cell: str) -> str | None:
     """The cell in a spelling that `_PLAIN` matches, or None if it is no number."""
     cell = re.sub(r"(?<=\d)[ '’_](?=\d{3}(\D|$))", "", fold(cell))
-    cell = re.sub("[−–‐]", "-", cell).strip("'\0$€£% ")
+    cell = re.sub("[−–‐]", "-", cell).strip("'$€£% ")
     if re.fullmatch(r"-?0x[\da-f]{1,32}l?", cell):
         return str(int(cell.rstrip("l"), 16))
     cell = re.sub(r"^\((.+)\)$|^(.+)-$|^- ?[$€£]?(.+)$", r"-\1\2\3", cell)

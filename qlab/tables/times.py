@@ -13,6 +13,7 @@ from qlab.tables.dates import YEARS, read_dates
 from qlab.tables.numbers import number_share, to_numbers
 
 DAY_SECONDS = 86_400
+_DAY_MICROSECONDS = DAY_SECONDS * 10**6
 _SERIAL_OF_1970 = 25_569
 _SERIALS = (29_000, 73_000)  # 1979 to 2099
 _UNIX_SECONDS = (6e8, 4.1e9)  # 1989 to 2099
@@ -64,7 +65,7 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
 
 
 def read_clock(column: pd.Series, order: str | None = None) -> Stamps:
-    """A column of times of day, which may also be 1343, 134300 or a spreadsheet's fraction of a day."""
+    """A column of times of day, also as 1343, 134300, 13.43 or a spreadsheet's fraction of a day."""
     if column.dtype.kind == "m":
         seconds = column.dt.total_seconds().to_numpy()
     elif number_share(few := written(sample(column))) <= 0.5:
@@ -75,10 +76,14 @@ def read_clock(column: pd.Series, order: str | None = None) -> Stamps:
         largest = np.nanquantile(values, 0.99)
         if largest <= 1 and (values % 1 > 0).any():
             seconds = np.round(values * DAY_SECONDS)
+        elif (values % 1 > 0).any():
+            # 9.05 is five past nine, unless other cells show that these are decimal hours.
+            hour, minute = np.divmod(np.round(values * 100, 6), 100)
+            seconds = hour * 3600 + minute * 60 + (np.nan if ((minute >= 60) | (minute % 1 > 0)).any() else 0)
         else:
             hour, rest = np.divmod(values * (100 if widths.max() <= 4 else 1), 10_000)
             minute, second = np.divmod(rest, 100)
-            valid = (minute < 60) & (second < 60) & (values % 1 == 0) & (widths.max() > 2)
+            valid = (minute < 60) & (second < 60) & (widths.max() > 2)
             seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
     clock = microseconds(np.where((seconds >= 0) & (seconds <= DAY_SECONDS), seconds, np.nan))
     return Stamps(np.full(len(column), "NaT", "datetime64[us]"), clock)
@@ -89,9 +94,11 @@ def microseconds(seconds: np.ndarray) -> np.ndarray:
 
 
 def _split(moments: np.ndarray, offset: np.ndarray | None = None) -> Stamps:
-    day = moments.astype("datetime64[D]").astype("datetime64[us]")
+    day = (moments.view(np.int64) // _DAY_MICROSECONDS * _DAY_MICROSECONDS).view("datetime64[us]")
     clock = moments - day
-    day[(day < np.datetime64(str(YEARS.start))) | (day >= np.datetime64(str(YEARS.stop)))] = "NaT"
+    first, end = np.array([str(YEARS.start), str(YEARS.stop)], "datetime64[us]").view(np.int64)
+    unknown = (moments.view(np.int64) < first) | (moments.view(np.int64) >= end)
+    day[unknown] = "NaT"
     return Stamps(day, clock, offset)
 
 

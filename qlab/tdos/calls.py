@@ -9,15 +9,15 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from qlab.progress import progress
 from qlab.storage import content_hash
-from qlab.tables.cells import NO_VALUE, as_text, listing, matches, sample, squash, written
+from qlab.tables.cells import as_text, cell_codes, listing, matches, sample, squash, written
 from qlab.tables.files import file_hash, is_table, read_rows, stack, total_dropped, with_plain_columns
 from qlab.tables.numbers import decimal_mark, to_numbers
-from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles
+from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles, join_split_times
 from qlab.tdos.positions import read_degrees, read_pairs, to_wgs84, usable_positions
+from qlab.tdos.repeats import already_in, duplicates, later_rows
 from qlab.tdos.times import check_timezone, read_seconds, wall_clock
 
 Paths = str | Path | Sequence[str | Path]
@@ -26,7 +26,6 @@ SAME_CALL = "another row of the same call"
 # Rows of one call id fold across a gap of hours, but no more, since centres reuse their numbers. Many people
 # may ring about one incident, so its rows fold only where they have the same time.
 FOLDING_GAPS = {"id": np.timedelta64(6, "h"), "incident": np.timedelta64(0, "h")}
-_NO_ID = r"(?i)^(0|-1|none|unknown|[\d.,]+e\+\d+)$"  # the last is what Excel leaves of a long number
 
 
 def read_calls(
@@ -52,7 +51,8 @@ def read_calls(
         for file in progress(paths, "Reading files"):
             rows = read_rows(file)
             if len(rows):
-                layouts.setdefault((*map(squash, rows.columns), *map(str, rows.dtypes)), {})[file] = rows
+                layout = (*map(squash, rows.columns), *(dtype for dtype in rows.dtypes if dtype.kind == "M"))
+                layouts.setdefault(layout, {})[file] = rows
         if not layouts:
             raise ValueError(f"{name} has a header but no rows.")
         parts = []
@@ -101,6 +101,7 @@ def _list_files(path: Paths) -> list[Path]:
 
 def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> pd.DataFrame:
     """The usable and distinct rows of one table, in its own order and with their ids."""
+    features, rows = rows.shape[1], join_split_times(rows)
     roles = find_roles(rows, given)
     column = {role: rows[name] for role, name in roles.items()}
     with ThreadPoolExecutor(1) as pool:
@@ -112,7 +113,7 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
     _check_readable(timed, [column[role] for role in ("date", "time") if role in column], "a date and time")
     _check_readable(placed, [column[r] for r in ("lon", "lat", *PAIR_ROLES) if r in column], "a position")
 
-    distinct = ~_duplicates(rows, time, lon, lat)
+    distinct = ~duplicates(rows, time, lon, lat)
     counts = {DUPLICATE: ~distinct, NO_TIME: distinct & ~timed, NO_POSITION: distinct & timed & ~placed}
     calls = pd.DataFrame({"time": time, "lon": lon, "lat": lat, **extras}, copy=False)
     if not (kept := distinct & timed & placed).all():
@@ -122,7 +123,7 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
     earlier = Counter(rows.attrs.get("dropped", {}))
     calls.attrs = {
         "records": len(rows) + earlier.total(),
-        "features": rows.shape[1],
+        "features": features,
         "columns": roles,
         "dropped": dict(earlier + Counter({reason: int(flags.sum()) for reason, flags in counts.items()})),
     }
@@ -155,11 +156,10 @@ def _extras(rows: pd.DataFrame, column: dict[str, pd.Series]) -> dict[str, objec
     if lengths := [role for role in ("duration", "wait") if role in column]:
         decimal = decimal_mark(rows)
         extras = {role: read_seconds(column[role], decimal) for role in lengths}
-    for role in ("operator", *FOLDING_GAPS):
-        if role in column:
-            cells = column[role] if column[role].dtype.kind != "f" else column[role].convert_dtypes()
-            extras[role] = cells.astype("str").str.strip().array
-    return extras
+    if "operator" in column:
+        codes, names = cell_codes(column["operator"])
+        extras["operator"] = pd.array(names, "str").take(codes, allow_fill=True)
+    return extras | {role: column[role].array for role in FOLDING_GAPS if role in column}
 
 
 def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str) -> None:
@@ -175,52 +175,30 @@ def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str) -
             raise ValueError(f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}.")
 
 
-def _duplicates(rows: pd.DataFrame, time: np.ndarray, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    """Flags for rows that repeat an earlier one in every column. Only rows with one key are compared."""
-    keys = (
-        pd.util.hash_array(time.view(np.int64)) ^ lon.view(np.uint64) ^ (lat.view(np.uint64) << np.uint64(13))
-    )
-    ordered = np.sort(keys)
-    flags = np.zeros(len(rows), bool)
-    if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
-        suspects = np.flatnonzero(pd.Series(keys, copy=False).isin(shared))
-        cells = rows.iloc[suspects]
-        flags[suspects] = cells.astype(
-            {name: "str" for name in cells if cells[name].dtype == object}
-        ).duplicated()
-    return flags
-
-
 def _merge(parts: list[pd.DataFrame]) -> pd.DataFrame:
     about = {**parts[0].attrs, "records": sum(part.attrs["records"] for part in parts)}
     dropped = Counter(total_dropped(parts))
-    calls = pd.concat(parts, ignore_index=True) if parts[1:] else parts[0]
-    if not calls["time"].is_monotonic_increasing:
-        calls = calls.take(np.argsort(calls["time"].to_numpy().view(np.int64), kind="stable"))
+    calls = parts[0]
+    for part in parts[1:]:
+        fresh = part[~already_in(calls, part)]
+        dropped[DUPLICATE] += len(part) - len(fresh)
+        calls = pd.concat([calls, fresh], ignore_index=True)
     for role, gap in FOLDING_GAPS.items():
         if role in calls:
-            later = _later_rows(calls.pop(role), calls["time"].to_numpy(), gap)
+            later = later_rows(calls.pop(role), calls["time"].to_numpy(), gap)
             dropped[SAME_CALL] += int(later.sum())
             calls = calls[~later] if later.any() else calls
+    if not calls["time"].is_monotonic_increasing:
+        calls = calls.take(_time_order(calls["time"].to_numpy()))
     calls = calls.reset_index(drop=True)
     calls.attrs = {**about, "dropped": dict(+dropped)}
     return calls
 
 
-def _later_rows(ids: pd.Series, time: np.ndarray, gap: np.timedelta64) -> np.ndarray:
-    """Flags for the rows that follow another of the same id within `gap`. The rows are in order of time."""
-    flags = np.zeros(len(ids), bool)
-    close = np.diff(time) <= gap
-    rows = np.flatnonzero(np.r_[close, False] | np.r_[False, close])
-    encoded = as_text(ids if len(rows) == len(ids) else ids.iloc[rows]).combine_chunks().dictionary_encode()
-    codes = np.asarray(encoded.indices.fill_null(-1))
-    if len(encoded.dictionary) == len(codes) - encoded.null_count:
-        return flags
-    names = encoded.dictionary
-    blank = matches(names, _NO_ID) | np.asarray(
-        pc.is_in(pc.utf8_lower(names), as_text(pd.Series(sorted(NO_VALUE))))
-    )
-    order = np.argsort(codes, kind="stable")
-    rows, codes = rows[order], codes[order]
-    flags[rows[1:]] = (np.diff(codes) == 0) & (np.diff(time[rows]) <= gap) & ~np.r_[blank, True][codes[1:]]
-    return flags
+def _time_order(time: np.ndarray) -> np.ndarray:
+    """A stable argsort. Whole seconds leave room for the row number, and plain sorting is far quicker."""
+    ticks = (time - time.min()).view(np.int64)
+    seconds = ticks // 10**6
+    if (seconds * 10**6 != ticks).any():
+        return np.argsort(ticks, kind="stable")
+    return np.sort(seconds << 30 | np.arange(len(time))) & (2**30 - 1)

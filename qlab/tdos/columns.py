@@ -47,6 +47,8 @@ _AXES = (
         r"x|x(coord|pos).*|(coord.*|map|geo|utm|point)x|easting",
     ),
 )
+_DATE_PARTS = ("year|ano|anio|any", "month|mes", "day(ofmonth)?|dia(del?mes|mes)?")
+_CLOCK_PARTS = ("hour|hora", "min(ute|uto)?", "sec(ond)?|segundo")
 _OF_THE_CALL = re.compile("call|llama|incid|event|suceso")
 _NUMBERED = "(id|identifier|identificador|key|number|num|numero|nbr|no|nr|n|ref|reference|codigo|cod)"
 _UNITS = "(in|en)?(ms|millis.*|s|secs?|seconds|seg|segundos|mins?|minutes|minutos|hours|horas|h?h?mm?ss?)?"
@@ -137,8 +139,10 @@ def _find_position(rows: pd.DataFrame, roles: dict[str, str], projected: bool) -
     if not options and not roles.keys() & {"lon", "lat"}:
         options = [{"position": name} for name in rows if holds_positions(rows[name])]
     if not (options := options or grid):
+        empty = [name for name in rows if rows[name].isna().all()]
         raise ValueError(
-            f"No column holds latitude and longitude; the columns are {listing(rows.columns, 40)}. "
+            f"No column holds latitude and longitude; the columns are {listing(rows.columns, 40)}"
+            f"{f' (empty: {listing(empty)})' if empty else ''}. "
             'Name them, as in columns={"lat": "...", "lon": "..."} or {"position": "..."}. '
             "Street addresses must be turned into coordinates first."
         )
@@ -206,7 +210,23 @@ def _time_kinds(column: pd.Series) -> set[str]:
     # Dates are often saved with midnight, or with local midnight in UTC, which has two values a year.
     if len(np.unique(clocks)) > 2 or (clocks % np.timedelta64(1, "h")).any():
         return {"moment"}
-    return {"date", "moment"} if len(column) < 10 or (clocks.any() and stamps.offset is None) else {"date"}
+    may_be_moments = few.nunique() < 10 if clocks.any() else few.nunique() == 1 and len(column) < 10
+    return {"date", "moment"} if may_be_moments else {"date"}
+
+
+def join_split_times(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add a date made of year, month and day columns, and a time made of hour, minute and second."""
+    for patterns, between in ((_DATE_PARTS, "-"), (_CLOCK_PARTS, ":")):
+        found = [next((name for name in rows if re.fullmatch(part, squash(name))), "") for part in patterns]
+        if not all(found if between == "-" else found[:2]):
+            continue
+        if any(_time_kinds(rows[name]) == {"moment"} for name in rows):
+            break
+        first, *others = (rows[name].astype("str").str.removesuffix(".0") for name in found if name)
+        if not first.str.contains(":").any():
+            joined = first.str.cat(others, between)
+            rows = rows.assign(**{between.join(filter(None, found)): joined})
+    return rows
 
 
 def _find_time(rows: pd.DataFrame, roles: dict[str, str]) -> dict[str, str]:

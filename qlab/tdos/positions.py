@@ -14,10 +14,10 @@ from qlab.tables.numbers import to_numbers
 INHABITED = (-60, 80)  # latitudes: no call centre lies beyond them
 _NUMBER = r"[-+−]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?"
 _ANGLE = r"""\d[\d.,°º'′’"″” ]*"""
-_GAP = r"\s*[\s,;|/]\s*"
+_GAP = r"[\s\pZ]*[\s\pZ,;|/][\s\pZ]*"
 # The spellings that show their own order, and last the bare pair, which does not.
 _SPELLINGS = (
-    rf"(?i)point\s*z?m?[\s(]+(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)]*\)",
+    rf"(?i)point[\s\pZ(zm]+(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)]*\)",
     rf"(?i)coordinates\W*?(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})",
     rf"(?is)\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER}).*\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER})",
     rf"(?is)\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER}).*\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER})",
@@ -37,7 +37,7 @@ def holds_positions(column: pd.Series) -> bool:
         return False
     text = as_text(_from_wkb(written(sample(column))))
     found = np.any([matches(text, pattern) for pattern in _SPELLINGS], axis=0)
-    precise = matches(text, r"(?s)(\d[.,]\d\d.*){2}|(?i)point|°")
+    precise = matches(text, r"(?s)(\d[.,]\d.*){2}|(?i)point|°")
     return bool((found & precise).any()) and 4 * found.sum() > len(text)
 
 
@@ -89,6 +89,8 @@ def read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.nda
     if (bare := ~np.isnan(first)).any():
         order = order or _evident_order(column, first, second)
         lat[bare], lon[bare] = (first[bare], second[bare])[:: 1 if order == "lat_lon" else -1]
+    elif order == "lat_lon" and matches(as_text(sample(column)), _SPELLINGS[0]).any():
+        return lat, lon  # WKT that was written the wrong way round
     return lon, lat
 
 
@@ -153,7 +155,10 @@ def usable_positions(lon: np.ndarray, lat: np.ndarray, where: str, *, trusted: b
     found = f"The typical position in {where} is longitude {typical[0]:.8g}, latitude {typical[1]:.8g}"
     possible = abs(typical[0]) <= 180 and abs(typical[1]) <= 90
     if _is_inhabited(*typical[::-1]) and not (possible if trusted else _is_inhabited(*typical)):
-        raise ValueError(f'{found}, so the two look swapped. Name them in `columns` as "lon" and "lat".')
+        raise ValueError(
+            f'{found}, so the two look swapped. Name them in `columns` as "lon" and "lat", or one column '
+            'that starts with the latitude as "lat_lon".'
+        )
     if not possible:
         raise ValueError(
             f"{found}, which is not in degrees. For map coordinates, name their system, as in "

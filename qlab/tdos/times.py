@@ -1,6 +1,7 @@
 """A call's time on the centre's wall clock, and its lengths of time in seconds."""
 
 import re
+from datetime import datetime
 from difflib import get_close_matches
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -49,6 +50,8 @@ def wall_clock(
         stamps = read_stamps(time, order) if date is None else _join(date, time, order)
     except DateOrderError as error:
         raise ValueError(f'{error} Pass columns={{"date_order": "dmy"}}, or "mdy" or "ymd".') from None
+    if zone and time.dtype.kind == "O":
+        _check_zone_letters(time, zone)
     moments, offset = stamps.day + stamps.clock, stamps.offset
     if offset is None and {"utc", "gmt"} & set(words(time.name)):
         offset = np.zeros(len(moments))
@@ -67,6 +70,19 @@ def wall_clock(
         return moments
     local = pd.DatetimeIndex(moments - microseconds(offset), tz="UTC").tz_convert(zone).tz_localize(None)
     return np.where(np.isnan(offset), moments, local.to_numpy())
+
+
+def _check_zone_letters(time: pd.Series, zone: ZoneInfo) -> None:
+    """Letters such as CST stand for several offsets, so they can confirm a zone but not be converted."""
+    letters = extract(as_text(sample(time)), r"^[^+]*:[\d:.]+ ?(?:[AP]M )?(?P<zone>[A-Z]{1,3}[SDE]T)\b")[
+        "zone"
+    ]
+    own = {zone.tzname(datetime(2020, month, 15)) for month in (1, 7)}
+    if foreign := set(letters.drop_null().to_pylist()) - own:
+        raise ValueError(
+            f"Column {time.name!r} is marked {min(foreign)}, which is not the clock of {zone.key}. "
+            "Leave `timezone` out to keep the times as they are written."
+        )
 
 
 def _join(date: pd.Series, time: pd.Series, order: str | None) -> Stamps:

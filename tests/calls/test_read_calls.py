@@ -1,0 +1,269 @@
+import gzip
+import hashlib
+
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+from pandas.testing import assert_frame_equal
+
+from qlab import read_calls
+from qlab.tdos.calls import clean_calls
+from qlab.tdos.history import generate_calls, raw_year
+
+WHEN = ["2022-01-13 10:00:05", "2022-01-14 11:30:00"]
+HERE = {"lat": [28.12, 28.13], "lon": [-15.43, -15.44]}
+
+
+def clean(columns=None, timezone=None, **cells):
+    return clean_calls(pd.DataFrame(cells), columns=columns, timezone=timezone)
+
+
+def spelt(calls):
+    return calls["time"].astype(str).tolist()
+
+
+@pytest.fixture(scope="module")
+def log():
+    return generate_calls("2019-03-05", 20, 15).round({"lon": 6, "lat": 6})
+
+
+SAVERS = {
+    "a.csv": lambda log, path: log.to_csv(path, index=False),
+    "indexed.csv.gz": lambda log, path: log.to_csv(path),
+    "reversed.CSV": lambda log, path: (
+        log.iloc[::-1, ::-1].rename(columns=str.upper).to_csv(path, index=False)
+    ),
+    "spanish.csv": lambda log, path: log.to_csv(path, sep=";", decimal=",", date_format="%d/%m/%Y %H:%M:%S"),
+    "a.tsv.xz": lambda log, path: log.to_csv(path, sep="\t", date_format="%m/%d/%y %I:%M:%S %p"),
+    "a.zip": lambda log, path: log.to_csv(path, compression={"method": "zip", "archive_name": "a.csv"}),
+    "a.xlsx": lambda log, path: log.to_excel(path, index=False, startrow=3, startcol=1),
+    "a.parquet": lambda log, path: log.set_index("time").to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_every_way_of_saving_gives_the_same_calls(tmp_path, log, name):
+    SAVERS[name](log, tmp_path / name)
+    calls = read_calls(tmp_path / name)
+    assert_frame_equal(calls, log.astype({"time": "datetime64[us]"}))
+    assert calls.attrs["sha256"] == hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()
+
+
+def test_dirt_of_a_generated_year_is_counted_exactly(tmp_path):
+    records = raw_year(2021, 5000)
+    records.to_csv(tmp_path / "2021.csv", index=False)
+    calls, dirt = read_calls(tmp_path / "2021.csv"), records.attrs["dirt"]
+    assert calls.attrs["dropped"] == {
+        "duplicate": dirt["duplicates"],
+        "unusable position": dirt["unusable positions"],
+    }
+    assert len(calls) + sum(calls.attrs["dropped"].values()) == calls.attrs["records"] == len(records)
+
+
+def test_several_files_overlap_differ_and_lend_their_day_order(tmp_path, log):
+    early, late = log[log["time"] < "2019-03-10"], log[log["time"] >= "2019-03-08"]
+    early.to_csv(tmp_path / "1.csv", index=False, date_format="%d/%m/%Y %H:%M:%S")
+    late[:-50].to_csv(tmp_path / "2.csv", index=False, date_format="%d/%m/%Y %H:%M:%S")
+    late[-50:].rename(columns={"time": "Fecha", "lat": "Latitud"}).to_parquet(tmp_path / "3.parquet")
+    (tmp_path / "README.txt").write_text("Three exports.")
+    with pytest.raises(ValueError, match=r"1\.csv.*ambiguous"):
+        read_calls(tmp_path / "1.csv")
+    for source in (tmp_path, str(tmp_path / "[123].*"), sorted(tmp_path.glob("[123].*"))[::-1]):
+        calls = read_calls(source)
+        assert_frame_equal(calls, log.astype({"time": "datetime64[us]"}))
+        assert calls.attrs["dropped"] == {"duplicate": len(early) + len(late) - len(log)}
+
+
+def test_overlap_between_files_of_different_formats_is_counted_once(tmp_path, log):
+    log[:200].to_csv(tmp_path / "1.csv", index=False)
+    log[150:].to_parquet(tmp_path / "2.parquet")
+    calls = read_calls(tmp_path)
+    assert len(calls) == len(log) and calls.attrs["dropped"] == {"duplicate": 50}
+
+
+def test_day_order_is_never_guessed():
+    times = ["01/02/2022 10:00:05", "03/02/2022 11:30:00"]
+    with pytest.raises(ValueError, match=r"ambiguous.*2022-02-01.*2022-01-02.*date_order"):
+        clean(time=times, **HERE)
+    assert spelt(clean({"date_order": "dmy"}, time=times, **HERE))[1] == "2022-02-03 11:30:00"
+    assert spelt(clean({"date_order": "mdy"}, time=times, **HERE))[1] == "2022-03-02 11:30:00"
+    with pytest.raises(ValueError, match="mixes day-first"):
+        clean(time=["13/02/2022 10:00:05", "02/14/2022 11:30:00"], **HERE)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "POINT (-15.5 28.25)",
+        "point(-15.5 28.25)",
+        "SRID=4326;POINT Z (-15.5 28.25 10)",
+        "POINT\u00a0(-15.5\u00a028.25)",
+        "POINT (−15,5 28,25)",
+        '{"type":"Point","coordinates":[-15.5,28.25]}',
+        "{'latitude': '28.25', 'longitude': '-15.5'}",
+        "lon=-15.5 lat=28.25",
+        "28.25N, 15.50W",
+        "28°15'00\"N 15°30'00\"O",
+        "N 28.25 W 15.50",
+    ],
+)
+def test_positions_that_show_their_order(spelling):
+    assert clean(time=WHEN, place=[spelling] * 2)[["lon", "lat"]].to_numpy().tolist() == [[-15.5, 28.25]] * 2
+
+
+@pytest.mark.parametrize("pair", ["({}, {})", "[{},{}]", "{} {}", "{};{}", "Main St ({}, {})"])
+def test_bare_pairs_need_evidence_of_their_order(pair):
+    canary = [pair.format(28.12, -15.43)] * 2  # the other way round, this is Lusaka
+    with pytest.raises(ValueError, match=r"order of the coordinates.*lat_lon"):
+        clean(time=WHEN, POSITION=canary)
+    assert clean({"lat_lon": "position"}, time=WHEN, POSITION=canary)["lat"][0] == 28.12
+    assert clean({"lon_lat": "POSITION"}, time=WHEN, POSITION=canary)["lat"][0] == -15.43
+    assert clean(time=WHEN, LatLng=canary)["lat"][0] == 28.12
+    for numbers in ((37.77, -122.41), (-122.41, 37.77)):
+        assert clean(time=WHEN, POSITION=[pair.format(*numbers)] * 2)["lat"][0] == 37.77
+
+
+def test_positions_in_other_shapes():
+    mixed = clean(time=WHEN, Location=["(37.77, -122.41)", "POINT (-122.42 37.78)"])
+    assert mixed["lat"].tolist() == [37.77, 37.78]
+    binary = clean(time=WHEN, geometry=shapely.to_wkb(shapely.points(HERE["lon"], HERE["lat"])))
+    assert binary["lon"].tolist() == HERE["lon"]
+    angles = clean(time=WHEN, lat=["28°15'N", "28,5"], lon=["15° 30' 0\" W", "15.25-"])
+    assert angles[["lon", "lat"]].to_numpy().tolist() == [[-15.5, 28.25], [-15.25, 28.5]]
+
+
+def test_placeholders_go_and_far_points_stay():
+    lat = ["40.2", "40.3", "40.1", "40.2", "60", "0", "-1", "1.2e-7", "0", "REDACTED", "", "91", "inf"]
+    lon = ["-75.3", "-75.2", "-75.1", "-75.4", "10", "0", "-1", "1e-7", "-7.5", "REDACTED", "", "-75", "-75"]
+    calls = clean(time=pd.date_range(WHEN[0], periods=len(lat), freq="min"), lat=lat, lon=lon)
+    assert calls["lat"].tolist() == [40.2, 40.3, 40.1, 40.2, 60]
+    assert calls.attrs["dropped"] == {"unusable position": 8}
+    assert len(clean(time=WHEN, lat=[51.48, 51.49], lon=[0, -0.1])) == 2  # Greenwich
+
+
+def test_swapped_and_mangled_coordinates_are_named():
+    with pytest.raises(ValueError, match="swapped"):
+        clean(time=WHEN, lat=[-122.3, -122.4], lon=[47.6, 47.7])
+    with pytest.raises(ValueError, match="swapped"):
+        clean(time=WHEN, place=["POINT (40.21 -75.31)"] * 2)
+    assert clean({"lat_lon": "place"}, time=WHEN, place=["POINT (40.21 -75.31)"] * 2)["lat"][0] == 40.21
+    with pytest.raises(ValueError, match="lost the decimal marks"):
+        clean(time=WHEN, lat=["28.123.456", "28.123.457"], lon=["-15.432.109", "-15.432.108"])
+
+
+def test_offsets_convert_and_clock_changes_lose_no_calls():
+    here = {"lat": [28.1] * 4, "lon": [-15.4] * 4}
+    utc = ["2021-03-28T00:30:00Z", "2021-03-28T01:30:00Z", "2021-10-31T00:30:00Z", "2021-10-31T01:30:00Z"]
+    wall = ["2021-03-28 00:30:00", "2021-03-28 02:30:00", "2021-10-31 01:30:00", "2021-10-31 01:30:00"]
+    aware = pd.to_datetime(utc).tz_convert("Atlantic/Canary")
+    seconds = aware.as_unit("s").astype("int64")
+    for times in (utc, aware, aware.astype(str), aware.tz_convert("Asia/Kolkata").astype(str), seconds):
+        assert spelt(clean(timezone="Atlantic/Canary", time=times, **here)) == wall
+    assert spelt(clean(time=aware, **here)) == spelt(clean(time=aware.astype(str), **here)) == wall
+    for cells in ({"time": utc}, {"time": seconds}, {"time_utc": [time[:-1] for time in utc]}):
+        with pytest.raises(ValueError, match=r"UTC.*timezone="):
+            clean(**cells, **here)
+    skipped_and_repeated = ["2021-03-28 01:30:00", "2021-10-31 01:30:00"]
+    assert spelt(clean(timezone="Atlantic/Canary", time=skipped_and_repeated, **HERE)) == skipped_and_repeated
+    with pytest.raises(ValueError, match="Atlantic/Canary"):
+        clean(timezone="Atlantic/Canarias", time=WHEN, **HERE)
+
+
+def test_zone_letters_must_agree_with_the_zone():
+    times = ["2022-01-13 10:00:05 EST", "2022-07-14 11:30:00 EDT"]
+    for zone in (None, "America/New_York"):
+        assert spelt(clean(timezone=zone, time=times, **HERE)) == [time[:-4] for time in times]
+    with pytest.raises(ValueError, match="marked EDT"):
+        clean(timezone="America/Chicago", time=times, **HERE)
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [["09:05", "13:43"], ["9:05 am", "1:43 p. m."], [905, 1343], ["090500", "134300"],
+     ["1899-12-30 09:05:00", "1899-12-30 13:43:00"], pd.to_timedelta(["09:05:00", "13:43:00"]),
+     ["9h05", "13h43"], ["9.05", "13.43"], [545 / 1440, 823 / 1440]],
+)  # fmt: skip
+@pytest.mark.parametrize(
+    "date", [["13/01/2022", "14/01/2022"], [44574, 44575], pd.to_datetime(WHEN).normalize()]
+)
+def test_date_and_time_apart(date, clock):
+    assert spelt(clean(Date=date, Time=clock, **HERE)) == ["2022-01-13 09:05:00", "2022-01-14 13:43:00"]
+
+
+def test_a_log_without_times_of_day_is_refused():
+    days = pd.date_range("2022-01-01", periods=12)
+    here = {"lat": [28.1] * 12, "lon": [-15.4] * 12}
+    for cells in ({"date": days}, {"date": days.astype(str), "hour": range(12)}):
+        with pytest.raises(ValueError, match="time of day"):
+            clean(**cells, **here)
+    with pytest.raises(ValueError, match=r"43:00\.0"):  # what Excel leaves of a time with fractions
+        clean(time=["43:00.0", "44:10.5"], **HERE)
+
+
+def test_rows_of_one_call_fold_into_the_earliest_usable_one():
+    times = pd.Timestamp(WHEN[0]) + pd.to_timedelta([2, 0, 1, 0, 0, 0, 24 * 60], "min")
+    cells = {"time": times, "lat": [28.2, np.nan, 28.1, 28.3, 28.4, 28.5, 28.6], "lon": [-15.4] * 7}
+    ids = [7, 7, 7, 8, None, None, 7]  # 7 is used again on the next day
+    assert clean(call_id=ids, **cells)["lat"].tolist() == [28.3, 28.4, 28.5, 28.1, 28.6]
+    assert len(clean({"id": ""}, call_id=ids, **cells)) == 6
+    assert len(clean(incident_number=ids, **cells)) == 6  # several people may ring about one incident
+    assert len(clean({"id": "incident_number"}, incident_number=ids, **cells)) == 5
+    for no_id in ("2.00984E+11", "N/A", "0"):
+        assert len(clean(call_id=[no_id] * 7, **cells)) == 6
+    assert len(clean(caller_id=[5] * 7, **cells)) == 6
+
+
+def test_a_flood_from_one_place_is_no_duplicate():
+    flood = {"time": [WHEN[0]] * 50, "lat": [28.1] * 50, "lon": [-15.4] * 50}
+    assert len(clean(line=range(50), **flood)) == 50
+    assert clean(**flood).attrs["dropped"] == {"duplicate": 49}
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [("Duration", ["75", "3600"]), ("Duración (min)", ["1,25", "60"]), ("dur_ms", [75_000, 3_600_000]),
+     ("CallDur", ["1:15", "1:00:00"]), ("talk_time", ["1m 15s", "1h"]), ("duration", ["75 s", "60 min"]),
+     ("duration", pd.to_timedelta([75, 3600], "s")), ("duration", ["0 days 00:01:15", "0 days 01:00:00"])],
+)  # fmt: skip
+def test_lengths_become_seconds(name, cells):
+    assert clean(time=WHEN, **HERE, **{name: cells})["duration"].tolist() == [75, 3600]
+
+
+def test_ambiguous_columns_are_listed_and_can_be_chosen():
+    cells = {"time_a": WHEN, "time_b": WHEN[::-1], **HERE}
+    with pytest.raises(ValueError, match=r"ambiguous.*'time_a', 'time_b'"):
+        clean(**cells)
+    for columns in ({"time": "TIME B"}, {"time_b": "time"}):
+        assert clean(columns, **cells)["lat"].tolist() == HERE["lat"][::-1]
+    with pytest.raises(ValueError, match="Did you mean 'time'"):
+        clean({"tiem": "time_a"}, **cells)
+    with pytest.raises(ValueError, match="no column 'time_c'"):
+        clean({"time": "time_c"}, **cells)
+    odd = clean(
+        {"time": "a", "lat": "b", "lon": "c", "wait": "d"}, a=WHEN, b=HERE["lat"], c=HERE["lon"], d=[1, 2]
+    )
+    assert odd.iloc[1].tolist() == [pd.Timestamp(WHEN[1]), -15.44, 28.13, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"", "empty"),
+        ("a.csv", b"time,lat,lon\n", "no rows"),
+        ("a.csv", b"time,address\n2022-01-13 10:00,Main St\n", "latitude and longitude"),
+        ("a.csv", b"time,lat,lon\n2022-01-13 10:05,0,0\n", "position"),
+        ("a.csv", "time,lat,lon\n".encode("utf-16"), "UTF-8"),
+        ("a.csv.gz", gzip.compress(b"time,lat,lon\n" * 99)[:-12], "cut short"),
+        ("a.xlsx", b"time,lat,lon\n", "damaged"),
+        ("a.parquet", b"time,lat,lon\n", "damaged"),
+        ("a.json", b"{}", "CSV, xlsx and Parquet"),
+    ],
+    ids=range(9),
+)
+def test_unusable_files_name_themselves_and_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read_calls(tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        read_calls(tmp_path / "nothing.csv")
