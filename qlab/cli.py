@@ -5,6 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from qlab.hardware.commands import app as hardware
 from qlab.runs import commands
 
 
@@ -31,3 +32,4 @@ app = typer.Typer(
 app.command(cls=commands.PairedParameters)(commands.run)
 app.command("list")(commands.list_notebooks)
 app.command()(commands.init)
+app.add_typer(hardware, name="hardware")

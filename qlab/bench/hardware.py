@@ -1,0 +1,74 @@
+"""A noisy kernel matrix from a fake backend: qlab's submit and collect against IBM's and Aer's samplers."""
+
+import tempfile
+from typing import Any
+
+import numpy as np
+from qiskit_aer.noise import NoiseModel
+from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
+from qiskit_aer.primitives import SamplerV2
+from qiskit_ibm_runtime import Sampler
+from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
+
+from qlab import hardware
+from qlab.bench.timing import peak_megabytes, race
+from qlab.hardware.layout import cut_target
+from qlab.hardware.results import Result
+from qlab.hardware.runplan import Plan
+from qlab.quantum.maps import feature_map
+
+SHOTS = 1000
+# Backend, qubits, training rows, test rows.
+CASES = {
+    "quick": [(FakeManilaV2, 3, 8, 4)],
+    "usual": [(FakeTorino, 4, 20, 10)],
+    "large": [(FakeTorino, 4, 64, 32), (FakeTorino, 7, 20, 10)],
+}
+
+
+def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
+    """Peers get qlab's transpiled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
+    bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.pairs)], SHOTS)]).result()[0].data.tile0
+    return (bits.array == 0).all(axis=-1).mean(axis=-1)
+
+
+def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
+    """Aer at its best: the noise of the active qubits alone, and a density matrix."""
+    qubits, noise = plan.layout[0], NoiseModel()
+    cut = cut_target(backend.target, qubits, plan.circuit.count_ops())
+    for name, on, error in basic_device_gate_errors(target=cut):
+        noise.add_quantum_error(error, name, [qubits[qubit] for qubit in on])
+    for (qubit,), error in basic_device_readout_errors(target=cut):
+        noise.add_readout_error(error, [qubits[qubit]])
+    return SamplerV2(options={"backend_options": {"method": "density_matrix", "noise_model": noise}})
+
+
+def _within_shot_noise(result: Result, theirs: np.ndarray) -> bool:
+    rows, columns = result.plan.pairs.indices.T
+    ours = np.vstack([result.raw_train, result.raw_test])[rows, columns]
+    mean = (ours + theirs) / 2
+    return bool(np.sum((ours - theirs) ** 2) < 2 * np.sum(2 * mean * (1 - mean) / SHOTS))
+
+
+def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]]:
+    backend, circuit = model(), feature_map("zz", qubits)
+    X_train, X_test = np.split(np.random.default_rng(0).random((train + test, qubits)), [train])
+    plan = hardware.plan(circuit, X_train, X_test, backend=backend)
+
+    def ours() -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            hardware.submit(circuit, X_train, X_test, backend=backend, shots=SHOTS, folder=folder)
+            return hardware.collect(folder)
+
+    peers = {
+        "IBM runtime, local mode": lambda: _zero_shares(Sampler(mode=backend), plan),
+        "Aer, active qubits only": lambda: _zero_shares(_aer_on_active_qubits(backend, plan), plan),
+    }
+    case = f"{train}/{test} rows, {qubits} qubits, {backend.name}"
+    rows = race("Noisy kernel matrices", case, ours, peers, _within_shot_noise, repeats=1)
+    megabytes = peak_megabytes(ours)
+    return [row | {"qlab_megabytes": megabytes} for row in rows]
+
+
+def benchmark(scale: str) -> list[dict[str, Any]]:
+    return [row for case in CASES[scale] for row in _rows(*case)]

@@ -1,0 +1,137 @@
+"""Place the template on low-error qubits of a chip, once or several times side by side."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+
+from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, generate_preset_pass_manager
+from qiskit.circuit import ParameterVector
+from qiskit.transpiler import Target
+from qiskit.transpiler.exceptions import TranspilerError
+
+from qlab.hardware.errors import OnlyNoise
+from qlab.hardware.mitigation import MIN_SIGNAL
+
+# Fractional gates are left out: they are experimental, and take only some angles.
+ONE_QUBIT = ("rz", "sx", "x", "u1", "u2", "u3", "measure")
+TWO_QUBIT = ("cz", "ecr", "cx")
+SEEDS = 6
+WORST_TILE = 0.75  # a further tile is used while its chance of no error is this share of the best one's
+
+
+@dataclass(frozen=True)
+class Placement:
+    circuit: QuantumCircuit  # in the chip's gates, on qubits numbered from 0
+    qubits: list[int]  # the chip's number for each of them
+    survival: float  # the chance that no gate or readout fails
+
+
+def cut_target(target: Target, qubits: Sequence[int], gates: Collection[str]) -> Target:
+    """The part of a chip that `qubits` span, renumbered from 0, without the gates marked as broken."""
+    number = {qubit: index for index, qubit in enumerate(qubits)}
+    known = target.qubit_properties
+    cut = Target(num_qubits=len(qubits), qubit_properties=known and [known[qubit] for qubit in qubits])
+    for name in target.operation_names:
+        if name in gates:
+            working = {
+                tuple(number[qubit] for qubit in on): properties
+                for on, properties in target[name].items()
+                if all(qubit in number for qubit in on) and _error(target, name, on) < 1
+            }
+            if working:
+                cut.add_instruction(target.operation_from_name(name), working)
+    return cut
+
+
+def place(
+    candidates: Sequence[QuantumCircuit], target: Target, pool: Sequence[int] | None, tiles: int, name: str
+) -> list[Placement]:
+    """At most `tiles` placements, best first, with an idle qubit between any two."""
+    width = candidates[0].num_qubits
+    basics = [gate for gate in ONE_QUBIT if gate in target]
+    free = [
+        qubit
+        for qubit in (range(target.num_qubits) if pool is None else pool)
+        if all((qubit,) in target[gate] and _error(target, gate, (qubit,)) < 1 for gate in basics)
+    ]
+    tried = list(_placements(candidates, target, free, SEEDS))
+    if not tried:
+        raise _why_unplaceable(target, pool, width, name)
+    best, template = max(tried, key=lambda attempt: attempt[0].survival)
+    if best.survival < MIN_SIGNAL:
+        raise OnlyNoise(
+            f"{name} would return only noise: by its calibration, {best.survival:.1%} of shots get through "
+            f"the circuit's {two_qubit_gates(best.circuit)} two-qubit gates and readout without an error. "
+            "Use fewer qubits, fewer reps, linear entanglement or another backend."
+        )
+    placed = [best]
+    edges = [on for gate in TWO_QUBIT if gate in target for on in target[gate]]
+    while len(placed) < tiles:
+        taken = set(placed[-1].qubits)
+        taken |= {qubit for edge in edges if taken.intersection(edge) for qubit in edge}
+        free = [qubit for qubit in free if qubit not in taken]
+        found = [placement for placement, _ in _placements([template], target, free, 1)]
+        following = max(found, key=lambda placement: placement.survival, default=None)
+        if following is None or following.survival < max(WORST_TILE * best.survival, MIN_SIGNAL):
+            break
+        placed.append(following)
+    return placed
+
+
+def side_by_side(placed: Sequence[Placement], chip_qubits: int, columns: int) -> QuantumCircuit:
+    """One circuit for the whole chip. Tile t has register `tile<t>` and the t-th run of parameters."""
+    values = ParameterVector("v", len(placed) * columns)
+    whole = QuantumCircuit(QuantumRegister(chip_qubits, "q"), name="fidelity")
+    for tile, placement in enumerate(placed):
+        register = ClassicalRegister(placement.circuit.num_clbits, f"tile{tile}")
+        whole.add_register(register)
+        own = [values[tile * columns + parameter.index] for parameter in placement.circuit.parameters]
+        whole.compose(placement.circuit.assign_parameters(own), placement.qubits, register, inplace=True)
+    whole.global_phase = 0
+    return whole
+
+
+def two_qubit_gates(circuit: QuantumCircuit) -> int:
+    return sum(count for name, count in circuit.count_ops().items() if name in TWO_QUBIT)
+
+
+def _error(target: Target, gate: str, qubits: tuple[int, ...]) -> float:
+    return getattr(target[gate][qubits], "error", None) or 0.0
+
+
+def _placements(
+    candidates: Sequence[QuantumCircuit], target: Target, free: Sequence[int], seeds: int
+) -> Iterator[tuple[Placement, QuantumCircuit]]:
+    if len(free) < candidates[0].num_qubits:
+        return
+    # One kind of two-qubit gate at a time: the transpiler fails on a chip that mixes them.
+    for entangler in [gate for gate in TWO_QUBIT if gate in target] or [""]:
+        cut = cut_target(target, free, (*ONE_QUBIT, entangler))
+        for seed in range(seeds):
+            manager = generate_preset_pass_manager(2, target=cut, seed_transpiler=seed)
+            for candidate in candidates:
+                with suppress(TranspilerError):  # no connected set of qubits is large enough
+                    yield _active_part(manager.run(candidate), cut, free), candidate
+
+
+def _active_part(circuit: QuantumCircuit, cut: Target, chip_numbers: Sequence[int]) -> Placement:
+    steps = [(step, tuple(circuit.find_bit(qubit).index for qubit in step.qubits)) for step in circuit.data]
+    active = sorted({qubit for _, on in steps for qubit in on})
+    part = QuantumCircuit(len(active), circuit.num_clbits)
+    for step, on in steps:
+        bits = [circuit.find_bit(bit).index for bit in step.clbits]
+        part.append(step.operation, [active.index(qubit) for qubit in on], bits, copy=False)
+    survival = prod(1 - _error(cut, step.name, on) for step, on in steps if step.name != "barrier")
+    return Placement(part, [chip_numbers[qubit] for qubit in active], survival)
+
+
+def _why_unplaceable(target: Target, pool: Sequence[int] | None, width: int, name: str) -> ValueError:
+    errors = [_error(target, gate, on) for gate in TWO_QUBIT if gate in target for on in target[gate]]
+    if errors and min(errors) >= 1:
+        return OnlyNoise(
+            f"{name} would return only noise: its calibration gives every two-qubit gate an error of 1. "
+            "Choose another backend."
+        )
+    where = f"{name} has" if pool is None else f"The qubits {list(pool)} of {name} include"
+    return ValueError(f"{where} no {width} working qubits that are connected by working gates.")

@@ -1,0 +1,73 @@
+"""Pictures of a hardware run: where it sits on the chip, and how far its entries are from exact."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LogNorm
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import shortest_path
+
+from qlab.plots.style import PALETTE
+
+MOST_POINTS = 3000
+
+
+def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: bool = True) -> Axes:
+    """The chip's qubits and couplings, shaded by two-qubit error, with each tile's qubits marked."""
+    target = backend.target
+    errors = {
+        tuple(sorted(pair)): getattr(properties, "error", None) or np.nan
+        for name in ("cz", "ecr", "cx")
+        if name in target
+        for pair, properties in target[name].items()
+    }
+    edges = np.array(list(errors), int).reshape(-1, 2)
+    places = _places(backend, edges)
+    lines = LineCollection(
+        list(places[edges]), array=list(errors.values()), cmap="Greys", norm=LogNorm(3e-4, 0.1), linewidths=3
+    )
+    ax.add_collection(lines)
+    ax.scatter(
+        places[:, 0], places[:, 1], s=22, color="white", edgecolors="#777777", linewidths=0.6, zorder=2
+    )
+    for index, tile in enumerate(layout):
+        ax.scatter(places[tile, 0], places[tile, 1], s=135, color=PALETTE[index % 4], zorder=3)
+        for qubit in tile:
+            x, y = places[qubit]
+            ax.text(x, y, str(qubit), color="white", fontsize=5.5, ha="center", va="center_baseline")
+    ax.set(aspect="equal", title=f"{backend.name}: {len(layout)} tile{'s' * (len(layout) > 1)}")
+    ax.set_axis_off()
+    if colourbar:
+        ax.figure.colorbar(lines, ax=ax, label="Two-qubit gate error", shrink=0.7, extend="max")
+    return ax
+
+
+def _places(backend: Any, edges: np.ndarray) -> np.ndarray:
+    """IBM's own drawing where the backend has one; otherwise classical scaling of the graph's distances."""
+    qubits = backend.target.num_qubits
+    drawn = getattr(backend, "coords", None)
+    if drawn is not None and len(drawn) == qubits:
+        return np.array(drawn, float) * [1, -1]
+    graph = coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(qubits, qubits))
+    squared = np.minimum(shortest_path(graph.toarray(), directed=False), qubits) ** 2
+    centred = squared - squared.mean(0) - squared.mean(1)[:, None] + squared.mean()
+    values, vectors = np.linalg.eigh(np.pad(-centred / 2, (0, 1)))
+    return vectors[:qubits, :-3:-1] * np.sqrt(np.abs(values[:-3:-1]))
+
+
+def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray]) -> Axes:
+    """Each measured entry's error against its exact value, for at most `MOST_POINTS` entries."""
+    shown = np.linspace(0, exact.size - 1, min(exact.size, MOST_POINTS)).astype(int)
+    for colour, (name, values) in zip((PALETTE[1], PALETTE[0], *PALETTE[2:]), measured.items(), strict=False):
+        errors = np.ravel(values - exact)
+        label = f"{name}, RMSE {np.sqrt(np.mean(errors**2)):.3f}"
+        ax.scatter(
+            exact.ravel()[shown], errors[shown], s=9, alpha=0.6, color=colour, linewidths=0, label=label
+        )
+    ax.axhline(0, color="#555555", linewidth=0.8)
+    ax.set(xlabel="Exact kernel entry", ylabel="Measured − exact")
+    ax.legend(loc="lower left", markerscale=2)
+    return ax
