@@ -121,7 +121,7 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     generated, copies = {"quick": (120, 0), "usual": (2_000, 300), "large": (20_000, 3_000)}[scale]
     with tempfile.TemporaryDirectory() as scratch:
         rows = folder_rows(write_corpus(Path(scratch, "generated"), generated), "generated files")
-        if copies and installed_launchers():
+        if copies:
             folder, what = _copy_launchers(Path(scratch, "real"), copies), "copies of real launchers"
             rows += folder_rows(folder, what) + _zip_rows(folder, what)
     return rows

@@ -92,7 +92,10 @@ def _read_list(path: Path, content: bytes | None = None) -> dict[str, int]:
     label_column = columns.get("list", columns.get("label"))
     if "id" not in columns or label_column is None:
         raise ValueError(f"{path.name} needs the columns id and list; it has {', '.join(map(str, rows))}.")
-    ids, words = (rows[column].fillna("").str.strip() for column in (columns["id"], label_column))
+    ids, words = (
+        rows[column].fillna("").str.strip().str.replace(r"^(\d+)\.0+$", r"\1", regex=True)  # 7.0 is 7
+        for column in (columns["id"], label_column)
+    )
     rows = pd.DataFrame({"id": ids.str.replace("\\", "/"), "word": words})[(ids != "") & (words != "")]
     rows["label"] = rows["word"].str.lower().map(_WORDS | {"0": 0, "1": 1})
     if len(unknown := rows[rows["label"].isna()]):

@@ -27,9 +27,8 @@ def load_corpus(
         require_between("sample", files, 2, 10**6)
         return read_source("generated corpus", Generated(files - files % 2, seed, flaws), **options)
     if source == "launchers":
-        if not (paths := installed_launchers()):
-            raise FileNotFoundError("No installed package has Windows launchers. Install distlib.")
-        return replace(read_pe(paths, sample=sample, seed=seed, **options), name="installed launchers")
+        launchers = read_pe(installed_launchers(), sample=sample, seed=seed, **options)
+        return replace(launchers, name="installed launchers")
     return read_pe(source, sample=sample, seed=seed, **options)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from qlab.pe.audit import single_field_accuracy, with_flags
+from qlab.pe.audit import all_fields_accuracy, single_field_accuracy, with_flags
 
 
 def test_a_leak_is_found_and_noise_or_an_identifier_is_not():
@@ -22,6 +22,13 @@ def test_a_leak_is_found_and_noise_or_an_identifier_is_not():
     assert scores["noisy leak"] == pytest.approx(0.75, abs=0.04)
     assert scores["identifier"] == pytest.approx(0.5, abs=0.04)
     assert "constant" not in scores
+
+
+def test_all_fields_together_find_what_no_single_one_does():
+    X = pd.DataFrame(np.random.default_rng(0).integers(2, size=(400, 2)) * 1e19)
+    y = (X[0] != X[1]).to_numpy()
+    assert single_field_accuracy(X, y)["balanced accuracy"].max() < 0.6
+    assert all_fields_accuracy(X, y) == 1
 
 
 def test_too_few_rows_are_named():

@@ -72,6 +72,7 @@ def test_training_needs_both_classes_and_counts_unlabelled_files(folder):
     "listed",
     [
         "id,md5,list\n1,x,Whitelist\n007,x,Blacklist\n7,x,Whitelist\n9,x,Blacklist\n",
+        "id,label\n1.0,0.0\n007,1.0\n7.00,0\n9.0,1\n",
         "\ufeffID;List\r\n1;whitelist \r\n\r\n007;BLACKLIST\r\n7;benign\r\n9;malware\r\n",
     ],
 )

@@ -10,7 +10,6 @@ import qlab
 from qlab.pe import load_corpus, write_corpus
 from qlab.pe.audit import single_field_accuracy
 from qlab.pe.generated import OVERLAP, generate_file
-from qlab.pe.named import installed_launchers
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +68,5 @@ def test_no_single_field_gives_the_label_away(corpus):
     assert single_field_accuracy(fields, corpus.table().y)["balanced accuracy"].max() < 0.72
 
 
-@pytest.mark.skipif(not installed_launchers(), reason="neither pip nor setuptools is installed")
 def test_launchers_are_real_files():
     assert load_corpus("launchers").origin == "real"
