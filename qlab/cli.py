@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from qlab.hardware.commands import app as hardware
 from qlab.runs import commands
+from qlab.svm.commands import compare
 
 
 class PlainErrors(TyperGroup):
@@ -33,3 +34,4 @@ app.command(cls=commands.PairedParameters)(commands.run)
 app.command("list")(commands.list_notebooks)
 app.command()(commands.init)
 app.add_typer(hardware, name="hardware")
+app.command()(compare)

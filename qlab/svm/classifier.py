@@ -1,5 +1,6 @@
 """A classifier from raw columns: the table encoder, then a QSVM that tunes itself."""
 
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,9 +11,13 @@ from sklearn.utils import Tags, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from qlab.quantum.maps import feature_map
+from qlab.svm.columns import as_frame
 from qlab.svm.encoding import TableEncoder
+from qlab.svm.folds import never_tested, stratified_folds, stratified_sample
+from qlab.svm.labels import encode_labels
 from qlab.svm.packed import packed_map
 from qlab.svm.qsvm import QSVM, Grid
+from qlab.svm.tuning import INNER_FOLDS, TUNING_ROWS, TuningSet
 
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = 1000
@@ -70,13 +75,23 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
             landmarks=landmarks,
             class_weight=self.class_weight,
             seed=self.seed,
-        ).fit(angles, y)
+        ).fit(angles, y, partial(self._tuning_set, X, y, circuit.num_parameters))
         self.encoder_, self.classes_, self.n_features_in_ = (
             encoder,
             self.svm_.classes_,
             encoder.n_features_in_,
         )
         return self
+
+    def _tuning_set(self, X: Any, y: ArrayLike, components: int) -> TuningSet:
+        """Angles from a second encoder, which learns only from rows that no tuning fold tests."""
+        frame = as_frame(X)
+        codes = encode_labels(y, len(frame))[1]
+        rows = stratified_sample(codes, TUNING_ROWS, self.seed)
+        folds = stratified_folds(codes[rows], INNER_FOLDS + 1, self.seed)[1:]
+        encoder = TableEncoder(components, mix=True, seed=self.seed)
+        angles = encoder.learn_from(frame.iloc[rows], codes[rows], never_tested(folds))
+        return TuningSet(angles, codes[rows], folds)
 
     @property
     def feature_names_in_(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from pandas.api import types
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import check_array
 
-from qlab.svm.labels import stratified_folds
+from qlab.svm.folds import stratified_folds
 
 FLAGGED_LEVELS = 24
 NUMERIC_SHARE = 0.9

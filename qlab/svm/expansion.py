@@ -41,6 +41,8 @@ class Expansion:
 
 def pair_weights(svm: SVC) -> np.ndarray:
     """libsvm's packed coefficients as support vectors × class pairs."""
+    if len(svm.classes_) == 2:
+        return svm.dual_coef_.T
     owner = np.repeat(np.arange(len(svm.classes_)), svm.n_support_)
     return np.column_stack(
         [
@@ -50,8 +52,10 @@ def pair_weights(svm: SVC) -> np.ndarray:
     )
 
 
-def tally(pair_scores: np.ndarray, classes: int) -> np.ndarray:
+def class_scores(pair_scores: np.ndarray, classes: int) -> np.ndarray:
     """Each class's wins against the others, with its summed margin to break ties, as in `SVC`."""
+    if classes == 2:
+        return np.hstack([-pair_scores, pair_scores])
     first, second = (np.eye(classes)[side] for side in np.triu_indices(classes, 1))
     margin = pair_scores @ (first - second)
     return (pair_scores >= 0) @ first + (pair_scores < 0) @ second + margin / (3 * (np.abs(margin) + 1))

@@ -1,12 +1,10 @@
-"""Labels as integer codes, and samples and folds that keep the class shares."""
+"""Labels as integer codes."""
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-
-Fold = tuple[np.ndarray, np.ndarray]
 
 
 def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -24,24 +22,3 @@ def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
     if len(classes) < 2:
         raise ValueError(f"y holds 1 class ({classes[0]}); a classifier needs at least two.")
     return classes, codes
-
-
-def _class_by_class(codes: np.ndarray, seed: int | None) -> np.ndarray:
-    shuffled = np.random.default_rng(seed).permutation(len(codes))
-    return shuffled[np.argsort(codes[shuffled], kind="stable")]
-
-
-def stratified_sample(codes: np.ndarray, size: int, seed: int | None) -> np.ndarray:
-    """About `size` rows in their original order, with each class's share and none left out."""
-    if len(codes) <= size:
-        return np.arange(len(codes))
-    rows = _class_by_class(codes, seed)
-    first_of_class = np.unique(codes[rows], return_index=True)[1]
-    return np.sort(rows[np.union1d(np.arange(size) * len(rows) // size, first_of_class)])
-
-
-def stratified_folds(codes: np.ndarray, count: int, seed: int | None) -> list[Fold]:
-    """(train, test) rows. Unlike scikit-learn's splitter, it accepts classes with fewer rows than folds."""
-    rows = _class_by_class(codes, seed)
-    tests = [np.sort(rows[start::count]) for start in range(min(count, len(rows)))]
-    return [(np.setdiff1d(rows, test), test) for test in tests]

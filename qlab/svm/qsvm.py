@@ -1,6 +1,7 @@
 """A support vector classifier on a quantum fidelity kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,16 +14,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab.limits import require_memory
 from qlab.progress import progress
-from qlab.quantum.gram import row_blocks
+from qlab.quantum.gram import fidelity_matrix, row_blocks
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
 from qlab.quantum.states import check_angles, state_bytes
 from qlab.svm import tuning
-from qlab.svm.expansion import Expansion, pair_weights, tally
-from qlab.svm.labels import encode_labels, stratified_folds, stratified_sample
+from qlab.svm.expansion import Expansion, class_scores, pair_weights
+from qlab.svm.folds import stratified_folds, stratified_sample
+from qlab.svm.labels import encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
-
-TUNING_ROWS = 2000
 
 Grid = float | Sequence[float] | Literal["auto"]
 
@@ -64,20 +64,24 @@ class QSVM(ClassifierMixin, BaseEstimator):
         self.class_weight = class_weight
         self.seed = seed
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, tuning_set: Callable[[], tuning.TuningSet] | None = None
+    ) -> Self:
+        """`tuning_set` makes other rows to tune on, for angles that were themselves learnt from `y`."""
         angles = validate_data(self, X, dtype=float)
         classes, codes = encode_labels(y, len(angles))
-        circuit = self._circuit(*angles.shape)
-        check_angles(angles, FidelityKernel(circuit).num_features)
-        weights = compute_class_weight(self.class_weight, classes=classes, y=classes[codes])
-        class_weight = None if self.class_weight is None else dict(enumerate(weights))
+        kernel = FidelityKernel(self._circuit(*angles.shape), shots=self.shots, seed=self.seed)
+        check_angles(angles, kernel.num_features)
+        weights = np.ones(len(classes))
+        if self.class_weight is not None:
+            weights = compute_class_weight(self.class_weight, classes=classes, y=classes[codes])
         marks = None if self.landmarks is None else choose_landmarks(angles, self.landmarks, self.seed)
 
-        self._tune(circuit, angles, codes, class_weight, marks)
-        kernel = self.kernel_ = self._kernel(circuit, self.bandwidth_)
+        self._tune(kernel, angles, weights, tuning_set or partial(self._own_tuning_set, angles, codes))
+        self.kernel_, kernel.bandwidth = kernel, self.bandwidth_
         if marks is None:
             states = kernel.states(angles)
-            svm = tuning.fit_svm(kernel.from_states(states), codes, self.C_, class_weight)
+            svm = tuning.fit_svm(kernel.from_states(states), codes, self.C_, weights)
             self.support_ = svm.support_
             self.expansion_ = Expansion(kernel, states[svm.support_], pair_weights(svm), svm.intercept_)
         else:
@@ -96,7 +100,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         scores = self.expansion_.scores(angles)
         if len(self.classes_) == 2:
             return scores[:, 0]
-        return tally(scores, len(self.classes_)) if self._one_score_a_pair else scores
+        return class_scores(scores, len(self.classes_)) if self._one_score_a_pair else scores
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         codes = winners(self.decision_function(X))
@@ -119,7 +123,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
     def _circuit(self, rows: int, columns: int) -> QuantumCircuit:
         """The feature map, once it is known that training on it can fit in memory."""
         qubits = getattr(self.feature_map, "num_qubits", columns)
-        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
+        held = rows if self.landmarks is None else min(rows, tuning.TUNING_ROWS + self.landmarks)
         try:
             require_memory(
                 8 * held**2 + state_bytes(held, min(qubits, 64)), f"{rows:,} rows on {qubits} qubits"
@@ -131,38 +135,52 @@ class QSVM(ClassifierMixin, BaseEstimator):
             return feature_map(self.feature_map, columns, self.reps, self.entanglement)
         return self.feature_map
 
-    def _kernel(self, circuit: QuantumCircuit, bandwidth: float) -> FidelityKernel:
-        return FidelityKernel(circuit, bandwidth=bandwidth, shots=self.shots, seed=self.seed)
+    def _own_tuning_set(self, angles: np.ndarray, codes: np.ndarray) -> tuning.TuningSet:
+        rows = stratified_sample(codes, tuning.TUNING_ROWS, self.seed)
+        folds = stratified_folds(codes[rows], tuning.INNER_FOLDS, self.seed)
+        return tuning.TuningSet(angles[rows], codes[rows], folds)
 
     def _tune(
         self,
-        circuit: QuantumCircuit,
+        kernel: FidelityKernel,
         angles: np.ndarray,
-        codes: np.ndarray,
-        class_weight: tuning.ClassWeight,
-        marks: np.ndarray | None,
+        weights: np.ndarray,
+        tuning_set: Callable[[], tuning.TuningSet],
     ) -> None:
         penalties = _candidates(self.C, "C") or tuning.C_GRID
-        bandwidths = _candidates(self.bandwidth, "bandwidth")
-        bandwidths = bandwidths or tuning.bandwidth_grid(FidelityKernel(circuit), angles)
+        given = _candidates(self.bandwidth, "bandwidth")
+
+        def grid(rows: np.ndarray) -> list[float]:
+            return given or [*tuning.bandwidth_grid(lambda X: fidelity_matrix(kernel.states(X)), rows), 1.0]
+
+        bandwidths = grid(angles)
         scores = np.full((len(bandwidths), len(penalties)), np.nan)
-        best = 0, 0
+        row = column = 0
         if scores.size > 1:
-            rows = stratified_sample(codes, TUNING_ROWS, self.seed)
-            folds = stratified_folds(codes[rows], tuning.INNER_FOLDS, self.seed)
-            for index, bandwidth in enumerate(progress(bandwidths, "Tuning")):
-                kernel = self._kernel(circuit, bandwidth)
-                if marks is None:
-                    gram = kernel(angles[rows])
-                else:
-                    features = kernel(angles[rows], angles[marks]) @ whitening(kernel(angles[marks]))
-                    gram = features @ features.T
-                scores[index] = tuning.cross_validate(gram, codes[rows], folds, penalties, class_weight)
-            best = tuning.best_trial(scores)
-        self.bandwidth_, self.C_ = bandwidths[best[0]], penalties[best[1]]
-        self.trials_ = pd.DataFrame(
-            scores, pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
-        )
+            rows = tuning_set()
+            marks = (
+                None if self.landmarks is None else choose_landmarks(rows.angles, self.landmarks, self.seed)
+            )
+            # The tuning angles have a scale of their own, so what carries over is the place in the grid.
+            for index, bandwidth in enumerate(progress(grid(rows.angles), "Tuning")):
+                gram = _gram(kernel, bandwidth * rows.angles, marks)
+                scores[index] = tuning.score_penalties(gram, rows, penalties, weights)
+            row, column = tuning.best_trial(scores)
+        self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
+        self._trials = scores, bandwidths, penalties
+
+    @property
+    def trials_(self) -> pd.DataFrame:
+        scores, bandwidths, penalties = self._trials
+        index, columns = pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
+        return pd.DataFrame(scores, index, columns).sort_index()
+
+
+def _gram(kernel: FidelityKernel, angles: np.ndarray, marks: np.ndarray | None) -> np.ndarray:
+    if marks is None:
+        return kernel(angles)
+    features = kernel(angles, angles[marks]) @ whitening(kernel(angles[marks]))
+    return features @ features.T
 
 
 def _candidates(grid: Grid, name: str) -> list[float]:

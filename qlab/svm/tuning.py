@@ -1,21 +1,32 @@
 """Choose a kernel's width and the SVM's C by cross-validation on one Gram matrix a width."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from sklearn import config_context
 from sklearn.svm import SVC
 
-from qlab.svm.labels import Fold
+from qlab.svm.expansion import class_scores, pair_weights
+from qlab.svm.folds import Fold
 
 C_GRID = (1.0, 10.0, 100.0)
 INNER_FOLDS = 3
+TUNING_ROWS = 2000
 # Multiples of the natural bandwidth: from a nearly linear kernel to one that sees only close neighbours.
-WIDTH_STEPS = (0.5, 1.0, 1.8, 3.0, 5.0)
+WIDTH_STEPS = (0.5, 1.0, 1.8, 3.0, 5.0, 8.0)
 NATURAL_SIMILARITY = 0.7
 PROBE_ROWS = 48
+NEVER = -1e30
+STEPS_PER_ROW = 300  # libsvm can take minutes over a setting that is hopeless anyway
 
-ClassWeight = Mapping[int, float] | None
+
+class TuningSet(NamedTuple):
+    """Rows to tune on. Whatever made the `angles` must not have seen the labels that `folds` test."""
+
+    angles: np.ndarray
+    codes: np.ndarray
+    folds: list[Fold]
 
 
 def natural_bandwidth(gram: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> float:
@@ -39,40 +50,58 @@ def natural_bandwidth(gram: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -
 
 
 def bandwidth_grid(gram: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> list[float]:
-    """Five bandwidths around the natural one, and 1, which leaves the angles as they are."""
+    """Six rising bandwidths around the natural one."""
     natural = natural_bandwidth(gram, X)
-    around = [float(f"{natural * step:.2g}") for step in WIDTH_STEPS]
-    return sorted([*around, 1.0 if 1.0 not in around else 1.3])
+    return [float(f"{natural * step:.3g}") for step in WIDTH_STEPS]
 
 
-def fit_svm(gram: np.ndarray, codes: np.ndarray, C: float, class_weight: ClassWeight = None) -> SVC:
+def fit_svm(gram: np.ndarray, codes: np.ndarray, C: float, weights: np.ndarray, patient: bool = True) -> SVC:
+    """`weights` has one entry a class code."""
+    class_weight = None if (weights == 1).all() else {code: weights[code] for code in np.unique(codes)}
+    steps = -1 if patient else STEPS_PER_ROW * len(codes)
     # The matrix is ours, and checking it again would cost as much as a small fit.
     with config_context(assume_finite=True, skip_parameter_validation=True):
-        return SVC(kernel="precomputed", C=C, class_weight=class_weight, break_ties=True).fit(gram, codes)
+        return SVC(kernel="precomputed", C=C, class_weight=class_weight, max_iter=steps).fit(gram, codes)
+
+
+def svm_scores(svm: SVC, test_by_train: np.ndarray, classes: int) -> np.ndarray:
+    """One column a class code, the largest being the prediction. A class not trained on never wins."""
+    pairs = test_by_train[:, svm.support_] @ pair_weights(svm) + svm.intercept_
+    scores = np.full((len(pairs), classes), NEVER)
+    scores[:, svm.classes_] = class_scores(pairs, len(svm.classes_))
+    return scores
 
 
 def cross_validate(
-    gram: np.ndarray,
+    predict: Callable[[np.ndarray, np.ndarray], Iterable[np.ndarray]],
     codes: np.ndarray,
     folds: Sequence[Fold],
-    penalties: Sequence[float],
-    class_weight: ClassWeight = None,
+    weights: np.ndarray,
 ) -> np.ndarray:
-    """The held-out accuracy for each C in `penalties`, weighted by `class_weight`."""
-    weights = np.ones(len(codes)) if class_weight is None else np.array([class_weight[c] for c in codes])
-    right = np.zeros(len(penalties))
+    """The held-out accuracy, weighted by class, of each setting that `predict(train, test)` tries.
+
+    A fold that trains on one class cannot tell settings apart and is passed over. With no other, all score 0.
+    """
+    right, tested = np.zeros(1), 0.0
     for train, test in folds:
-        present = np.unique(codes[train]).tolist()
-        if len(present) < 2:
-            right += weights[test] @ (codes[test] == present[0])
-            continue
+        if np.ptp(codes[train]):
+            right = right + (np.array(list(predict(train, test))) == codes[test]) @ weights[codes[test]]
+            tested += weights[codes[test]].sum()
+    return right / (tested or 1)
+
+
+def score_penalties(
+    gram: np.ndarray, tuning: TuningSet, penalties: Sequence[float], weights: np.ndarray, patient: bool = True
+) -> np.ndarray:
+    """The held-out accuracy of each C. One Gram matrix serves every C and every fold."""
+
+    def predict(train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
         among_train, test_by_train = gram[np.ix_(train, train)], gram[np.ix_(test, train)]
-        fold_weight = None if class_weight is None else {code: class_weight[code] for code in present}
-        for index, C in enumerate(penalties):
-            svm = fit_svm(among_train, codes[train], C, fold_weight)
-            with config_context(assume_finite=True):
-                right[index] += weights[test] @ (svm.predict(test_by_train) == codes[test])
-    return right / sum(weights[test].sum() for _, test in folds)
+        for C in penalties:
+            svm = fit_svm(among_train, tuning.codes[train], C, weights, patient)
+            yield svm_scores(svm, test_by_train, len(weights)).argmax(axis=1)
+
+    return cross_validate(predict, tuning.codes, tuning.folds, weights) + np.zeros(len(penalties))
 
 
 def best_trial(scores: np.ndarray) -> tuple[int, int]:

@@ -1,0 +1,60 @@
+"""`qlab compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def compare(
+    file: Annotated[str, Argument(help='A labelled CSV, xlsx or Parquet table, "clamp" or "generated".')],
+    label: Annotated[str | None, Option(help="The label column, where it is not evident.")] = None,
+    positive: Annotated[str | None, Option(help="The class to detect, against all others.")] = None,
+    group: Annotated[str | None, Option(help="A column whose groups each stay within one fold.")] = None,
+    time: Annotated[str | None, Option(help="A time column: train on earlier rows, test on later.")] = None,
+    drop: Annotated[list[str] | None, Option(help="A column to leave out. Repeat for more.")] = None,
+    keep: Annotated[list[str] | None, Option(help="A column to use although it looks like an id.")] = None,
+    qubits: Annotated[int, Option(min=1, help="At most this many qubits.")] = 7,
+    encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
+    metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
+    folds: Annotated[int, Option(min=2, help="Outer folds.")] = 5,
+    repeats: Annotated[int, Option(min=1, help="How often the rows are dealt into folds.")] = 2,
+    max_rows: Annotated[int, Option(min=20, help="Of a longer table, a sample is used.")] = 5000,
+    seed: Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")] = 0,
+    out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,
+) -> None:
+    """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
+    if out and out.exists():
+        raise ValueError(f"{out} exists already. Give --out a new name.")
+    import numpy as np
+
+    from qlab.datasets import load_table
+    from qlab.storage import write_csv
+
+    table = load_table(
+        file, label, positive=positive, group=group, time=time, drop=drop or (), keep=keep or ()
+    )
+    typer.echo(f"{table.summary()}\n")
+
+    from qlab.svm import comparison  # slow to load, so a bad file is reported first
+
+    result = comparison.compare(
+        table.X,
+        np.array(table.classes)[table.y],
+        qubits,
+        encode,
+        seed,
+        groups=table.groups,
+        times=table.times,
+        positive=table.positive if len(table.classes) == 2 else None,
+        metric=metric,
+        folds=folds,
+        repeats=repeats,
+        max_rows=max_rows,
+    )
+    source = f"{table.origin} data: {table.name}"
+    typer.echo(f"{result}\nFrom {source}.\n\nVerdict: {result.verdict}")
+    if out:
+        about = {"metric": result.metric, "verdict": result.verdict, "source": f"{source}; exact simulator"}
+        write_csv(out, result.table.reset_index().assign(**about))
