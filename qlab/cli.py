@@ -8,6 +8,7 @@ from typer.core import TyperGroup
 from qlab.hardware.commands import app as hardware
 from qlab.runs import commands
 from qlab.svm.commands import compare
+from qlab.tdos.monitor.commands import alerts
 
 
 class PlainErrors(TyperGroup):
@@ -35,3 +36,4 @@ app.command("list")(commands.list_notebooks)
 app.command()(commands.init)
 app.add_typer(hardware, name="hardware")
 app.command()(compare)
+app.command()(alerts)

@@ -1,0 +1,93 @@
+"""The little that must be remembered between two batches of a feed."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qlab.tdos.monitor.episodes import QUIET, Alert, Batch, absorb
+from qlab.tdos.monitor.feed import DAY, HOUR, MINUTE, Feed
+from qlab.tdos.monitor.level import Tally, levels
+from qlab.tdos.monitor.model import LONGEST, Model
+from qlab.tdos.monitor.signals import expected_volumes, score_all
+
+PATIENCE = 3 * HOUR  # for late rows; it covers the hour that the clock repeats in autumn
+STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
+KEPT_ALERTS = 1000
+BLOCK = 2**15  # calls judged at once: their arrays stay in the processor's cache
+COUNTERS = ("calls", "late", "too late", "misdated", "no time", "no position")
+
+
+@dataclass
+class Stream:
+    recent: Feed = field(default_factory=Feed.of)
+    skipped: int = 0  # calls that came before `recent`
+    tally: Tally = field(default_factory=Tally.of)
+    alerts: list[Alert] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
+
+    @property
+    def open_alert(self) -> Alert | None:
+        if self.alerts and self.recent.time[-1] - self.alerts[-1].last_fired <= QUIET:
+            return self.alerts[-1]
+        return None
+
+    def take(self, model: Model, calls: Feed) -> list[Alert]:
+        """Judge calls that are in order among themselves, and return the alerts that they raise."""
+        calls = self._admit(model, calls)
+        raised = []
+        for start in range(0, len(calls), BLOCK):
+            raised += self._judge(model, calls[start : start + BLOCK])
+        return raised
+
+    def _admit(self, model: Model, calls: Feed) -> Feed:
+        if len(self.recent) >= STRAYS:
+            too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAYS] - PATIENCE))
+            self.counts["too late"] += too_late
+            calls = calls[too_late:]
+        if not len(calls):
+            return calls
+        if len(self.recent):
+            self._forget_after(int(calls.time[-1]) + DAY)
+        if len(self.recent):
+            self.counts["late"] += int(np.searchsorted(calls.time, self.recent.time[-1]))
+        elif calls.time[0] >= model.last_calls.time[-1]:
+            self.recent = model.last_calls
+        self.counts["calls"] += len(calls)
+        self.counts["no position"] += int(np.isnan(calls.lon).sum())
+        return calls
+
+    def _forget_after(self, moment: int) -> None:
+        kept = int(np.searchsorted(self.recent.time, moment))
+        if misdated := len(self.recent) - kept:
+            self.counts["misdated"] += misdated
+            self.counts["calls"] -= misdated
+            self.recent, self.tally = self.recent[:kept], self.tally.until(moment)
+            self.alerts = [alert for alert in self.alerts if alert.raised < moment]
+
+    def _judge(self, model: Model, calls: Feed) -> list[Alert]:
+        current = self.alerts[-1] if self.alerts else None
+        if current:  # late rows push the calls of the current alert along
+            since = current.raised - model.signals[current.signal].minutes * MINUTE
+            current.first_call += int(np.searchsorted(calls.time, since, side="right"))
+            current.last_call += int(np.searchsorted(calls.time, current.last_fired))
+        first = int(np.searchsorted(self.recent.time, calls.time[0], side="right"))
+        feed, tally = self.recent.merged(calls), self.tally.plus(calls.time)
+        batch = judge(model, feed, first, tally, self.skipped)
+        raised = absorb(model, batch, current)
+
+        self.recent = feed.after(feed.time[-STRAYS:][0] - PATIENCE - LONGEST - 1)
+        self.skipped += len(feed) - len(self.recent)
+        self.tally = tally.recent()
+        self.alerts = (self.alerts + raised)[-KEPT_ALERTS:]
+        return raised
+
+
+def judge(model: Model, feed: Feed, first: int, tally: Tally, skipped: int = 0) -> Batch:
+    time = feed.time[first:]
+    level = levels(time, tally, model.rhythm, model.last_week)
+    volumes = expected_volumes(model.rhythm, time, level)
+    measures = [signal.measure(feed, first, volumes) for signal in model.signals]
+    thresholds = np.array([[signal.threshold] for signal in model.signals])
+    return Batch(
+        feed, first, skipped, level, volumes, measures, score_all(model.signals, measures) > thresholds
+    )
