@@ -11,10 +11,11 @@ from qiskit.circuit import ParameterVector
 from scipy.linalg.blas import zherk
 
 from qlab.bench import peers
-from qlab.bench.timing import Extrapolated, peak_megabytes, race
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race
 from qlab.progress import progress
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
+from qlab.quantum.states import state_bytes
 
 PEERS: dict[str, Callable[..., peers.Kernel | None]] = {
     "PennyLane": peers.pennylane,
@@ -87,7 +88,7 @@ def race_case(case: Case) -> list[dict[str, Any]]:
     rivals: dict[str, Any] = {}
     for name in case.rivals:
         if name == BLAS:
-            rivals[name] = partial(zherk, 1.0, kernel.states(X).T, trans=2)
+            rivals[name] = Yardstick(partial(zherk, 1.0, kernel.states(X).T, trans=2))
         elif (peer := PEERS[name](circuit, case.shots)) is None:
             rivals[name] = None
         elif name == "FidelityQuantumKernel":
@@ -96,8 +97,9 @@ def race_case(case: Case) -> list[dict[str, Any]]:
         else:
             rivals[name] = partial(peer, X, Y)
     rows = race("kernel matrix", str(case), ours, rivals, partial(same_kernel, shots=case.shots))
-    megabytes = peak_megabytes(ours)
-    return [row | {"qlab_megabytes": megabytes} for row in rows]
+    peak = allocated_bytes(ours)
+    needed = 8 * len(X) * len(train) + state_bytes(case.rows + (case.test_rows or 0), case.qubits)
+    return [row | {"qlab_megabytes": peak / 1e6, "memory_over_need": peak / needed} for row in rows]
 
 
 def own_circuit(qubits: int) -> QuantumCircuit:

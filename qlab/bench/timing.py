@@ -2,6 +2,7 @@
 
 import threading
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,13 @@ class Extrapolated:
 
     run: Callable[[], Any]
     factor: float
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """No rival, but a measure to hold our time against: a part of the job, or another job of ours."""
+
+    run: Callable[[], Any]
 
 
 def best_time(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
@@ -63,11 +71,21 @@ def peak_megabytes(run: Callable[[], Any]) -> float:
     return (max(readings) - readings[0]) / 1e6
 
 
+def allocated_bytes(run: Callable[[], Any]) -> int:
+    """The peak of traced allocations, which see the small and reused blocks that resident memory hides."""
+    tracemalloc.start()
+    try:
+        run()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def race(
     task: str,
     case: str,
     ours: Callable[[], Any],
-    peers: Mapping[str, Callable[[], Any] | Extrapolated | None],
+    peers: Mapping[str, Callable[[], Any] | Extrapolated | Yardstick | None],
     agree: Callable[[Any, Any], bool],
     repeats: int = 3,
 ) -> list[dict[str, Any]]:
@@ -80,11 +98,13 @@ def race(
     for name, peer in peers.items():
         seconds, note = float("nan"), "absent"
         if peer is not None:
-            run, factor = (peer.run, peer.factor) if isinstance(peer, Extrapolated) else (peer, 1.0)
-            seconds, their_answer = best_time(run, repeats)
+            factor = peer.factor if isinstance(peer, Extrapolated) else 1.0
+            seconds, their_answer = best_time(peer if callable(peer) else peer.run, repeats)
             if not agree(our_answer, their_answer):
                 raise AssertionError(f"{name} and qlab disagree on {task}, {case}.")
             seconds, note = seconds * factor, "measured" if factor == 1 else "extrapolated"
+            note = "yardstick" if isinstance(peer, Yardstick) else note
+            del their_answer
         rows.append(
             {
                 "task": task,

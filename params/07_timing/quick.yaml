@@ -1,0 +1,2 @@
+# Every race at toy sizes.
+scales: [quick]
