@@ -113,9 +113,9 @@ def _sections(
 
 
 def header_frame(values: np.ndarray) -> pd.DataFrame:
-    """Rows of FIELDS as a table, with ClaMP's CreationYear (UTC) beside the time stamp."""
+    """Rows of FIELDS as a table on the same memory, with ClaMP's CreationYear (UTC) added."""
     columns = {}
-    for name, column in zip(FIELDS, values.T.copy(), strict=True):
+    for name, column in zip(FIELDS, values.T, strict=True):
         # A driver's ImageBase can exceed int64.
         columns[name] = column if OPTIONAL_64.codes.get(name) == "Q" else column.view(np.int64)
         if name == "TimeDateStamp":

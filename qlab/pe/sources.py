@@ -61,16 +61,20 @@ class Folder:
         prefixes, followed = deque([""]), set[Path]()
         while prefixes:
             prefix = prefixes.popleft()
+            folders = []
             try:
                 with os.scandir(f"{self.path}/{prefix}") as listing:
-                    children = sorted(listing, key=lambda child: child.name)
+                    for child in listing:
+                        if child.is_symlink() or child.is_dir():
+                            folders.append(child)
+                        else:
+                            names.append(prefix + child.name)
             except OSError:
                 if not prefix:
                     raise
                 names.append(prefix[:-1])
-                continue
-            for child in children:
-                if _leads_to_new_files(child, followed):
+            for child in sorted(folders, key=lambda child: child.name):
+                if not child.is_symlink() or _leads_to_new_files(Path(child.path), followed):
                     prefixes.append(f"{prefix}{child.name}/")
                 else:
                     names.append(prefix + child.name)
@@ -103,11 +107,8 @@ class Folder:
         return data
 
 
-def _leads_to_new_files(child: os.DirEntry[str], followed: set[Path]) -> bool:
-    """Whether to enter `child`. Each link target is entered once, and never one above the link."""
-    if not child.is_symlink():
-        return child.is_dir()
-    link = Path(child.path)
+def _leads_to_new_files(link: Path, followed: set[Path]) -> bool:
+    """Whether to enter `link`. Each target is entered once, and never one above the link."""
     if not os.path.isdir(link):  # noqa: PTH112 (Path.is_dir raises on a target that is closed to us)
         return False
     target = link.resolve()

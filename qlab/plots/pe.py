@@ -106,8 +106,8 @@ def explained_variance(ax: Axes, ratios: Mapping[str, np.ndarray], qubits: int) 
 def components(ax: Axes, points: np.ndarray, classes: pd.Series, marked: np.ndarray) -> Axes:
     """Files on the first two principal components, with one of them marked."""
     for name, shade, rows in _by_class(classes):
-        ax.scatter(*points[rows, :2].T, s=8, alpha=0.5, linewidths=0, color=shade, label=name)
-    ax.scatter(*marked[:2], s=160, marker="*", color="black", edgecolors="white", label="our file")
+        ax.scatter(points[rows, 0], points[rows, 1], s=8, alpha=0.5, linewidths=0, color=shade, label=name)
+    ax.scatter(marked[0], marked[1], s=160, marker="*", color="black", edgecolors="white", label="our file")
     ax.set(xlabel="First component", ylabel="Second component")
     ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=0.8, handletextpad=0.2)
     return ax
