@@ -17,11 +17,13 @@ class Classical(Detector):
     """Sees standardised east and north, and the time of day as a point on a circle."""
 
     def _learn(self, dictionary: Points) -> None:
+        self._mean = dictionary.places.mean(axis=0)
         self._spread = max(float(np.sqrt(dictionary.places.var(axis=0).mean())), 0.01)
         self.model_ = self._model(len(dictionary.phase)).fit(self._features(dictionary))
 
     def _features(self, points: Points) -> np.ndarray:
-        return np.column_stack([points.places / self._spread, np.cos(points.phase), np.sin(points.phase)])
+        places = (points.places - self._mean) / self._spread
+        return np.column_stack([places, np.cos(points.phase), np.sin(points.phase)])
 
     def _model(self, size: int) -> Any:
         raise NotImplementedError

@@ -97,13 +97,22 @@ def error_rates(
         table[rate] = table[wrong] / trials
         table[[f"{rate} low", f"{rate} high"]] = list(map(wilson, table[wrong], trials))
     table["precision"] = table["TP"] / (table["TP"] + table["FP"])
-    return table
+    return table.loc[verdicts["detector"].unique()] if by[0] == "detector" else table
 
 
 def threshold_sensitivity(verdicts: pd.DataFrame, thresholds: Sequence[float]) -> pd.DataFrame:
     """`error_rates` of each detector at each threshold (Table 7)."""
     tables = {threshold: error_rates(verdicts, threshold=threshold) for threshold in thresholds}
     return pd.concat(tables, names=["threshold"]).swaplevel().loc[verdicts["detector"].unique()]
+
+
+def separation(verdicts: pd.DataFrame) -> pd.Series:
+    """Each detector's ROC AUC: the chance that an attack has a higher Z than a case without one."""
+    from sklearn.metrics import roc_auc_score
+
+    groups = verdicts.groupby("detector", sort=False)
+    areas = {name: roc_auc_score(rows["group"] == "attack", rows["z"]) for name, rows in groups}
+    return pd.Series(areas, name="AUC")
 
 
 def scenario_table(verdicts: pd.DataFrame, threshold: float = THRESHOLD) -> pd.DataFrame:

@@ -10,10 +10,12 @@ from qlab.tdos.geo import wrap
 
 SURVEYED_CALLS = 50_000  # enough to fix the centre and the size of an area
 SMALLEST_RADIUS = 0.001  # degrees: about 100 m
+LINK_CELLS = 3
 NEAR_RADII = 6
 NEAR_SHARE = 0.001
 FAR_SHARE = 0.05
 FAR_PLACES = 5
+OUTSKIRT_CELLS = 7
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     """Join occupied grid cells into patches, and call the small or remote patches stray.
 
     A patch near the centre needs 0.1% of the calls. A remote one needs 5% of the distinct positions, so a
-    second town counts and a default position, however often it is repeated, does not.
+    second town counts and a default position, however often it is repeated, does not. Thin outskirts count
+    with the patch beside them.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -53,7 +56,7 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
         np.floor(lon / size).astype(np.int64) * rows + np.floor(lat / size).astype(np.int64) + rows // 2
     )
     cells = np.column_stack([keys // rows, keys % rows - rows // 2])
-    links = KDTree(cells).query_pairs(3, p=np.inf, output_type="ndarray")
+    links = KDTree(cells).query_pairs(LINK_CELLS, p=np.inf, output_type="ndarray")
     graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(cells), len(cells)))
     count, patch_of_cell = connected_components(graph, directed=False)
     patch = patch_of_cell[cell_of_call]
@@ -66,4 +69,6 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     kept |= distinct >= max(FAR_PLACES, FAR_SHARE * len(places))
     if not kept.any():
         kept[:] = True
-    return Footprint(float(size), cells[kept[patch_of_cell]], ~kept[patch])
+    gaps, _ = KDTree(cells[kept[patch_of_cell]]).query(cells, distance_upper_bound=OUTSKIRT_CELLS)
+    served = np.isfinite(gaps)
+    return Footprint(float(size), cells[served], ~served[cell_of_call])

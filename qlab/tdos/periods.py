@@ -41,8 +41,9 @@ def split_periods(calls: pd.DataFrame, unit: str = "auto") -> dict[str, pd.DataF
 
 
 def _limits(days: np.ndarray, unit: str) -> tuple[np.ndarray, np.ndarray]:
-    if unit == "week":  # counted from the first day, so that any month holds four
-        starts = np.unique(days - (days - days[0]) % np.timedelta64(7, "D"))
+    if unit == "week":  # counted from the first two days in a row, so that any month holds four
+        first = days[np.argmax(np.diff(days, append=days[-1]) == np.timedelta64(1, "D"))]
+        starts = np.unique(days - (days - first) % np.timedelta64(7, "D"))
         return starts, starts + 7
     starts = np.unique(days.astype(f"datetime64[{unit[0].upper()}]"))
     return starts, starts + 1

@@ -1,6 +1,8 @@
 """The reference attack of the paper's section 2.2.3, step by step. Every number here is our assumption."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -32,6 +34,16 @@ class AttackSettings:
     cluster_seconds: float = 8.0  # median durations
     other_seconds: float = 45.0
     compression: float = 0.2  # of the gap before a clustered call
+
+    @classmethod
+    def changed(cls, changes: Mapping[str, Any]) -> Self:
+        """The defaults with `changes`, which may come from a parameter file."""
+        names = [field.name for field in fields(cls)]
+        if unknown := set(changes) - set(names):
+            raise ValueError(
+                f"The attack has no setting {', '.join(sorted(unknown))}, only {', '.join(names)}."
+            )
+        return cls(**changes)
 
     def __post_init__(self) -> None:
         for name in ("centres", "operators", "cluster_calls"):

@@ -117,14 +117,14 @@ def read_region(path: str | Path, layer: str | None = None) -> Region:
             f'There is no file {path}. A region is "las_palmas", "data" or a polygon file.'
         )
     try:
-        layers = geopandas.list_layers(path).dropna()["name"].tolist()
-        if layer is None and len(layers) > 1:
-            raise ValueError(
-                f"{path.name} has the layers {layers}. Choose one with read_region(path, layer)."
-            )
-        shapes = geopandas.read_file(path, layer=layer)
-    except RuntimeError as error:
+        is_parquet = path.suffix.lower() in (".parquet", ".geoparquet")
+        layers = [] if is_parquet else geopandas.list_layers(path).dropna()["name"].tolist()
+        chosen = layer or next(iter(layers), None)
+        shapes = geopandas.read_parquet(path) if is_parquet else geopandas.read_file(path, layer=chosen)
+    except (RuntimeError, ValueError) as error:
         raise ValueError(f"{path.name} cannot be read as a file of polygons: {error}") from error
+    if layer is None and len(layers) > 1:
+        raise ValueError(f'{path.name} has the layers {layers}. Choose one, as in "{path.name}|{layers[0]}".')
     if not isinstance(shapes, geopandas.GeoDataFrame):
         raise ValueError(f"{path.name} is a table without shapes; a region needs polygons.")
     if shapes.crs is not None:
@@ -153,11 +153,12 @@ def region_from_calls(calls: pd.DataFrame) -> Region:
 
 
 def load_region(source: str | Path, calls: pd.DataFrame | None = None) -> Region:
-    """`source` is "las_palmas", "data" (drawn round `calls`) or a polygon file."""
+    """`source` is "las_palmas", "data" (drawn round `calls`) or a polygon file, as "file" or "file|layer"."""
     if source == "las_palmas":
         return las_palmas()
     if source != "data":
-        return read_region(source)
+        path, _, layer = str(source).partition("|")
+        return read_region(path, layer or None)
     if calls is None:
         raise ValueError('The region "data" is drawn round the calls, so pass them too.')
     return region_from_calls(calls)

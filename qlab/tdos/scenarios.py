@@ -28,6 +28,7 @@ from qlab.tdos.reference import (
 from qlab.tdos.region import Region, region_from_calls
 
 CALL_COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator")
+RECORDED_CALLS = 2000  # that an episode draws on, so that a long history costs no more
 HOTSPOTS = 3
 JITTER_HOURS = 3.0
 JITTER_OF_DURATION = 0.8  # standard deviation of its logarithm
@@ -99,7 +100,7 @@ def make_scenario(
     calls = _campaign(kind, ordinary, region, days, count, rng, settings).assign(injected=True)
     if count < size:
         rest = _draw(ordinary, size - count, rng).assign(injected=False)
-        calls = pd.concat([calls.reindex(columns=rest.columns), rest])
+        calls = pd.concat([calls, rest], join="inner")
     calls = _finished(calls, region, rng)
     if "IS_CLUSTER" not in calls:
         calls["IS_CLUSTER"] = find_clusters(calls, region, rng, settings)
@@ -126,12 +127,15 @@ def make_episode(
     minutes = SCENARIOS[kind].minutes if minutes is None else minutes
     if not 0 < minutes < np.inf:
         raise ValueError(f"minutes must be a positive number; got {minutes!r}.")
+    days = whole_days(history)
     if calls is None:
-        usual = len(history) / len(whole_days(history)) * minutes / (24 * 60)
+        usual = len(history) / len(days) * minutes / (24 * 60)
         calls = max(1, round(SCENARIOS[kind].rate * usual))
     require_count("calls", calls, 1, MAX_CALLS)
     region = region or region_from_calls(history)
-    extra = _extra_calls(kind, _call_columns(history), region, np.zeros(calls, dtype=int), rng, DEFAULTS)
+    recorded = _draw(history, min(len(history), max(calls, RECORDED_CALLS)), rng)
+    ordinary = _call_columns(region.keep_inside(recorded))
+    extra = _extra_calls(kind, ordinary, region, np.zeros(calls, dtype=int), rng, DEFAULTS)
     first = np.datetime64(pd.Timestamp(start).tz_localize(None), "us")
     extra["time"] = first + _progress_of_wave(kind, calls, rng) * minutes * MINUTE
     return _finished(extra, region, rng)
@@ -264,5 +268,5 @@ def _finished(calls: pd.DataFrame, region: Region, rng: np.random.Generator) -> 
     lon, lat = (degrees.copy() for degrees in positions(calls))
     repaired = region.repair(lon, lat, rng)
     calls = calls.assign(lon=lon, lat=lat)
-    calls.attrs = {"origin": "generated", "repaired": repaired}
+    calls.attrs = {"origin": "generated", "repaired": repaired, "format_version": 1}
     return calls

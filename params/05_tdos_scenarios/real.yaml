@@ -1,0 +1,2 @@
+# Eight scenarios on a month of the Montgomery County 911 log.
+calls: montgomery

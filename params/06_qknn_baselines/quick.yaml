@@ -1,0 +1,3 @@
+# The whole protocol on eleven small generated years.
+calls: generated
+calls_per_year: 10000
