@@ -58,13 +58,17 @@ def as_text(column: pd.Series) -> pa.ChunkedArray:
 
 def sample(column: pd.Series) -> pd.Series:
     """A few filled cells from all over the column."""
-    few = column.iloc[:: max(len(column) // SAMPLE_CELLS, 1)].dropna()
+    few = column.iloc[:: max(len(column) // SAMPLE_CELLS, 1)]
+    few = few.dropna() if few.hasnans else few
     return few if len(few) >= min(len(column), 20) else column.dropna().iloc[:SAMPLE_CELLS]
 
 
 def written(column: pd.Series) -> pd.Series:
-    """The cells that are neither empty nor a mark for "no value". Meant for a sample."""
-    return column[np.array([fold(cell) not in NO_VALUE for cell in column.tolist()], bool) & column.notna()]
+    """A sample without the marks that stand for "no value"."""
+    if column.dtype.kind != "O":
+        return column
+    kept = [fold(cell) not in NO_VALUE for cell in column.tolist()]
+    return column if all(kept) else column[kept]
 
 
 def matches(text: pa.ChunkedArray | pa.Array, pattern: str) -> np.ndarray:

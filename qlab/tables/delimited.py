@@ -4,21 +4,24 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from qlab.progress import progress
 from qlab.tables.cells import matches
 from qlab.tables.layout import FOOT_ROWS, HEAD_ROWS, Header, find_header, tidy
 
 SEPARATORS = "\t;|,"  # a comma loses a tie, since it is also a decimal mark
 BATCH_ROWS = 20_000
 LONGEST_CELL = 2**24
-_PLAIN_NUMBER = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?)?")  # not 007, nor an id too long for a float
+PIECE_BYTES = 2**21
 
 
 class _Head(NamedTuple):
@@ -31,9 +34,14 @@ class _Head(NamedTuple):
         return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def read_delimited(content: bytes, text: bool) -> pd.DataFrame:
-    """The cells of UTF-8 `content`, with NaN for an empty one. Unless `text`, plain numbers are floats."""
-    if content.count(0, 0, 400) > len(content[:400]) / 10:
+def read_delimited(blocks: Iterable[str], text: bool) -> pd.DataFrame:
+    """The cells in `blocks`, with NaN for an empty one. Unless `text`, plain numbers are floats."""
+    sink, quoted = pa.BufferOutputStream(), False
+    for block in blocks:
+        sink.write(block.encode())
+        quoted = quoted or '"' in block
+    content = sink.getvalue()
+    if (opening := content[:400].to_pybytes()).count(0) > len(opening) / 10:
         raise ValueError('It is not UTF-8 text. In Excel, save it as "CSV UTF-8" or as xlsx.')
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     lines = list(islice(_lines(content), 4 * HEAD_ROWS))
@@ -46,25 +54,31 @@ def read_delimited(content: bytes, text: bool) -> pd.DataFrame:
         raise ValueError("It is empty.")
     header = find_header(head.rows)
     _check_width(head, header)
-    width, start = max(head.usual_width(header.first_row), len(header.names)), head.starts[header.first_row]
+    width = max(head.usual_width(header.first_row), len(header.names))
+    content = content[head.starts[header.first_row] :]
     body = [row for row in head.rows[header.first_row :] if len(row) == width]
-    point = _has_decimal_points(body, head.separator)
-    numeric = _plain_columns(body) if point and not text else []
-    table, too_long = _split_regular(content, start, head.separator, width, numeric), 0
+    decimal = _decimal_mark(body, head.separator)
+    numeric = _plain_columns(body, decimal) if decimal and not text else []
+    split = partial(_split_regular, separator=head.separator, quoted=quoted, width=width)
+    table, too_long = split(content, numeric=numeric, decimal=decimal or "."), 0
     if table is None:
-        table, too_long = _split_irregular(content, start, head.separator, width)
-    if b'"' in content and content.count(b"\n", start) > len(table) + too_long:
+        parts = []
+        for piece in progress(list(_pieces(content)), "Reading irregular text"):
+            if (part := split(piece, numeric=[], decimal=".")) is None:
+                part, left_out = _split_irregular(piece, head.separator, width)
+                too_long += left_out
+            parts.append(part)
+        table = pa.concat_tables(parts)
+    if quoted and np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")) > len(table) + too_long:
         _check_quotes(table, head.separator)
     rows = tidy(table.to_pandas(), header)
     dropped = {**rows.attrs.get("dropped", {}), "more cells than the header": too_long}
-    rows.attrs = {"dropped": dropped, "decimal": "." if point else None}
+    rows.attrs = {"dropped": dropped, "decimal": decimal}
     return rows
 
 
-def _lines(content: bytes, start: int = 0) -> Iterator[str]:
-    stream = io.BytesIO(content)
-    stream.seek(start)
-    return io.TextIOWrapper(stream, "utf-8", newline="")
+def _lines(content: pa.Buffer) -> Iterator[str]:
+    return io.TextIOWrapper(pa.BufferReader(content), "utf-8", newline="")
 
 
 def _split_head(lines: list[str], separator: str) -> _Head:
@@ -100,30 +114,47 @@ def _check_width(head: _Head, header: Header) -> None:
         )
 
 
-def _has_decimal_points(body: list[list[str]], separator: str) -> bool:
+def _decimal_mark(body: list[list[str]], separator: str) -> str | None:
+    """The mark that the first rows show beyond doubt, if they show just one."""
     if separator == ",":
-        return True
-    cells = "\n".join(cell for row in body for cell in row)
-    return bool(re.search(r"(?m)^-?\d+\.(\d\d?|\d{4,})$", cells)) and not re.search(r"\d,\d", cells)
+        return "."
+    cells = "\n".join(map("\n".join, body))
+    marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", cells))
+    return marks.pop() if len(marks) == 1 else None
 
 
-def _plain_columns(body: list[list[str]]) -> list[int]:
+def _plain_columns(body: list[list[str]], decimal: str) -> list[int]:
     """Columns that start with plain numbers, which are read much faster as floats than by way of text."""
+    plain = re.compile(rf"(?:(?:-?(?:0|[1-9]\d{{0,14}})(?:[{decimal}]\d+)?)?\n)+")  # not 007, nor a long id
     columns = enumerate(zip(*body, strict=True))
-    return [index for index, cells in columns if any(cells) and all(map(_PLAIN_NUMBER.fullmatch, cells))]
+    return [index for index, cells in columns if any(cells) and plain.fullmatch("\n".join(cells) + "\n")]
+
+
+def _pieces(content: pa.Buffer) -> Iterator[pa.Buffer]:
+    """The text in runs of whole rows, so that one ragged row slows down only its own run."""
+    data, start, size = np.frombuffer(content, np.uint8), 0, PIECE_BYTES
+    while start + size < len(data):
+        window = data[start : start + size]
+        line_ends, quotes = np.flatnonzero(window == ord("\n")), np.flatnonzero(window == ord('"'))
+        row_ends = line_ends[np.searchsorted(quotes, line_ends) % 2 == 0]
+        if len(row_ends):
+            end = start + int(row_ends[-1]) + 1
+            yield content[start:end]
+            start = end
+        size = PIECE_BYTES if len(row_ends) else 2 * size
+    yield content[start:]
 
 
 def _split_regular(
-    content: bytes, start: int, separator: str, width: int, numeric: list[int]
+    content: pa.Buffer, separator: str, quoted: bool, width: int, numeric: list[int], decimal: str
 ) -> pa.Table | None:
-    """Arrow's parallel reader, or None for text that has ragged rows or spaces before its quotes."""
-    quoted = b'"' in content
-    if separator == " " or (quoted and content.find(f'{separator} "'.encode(), start, start + 2**16) >= 0):
+    """Arrow's parallel reader, or None at a ragged row, a space before a quote or a word among numbers."""
+    if separator == " " or f'{separator} "'.encode() in content[: 2**16].to_pybytes():
         return None
     names = list(map(str, range(width)))
     try:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(content)[start:]),
+            pa.BufferReader(content),
             pyarrow.csv.ReadOptions(column_names=names, block_size=2**20),
             pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=quoted),
             pyarrow.csv.ConvertOptions(
@@ -132,15 +163,16 @@ def _split_regular(
                 null_values=["", " "],
                 strings_can_be_null=True,
                 check_utf8=False,
+                decimal_point=decimal,
             ),
         )
     except pa.ArrowInvalid:
-        return _split_regular(content, start, separator, width, []) if numeric else None
+        return None
 
 
-def _split_irregular(content: bytes, start: int, separator: str, width: int) -> tuple[pa.Table, int]:
+def _split_irregular(content: pa.Buffer, separator: str, width: int) -> tuple[pa.Table, int]:
     """Short rows are padded. Long ones are left out and counted, since their cells may have shifted."""
-    reader = csv.reader(_lines(content, start), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
     schema = pa.schema((str(index), pa.large_string()) for index in range(width))
     batches, too_long = [], 0
     while batch := list(islice(reader, BATCH_ROWS)):

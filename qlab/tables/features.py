@@ -78,7 +78,7 @@ def why_no_feature(name: str, feature: Feature) -> str | None:
     filled = feature.values[feature.values >= 0 if is_text else ~np.isnan(feature.values)]
     if not len(filled):
         return None
-    whole = not (filled % 1).any()
+    whole = is_text or np.array_equal(filled, np.floor(filled))
     if whole and re.fullmatch(_ALWAYS_A_NAME, squash(name)):
         return "an identifier"
     named = re.fullmatch(_OFTEN_A_NAME[is_text], ["", *words(name)][-1])
@@ -94,7 +94,7 @@ def why_no_feature(name: str, feature: Feature) -> str | None:
 
 def _counts_rows(values: np.ndarray) -> bool:
     """Numbers that only rise or only fall, that mostly go up by one, or that are a shuffled run."""
-    if len(values) < FEWEST_FOR_A_PATTERN:
+    if len(values) < FEWEST_FOR_A_PATTERN or 2 * len(set(values[:100].tolist())) < len(values[:100]):
         return False
     steps = np.diff(values)
     moves = steps[steps != 0]  # a row that was saved twice repeats its number

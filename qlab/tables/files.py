@@ -10,7 +10,7 @@ import lzma
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -26,7 +26,7 @@ from qlab.tables.workbook import read_sheets
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**18
 _PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -107,7 +107,7 @@ def _read(stream: IO[bytes], name: PurePath, size: int, text: bool) -> pd.DataFr
         return _read_parquet(stream)
     if suffix in _WORKBOOKS:
         return _read_workbook(stream)
-    return read_delimited(_as_utf8(stream), text)
+    return read_delimited(_decode(stream), text)
 
 
 def _check_size(size: int) -> None:
@@ -116,15 +116,13 @@ def _check_size(size: int) -> None:
     require_memory(MEMORY_PER_BYTE * size, "Reading this table")
 
 
-def _as_utf8(stream: IO[bytes]) -> bytes:
+def _decode(stream: IO[bytes]) -> Iterator[str]:
     """A byte that is not UTF-8 stays visible as an escape, so an accent in an address stops nothing."""
-    blocks = progress(iter(lambda: stream.read(BLOCK_BYTES), b""), "Reading megabytes")
-    content = io.BytesIO()
-    for count, text in enumerate(codecs.iterdecode(blocks, "utf-8-sig", "backslashreplace"), 1):
-        content.write(text.encode())
-        if count % 64 == 0:  # a compressed file shows its size only as it is unpacked
-            _check_size(content.tell())
-    return content.getvalue()
+    blocks = progress(iter(lambda: stream.read(BLOCK_BYTES), b""), "Reading blocks")
+    for count, block in enumerate(codecs.iterdecode(blocks, "utf-8-sig", "backslashreplace"), 1):
+        if count % 256 == 0:  # a compressed file shows its size only as it is unpacked
+            _check_size(count * BLOCK_BYTES)
+        yield block
 
 
 def _read_parquet(stream: IO[bytes]) -> pd.DataFrame:

@@ -170,14 +170,12 @@ def _read_features(
 
 def _gives_label(name: str, feature: Feature, y: np.ndarray) -> bool:
     """A copy of the label under any name, or a finer or coarser label such as a malware family."""
-    values, labels = feature.values[y >= 0], y[y >= 0]
     like_a_label = label_rank(name) is not None
-    if len(labels) < FEWEST_FOR_A_PATTERN or (
-        not like_a_label and len(pd.unique(values[:1000])) > y.max() + 1
-    ):
+    if not like_a_label and len(pd.unique(feature.values[:1000][y[:1000] >= 0])) > y.max() + 1:
         return False
+    values, labels = feature.values[y >= 0], y[y >= 0]
     codes, levels = pd.factorize(values, use_na_sentinel=False)
-    if not 1 < len(levels) <= len(labels) / 2:
+    if len(labels) < FEWEST_FOR_A_PATTERN or not 1 < len(levels) <= len(labels) / 2:
         return False
     counts = np.bincount(codes * (y.max() + 1) + labels, minlength=len(levels) * (y.max() + 1)).reshape(
         len(levels), -1

@@ -27,9 +27,10 @@ def _evident_mark(text: pa.ChunkedArray) -> str | None:
 
 def decimal_mark(rows: pd.DataFrame) -> str | None:
     """The table's decimal mark, or None where nothing shows it."""
+    if shown := rows.attrs.get("decimal"):
+        return shown
     few = rows.iloc[:: max(len(rows) // 50, 1)].select_dtypes("str").to_numpy(object).ravel()
-    mark = _evident_mark(pc.utf8_trim_whitespace(as_text(pd.Series(few, dtype="str"))))
-    return mark or rows.attrs.get("decimal")
+    return _evident_mark(pc.utf8_trim_whitespace(as_text(pd.Series(few, dtype="str"))))
 
 
 def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = True) -> np.ndarray:

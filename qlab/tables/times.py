@@ -1,5 +1,6 @@
 """Dates with times of day, from text, spreadsheet serial numbers, Unix times or typed columns."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -116,13 +117,19 @@ def _from_numbers(values: np.ndarray) -> Stamps | None:
 
 
 def _from_iso(text: pa.ChunkedArray, few: pa.ChunkedArray) -> Stamps | None:
-    """The fast way, for a column that is ISO 8601 throughout and is either all local or all in UTC."""
-    utc = bool(matches(few, "Z$").all())
-    kind = pa.timestamp("us", "UTC" if utc else None)
+    """The fast way, for a column that is ISO 8601 throughout, with offsets of one length or with none."""
+    if not len(few) or pc.min(pc.binary_length(text)).as_py() < len("2000-01-01 00:00"):
+        return None
+    suffix = re.search(r"(?<=:\d\d)[.\d]*(Z|[-+][\d:]+)$", few[0].as_py())
+    kind = pa.timestamp("us", "UTC" if suffix else None)
     with suppress(pa.ArrowInvalid):
-        few.cast(kind)
-        if (pc.min(pc.binary_length(text)).as_py() or 0) >= len("2000-01-01 00:00"):
-            return _split(np.asarray(text.cast(kind)), np.zeros(len(text)) if utc else None)
+        few.cast(kind)  # a cast that fails is slow, so a few cells go first
+        moments = np.asarray(text.cast(kind))
+        if not suffix:
+            return _split(moments)
+        wall = np.asarray(pc.utf8_slice_codeunits(text, 0, -len(suffix[1])).cast(pa.timestamp("us")))
+        offset = (wall - moments) / np.timedelta64(1, "s")
+        return None if (offset % 60 > 0).any() else _split(wall, offset)
     return None
 
 

@@ -107,13 +107,13 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
     with ThreadPoolExecutor(1) as pool:
         timing = pool.submit(wall_clock, column["time"], column.get("date"), given.get("date_order"), zone)
         lon, lat, placed = _positions(column, given)
+        repeats = pool.submit(lambda: duplicates(rows, timing.result(), lon, lat))
         extras = _extras(rows, column)
-        time = timing.result()
+        time, distinct = timing.result(), ~repeats.result()
     timed = ~np.isnat(time)
     _check_readable(timed, [column[role] for role in ("date", "time") if role in column], "a date and time")
     _check_readable(placed, [column[r] for r in ("lon", "lat", *PAIR_ROLES) if r in column], "a position")
 
-    distinct = ~duplicates(rows, time, lon, lat)
     counts = {DUPLICATE: ~distinct, NO_TIME: distinct & ~timed, NO_POSITION: distinct & timed & ~placed}
     calls = pd.DataFrame({"time": time, "lon": lon, "lat": lat, **extras}, copy=False)
     if not (kept := distinct & timed & placed).all():
@@ -125,7 +125,9 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
         "records": len(rows) + earlier.total(),
         "features": features,
         "columns": roles,
-        "dropped": dict(earlier + Counter({reason: int(flags.sum()) for reason, flags in counts.items()})),
+        "dropped": dict(
+            earlier + Counter({reason: int(np.count_nonzero(flags)) for reason, flags in counts.items()})
+        ),
     }
     return calls
 
@@ -154,7 +156,7 @@ def _positions(
 def _extras(rows: pd.DataFrame, column: dict[str, pd.Series]) -> dict[str, object]:
     extras: dict[str, object] = {}
     if lengths := [role for role in ("duration", "wait") if role in column]:
-        decimal = decimal_mark(rows)
+        decimal = decimal_mark(rows) if any(column[role].dtype.kind == "O" for role in lengths) else None
         extras = {role: read_seconds(column[role], decimal) for role in lengths}
     if "operator" in column:
         codes, names = cell_codes(column["operator"])
@@ -164,7 +166,7 @@ def _extras(rows: pd.DataFrame, column: dict[str, pd.Series]) -> dict[str, objec
 
 def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str) -> None:
     """Where most of the filled cells cannot be read, the fault is in the column and not in some rows."""
-    if readable.mean() > 0.5:
+    if 2 * np.count_nonzero(readable) > len(readable):
         return
     for column in columns:
         failed = written(sample(column[~readable]))

@@ -168,13 +168,18 @@ def _axis_pairs(rows: pd.DataFrame, north: str, east: str, roles: dict[str, str]
             parts = words(name)
             rest = [part for part in parts if not re.fullmatch(pattern, part)]
             names_one_axis = rest != parts and not any(re.fullmatch(other, part) for part in rest)
-            if names_one_axis and matches(as_text(sample(rows[name])), r"\d").any():
+            if names_one_axis and _has_digits(rows[name]):
                 found[name] = rest
         return found
 
     lats, lons = stems("lat", north, east), stems("lon", east, north)
     pairs = [{"lat": lat, "lon": lon} for lat in lats for lon in lons]
     return [pair for pair in pairs if lats[pair["lat"]] == lons[pair["lon"]]] or pairs
+
+
+def _has_digits(column: pd.Series) -> bool:
+    few = sample(column)
+    return not few.empty and (few.dtype.kind in "iuf" or bool(matches(as_text(few), r"\d").any()))
 
 
 def _stem(name: str) -> str:
@@ -187,8 +192,10 @@ def _moment(name: str) -> int:
 
 def _time_kinds(column: pd.Series) -> set[str]:
     """Which of "moment", "date" and "clock" a column could serve as, going by a few of its cells."""
-    few = written(sample(column))
     named = bool(_TIME_WORDS.search(squash(column.name)))
+    if not named and column.dtype.kind in "biuf":
+        return set()
+    few = written(sample(column))
     if not named and few.dtype.kind not in "Mm":
         spelt = matches(as_text(few), r"\d:\d\d|\d[-/.]\w+[-/.]\d|\d{8}T\d|\pL.* \d{4}\b")
         if 2 * spelt.sum() <= len(few) or number_share(few) > 0.5:

@@ -111,9 +111,16 @@ def _split_plain(text: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]
 
 def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
     """The medians, placeholders apart."""
-    real = np.flatnonzero(np.isfinite(first + second) & ((np.abs(first) > 1) | (np.abs(second) > 1)))
-    few = real[:: len(real) // 5000 + 1]
-    return (float(np.median(first[few])), float(np.median(second[few]))) if len(few) else None
+    for step in (len(first) // 5000 + 1, 1):
+        pairs = np.column_stack([first[::step], second[::step]])
+        real = pairs[np.isfinite(pairs).all(axis=1) & (np.abs(pairs) > 1).any(axis=1)]
+        if len(real):
+            return float(np.median(real[:, 0])), float(np.median(real[:, 1]))
+    return None
+
+
+def _within(values: np.ndarray, limit: float) -> np.ndarray:
+    return (values >= -limit) & (values <= limit)
 
 
 def _is_inhabited(lon: float, lat: float) -> bool:
@@ -164,7 +171,7 @@ def usable_positions(lon: np.ndarray, lat: np.ndarray, where: str, *, trusted: b
             f"{found}, which is not in degrees. For map coordinates, name their system, as in "
             'columns={"crs": "EPSG:25830"}. If a spreadsheet lost the decimal marks, use the original export.'
         )
-    usable = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((np.abs(lon) > 1) | (np.abs(lat) > 1))
+    usable = _within(lon, 180) & _within(lat, 90) & ~(_within(lon, 1) & _within(lat, 1))
     for values, centre in zip((lon, lat), typical, strict=True):
         if abs(centre) > 2:  # in London or Quito, a zero may be true
             usable &= values != 0

@@ -5,7 +5,7 @@ import zipfile
 import pandas as pd
 import pytest
 
-from qlab.tables import files
+from qlab.tables import delimited, files
 from qlab.tables.cells import spell
 from qlab.tables.files import read_rows
 
@@ -48,7 +48,7 @@ def test_layouts_give_the_clean_table(kind):
 
 
 def test_separators_inside_cells_do_not_win():
-    assert cells(read_rows("a.csv", content=b"a;b\n1,5;2,5\n3,5;4,5\n")) == [["1,5", "2,5"], ["3,5", "4,5"]]
+    assert cells(read_rows("a.csv", content=b"a;b\n1,5;2,5\n3,5;4,5\n")) == [["1.5", "2.5"], ["3.5", "4.5"]]
     assert cells(read_rows("a.csv", content=b"a,b\n1,x;y;z;w\n2,x;y;z;w\n"))[0] == ["1", "x;y;z;w"]
     assert cells(read_rows("a.txt", content=b"a  b c\n1  2 x\n3 4   y\n")) == [
         ["1", "2", "x"],
@@ -105,6 +105,15 @@ def test_zip_members_and_sheets_of_one_layout_are_joined(tmp_path):
         table.add_prefix("other ").to_excel(book, sheet_name="Other", index=False)
     with pytest.raises(ValueError, match="different columns"):
         read_rows(tmp_path / "a.xlsx")
+
+
+def test_a_ragged_row_in_a_long_file_keeps_order_and_cells_of_several_lines(monkeypatch):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 16)
+    lines = [f'{n},{n}.5,"first line\nsecond, {n}"\n' for n in range(200)]
+    lines[150] = "150,?\n"
+    rows = read_rows("a.csv", content=(HEADER + "".join(lines)).encode())
+    expected = [[f"{n}", f"{n}.5", f"first line\nsecond, {n}"] for n in range(200)]
+    assert cells(rows) == [*expected[:150], ["150", "?", ""], *expected[151:]]
 
 
 def test_size_is_limited_while_unpacking(monkeypatch):
