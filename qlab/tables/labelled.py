@@ -112,7 +112,7 @@ def _label_rows(
     if rows.empty:
         raise ValueError("It has a header but no rows.")
     group, time = (find_column(rows, name) if name else None for name in (group, time))
-    aside = dict.fromkeys(drop, "asked") | {name: "kept for folds" for name in (group, time) if name}
+    aside = dict.fromkeys(drop, "asked") | {name: "a key for folds" for name in (group, time) if name}
     label = find_column(rows, label) if label else find_label(rows.drop(columns=list(aside)))
     y, classes = read_labels(rows[label], positive)
     features, left_out = _read_features(rows.drop(columns=[label, *aside]), y, keep, decimal_mark(rows))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qlab.tables.cells import as_text, extract, floats, matches, sample, written
-from qlab.tables.dates import YEARS, read_dates
+from qlab.tables.dates import ANY_ORDER, YEARS, read_dates
 from qlab.tables.numbers import number_share, to_numbers
 
 DAY_SECONDS = 86_400
@@ -47,6 +47,10 @@ class Stamps:
     clock: np.ndarray
     offset: np.ndarray | None = None
 
+    @property
+    def moments(self) -> np.ndarray:
+        return self.day + self.clock
+
 
 def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
     """`order` is a key of `dates.ORDERS`. Without it, the dates must show their own order."""
@@ -65,12 +69,12 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
     return _from_iso(as_text(column), as_text(few)) or _from_text(column, as_text(few), order)
 
 
-def read_clock(column: pd.Series, order: str | None = None) -> Stamps:
+def read_clock(column: pd.Series) -> Stamps:
     """A column of times of day, also as 1343, 134300, 13.43 or a spreadsheet's fraction of a day."""
     if column.dtype.kind == "m":
         seconds = column.dt.total_seconds().to_numpy()
     elif number_share(few := written(sample(column))) <= 0.5:
-        return read_stamps(column, order)
+        return read_stamps(column, ANY_ORDER)
     else:
         values = to_numbers(column, grouped=False)
         widths = few.astype("str").str.strip().str.removesuffix(".0").str.len()
@@ -88,6 +92,14 @@ def read_clock(column: pd.Series, order: str | None = None) -> Stamps:
             seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
     clock = microseconds(np.where((seconds >= 0) & (seconds <= DAY_SECONDS), seconds, np.nan))
     return Stamps(np.full(len(column), "NaT", "datetime64[us]"), clock)
+
+
+def read_joined(time: pd.Series, date: pd.Series | None, order: str | None) -> Stamps:
+    """`time` alone or, with a `date`, the day of one column and the time of day of the other."""
+    if date is None:
+        return read_stamps(time, order)
+    clock = read_clock(time)
+    return Stamps(read_stamps(date, order).day, clock.clock, clock.offset)
 
 
 def microseconds(seconds: np.ndarray) -> np.ndarray:

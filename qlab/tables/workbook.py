@@ -24,7 +24,7 @@ def read_sheets(stream: IO[bytes]) -> dict[str, pd.DataFrame]:
         head = [list(map(spell, row)) for row in cells[:HEAD_ROWS]]
         if any(cell.strip() for row in head for cell in row):
             header = find_header(head)
-            body = pd.DataFrame(cells[header.first_row :], dtype=object)
+            body = pd.DataFrame(cells[header.first_row :], columns=range(len(head[0])), dtype=object)
             rows = tidy(body.mask(body == ""), header)
             tables[name] = pd.DataFrame({column: _typed(rows[column]) for column in rows})
             tables[name].attrs = rows.attrs

@@ -15,9 +15,10 @@ from qlab.storage import content_hash
 from qlab.tables.cells import as_text, cell_codes, listing, matches, sample, squash, written
 from qlab.tables.files import file_hash, is_table, read_rows, stack, total_dropped, with_plain_columns
 from qlab.tables.numbers import decimal_mark, to_numbers
-from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles, join_split_times
+from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles
 from qlab.tdos.positions import read_degrees, read_pairs, to_wgs84, usable_positions
 from qlab.tdos.repeats import already_in, duplicates, later_rows
+from qlab.tdos.time_columns import join_split_times
 from qlab.tdos.times import check_timezone, read_seconds, wall_clock
 
 Paths = str | Path | Sequence[str | Path]

@@ -7,7 +7,9 @@ import pyarrow.compute as pc
 
 from qlab.tables.cells import NO_VALUE, as_text, matches
 
-_NO_ID = r"(?i)^(0|-1|none|unknown|[\d.,]+e\+\d+)$"  # the last is what Excel leaves of a long number
+MOST_TIMES_OF_A_CALL = 15
+# Placeholders, what Excel leaves of a long number, and telephone numbers.
+_NO_ID = r"(?i)^(0|-1|none|unknown|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
 
 
 def _repeated(keys: np.ndarray) -> np.ndarray:
@@ -62,7 +64,12 @@ def later_rows(ids: pd.Series, time: np.ndarray, gap: np.timedelta64) -> np.ndar
     order = np.lexsort([time[rows], codes])
     rows, codes = rows[order], codes[order]
     flags = np.zeros(len(ids), bool)
-    flags[rows[1:]] = (np.diff(codes) == 0) & (np.diff(time[rows]) <= gap)
+    pause = np.diff(time[rows])
+    follows, moves = (np.diff(codes) == 0) & (pause <= gap), pause > np.timedelta64(0)
+    # An "id" with so many different times is a telephone number, and folding it would hide a flood.
+    call = np.cumsum(~follows)
+    too_many = np.bincount(call, follows & moves)[call] >= MOST_TIMES_OF_A_CALL
+    flags[rows[1:]] = follows & ~(too_many & moves)
     return flags
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from qlab.tables.cells import as_text, extract, floats, matches, sample, words
-from qlab.tables.dates import ANY_ORDER, DateOrderError
+from qlab.tables.dates import DateOrderError
 from qlab.tables.numbers import to_numbers
-from qlab.tables.times import Stamps, microseconds, read_clock, read_stamps
+from qlab.tables.times import microseconds, read_joined
 
 _SECONDS_IN = {
     r"ms|millis\w*|miliseg\w*": 0.001,
@@ -47,12 +47,12 @@ def wall_clock(
     placed in a zone, which is why the hours that a clock change skips or repeats lose no calls.
     """
     try:
-        stamps = read_stamps(time, order) if date is None else _join(date, time, order)
+        stamps = read_joined(time, date, order)
     except DateOrderError as error:
         raise ValueError(f'{error} Pass columns={{"date_order": "dmy"}}, or "mdy" or "ymd".') from None
     if zone and time.dtype.kind == "O":
         _check_zone_letters(time, zone)
-    moments, offset = stamps.day + stamps.clock, stamps.offset
+    moments, offset = stamps.moments, stamps.offset
     if offset is None and {"utc", "gmt"} & set(words(time.name)):
         offset = np.zeros(len(moments))
     if offset is None or np.isnan(offset).all():
@@ -83,11 +83,6 @@ def _check_zone_letters(time: pd.Series, zone: ZoneInfo) -> None:
             f"Column {time.name!r} is marked {min(foreign)}, which is not the clock of {zone.key}. "
             "Leave `timezone` out to keep the times as they are written."
         )
-
-
-def _join(date: pd.Series, time: pd.Series, order: str | None) -> Stamps:
-    clock = read_clock(time, ANY_ORDER)
-    return Stamps(read_stamps(date, order).day, clock.clock, clock.offset)
 
 
 def read_seconds(column: pd.Series, decimal: str | None) -> np.ndarray:

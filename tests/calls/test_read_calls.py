@@ -209,7 +209,7 @@ def test_rows_of_one_call_fold_into_the_earliest_usable_one():
     assert len(clean({"id": ""}, call_id=ids, **cells)) == 6
     assert len(clean(incident_number=ids, **cells)) == 6  # several people may ring about one incident
     assert len(clean({"id": "incident_number"}, incident_number=ids, **cells)) == 5
-    for no_id in ("2.00984E+11", "N/A", "0"):
+    for no_id in ("2.00984E+11", "N/A", "0", "+34 928 000 000"):
         assert len(clean(call_id=[no_id] * 7, **cells)) == 6
     assert len(clean(caller_id=[5] * 7, **cells)) == 6
 
@@ -218,6 +218,21 @@ def test_a_flood_from_one_place_is_no_duplicate():
     flood = {"time": [WHEN[0]] * 50, "lat": [28.1] * 50, "lon": [-15.4] * 50}
     assert len(clean(line=range(50), **flood)) == 50
     assert clean(**flood).attrs["dropped"] == {"duplicate": 49}
+    flood["time"] = pd.date_range(WHEN[0], periods=50, freq="20s")
+    assert len(clean(call_number=[928_000_000] * 50, **flood)) == 50
+
+
+def test_the_arrival_is_told_from_a_calls_other_moments():
+    later = ["2022-01-13 10:30:05", "2022-01-14 12:00:00"]
+    for first, second in [("time", "created_at"), ("call_time", "timestamp"), ("datetime", "callback_time"),
+                          ("time_local", "time_utc"), ("dispatched", "closed")]:  # fmt: skip
+        assert spelt(clean(**{second: later, first: WHEN}, **HERE)) == WHEN
+    with pytest.raises(ValueError, match="ambiguous"):
+        clean(time=WHEN, created_at=WHEN[::-1], **HERE)
+    with pytest.raises(ValueError, match="time of day"):
+        clean(date=["2022-01-13", "2022-01-14"], hold_time=["00:01:15", "00:00:20"], **HERE)
+    noons = pd.date_range("2022-01-01 12:00", periods=20)
+    assert clean(time=noons, lat=[28.1] * 20, lon=[-15.4] * 20)["time"].tolist() == noons.tolist()
 
 
 @pytest.mark.parametrize(

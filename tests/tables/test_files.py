@@ -121,3 +121,8 @@ def test_size_is_limited_while_unpacking(monkeypatch):
     monkeypatch.setattr(files, "BLOCK_BYTES", 100)
     with pytest.raises(ValueError, match="holds more than"):
         read_rows("a.csv.gz", content=gzip.compress(b"1,2\n" * 100_000))
+
+
+def test_a_sheet_with_only_a_header_is_an_empty_table(tmp_path):
+    pd.DataFrame(columns=["name", "size"]).to_excel(tmp_path / "a.xlsx", index=False)
+    assert read_rows(tmp_path / "a.xlsx").shape == (0, 2)
