@@ -1,8 +1,7 @@
-"""QKNN and scenario generation against plain NumPy, pandas and GeoPandas; the TDoS paper's Tables 10–12."""
+"""QKNN and scenario generation against plain NumPy, pandas and Shapely; the TDoS paper's Tables 10–12."""
 
 import platform
 import time
-import tracemalloc
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import psutil
+import shapely
 
-from qlab.bench.timing import Extrapolated, best_time, peak_megabytes, race
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, best_time, race
 from qlab.quantum.threads import thread_count
 from qlab.tdos.geo import METRES_PER_DEGREE, hours, middle, to_metres
 from qlab.tdos.history import generate_year
@@ -45,18 +45,18 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         "QKNN, quantum against harmonic",
         case,
         scoring["quantum"],
-        {"qlab's harmonic kernel": scoring["harmonic"]},
+        {"qlab's harmonic kernel": Yardstick(scoring["harmonic"])},
         lambda quantum, harmonic: np.corrcoef(quantum, harmonic)[0, 1] > 0,
         repeats,
     )
     region = las_palmas()
     generate = partial(make_scenario, "reference", baseline, region, size=size)
-    plain = {"pandas, GeoPandas and scikit-learn": partial(_plain_attack, region, size)}
+    plain = {"pandas, Shapely and scikit-learn": partial(_plain_attack, region, size)}
     return rows + _with_memory(race("Reference attack", case, generate, plain, _alike, repeats), generate)
 
 
 def _with_memory(rows: list[dict[str, Any]], run: Callable[[], Any]) -> list[dict[str, Any]]:
-    return [row | {"qlab_megabytes": peak_megabytes(run)} for row in rows]
+    return [row | {"qlab_megabytes": allocated_bytes(run) / 1e6} for row in rows]
 
 
 def _same_scores(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -93,14 +93,17 @@ def _blocked_numpy(model: QKNN, calls: pd.DataFrame) -> np.ndarray:
 
 def _plain_attack(region: Region, size: int) -> pd.DataFrame:
     """Section 2.2.3 with the libraries' own vectorised calls, and no loop over points."""
-    import geopandas
     from sklearn.cluster import DBSCAN
     from sklearn.neighbors import KNeighborsClassifier
 
     rng, settings = np.random.default_rng(0), DEFAULTS
-    area = geopandas.GeoSeries([region.geometry], crs=4326)
-    calls = area.sample_points(size, rng=rng).get_coordinates().sample(frac=1, random_state=0)
-    calls = calls.set_axis(["lon", "lat"], axis=1).reset_index(drop=True)
+    area, corners = region.geometry, np.reshape(region.bounds, (2, 2))
+    shapely.prepare(area)
+    tries = round(1.2 * size * area.envelope.area / area.area)
+    points = rng.uniform(
+        corners[0], corners[1], (tries, 2)
+    )  # rejection, which is faster than GeoPandas' sample_points
+    calls = pd.DataFrame(points[shapely.contains_xy(area, points)][:size], columns=["lon", "lat"])
     gathered = rng.random(size) < settings.centre_share
     centres = calls.to_numpy()[rng.integers(settings.centres, size=gathered.sum())]
     calls[gathered] = rng.normal(centres, settings.centre_metres / METRES_PER_DEGREE)
@@ -122,8 +125,7 @@ def _plain_attack(region: Region, size: int) -> pd.DataFrame:
     calls["duration"] = np.ceil(rng.lognormal(np.log(medians), 0.5))
     calls["delta_t"] = calls["time"].diff().dt.total_seconds() * np.where(clustered, settings.compression, 1)
 
-    points = geopandas.GeoSeries.from_xy(calls["lon"], calls["lat"], crs=4326)
-    inside = area.iloc[0].contains(points.to_numpy())
+    inside = shapely.contains_xy(area, calls["lon"], calls["lat"])
     donors = calls.loc[inside, ["lon", "lat"]].sample((~inside).sum(), replace=True, random_state=0)
     calls.loc[~inside, ["lon", "lat"]] = donors.to_numpy()
     return calls
@@ -182,7 +184,7 @@ def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats:
         matrix = kernel.evaluate(quantum.angles(calls), quantum.angles(quantum.dictionary_))
         return _scores(quantum, calls, _highest(matrix, quantum.k))
 
-    routes = {
+    routes: dict[tuple[str, str], Callable[[pd.DataFrame], np.ndarray]] = {
         ("harmonic", "NumPy"): partial(by_matrix, harmonic, harmonic_states),
         ("quantum", "Qiskit Statevector, a call at a time"): partial(by_matrix, quantum, one_by_one),
         ("quantum", "Qiskit FidelityStatevectorKernel"): pair_by_pair,
@@ -213,16 +215,6 @@ def _once(run: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, answer
 
 
-def _allocated_mib(run: Callable[[], Any]) -> float:
-    """The peak of traced allocations. Resident memory is too coarse for a matrix of 50 rows."""
-    tracemalloc.start()
-    try:
-        run()
-        return tracemalloc.get_traced_memory()[1] / 2**20
-    finally:
-        tracemalloc.stop()
-
-
 def gram_scaling(sizes: Sequence[int] = GRAM_SIZES, repeats: int = 3) -> pd.DataFrame:
     """Table 12: the N × N matrix of each kernel, beside QKNN scoring the N calls against N without one.
 
@@ -241,9 +233,9 @@ def gram_scaling(sizes: Sequence[int] = GRAM_SIZES, repeats: int = 3) -> pd.Data
                     "pairs": size**2,
                     "matrix_mib": 8 * size**2 / 2**20,
                     "gram_seconds": best_time(gram, repeats)[0],
-                    "gram_peak_mib": _allocated_mib(gram),
+                    "gram_peak_mib": allocated_bytes(gram) / 2**20,
                     "qknn_seconds": best_time(scores, repeats)[0],
-                    "qknn_peak_mib": _allocated_mib(scores),
+                    "qknn_peak_mib": allocated_bytes(scores) / 2**20,
                 }
             )
     return pd.DataFrame(rows)

@@ -17,7 +17,7 @@ def hourly_counts(ax: Axes, calls: pd.DataFrame, title: str = "", days: int = 28
     """Calls in each clock hour, over the `days` round the busiest one."""
     hour = times(calls).astype("datetime64[h]").view(np.int64)
     counts = np.bincount(hour - hour.min() // 24 * 24)
-    first = 24 * max(0, min(counts.argmax() // 24 - days // 2, len(counts) // 24 - days))
+    first = 24 * max(0, min(int(counts.argmax()) // 24 - days // 2, len(counts) // 24 - days))
     shown = counts[first : first + 24 * days]
     ax.stairs(shown, (first + np.arange(len(shown) + 1)) / 24, fill=True, edgecolor=PALETTE[0], lw=0.5)
     ax.set(title=title, xlabel="Day of the period", ylabel="Calls an hour")

@@ -58,7 +58,7 @@ class Detector(BaseEstimator):
                 f"k = {self.k} neighbours need a baseline of at least {self.k + 1} different calls; "
                 f"got {len(rows)}."
             )
-        vars(self).pop("stable_means_", None)  # a calibration belongs to one dictionary
+        self.__dict__.pop("stable_means_", None)  # a calibration belongs to one dictionary
         self.square_ = Square(lon[usable], lat[usable])
         self.dictionary_ = pd.DataFrame({"time": moments[rows], "lon": lon[rows], "lat": lat[rows]})
         self._keys = keys.unique()[: self.dictionary_size]

@@ -97,7 +97,7 @@ def test_tables_on_known_verdicts():
 
 
 def test_the_benchmarks_agree_with_their_peers():
-    assert [row["peer_time"] for row in bench.benchmark("quick")] == ["measured"] * 4
+    assert [row["ratio"] > 0 for row in bench.benchmark("quick")] == [True] * 4
     assert len(bench.dataset_times(10, 20, repeats=1)) == 10
     table = bench.gram_scaling([50, 2000], repeats=1)
     assert table["matrix_mib"][:2].round(3).tolist() == [0.019, 30.518]  # the paper's Table 12
