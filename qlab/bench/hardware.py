@@ -12,7 +12,7 @@ from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
 
 from qlab import hardware
 from qlab.bench.timing import peak_megabytes, race
-from qlab.hardware.layout import cut_target
+from qlab.hardware.layout import active_part, used_target
 from qlab.hardware.results import Result
 from qlab.hardware.runplan import Plan
 from qlab.quantum.maps import feature_map
@@ -35,7 +35,7 @@ def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
 def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
     """Aer at its best: the noise of the active qubits alone, and a density matrix."""
     qubits, noise = plan.layout[0], NoiseModel()
-    cut = cut_target(backend.target, qubits, plan.circuit.count_ops())
+    cut = used_target(backend.target, active_part(plan.circuit, backend.target, range(backend.num_qubits)))
     for name, on, error in basic_device_gate_errors(target=cut):
         noise.add_quantum_error(error, name, [qubits[qubit] for qubit in on])
     for (qubit,), error in basic_device_readout_errors(target=cut):

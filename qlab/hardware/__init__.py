@@ -16,6 +16,7 @@ _HOMES = {
     "cancel": "collection",
     "Status": "results",
     "Result": "results",
+    "saved_plan": "ledger",
     "lasting_folder": "ledger",
     "get_backend": "backends",
     "correct_depolarising": "mitigation",

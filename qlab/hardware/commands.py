@@ -133,7 +133,7 @@ def collect(
     typer.echo(result)
     if not result.complete:
         raise typer.Exit(INCOMPLETE)
-    matrices = {name: m for name, m in result.matrices._asdict().items() if not raw or name.startswith("raw")}
+    matrices = {name: m for name, m in result.matrices.items() if not raw or name.startswith("raw")}
     path = result.folder / ("raw_matrices.npz" if raw else "matrices.npz")
     save_arrays(path, origin=result.plan.origin, **matrices)
     typer.echo(f"Wrote {', '.join(matrices)} to {path}")

@@ -1,12 +1,14 @@
 """What the user asked for, checked, in a form that a later request can be compared with."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qlab.hardware.pairs import Pairs
 from qlab.storage import content_hash
 
 LEAST_BUSY = "least_busy"
@@ -26,6 +28,7 @@ class Options:
     tiles: int = 1
     mode: str = "job"
     max_executions: int = MAX_EXECUTIONS
+    test_only: bool = False  # for new rows against a model that is trained already
     seed: int = 0  # of a noise model's shots
 
     def __post_init__(self) -> None:
@@ -36,6 +39,8 @@ class Options:
             if len(set(named)) < len(named):
                 raise ValueError(f"qubits names a qubit twice: {named}.")
             object.__setattr__(self, "qubits", sorted(named))
+        if not isinstance(self.test_only, bool):
+            raise ValueError(f"test_only must be True or False; got {self.test_only!r}.")
         if self.mode not in MODES:
             raise ValueError(f"mode must be one of {', '.join(MODES)}; got {self.mode!r}.")
         if not 2 * self.shots <= self.max_executions <= MAX_EXECUTIONS:
@@ -54,6 +59,10 @@ class Inputs:
     train: np.ndarray
     test: np.ndarray
 
+    @cached_property
+    def pairs(self) -> Pairs:
+        return Pairs(self.train, self.test, self.options.test_only)
+
     def differences(self, other: "Inputs") -> list[str]:
         """What differs besides the backend, in words."""
         found = [
@@ -69,6 +78,16 @@ class Inputs:
         if self.structure != other.structure or not (rows or _same(self.angles, other.angles)):
             found.append("the circuit")
         return found + rows
+
+
+def check_options(**given: Any) -> Options:
+    known = [field.name for field in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(
+            f"Unknown option {unknown[0]!r}. The options are {', '.join(known)}, "
+            "and `submit` also takes budget_seconds."
+        )
+    return Options(**given)
 
 
 def backend_name(backend: Any) -> str:
@@ -92,6 +111,8 @@ def check_inputs(
     columns = circuit.num_parameters
     train = check_angles(X_train, columns, "X_train")
     test = train[:0] if X_test is None or np.size(X_test) == 0 else check_angles(X_test, columns, "X_test")
+    if options.test_only and not len(test):
+        raise ValueError("test_only needs test rows.")
     if (entries := len(train) * (len(train) - 1) // 2 + len(train) * len(test)) > MAX_ENTRIES:
         raise ValueError(
             f"{len(train):,} training and {len(test):,} test rows need {entries:,} kernel entries, and a run "

@@ -1,8 +1,9 @@
 """Place the template on low-error qubits of a chip, once or several times side by side."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, generate_preset_pass_manager
@@ -27,21 +28,31 @@ class Placement:
     survival: float  # the chance that no gate or readout fails
 
 
-def cut_target(target: Target, qubits: Sequence[int], gates: Collection[str]) -> Target:
-    """The part of a chip that `qubits` span, renumbered from 0, without the gates marked as broken."""
+def _cut_target(
+    target: Target, qubits: Sequence[int], keep: Callable[[str, tuple[int, ...]], bool]
+) -> Target:
+    """The part of a chip that `qubits` span, renumbered from 0."""
     number = {qubit: index for index, qubit in enumerate(qubits)}
     known = target.qubit_properties
     cut = Target(num_qubits=len(qubits), qubit_properties=known and [known[qubit] for qubit in qubits])
-    for name in target.operation_names:
-        if name in gates:
-            working = {
-                tuple(number[qubit] for qubit in on): properties
-                for on, properties in target[name].items()
-                if all(qubit in number for qubit in on) and _error(target, name, on) < 1
-            }
-            if working:
-                cut.add_instruction(target.operation_from_name(name), working)
+    for name in (*ONE_QUBIT, *TWO_QUBIT):
+        kept = {
+            tuple(number[qubit] for qubit in on): properties
+            for on, properties in target.get(name, {}).items()
+            if all(qubit in number for qubit in on) and keep(name, on)
+        }
+        if kept:
+            cut.add_instruction(target.operation_from_name(name), kept)
     return cut
+
+
+def used_target(target: Target, placement: Placement) -> Target:
+    """Only the gates that a placement runs, numbered as in its circuit."""
+    circuit, qubits = placement.circuit, placement.qubits
+    used = {
+        (step.name, tuple(qubits[circuit.find_bit(q).index] for q in step.qubits)) for step in circuit.data
+    }
+    return _cut_target(target, qubits, lambda name, on: (name, on) in used)
 
 
 def place(
@@ -55,9 +66,11 @@ def place(
         for qubit in (range(target.num_qubits) if pool is None else pool)
         if all((qubit,) in target[gate] and _error(target, gate, (qubit,)) < 1 for gate in basics)
     ]
-    tried = list(_placements(candidates, target, free, SEEDS))
+    tried = list(_placements(candidates, target, free, [0]))
     if not tried:
         raise _why_unplaceable(target, pool, width, name)
+    if all(two_qubit_gates(found.circuit) > two_qubit_gates(source) for found, source in tried):
+        tried += _placements(candidates, target, free, range(1, SEEDS))  # routing depends on luck
     best, template = max(tried, key=lambda attempt: attempt[0].survival)
     if best.survival < MIN_SIGNAL:
         raise OnlyNoise(
@@ -71,7 +84,7 @@ def place(
         taken = set(placed[-1].qubits)
         taken |= {qubit for edge in edges if taken.intersection(edge) for qubit in edge}
         free = [qubit for qubit in free if qubit not in taken]
-        found = [placement for placement, _ in _placements([template], target, free, 1)]
+        found = [placement for placement, _ in _placements([template], target, free, [0])]
         following = max(found, key=lambda placement: placement.survival, default=None)
         if following is None or following.survival < max(WORST_TILE * best.survival, MIN_SIGNAL):
             break
@@ -100,22 +113,26 @@ def _error(target: Target, gate: str, qubits: tuple[int, ...]) -> float:
     return getattr(target[gate][qubits], "error", None) or 0.0
 
 
+def _usable(target: Target, entangler: str, gate: str, qubits: tuple[int, ...]) -> bool:
+    return gate in (*ONE_QUBIT, entangler) and _error(target, gate, qubits) < 1
+
+
 def _placements(
-    candidates: Sequence[QuantumCircuit], target: Target, free: Sequence[int], seeds: int
+    candidates: Sequence[QuantumCircuit], target: Target, free: Sequence[int], seeds: Sequence[int]
 ) -> Iterator[tuple[Placement, QuantumCircuit]]:
     if len(free) < candidates[0].num_qubits:
         return
     # One kind of two-qubit gate at a time: the transpiler fails on a chip that mixes them.
     for entangler in [gate for gate in TWO_QUBIT if gate in target] or [""]:
-        cut = cut_target(target, free, (*ONE_QUBIT, entangler))
-        for seed in range(seeds):
+        cut = _cut_target(target, free, partial(_usable, target, entangler))
+        for seed in seeds:
             manager = generate_preset_pass_manager(2, target=cut, seed_transpiler=seed)
             for candidate in candidates:
                 with suppress(TranspilerError):  # no connected set of qubits is large enough
-                    yield _active_part(manager.run(candidate), cut, free), candidate
+                    yield active_part(manager.run(candidate), cut, free), candidate
 
 
-def _active_part(circuit: QuantumCircuit, cut: Target, chip_numbers: Sequence[int]) -> Placement:
+def active_part(circuit: QuantumCircuit, cut: Target, chip_numbers: Sequence[int]) -> Placement:
     steps = [(step, tuple(circuit.find_bit(qubit).index for qubit in step.qubits)) for step in circuit.data]
     active = sorted({qubit for _, on in steps for qubit in on})
     part = QuantumCircuit(len(active), circuit.num_clbits)

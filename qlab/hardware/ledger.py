@@ -136,6 +136,12 @@ def locked(folder: Path, patience: int | None = None) -> Iterator[None]:
         lock.release()
 
 
+def saved_plan(folder: str | Path) -> Plan | None:
+    """The plan of the run in `folder`, if there is one. It uses no network."""
+    path = Path(folder).expanduser() / PLAN_FILE
+    return Plan.load(path) if path.exists() else None
+
+
 def lasting_folder(*settings: object) -> Path:
     """The same folder for the same settings, from any directory and on any day.
 

@@ -13,7 +13,7 @@ from qiskit import QuantumCircuit, transpile
 from qiskit.quantum_info import PTM
 from qiskit.transpiler import Target
 
-from qlab.hardware.layout import Placement, cut_target
+from qlab.hardware.layout import Placement, used_target
 from qlab.quantum.angles import AngleTable
 
 MAX_SIMULATED_QUBITS = 12
@@ -29,13 +29,10 @@ def channels(target: Target, placed: Sequence[Placement]) -> dict[str, np.ndarra
 
     found = {}
     for placement in placed:
-        cut = cut_target(target, placement.qubits, placement.circuit.count_ops())
-        for name, on, error in basic_device_gate_errors(
-            target=cut, thermal_relaxation=bool(cut.qubit_properties)
-        ):
-            found[_key(name, [placement.qubits[qubit] for qubit in on])] = PTM(
-                error.to_quantumchannel()
-            ).data.real
+        cut = used_target(target, placement)
+        errors = basic_device_gate_errors(target=cut, thermal_relaxation=bool(cut.qubit_properties))
+        for name, on, error in errors:
+            found[_key(name, [placement.qubits[qubit] for qubit in on])] = _mixture(error)
         for (qubit,), error in basic_device_readout_errors(target=cut):
             found[_key("measure", [placement.qubits[qubit]])] = error.probabilities.T
     return found
@@ -94,7 +91,7 @@ class NoisyTile:
 
     def _add_gate(self, gate: Any, axes: list[int]) -> None:
         if not gate.is_parameterized():
-            self._add_matrix(_ideal(gate), axes)
+            self._add_matrix(_transfer_matrix(gate), axes)
         elif gate.name == "rz":
             self._add_step(self._table.column(gate.params[0]), axes)
         else:  # u1, u2 and u3 of the oldest models
@@ -121,14 +118,27 @@ class NoisyTile:
         self._latest |= dict.fromkeys(axes, self._steps[-1])
 
 
-_IDEAL: dict[tuple[Any, ...], np.ndarray] = {}
+def _mixture(error: Any) -> np.ndarray:
+    """The same as PTM(error), which takes ten times as long because it converts each operation anew."""
+    size = 4**error.num_qubits
+    total = np.zeros((size, size))
+    for chance, circuit in zip(error.probabilities, error.circuits, strict=True):
+        term = np.eye(size).reshape(*[4] * error.num_qubits, size)
+        for step in circuit.data:
+            axes = [error.num_qubits - 1 - circuit.find_bit(qubit).index for qubit in step.qubits]
+            term = _apply(_transfer_matrix(step.operation), term, axes)
+        total += chance * term.reshape(size, size)
+    return total
 
 
-def _ideal(gate: Any) -> np.ndarray:
-    key = gate.name, *map(float, gate.params)
-    if key not in _IDEAL:
-        _IDEAL[key] = PTM(gate).data.real
-    return _IDEAL[key]
+_KNOWN: dict[tuple[Any, ...], np.ndarray] = {}
+
+
+def _transfer_matrix(operation: Any) -> np.ndarray:
+    key = operation.name, *(np.asarray(value).tobytes() for value in operation.params)
+    if key not in _KNOWN:
+        _KNOWN[key] = PTM(operation).data.real
+    return _KNOWN[key]
 
 
 def _apply(matrix: np.ndarray, tensor: np.ndarray, axes: Sequence[int]) -> np.ndarray:

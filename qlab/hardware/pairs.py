@@ -11,7 +11,7 @@ MOST_CALIBRATIONS = 10
 class Pairs:
     """Each unordered pair of distinct rows that a matrix needs, once."""
 
-    def __init__(self, train: np.ndarray, test: np.ndarray) -> None:
+    def __init__(self, train: np.ndarray, test: np.ndarray, test_only: bool = False) -> None:
         rows = np.vstack([train, test])
         _, first, group = np.unique(rows, axis=0, return_index=True, return_inverse=True)
         # Numbered by first appearance, so that the training rows come first.
@@ -19,13 +19,15 @@ class Pairs:
         self.rows = rows[np.sort(first)]
         self._train, self._test = number[: len(train)], number[len(train) :]
         self._columns = int(self._train.max()) + 1
+        self._wanted = np.isin(np.arange(len(self.rows)), self._test) | (not test_only)
 
     def __len__(self) -> int:
-        return self._columns * (self._columns - 1) // 2 + (len(self.rows) - self._columns) * self._columns
+        return len(self.indices)
 
     @cached_property
     def indices(self) -> np.ndarray:
-        return np.column_stack(np.tril_indices(len(self.rows), -1, self._columns))
+        needed = np.tri(len(self.rows), self._columns, -1, bool)
+        return np.argwhere(needed & (self._wanted[:, None] | self._wanted[: self._columns]))
 
     def schedule(self, start: int, stop: int, tiles: int, rounds: int) -> np.ndarray:
         """Row numbers (rounds × tiles × 2): pairs `start` to `stop`, then rows paired with themselves."""

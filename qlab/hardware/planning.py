@@ -11,10 +11,10 @@ from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
 
 from qlab.hardware.account import instance_mark, talking_to
 from qlab.hardware.backends import get_backend, is_device
-from qlab.hardware.inputs import Inputs, Options, check_inputs
+from qlab.hardware.inputs import Inputs, check_inputs, check_options
 from qlab.hardware.layout import place, side_by_side, two_qubit_gates
 from qlab.hardware.noise import channels
-from qlab.hardware.pairs import Pairs, cut_into_chunks
+from qlab.hardware.pairs import cut_into_chunks
 from qlab.hardware.runplan import JOB_OVERHEAD_SECONDS, MAX_JOB_SECONDS, Chunk, Plan
 from qlab.hardware.template import templates
 
@@ -35,7 +35,7 @@ def plan(
     **options: Any,
 ) -> Plan:
     """What `submit` would run with the same arguments, and its price. It spends and writes nothing."""
-    inputs = check_inputs(circuit, X_train, X_test, backend, Options(**options))
+    inputs = check_inputs(circuit, X_train, X_test, backend, check_options(**options))
     return make_plan(circuit, inputs, get_backend(backend, circuit.num_qubits, service))
 
 
@@ -51,7 +51,7 @@ def make_plan(circuit: QuantumCircuit, inputs: Inputs, backend: Any) -> Plan:
     if options.qubits and options.qubits[-1] >= target.num_qubits:
         raise ValueError(f"{backend.name} has qubits 0 to {target.num_qubits - 1}; got {options.qubits[-1]}.")
 
-    pairs = len(Pairs(inputs.train, inputs.test))
+    pairs = len(inputs.pairs)
     placed = place(templates(circuit), target, options.qubits, min(options.tiles, pairs), backend.name)
     whole = side_by_side(placed, target.num_qubits, 2 * circuit.num_parameters)
     validate_isa_circuits([whole], target)

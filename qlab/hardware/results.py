@@ -1,7 +1,6 @@
 """What `submit`, `status` and `collect` hand back."""
 
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -52,15 +51,6 @@ class Status:
         return "\n".join(lines)
 
 
-class Matrices(NamedTuple):
-    train: np.ndarray
-    test: np.ndarray
-    raw_train: np.ndarray
-    raw_test: np.ndarray
-    unrepaired_train: np.ndarray
-    diagonals: np.ndarray
-
-
 class Result(Status):
     """The matrices of a complete run. Until `complete`, asking for one raises `IncompleteRun`."""
 
@@ -69,42 +59,47 @@ class Result(Status):
         self._built = _build(ledger, mitigate) if self.complete else None
 
     @property
-    def matrices(self) -> Matrices:
+    def matrices(self) -> dict[str, np.ndarray]:
         if self._built is None:
             raise IncompleteRun(f"The matrices are not complete yet. {self!r}")
         return self._built
 
+    def _matrix(self, name: str) -> np.ndarray:
+        if name not in self.matrices:
+            raise AttributeError(f"The run has no {name} matrix, because it was submitted with test_only.")
+        return self.matrices[name]
+
     @property
     def train(self) -> np.ndarray:
         """Corrected, then made positive semidefinite."""
-        return self.matrices.train
+        return self._matrix("train")
 
     @property
     def test(self) -> np.ndarray:
         """Corrected; test rows × training rows."""
-        return self.matrices.test
+        return self._matrix("test")
 
     @property
     def raw_train(self) -> np.ndarray:
         """The measured frequencies. Equal rows count as 1, as they do in Qiskit."""
-        return self.matrices.raw_train
+        return self._matrix("raw_train")
 
     @property
     def raw_test(self) -> np.ndarray:
-        return self.matrices.raw_test
+        return self._matrix("raw_test")
 
     @property
     def unrepaired_train(self) -> np.ndarray:
         """Corrected only. Its negative eigenvalues show how much noise is left."""
-        return self.matrices.unrepaired_train
+        return self._matrix("unrepaired_train")
 
     @property
     def diagonals(self) -> np.ndarray:
         """What equal rows measured (jobs × tiles); 1 without noise."""
-        return self.matrices.diagonals
+        return self._matrix("diagonals")
 
 
-def _build(ledger: Ledger, mitigate: bool) -> Matrices:
+def _build(ledger: Ledger, mitigate: bool) -> dict[str, np.ndarray]:
     plan, tiles = ledger.plan, len(ledger.plan.layout)
     raw, corrected = np.empty((2, len(plan.pairs)))
     diagonals = np.empty((plan.jobs, tiles))
@@ -129,6 +124,8 @@ def _build(ledger: Ledger, mitigate: bool) -> Matrices:
         )
     raw_train, raw_test = plan.pairs.matrices(raw)
     train, test = plan.pairs.matrices(corrected if mitigate else raw)
-    return Matrices(
-        nearest_psd(train) if mitigate else train.copy(), test, raw_train, raw_test, train, diagonals
-    )
+    built = {"test": test, "raw_test": raw_test, "diagonals": diagonals}
+    if plan.inputs.options.test_only:
+        return built
+    repaired = nearest_psd(train) if mitigate else train.copy()
+    return {"train": repaired, "raw_train": raw_train, "unrepaired_train": train} | built

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from qlab.hardware.inputs import Inputs, Options
+from qlab.hardware.inputs import Inputs, Options, check_inputs
 from qlab.hardware.pairs import Pairs
 from qlab.storage import atomic_path
 
@@ -54,9 +55,9 @@ class Plan:
     def origin(self) -> str:
         return f"device {self.backend}" if self.on_device else f"noise model {self.backend}"
 
-    @cached_property
+    @property
     def pairs(self) -> Pairs:
-        return Pairs(self.inputs.train, self.inputs.test)
+        return self.inputs.pairs
 
     @cached_property
     def circuit(self) -> Any:
@@ -81,7 +82,7 @@ class Plan:
     def paper_jobs(self) -> int:
         """With one job for each entry above the training diagonal, and for each test entry."""
         train, test = len(self.inputs.train), len(self.inputs.test)
-        return train * (train - 1) // 2 + train * test
+        return train * test + (0 if self.inputs.options.test_only else train * (train - 1) // 2)
 
     @property
     def paper_seconds(self) -> int:
@@ -99,6 +100,14 @@ class Plan:
         """A row a round, with a column for each of `circuit.parameters`."""
         values = self.pairs.rows[self.schedule(chunk)].reshape(self.chunks[chunk].rounds, -1)
         return values[:, [parameter.index for parameter in self.circuit.parameters]]
+
+    def require_for(self, circuit: Any, X_train: ArrayLike, X_test: ArrayLike | None = None) -> None:
+        """Refuse unless the run is of this circuit and these rows, so that labels cannot be mismatched."""
+        given = check_inputs(circuit, X_train, X_test, self.backend, self.inputs.options)
+        if differences := self.inputs.differences(given):
+            raise ValueError(
+                f"The run was submitted with other inputs. They differ in: {'; '.join(differences)}."
+            )
 
     def summary(self) -> dict[str, str]:
         options = self.inputs.options

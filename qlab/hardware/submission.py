@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from qlab.hardware import tracking
 from qlab.hardware.errors import BudgetError, ServiceError
-from qlab.hardware.inputs import Inputs, Options, check_inputs
+from qlab.hardware.inputs import Inputs, check_inputs, check_options
 from qlab.hardware.ledger import FAILED, LEDGER_FILE, PLAN_FILE, UNSENT, Job, Ledger, locked
 from qlab.hardware.results import Status
 from qlab.hardware.runplan import MAX_JOB_SECONDS, Plan
@@ -39,7 +39,7 @@ def submit(
     the same inputs, it sends only what was never sent. `options` are those of `Options`.
     """
     _check_budget(budget_seconds)
-    inputs = check_inputs(circuit, X_train, X_test, backend, Options(shots, **options))
+    inputs = check_inputs(circuit, X_train, X_test, backend, check_options(shots=shots, **options))
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):

@@ -7,8 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import shortest_path
 
 from qlab.plots.style import PALETTE
 
@@ -25,9 +23,9 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
         for pair, properties in target[name].items()
     }
     edges = np.array(list(errors), int).reshape(-1, 2)
-    places = _places(backend, edges)
+    places = _places(backend)
     lines = LineCollection(
-        list(places[edges]), array=list(errors.values()), cmap="Greys", norm=LogNorm(3e-4, 0.1), linewidths=3
+        list(places[edges]), array=list(errors.values()), cmap="Greys", norm=LogNorm(1e-4, 0.1), linewidths=3
     )
     ax.add_collection(lines)
     ax.scatter(
@@ -45,17 +43,15 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
     return ax
 
 
-def _places(backend: Any, edges: np.ndarray) -> np.ndarray:
-    """IBM's own drawing where the backend has one; otherwise classical scaling of the graph's distances."""
-    qubits = backend.target.num_qubits
-    drawn = getattr(backend, "coords", None)
-    if drawn is not None and len(drawn) == qubits:
-        return np.array(drawn, float) * [1, -1]
-    graph = coo_array((np.ones(len(edges)), tuple(edges.T)), shape=(qubits, qubits))
-    squared = np.minimum(shortest_path(graph.toarray(), directed=False), qubits) ** 2
-    centred = squared - squared.mean(0) - squared.mean(1)[:, None] + squared.mean()
-    values, vectors = np.linalg.eigh(np.pad(-centred / 2, (0, 1)))
-    return vectors[:qubits, :-3:-1] * np.sqrt(np.abs(values[:-3:-1]))
+def _places(backend: Any) -> np.ndarray:
+    """IBM's own drawing of the chip, or a ring for a size that it has none of."""
+    from qiskit_ibm_runtime.visualization.embeddings import Embedding
+
+    try:
+        return np.array(Embedding.from_backend(backend).coordinates)[:, ::-1] * [1, -1]
+    except ValueError:
+        turns = np.linspace(0, 2 * np.pi, backend.num_qubits, endpoint=False)
+        return np.column_stack([np.sin(turns), np.cos(turns)])
 
 
 def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray]) -> Axes:
@@ -69,5 +65,5 @@ def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray
         )
     ax.axhline(0, color="#555555", linewidth=0.8)
     ax.set(xlabel="Exact kernel entry", ylabel="Measured − exact")
-    ax.legend(loc="lower left", markerscale=2)
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, markerscale=2)
     return ax

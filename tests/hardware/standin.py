@@ -1,0 +1,199 @@
+"""A stand-in for IBM's service on loopback, which the real client classes talk to over HTTP."""
+
+import base64
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlparse
+
+import numpy as np
+from ibm_quantum_schemas.common import CompressedTensorModel
+from qiskit_aer.primitives import SamplerV2
+from qiskit_ibm_runtime.fake_provider import FakeGuadalupeV2, FakeManilaV2
+from qiskit_ibm_runtime.quantum_program.params_converters import QUANTUM_PROGRAM_PARAMS_CONVERTERS
+
+TOKEN = "made-up-token-7f3a9c"
+INSTANCES = [f"crn:v1:bluemix:public:quantum-computing:us-east:a/acc0unt:{name}::" for name in ("one", "two")]
+CHIPS = {"ibm_manila": (FakeManilaV2, 9), "ibm_guadalupe": (FakeGuadalupeV2, 2)}  # and the queue's length
+BILL = 2
+
+
+def loopback_only(resolve=socket.getaddrinfo):
+    def guarded(host, *arguments, **keywords):
+        if host != "127.0.0.1":
+            raise AssertionError(f"The test tried to reach {host}.")
+        return resolve(host, *arguments, **keywords)
+
+    return guarded
+
+
+class StandIn:
+    def __init__(self):
+        self.reset(time)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.standin = self
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{self._server.server_port}"
+        self.environment = {
+            "QISKIT_IBM_TOKEN": TOKEN,
+            "QISKIT_IBM_INSTANCE": INSTANCES[0],
+            "QISKIT_IBM_URL": f"{address}/experimental",  # the client takes such an address as it is
+            "IAM_URL": address,
+            "GLOBAL_SEARCH_URL": address,
+            "GLOBAL_CATALOG_URL": address,
+            "USAGE_DATA_OPT_OUT": "True",
+            "no_proxy": "*",
+        }
+
+    def reset(self, clock):
+        self.clock, self.jobs, self.sessions, self.requests = clock, {}, {}, []
+        self.usage = {"usage_limit_seconds": 600, "usage_consumed_seconds": 0}
+        self.answers = []  # for the coming submissions: None, or (HTTP status, whether the job is made)
+        self.on_accept = lambda: None
+        self.listing_delay, self.refused_for_rate = 0, 0
+        self.spoil = lambda bits: bits
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def finish(self, *ids, status="Completed", reason=None):
+        for id in ids or [id for id, job in self.jobs.items() if job["state"]["status"] == "Queued"]:
+            self.jobs[id]["state"] = {"status": status, "reason": reason}
+
+    def states(self):
+        return [job["state"]["status"] for job in self.jobs.values()]
+
+    def program(self, id):
+        converter = QUANTUM_PROGRAM_PARAMS_CONVERTERS["v2.0"]
+        return converter.decoder(converter.model.model_validate(self.jobs[id]["params"]))[0]
+
+    def answer(self, method, parts, query, body, instance):
+        self.requests.append((method, *parts))
+        match method, parts:
+            case "POST", ["identity", "token"]:
+                claims = json.dumps({"iat": int(time.time()), "exp": int(time.time()) + 3600}).encode()
+                return 200, {"access_token": f"e30.{base64.urlsafe_b64encode(claims).decode()}.c2ln"}
+            case "POST", ["v3", "resources", "search"]:
+                found = {"service_plan_unique_id": "plan", "doc": {"extensions": {"a": 1}}, "tags": []}
+                return 200, {"items": [found | {"crn": crn, "name": crn[-5:-2]} for crn in INSTANCES]}
+            case "GET", ["plan"]:
+                return 200, {"metadata": {"pricing": {"type": "free"}}}
+            case "GET", ["instances", "usage"]:
+                return 200, self.usage
+            case "GET", ["backends"]:
+                online = {"status": {"name": "online"}, "qubits": 5}
+                return 200, {
+                    "devices": [online | {"name": n, "queue_length": c[1]} for n, c in CHIPS.items()]
+                }
+            case "GET", ["backends", _, "status"]:
+                return 200, {"state": True, "status": "active"}
+            case "GET", ["backends", name, part]:
+                chip = CHIPS[name][0]
+                file = chip.conf_filename if part == "configuration" else chip.props_filename
+                return 200, json.loads(Path(chip.dirname, file).read_text()) | {"backend_name": name}
+            case "POST", ["sessions"]:
+                self.sessions[id := f"session{len(self.sessions)}"] = json.loads(body) | {
+                    "accepting_jobs": True
+                }
+                return 200, {"id": id}
+            case "PATCH", ["sessions", id]:
+                self.sessions[id] |= json.loads(body)
+                return 200, {}
+            case "POST", ["jobs"]:
+                return self._submit(json.loads(body), instance)
+            case "GET", ["jobs"]:
+                return self._search(query, instance)
+            case _, ["jobs", id, *rest] if id in self.jobs and self.jobs[id]["instance"] == instance:
+                return self._job(id, rest)
+        return 404, {"error": {"message": "Not found", "code": 404}}
+
+    def _submit(self, job, instance):
+        status, made = (self.answers.pop(0) if self.answers else None) or (200, True)
+        if sum(self.clock.time() - other["at"] < 60 for other in self.jobs.values()) >= 5:
+            self.refused_for_rate += 1
+            status, made = 429, False
+        if made:
+            id = f"job{sum(request == ('POST', 'jobs') for request in self.requests)}"
+            queued = {"id": id, "state": {"status": "Queued"}, "program": {"id": job["program_id"]}}
+            self.jobs[id] = job | queued | {"instance": instance, "at": self.clock.time()}
+            self.on_accept()
+        if status == 200:
+            return 200, {"id": id, "backend": job["backend"]}
+        return status, {"error": {"message": f"Refused for key {TOKEN}", "code": status}}
+
+    def _search(self, query, instance):
+        found = [
+            _without_inputs(job)
+            for job in list(self.jobs.values())[::-1]
+            if job["instance"] == instance
+            and set(query["tags"]) <= set(job["tags"])
+            and self.clock.time() - job["at"] >= self.listing_delay
+        ]
+        start = int(query.get("offset", [0])[0])
+        return 200, {"jobs": found[start : start + min(10, int(query["limit"][0]))], "count": len(found)}
+
+    def _job(self, id, rest):
+        job = self.jobs[id]
+        status = job["state"]["status"]
+        match rest:
+            case ["cancel"]:
+                if status not in ("Queued", "Running"):
+                    return 409, {}
+                self.finish(id, status="Cancelled")
+            case ["metrics"]:
+                return 200, {
+                    "usage": {"status": "complete", "qpu_charge_time_seconds": BILL * (status != "Cancelled")}
+                }
+            case ["results"]:
+                return 200, self._results(id) if status == "Completed" and not job.get("empty") else None
+        return 200, _without_inputs(job)
+
+    def _results(self, id):
+        """What was sent is decoded and run on Aer, without noise unless `spoil` adds it."""
+        program = self.program(id)
+        (item,) = program.items
+        data = SamplerV2(seed=1).run([(item.circuit, item.circuit_arguments, program.shots)]).result()[0].data
+        bits = {name: self.spoil(array.to_bool_array(order="little")) for name, array in data.items()}
+        tensors = {
+            n: CompressedTensorModel.from_numpy(np.ascontiguousarray(b)).model_dump() for n, b in bits.items()
+        }
+        return {
+            "schema_version": "v2.0",
+            "data": [{"results": tensors, "metadata": {}}],
+            "metadata": {"chunk_timing": []},
+            "passthrough_data": program.passthrough_data,
+            "semantic_role": program._semantic_role,
+        }
+
+
+def _without_inputs(job):
+    return {name: value for name, value in job.items() if name != "params"}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def respond(self):
+        address = urlparse(self.path)
+        parts = address.path.removeprefix("/experimental").strip("/").split("/")
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, answer = self.server.standin.answer(
+            self.command, parts, parse_qs(address.query), body, self.headers.get("Service-CRN")
+        )
+        if status == 0:  # the connection drops without an answer
+            return
+        content = b"" if answer is None else json.dumps(answer).encode()
+        with suppress(ConnectionError):  # the client may have been killed
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_GET = do_POST = do_PATCH = respond
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from qiskit import QuantumCircuit
+from qiskit.circuit import ParameterVector
+from qiskit.circuit.library import efficient_su2, pauli_feature_map
+from qiskit.providers.fake_provider import GenericBackendV2
+from qiskit.quantum_info import Statevector
+from qiskit_aer import AerSimulator
+from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
+
+import qlab
+from qlab import hardware
+from qlab.hardware.noise import NoisyTile
+from qlab.hardware.pairs import Pairs, cut_into_chunks
+from qlab.hardware.template import templates
+from qlab.quantum.maps import ENTANGLEMENTS, MAP_NAMES
+
+ROWS = np.random.default_rng(0).random((30, 4))
+PAPER = qlab.feature_map("zz", 4), ROWS[:20], ROWS[20:]
+
+
+def fidelity(circuit, x, y):
+    return (
+        abs(Statevector(circuit.assign_parameters(x)).inner(Statevector(circuit.assign_parameters(y)))) ** 2
+    )
+
+
+def assert_templates_are_exact(circuit):
+    rows = np.random.default_rng(1).uniform(-3, 3, (2, circuit.num_parameters))
+    for template in templates(circuit):
+        bound = template.assign_parameters([rows.flat[parameter.index] for parameter in template.parameters])
+        bound.remove_final_measurements()
+        assert Statevector(bound).probabilities()[0] == pytest.approx(fidelity(circuit, *rows), abs=1e-10)
+
+
+@given(st.sampled_from(MAP_NAMES), st.integers(1, 6), st.integers(1, 4), st.sampled_from(ENTANGLEMENTS))
+def test_templates_of_the_maps_are_exact(name, qubits, reps, entanglement):
+    assert_templates_are_exact(qlab.feature_map(name, qubits, reps, entanglement))
+
+
+@pytest.mark.parametrize("qubits", [3, 4, 5])
+@pytest.mark.parametrize("reps", [1, 2, 3])
+def test_the_line_of_parities_is_exact(qubits, reps):
+    circuit = qlab.feature_map("zz", qubits, reps)
+    assert len(templates(circuit)) == 2
+    assert_templates_are_exact(circuit)
+
+
+GATES = st.sampled_from(["h", "cx", "rz", "rzz", "ry", "cz", "swap", "t"])
+
+
+@given(st.lists(st.tuples(GATES, st.permutations(range(3))), max_size=14), st.booleans())
+def test_templates_of_any_circuit_are_exact(gates, opens_with_h):
+    x, circuit = ParameterVector("x", 2), QuantumCircuit(3)
+    if opens_with_h:
+        circuit.h(range(3))
+    for index, (name, qubits) in enumerate([("rz", [0]), *gates]):
+        angle = [x[index % 2] * (index + 1)] * name.startswith("r")
+        getattr(circuit, name)(*angle, *qubits[: 2 if name in ("cx", "rzz", "cz", "swap") else 1])
+    assert_templates_are_exact(circuit)
+
+
+@pytest.mark.parametrize(
+    "circuit", [efficient_su2(3, reps=1), pauli_feature_map(3, paulis=["Z", "ZZ", "ZZZ"])]
+)
+def test_many_parameters_bind_in_order_after_transpiling(circuit):
+    rows = np.random.default_rng(2).random((2, circuit.num_parameters))
+    plan = hardware.plan(circuit, rows, backend="fake_manila")
+    (chances,) = NoisyTile(plan.circuit, plan.layout[0], {}).probabilities(plan.bindings(0))
+    assert chances[:, 0] == pytest.approx([fidelity(circuit, *rows), 1])
+
+
+@pytest.mark.parametrize(
+    "name", ["fake_algiers", "fake_cairo", "fake_brisbane", "fake_fractional", "fake_london"]
+)
+def test_every_map_is_valid_and_exact_on_each_family_of_chips(name):
+    backend = hardware.get_backend(name)
+    for map_name in MAP_NAMES:
+        circuit = qlab.feature_map(map_name, 3)
+        plan = hardware.plan(circuit, ROWS[:2, :3], backend=backend)
+        validate_isa_circuits([plan.circuit], backend.target)
+        (chances,) = NoisyTile(plan.circuit, plan.layout[0], {}).probabilities(plan.bindings(0))
+        assert chances[:, 0] == pytest.approx([fidelity(circuit, *ROWS[:2, :3]), 1])
+
+
+def test_the_papers_390_jobs_are_one(torino):
+    plan = hardware.plan(*PAPER, backend=torino)
+    assert (plan.jobs, plan.paper_jobs, len(plan.pairs), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
+    assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) < plan.paper_seconds / 35
+    assert plan.two_qubit_gates == plan.circuit.count_ops()["cz"] <= 36
+    assert "142 s" in str(plan) and "390 jobs" in str(plan)
+
+
+def test_tiles_are_300_times_cheaper_and_never_touch(torino):
+    plan = hardware.plan(*PAPER, backend=torino, tiles=12)
+    assert plan.qpu_seconds < plan.paper_seconds / 300
+    tile_of = {qubit: index for index, tile in enumerate(plan.layout) for qubit in tile}
+    assert len(tile_of) == 48
+    assert all(tile_of[a] == tile_of[b] for a, b in torino.coupling_map if a in tile_of and b in tile_of)
+
+
+def test_named_qubits_are_used_and_chosen_ones_are_better(torino):
+    named = hardware.plan(*PAPER, backend=torino, qubits=np.array([3, 1, 2, 0]))
+    assert named.layout == [[0, 1, 2, 3]]
+    assert hardware.plan(*PAPER, backend=torino).survival > named.survival
+
+
+def test_a_slow_repetition_rate_is_priced():
+    plan = hardware.plan(qlab.feature_map("z", 4), ROWS[:20], backend="fake_berlin")
+    assert plan.qpu_seconds == round(2 + (0.004 + 0.0001) * 200_000)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"backend": "fake_kyoto"}, "only noise.*error of 1"),
+        ({"backend": "fake_nowhere"}, "Unknown backend.*fake_torino"),
+        ({"backend": AerSimulator()}, "got a AerSimulator"),
+        ({"backend": GenericBackendV2(3, seed=0)}, "no 4 working qubits"),
+        ({"qubits": [0, 1, 3, 4]}, "no 4 working qubits that are connected"),
+        ({"qubits": [0, 1, 2, 9]}, "qubits 0 to 4"),
+        ({"qubits": [0, 1, 1, 2]}, "twice"),
+        ({"budget": 600}, "Unknown option 'budget'.*budget_seconds"),
+        ({"shots": 0}, "shots must be"),
+        ({"shots": 10.5}, "shots must be"),
+        ({"shots": 10**6}, "at most .* shots"),
+        ({"mode": "sessions"}, "job, batch, session"),
+        ({"max_executions": 1999}, "one pair and one calibration"),
+        ({"max_executions": 2000, "X_train": np.tile(ROWS, (2, 1)).cumsum(0)}, "jobs, and the limit"),
+        ({"X_train": np.zeros((5000, 4))}, "landmarks"),
+        ({"X_train": []}, "no rows"),
+        ({"X_test": ROWS[:, :3]}, "X_test has 3 columns.*4 parameters"),
+        ({"X_test": ROWS * np.nan}, "NaN"),
+        ({"circuit": qlab.feature_map("zz", 4, reps=40)}, "only noise.*two-qubit gates"),
+    ],
+)
+def test_bad_requests_are_refused_with_the_cause_and_leave_no_run(changes, cause, folder):
+    request = dict(zip(("circuit", "X_train", "X_test"), PAPER, strict=True)) | {"backend": "fake_manila"}
+    with pytest.raises(ValueError, match=cause):
+        hardware.submit(folder=folder, **request | changes)
+    assert not (folder / "plan.npz").exists()
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=9),
+    st.lists(st.integers(0, 12), max_size=6),
+    st.integers(1, 4),
+    st.integers(2, 30),
+)
+def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(train, test, tiles, most_rounds):
+    pairs = Pairs(np.array(train, float)[:, None], np.array(test, float)[:, None])
+    measured = []
+    for start, stop, rounds in cut_into_chunks(len(pairs), tiles, most_rounds):
+        cells = pairs.rows[pairs.schedule(start, stop, tiles, rounds), 0]
+        equal = cells[..., 0] == cells[..., 1]
+        assert rounds <= most_rounds and equal.any(axis=0).all()
+        measured += cells[~equal].tolist()
+    needed = {frozenset((a, b)) for a in train + test for b in train if a != b}
+    assert len(measured) == len(needed) and set(map(frozenset, measured)) == needed
+    matrices = pairs.matrices(np.array([1 + abs(a - b) for a, b in measured]))
+    assert np.array_equal(np.vstack(matrices), 1 + abs(np.subtract.outer(train + test, train)))
