@@ -14,7 +14,7 @@ from qlab.quantum.maps import feature_map
 from qlab.svm.columns import as_frame
 from qlab.svm.encoding import TableEncoder
 from qlab.svm.folds import never_tested, stratified_folds, stratified_sample
-from qlab.svm.labels import encode_labels
+from qlab.svm.labels import ClassWeight, encode_labels
 from qlab.svm.packed import packed_map
 from qlab.svm.qsvm import QSVM, Grid
 from qlab.svm.tuning import INNER_FOLDS, TUNING_ROWS, TuningSet
@@ -40,7 +40,7 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         C: Grid = "auto",
         shots: int | None = None,
         landmarks: int | Literal["auto"] | None = "auto",
-        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
+        class_weight: ClassWeight = "auto",
         seed: int | None = 0,
     ) -> None:
         self.qubits = qubits

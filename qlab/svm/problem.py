@@ -56,7 +56,9 @@ def pose(
     notes = [f"The positive class is {classes[1]!r}."] if len(classes) == 2 else []
     rows = np.flatnonzero(codes >= 0)
     if len(rows) < len(frame):
-        notes.append(f"{len(frame) - len(rows):,} rows have no label and were left out.")
+        notes.append(
+            f"Rows left out for having no label, or a class of their own: {len(frame) - len(rows):,}."
+        )
     if len(rows) > max_rows:
         sample = rows[stratified_sample(codes[rows], max_rows, seed)]
         notes.append(

@@ -9,7 +9,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab.limits import require_memory
@@ -21,7 +20,7 @@ from qlab.quantum.states import check_angles, state_bytes
 from qlab.svm import tuning
 from qlab.svm.expansion import Expansion, class_scores, pair_weights
 from qlab.svm.folds import stratified_folds, stratified_sample
-from qlab.svm.labels import encode_labels
+from qlab.svm.labels import ClassWeight, class_weights, encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
 
 Grid = float | Sequence[float] | Literal["auto"]
@@ -35,7 +34,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         cross-validation on at most 2,000 training rows. The malware paper fixes both at 1.
     shots: None for exact fidelities.
     landmarks: None for the full kernel, or m for Nyström's approximation from N·m entries.
-    class_weight: as in scikit-learn's SVC; it also weights the accuracy that the tuning maximises.
+    class_weight: as in `SVC`, or "auto" to lift rare classes. It also weights the accuracy that is tuned.
 
     After `fit`: `bandwidth_`, `C_`, `kernel_`, `trials_` (the accuracy of each setting tried) and `support_`
     (the training rows that a prediction is compared with).
@@ -51,7 +50,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         C: Grid = "auto",
         shots: int | None = None,
         landmarks: int | None = None,
-        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
+        class_weight: ClassWeight = None,
         seed: int | None = 0,
     ) -> None:
         self.feature_map = feature_map
@@ -72,9 +71,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         classes, codes = encode_labels(y, len(angles))
         kernel = FidelityKernel(self._circuit(*angles.shape), shots=self.shots, seed=self.seed)
         check_angles(angles, kernel.num_features)
-        weights = np.ones(len(classes))
-        if self.class_weight is not None:
-            weights = compute_class_weight(self.class_weight, classes=classes, y=classes[codes])
+        weights = class_weights(self.class_weight, classes, codes)
         marks = None if self.landmarks is None else choose_landmarks(angles, self.landmarks, self.seed)
 
         self._tune(kernel, angles, weights, tuning_set or partial(self._own_tuning_set, angles, codes))

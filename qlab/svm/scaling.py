@@ -60,10 +60,16 @@ def _curve(column: np.ndarray) -> Curve:
 
 
 def _importance(columns: np.ndarray, codes: np.ndarray, seed: int | None) -> np.ndarray:
+    """A forest credits even a useless column with some importance, and many of them would drown a useful one.
+
+    Shuffled copies measure that credit. It is taken off when a few columns stand out from a useless majority.
+    """
     from sklearn.ensemble import RandomForestClassifier
 
-    width = columns.shape[1]
-    tried = max(1, int(min(0.3 * width, 2 * np.sqrt(width))))
+    both = np.hstack([columns, np.random.default_rng(seed).permutation(columns)], dtype=np.float32)
+    tried = max(1, int(min(0.3 * both.shape[1], 2 * np.sqrt(both.shape[1]))))
     forest = RandomForestClassifier(40, max_features=tried, min_samples_leaf=3, random_state=seed)
-    # The floor keeps every column alive when the table is too small for a tree to split.
-    return forest.fit(columns, codes).feature_importances_ + 1e-6
+    real, by_chance = np.split(forest.fit(both, codes).feature_importances_, 2)
+    if np.median(real - 1.3 * by_chance) < 0 and real.max() > 2 * by_chance.max():
+        real = np.maximum(real - by_chance, real / 10)
+    return real + 1e-6  # keeps every column alive when the table is too small for a tree to split
