@@ -98,7 +98,8 @@ def _merit(head: _Head) -> tuple[bool, bool, int]:
         return False, False, 0
     header = find_header(head.rows)
     width = head.usual_width(header.first_row)
-    names = [name for name in header.names if name and not set(name) & set(SEPARATORS)]
+    others = set(SEPARATORS) - {","}  # a name may well hold a comma
+    names = [name for name in header.names if name and not set(name) & others]
     named = header.named and len(names) > max(1, width / 2)
     return named, header.has_values, sum(len(row) == width for row in head.rows)
 

@@ -13,7 +13,11 @@ from qlab.tables.cells import NO_VALUE, fold
 
 HEAD_ROWS = 120
 FOOT_ROWS = 5
-_VALUE = re.compile(r"[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*", re.IGNORECASE)
+_VALUE = re.compile(
+    r"[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*"
+    r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*",
+    re.IGNORECASE,
+)
 _TOTAL = re.compile(r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?")
 
 
@@ -36,14 +40,13 @@ def find_header(head: Sequence[Sequence[str]]) -> Header:
     valued = [column for column, kind in enumerate(kinds) if kind.count(True) >= max(kind.count(False), 1)]
     usual = median(filled[index] for index in body)
 
-    def holds_values(index: int) -> bool:
+    def holds_values(index: int, only: bool = False) -> bool:
         kind = [_is_value(rows[index][column]) for column in valued]
-        return kind.count(True) >= max(kind.count(False), 1)
+        return True in kind and kind.count(False) <= (0 if only else kind.count(True))
 
-    # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record.
-    first = next((index for index in used if filled[index] >= usual and holds_values(index)), used[0])
-    if not valued:
-        first = next(index for index in used if filled[index] >= usual)
+    # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record, or has a word too many.
+    full = [index for index in used if filled[index] >= usual]
+    first = next((index for only in (True, False) for index in full if holds_values(index, only)), full[0])
     above = [index for index in used if index < first and 2 * filled[index] >= usual]
     if not valued or not (options := [index for index in above if not holds_values(index)]):
         top = above[0] if valued and above else first
@@ -107,14 +110,23 @@ def tidy(body: pd.DataFrame, header: Header) -> pd.DataFrame:
     repeated = np.logical_and.reduce(echoes) if echoes else np.zeros(len(body), bool)
     if repeated.any():
         body = body[~repeated]
-    last_rows = body.iloc[1:].tail(FOOT_ROWS).to_numpy(object).tolist()
-    footer = next((n for n, row in enumerate(reversed(last_rows)) if not _is_footer(row)), len(last_rows))
+    last_rows = body.tail(4 * FOOT_ROWS).to_numpy(object)
+    footer = 0
+    while footer < min(FOOT_ROWS, len(last_rows) - 1) and _ends_in_footer(
+        last_rows[: len(last_rows) - footer]
+    ):
+        footer += 1
     body = body.iloc[: len(body) - footer].reset_index(drop=True)
     body.attrs["dropped"] = {"units, totals or repeated header": header.notes + int(repeated.sum()) + footer}
     return body
 
 
-def _is_footer(row: list[object]) -> bool:
-    cells = [fold(cell) for cell in row if not pd.isna(cell)]
-    lone_note = len(cells) == 1 and len(row) > 2 and not _is_value(cells[0])
-    return lone_note or not cells or bool(_TOTAL.fullmatch(cells[0]))
+def _ends_in_footer(rows: np.ndarray) -> bool:
+    """Whether the last row is a lone note, or starts with a "Total" that its column does not repeat."""
+    filled = np.flatnonzero(~pd.isna(rows[-1]))
+    if not len(filled):
+        return True
+    first = rows[-1, filled[0]]
+    if len(filled) == 1 and rows.shape[1] > 2:
+        return not _is_value(fold(first))
+    return bool(_TOTAL.fullmatch(fold(first))) and first not in rows[:-1, filled[0]].tolist()

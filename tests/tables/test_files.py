@@ -56,6 +56,12 @@ def test_separators_inside_cells_do_not_win():
     ]
 
 
+def test_records_are_not_taken_for_details_or_totals():
+    rows = read_rows("a.csv", content=b"By;me\nOn;2021-04-01\n\nsize;count\n1;2\n3;4\n")
+    assert list(rows) == ["size", "count"] and len(rows) == 2
+    assert len(read_rows("a.csv", content=b"pooling,a,b\nmean,1,2\nmax,3,4\nmean,5,6\n")) == 3
+
+
 def test_headers_that_are_missing_numbered_or_repeated():
     assert list(read_rows("a.csv", content=b"1.5,7,x\n2.5,3,y\n3.5,4,x\n")) == [
         "column 1",
