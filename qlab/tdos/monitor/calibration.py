@@ -19,9 +19,8 @@ CENSOR_SCALES = 3  # a peak farther out than this counts as only so far
 SURGE_WEEKS = 20  # a day is a real surge if chance would take this long to equal it
 SURGE_SHARE = 0.2  # of days, at most, are set aside
 EVIDENCE = 3  # standard errors by which the peaks must contradict the scale that theory gives
-# Clumped traffic has a longer tail than its variance tells, and one incident with many callers the longest.
+# Calls that come in clumps, as those from one place do, have a longer tail than their variance tells.
 CLUMPED_SCALE = 1.2
-LOCAL_SCALE = 1.5
 LEAST_THRESHOLD = 1.0
 
 
@@ -40,7 +39,7 @@ def surge_days(signals: Sequence[Signal], best: np.ndarray, covered: np.ndarray)
     `best` is the highest score by (signal, day, half hour), and `covered` marks the half hours with a feed.
     """
     surge = np.zeros(len(covered), bool)
-    scales = [LOCAL_SCALE if signal.places else 1 for signal in signals]
+    scales = [CLUMPED_SCALE if signal.places else 1 for signal in signals]
     for _ in range(3):
         weeks = covered[~surge].sum() / SLOTS
         # Storms still bend the tail here, so only its foot is read.
@@ -68,7 +67,7 @@ def thresholds(
 
 
 def _least_scale(signal: Signal) -> float:
-    return LOCAL_SCALE if signal.places else min(signal.dispersion, CLUMPED_SCALE)
+    return CLUMPED_SCALE if signal.places else min(signal.dispersion, CLUMPED_SCALE)
 
 
 def _tail(scores: np.ndarray, weeks: float, least_scale: float, wanted: float = 0) -> Tail:

@@ -11,7 +11,6 @@ from qlab.tdos.monitor.level import HOURS, Tally, levels, runs
 from qlab.tdos.monitor.places import PlaceMap
 from qlab.tdos.monitor.rhythm import SLOTS_A_DAY, Rhythm
 from qlab.tdos.monitor.signals import (
-    LOCAL_ECHO,
     LOCAL_METRES,
     RECENT,
     VOLUME_MINUTES,
@@ -43,6 +42,10 @@ class Model:
 
 def learn(history: Feed, per_week: float, kernel: str, kinds: Collection[str], timezone: str | None) -> Model:
     _require(len(history), np.ptp(history.time) / DAY if len(history) else 0)
+    if not np.ptp(history.time % DAY):
+        raise ValueError(
+            "All these calls have the same time of day. The monitor needs times, not only dates."
+        )
     found = survey(history.time, timezone)
     days = found.covered.sum() / SLOTS_A_DAY
     _require(found.counts[found.covered].sum(), days)
@@ -96,10 +99,7 @@ def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Sig
     placed, durations = calm[np.isfinite(calm.lon)], calm.duration[np.isfinite(calm.duration)]
     if "local" in kinds and len(placed) >= LEAST_CALLS:
         table = stencil(kernel)
-        signals += [
-            Signal("local", RECENT, PlaceMap.fit(placed, radius, table), echo=LOCAL_ECHO)
-            for radius in LOCAL_METRES
-        ]
+        signals += [Signal("local", RECENT, PlaceMap.fit(placed, radius, table)) for radius in LOCAL_METRES]
     if "short calls" in kinds and len(durations) >= LEAST_CALLS:
         seconds = float(np.quantile(durations, SHORT_SHARE, method="lower"))
         if (share := float(np.mean(durations <= seconds))) < 0.5:

@@ -1,5 +1,6 @@
 """The early-warning monitor."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
@@ -9,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from qlab.tdos.monitor.episodes import to_table
-from qlab.tdos.monitor.feed import MINUTE, Feed, to_feed, to_times
+from qlab.tdos.monitor.feed import HOUR, MINUTE, Feed, to_feed, to_times
 from qlab.tdos.monitor.level import Tally, levels
 from qlab.tdos.monitor.model import Model, learn
 from qlab.tdos.monitor.signals import KINDS, score_all
 from qlab.tdos.monitor.state import read_state, write_state
 from qlab.tdos.monitor.stencil import KERNELS
-from qlab.tdos.monitor.stream import Stream, judge
+from qlab.tdos.monitor.stream import PATIENCE, Stream, judge
 from qlab.tdos.times import check_timezone
 
 BUDGETS = (0.01, 30)  # below, no history could vouch for the rate; above, episodes run into one another
@@ -70,7 +71,15 @@ class Monitor:
 
         `ended` is empty while an episode lasts; `alerts` has it later.
         """
-        return self._feed(self._stream, new_calls)
+        before = self._stream.counts["too late"]
+        alerts = self._feed(self._stream, new_calls)
+        if lost := self._stream.counts["too late"] - before:
+            warnings.warn(
+                f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. The feed is at "
+                f"{to_times(self._stream.recent.time)[-1].astype('datetime64[s]')}. Use scan for the past.",
+                stacklevel=2,
+            )
+        return alerts
 
     @property
     def alerts(self) -> pd.DataFrame:

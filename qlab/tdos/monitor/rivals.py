@@ -15,15 +15,26 @@ from qlab.tdos.monitor.episodes import QUIET
 from qlab.tdos.monitor.trials import Alarm
 
 
-def score_alarm(detector: Any, traffic: pd.DataFrame, alerts: int, sample_size: int = 20) -> Alarm:
-    """The paper's rule on a stream: a fitted detector's mean score of the last calls is too low."""
-    return _alarm(detector.score_samples, lambda scores: -scores.rolling(sample_size).mean(), traffic, alerts)
+def rolling_z(scores: pd.Series, usual: np.ndarray, minutes: int = 15) -> pd.Series:
+    """The paper's Z on a stream: standard errors by which the latest mean score is below the usual."""
+    latest = scores.rolling(f"{minutes}min")
+    return (usual.mean() - latest.mean()) * np.sqrt(latest.count()) / (usual.std() or 1)
+
+
+def score_alarm(detector: Any, traffic: pd.DataFrame, alerts: int) -> Alarm:
+    """A fitted detector's `rolling_z` is too high."""
+    usual = detector.score_samples(traffic)
+    return _alarm(usual, detector.score_samples, lambda scores: rolling_z(scores, usual), traffic, alerts)
 
 
 def count_alarm(traffic: pd.DataFrame, alerts: int, minutes: int = 15) -> Alarm:
     """More than a fixed number of calls in the last minutes."""
     return _alarm(
-        lambda calls: np.ones(len(calls)), lambda ones: ones.rolling(f"{minutes}min").sum(), traffic, alerts
+        np.ones(len(traffic)),
+        lambda calls: np.ones(len(calls)),
+        lambda ones: ones.rolling(f"{minutes}min").sum(),
+        traffic,
+        alerts,
     )
 
 
@@ -44,12 +55,14 @@ def episode_starts(statistic: pd.Series, threshold: float) -> np.ndarray:
 
 
 def _alarm(
+    values: np.ndarray,
     value: Callable[[pd.DataFrame], np.ndarray],
     statistic: Callable[[pd.Series], pd.Series],
     traffic: pd.DataFrame,
     alerts: int,
 ) -> Alarm:
-    ordinary = pd.Series(value(traffic), times(traffic)).sort_index(kind="stable")
+    """`values` are those of `traffic`, and `value` gives those of extra calls."""
+    ordinary = pd.Series(values, times(traffic)).sort_index(kind="stable")
     threshold = threshold_for(statistic(ordinary), alerts)
 
     def alarm(extra: pd.DataFrame) -> np.ndarray:

@@ -16,9 +16,9 @@ RECENT = LAGS  # minutes: the span of the local and short-call signals, and what
 # Spans, each with its share of the false alarms. Most go to the short ones, since a flood cannot wait.
 VOLUME_MINUTES = {3: 0.25, RECENT: 0.3, 45: 0.05, 120: 0.1}
 SUBSET_SHARE = 0.1  # of the false alarms, for each local signal and for short calls
-LOCAL_METRES = (500, 1500)
+LOCAL_METRES = (750, 1500)
 LEAST_ECHO = 0.02
-LOCAL_ECHO = 0.25  # at least: even where history saw no call, one incident may bring a few
+LOCAL_COMPANY = 0.5  # expected at the least: even where history saw no call, one incident may bring a few
 
 Volumes = Mapping[int, np.ndarray]  # by span in minutes: all the calls expected in it, at each call
 Measure = tuple[
@@ -72,7 +72,7 @@ class Signal:
         else:
             short = usable.duration <= self.short_seconds
             rows = np.arange(len(usable) - len(earlier), len(usable))
-            before = np.cumsum(short) - short
+            before: np.ndarray = np.cumsum(short) - short
             count, share = (
                 before[rows] - before[rows - earlier],
                 np.where(short[rows], self.short_share, np.nan),
@@ -82,6 +82,9 @@ class Signal:
         measured = np.full((2, len(feed) - first), np.nan)
         measured[0, judged], measured[1, judged] = count, usual
         return measured[0], measured[1]
+
+    def mean(self, usual: np.ndarray) -> np.ndarray:
+        return np.maximum(usual + self.echo, LOCAL_COMPANY) if self.places else usual + self.echo
 
     def counted(self, span: Feed) -> tuple[Feed, float]:
         """The calls of a span that add to the count at its last call, and the usual share of such calls."""
@@ -103,7 +106,7 @@ def score_all(signals: Sequence[Signal], measures: Sequence[Measure], exact: boo
     by_name = {signal.name: measure for signal, measure in zip(signals, measures, strict=True)}
     for row, signal, (count, usual) in zip(scores, signals, measures, strict=True):
         floor = 0.0 if exact else signal.threshold
-        row[:] = surprise(count, usual + signal.echo, signal.clumping, signal.drift, floor)
+        row[:] = surprise(count, signal.mean(usual), signal.clumping, signal.drift, floor)
         if signal.minutes > RECENT:
             # A long span still holds a flood that is over. It only counts while the excess goes on.
             recent_count, recent_usual = by_name[f"volume {RECENT} min"]

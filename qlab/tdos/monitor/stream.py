@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from qlab.tdos.monitor.episodes import QUIET, Alert, Batch, absorb
 from qlab.tdos.monitor.feed import DAY, HOUR, MINUTE, Feed
@@ -14,7 +15,7 @@ PATIENCE = 3 * HOUR  # for late rows; it covers the hour that the clock repeats 
 STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
 KEPT_ALERTS = 1000
 BLOCK = 2**15  # calls judged at once: their arrays stay in the processor's cache
-COUNTERS = ("calls", "late", "too late", "misdated", "no time", "no position")
+COUNTERS = ("calls", "late", "too late", "sent again", "misdated", "no time", "no position")
 
 
 @dataclass
@@ -48,9 +49,12 @@ class Stream:
             return calls
         if len(self.recent):
             self._forget_after(int(calls.time[-1]) + DAY)
-        if len(self.recent):
+        if len(self.recent) and calls.time[0] < self.recent.time[-1]:
+            again = _sent_again(calls, self.recent)
+            calls = calls[~again]
+            self.counts["sent again"] += int(again.sum())
             self.counts["late"] += int(np.searchsorted(calls.time, self.recent.time[-1]))
-        elif calls.time[0] >= model.last_calls.time[-1]:
+        elif not len(self.recent) and calls.time[0] >= model.last_calls.time[-1]:
             self.recent = model.last_calls
         self.counts["calls"] += len(calls)
         self.counts["no position"] += int(np.isnan(calls.lon).sum())
@@ -80,6 +84,16 @@ class Stream:
         self.tally = tally.recent()
         self.alerts = (self.alerts + raised)[-KEPT_ALERTS:]
         return raised
+
+
+def _sent_again(calls: Feed, known: Feed) -> np.ndarray:
+    """Rows of overlapping polls. Each known call answers for one row with its time and position."""
+
+    def keys(feed: Feed) -> pd.MultiIndex:
+        rows = pd.DataFrame({"time": feed.time, "lon": feed.lon, "lat": feed.lat})
+        return pd.MultiIndex.from_frame(rows.assign(copy=rows.groupby(list(rows), dropna=False).cumcount()))
+
+    return keys(calls).isin(keys(known))
 
 
 def judge(model: Model, feed: Feed, first: int, tally: Tally, skipped: int = 0) -> Batch:

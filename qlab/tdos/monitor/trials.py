@@ -9,7 +9,7 @@ import pandas as pd
 from qlab.metrics import wilson
 from qlab.progress import progress
 from qlab.tdos.geo import shift, times
-from qlab.tdos.monitor.feed import HOUR, MINUTE, WEEK, to_times
+from qlab.tdos.monitor.feed import HOUR, WEEK, to_times
 from qlab.tdos.monitor.monitor import Monitor
 
 GRACE_MINUTES = 5
@@ -25,6 +25,14 @@ class Attack:
     make: Callable[[np.ndarray, np.random.Generator], pd.DataFrame]  # the extra calls for these starts
 
 
+def split(calls: pd.DataFrame, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The first `share` of a log in time order, and the rest."""
+    if not 0 < share < 1:
+        raise ValueError(f"The history's share of the log must be above 0 and below 1; got {share!r}.")
+    cut = int(share * len(calls))
+    return calls.iloc[:cut], calls.iloc[cut:]
+
+
 def flood(source: pd.DataFrame, calls: int, minutes: float, metres: float | None = None) -> Attack:
     """Copies of random calls of `source` at random times, so that only their number gives them away.
 
@@ -33,8 +41,8 @@ def flood(source: pd.DataFrame, calls: int, minutes: float, metres: float | None
 
     def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
         extra = source.iloc[rng.integers(len(source), size=calls * len(starts))]
-        delays = rng.integers(round(minutes * MINUTE), size=len(extra)).astype("timedelta64[us]")
-        extra = extra.assign(time=np.repeat(starts, calls) + delays)
+        seconds = rng.integers(round(minutes * 60), size=len(extra)).astype("timedelta64[s]")
+        extra = extra.assign(time=np.repeat(starts, calls) + seconds)
         if metres is None:
             return extra
         centres = np.repeat(extra[["lon", "lat"]].to_numpy()[::calls], calls, axis=0)
@@ -101,11 +109,11 @@ def weeks(traffic: pd.DataFrame) -> float:
     return float(np.minimum(np.diff(np.sort(times(traffic).view(np.int64))), MARGIN).sum() / WEEK)
 
 
-def weekly_rate(alerts: int, traffic: pd.DataFrame) -> tuple[float, float, float]:
+def weekly_rate(alerts: int, weeks: float) -> tuple[float, float, float]:
     """Alerts a week with a 95% Wilson interval, taking each hour as a trial."""
-    hours = max(round(weeks(traffic) * 168), alerts)
+    hours = max(round(weeks * 168), alerts)
     low, high = wilson(alerts, hours)
-    return alerts / weeks(traffic), 168 * low, 168 * high
+    return alerts / weeks, 168 * low, 168 * high
 
 
 def _replays(time: np.ndarray, trials: int, rng: np.random.Generator) -> list[np.ndarray]:

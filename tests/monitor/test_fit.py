@@ -1,0 +1,187 @@
+import numpy as np
+import pandas as pd
+import pytest
+from monitor.traffic import at, burst, during, hourly_rate, mix, traffic
+from scipy.stats import nbinom, poisson
+
+import qlab
+from qlab.tdos.monitor.loops import surprise
+from qlab.tdos.monitor.stencil import REACH, _half_widths, stencil
+
+
+def thresholds(monitor):
+    return monitor.signals["threshold"].to_numpy()
+
+
+def test_expected_calls_follow_the_true_rate(fitted, week):
+    expected = fitted.timeline(week, 60)["expected"]
+    error = expected / hourly_rate(expected.index.hour + 0.5) - 1
+    assert error.abs().mean() < 0.07  # plain means by hour and weekday would be off by 0.11
+
+
+def test_weekends_get_their_own_rate():
+    calls = traffic(63)
+    calls = calls[(calls["time"].dt.day_of_week < 5) | (np.arange(len(calls)) % 3 > 0)]
+    monitor = qlab.Monitor().fit(calls[calls["time"] < at(56)])
+    daily = monitor.timeline(calls[calls["time"] >= at(56)], 1440)["expected"]
+    np.testing.assert_allclose(daily, [400] * 5 + [267] * 2, rtol=0.07)
+
+
+@pytest.mark.parametrize(("budget", "per_day"), [(1, 400), (5, 400), (1, 1500), (0.25, 150)])
+def test_steady_traffic_alerts_at_the_chosen_rate(budget, per_day):
+    weeks, fits = 12, 8  # one fit is off by about 15%, so several share the interval
+    alerts = sum(
+        len(
+            qlab.Monitor(budget)
+            .fit(traffic(84, 0, per_day, seed))
+            .scan(traffic(7 * weeks, 84, per_day, seed))
+        )
+        for seed in range(fits)
+    )
+    low, high = poisson.interval(0.99, budget * weeks * fits)
+    assert low <= alerts <= high
+
+
+def test_overdispersion_is_learnt_and_keeps_the_rate(fitted):
+    def in_pairs(calls):
+        return mix(calls, calls[::3].assign(time=calls["time"][::3] + pd.Timedelta(seconds=5)))
+
+    monitor = qlab.Monitor().fit(in_pairs(traffic(56)))
+    assert fitted.signals.loc["volume 15 min", "dispersion"] < 1.1
+    assert monitor.signals.loc["volume 15 min", "dispersion"] == pytest.approx(1.5, abs=0.15)  # (2 + 4) / 4
+    assert len(monitor.scan(in_pairs(traffic(140, 56)))) <= 32
+
+
+def dirty_histories(history):
+    storms = [burst(at(day, 9), 500, 480, seed=day) for day in (3, 11, 12, 22)]
+    point = history.index % 10 == 0
+    return {
+        "storms": mix(history, *storms),
+        "floods": mix(history, *(burst(at(day, day), 80, seed=day) for day in (2, 9, 16, 20))),
+        "gaps": history[
+            ~history["time"].between(at(5, 7), at(8, 3)) & ~history["time"].between(at(15), at(15, 14))
+        ],
+        "one point": history.assign(
+            lon=history["lon"].mask(point, 10.01), lat=history["lat"].mask(point, 50.01)
+        ),
+        "far points": history.assign(lon=history["lon"].mask(history.index % 500 == 0, -170)),
+        "stray dates": mix(
+            history, burst(pd.Timestamp("1970-01-01"), 1), burst(pd.Timestamp("2099-01-01"), 1)
+        ),
+    }
+
+
+@pytest.mark.parametrize("dirt", ["storms", "floods", "gaps", "one point", "far points", "stray dates"])
+def test_dirt_in_history_does_not_blunt_it(dirt, history, fitted, week):
+    monitor = qlab.Monitor().fit(dirty_histories(history)[dirt])
+    np.testing.assert_allclose(thresholds(monitor), thresholds(fitted), atol=1)
+    assert monitor.timeline(week)["expected"].sum() == pytest.approx(len(week), rel=0.05)
+    starts = [at(28 + day, 3 * day + 2) for day in range(7)]
+    alerts = monitor.scan(mix(week, *(burst(start, 20, seed=start.day) for start in starts)))
+    assert all(len(during(alerts, start)) for start in starts)
+    assert len(alerts) <= 7 + 3
+
+
+def test_storm_days_are_named(history):
+    found = qlab.Monitor().fit(dirty_histories(history)["storms"]).surge_days
+    assert {at(3), at(11), at(12), at(22)} <= set(found)
+    assert len(found) <= 5
+
+
+def test_a_new_level_becomes_normal_within_a_week(fitted):
+    alerts = fitted.scan(traffic(28, 28, per_day=600))
+    assert len(alerts[alerts["raised"] < at(31)]) >= 3
+    assert len(alerts[alerts["raised"] > at(36)]) <= 8
+
+
+def test_the_repeated_hour_of_autumn_raises_nothing():
+    calls = traffic(40, 210, per_day=6000)  # the clocks go back on 31 October, day 244
+    aware = calls.assign(time=calls["time"].dt.tz_localize("+01:00").dt.tz_convert("Europe/Madrid"))
+    naive = aware.assign(time=aware["time"].dt.tz_localize(None))
+    past = calls["time"] < at(240)
+
+    def that_night(monitor, log):
+        return len(during(monitor.fit(log[past]).scan(log[~past]), at(244, 2), 60))
+
+    assert that_night(qlab.Monitor(), naive) == 1
+    assert that_night(qlab.Monitor(timezone="Europe/Madrid"), naive) == 0
+    assert that_night(qlab.Monitor(), aware) == 0
+
+
+@pytest.mark.parametrize(
+    "short",
+    [traffic(3), traffic(1)[:0], traffic(1)[:1], traffic(14, per_day=10), mix(traffic(2), traffic(2, 30))],
+    ids=["three days", "no call", "one call", "few calls", "mostly a gap"],
+)
+def test_too_little_history_says_how_much_is_needed(short):
+    with pytest.raises(ValueError, match="at least 7 days and 200 calls"):
+        qlab.Monitor().fit(short)
+
+
+def test_dates_without_times_are_refused(history):
+    with pytest.raises(ValueError, match="not only dates"):
+        qlab.Monitor().fit(history.assign(time=history["time"].dt.normalize()))
+
+
+@pytest.mark.parametrize("step", ["min", "5min", "h"])
+def test_coarse_time_stamps_are_no_bursts(step):
+    calls = traffic(84)
+    calls["time"] = calls["time"].dt.floor(step)
+    monitor = qlab.Monitor().fit(calls[calls["time"] < at(28)])
+    assert len(monitor.scan(calls[calls["time"] >= at(28)])) <= 16
+
+
+@pytest.mark.parametrize(("days", "per_day"), [(7, 400), (14, 20)])
+def test_the_least_history_works(days, per_day):
+    monitor = qlab.Monitor().fit(traffic(days, per_day=per_day))
+    alerts = monitor.scan(mix(traffic(14, days, per_day), burst(at(days + 3, 12), 40)))
+    assert len(during(alerts, at(days + 3, 12))) == 1
+    assert len(alerts) <= 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"false_alarms_per_week": 0}, "from 0.01 to 30"),
+        ({"false_alarms_per_week": float("nan")}, "from 0.01 to 30"),
+        ({"false_alarms_per_week": "1"}, "from 0.01 to 30"),
+        ({"kernel": "rbf"}, "kernel must be"),
+        ({"watch": ["speed"]}, "watch must"),
+        ({"timezone": "Madrid"}, "Europe/Madrid"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        qlab.Monitor(**settings)
+
+
+def test_signals_follow_the_columns(history):
+    def kinds(calls):
+        return {name.split()[0] for name in qlab.Monitor().fit(calls).signals.index}
+
+    assert kinds(history) == {"volume", "local", "short"}
+    assert kinds(history.assign(duration=0)) == {"volume", "local"}
+    assert kinds(history[["time"]]) == {"volume"}
+    with pytest.raises(ValueError, match="too few positions"):
+        qlab.Monitor(watch="local").fit(history[["time"]])
+
+
+def test_the_score_is_scipys_likelihood_ratio():
+    count, mean = np.array([9.0, 30, 70, 2]), np.array([1.0, 8, 40, 5])
+    size = mean / (0.3 + 0.02 * mean)
+    ratio = nbinom.logpmf(count, size, size / (size + count)) - nbinom.logpmf(
+        count, size, size / (size + mean)
+    )
+    np.testing.assert_allclose(surprise(count, mean, 0.3, 0.02, 0.0), np.where(count > mean, ratio, 0))
+    for floor in ratio[:3]:
+        assert (surprise(count, mean, 0.3, 0.02, floor - 1e-9)[:3] > 0)[ratio[:3] >= floor].all()
+
+
+def test_the_quantum_affinity_is_qiskits_fidelity():
+    from qiskit.circuit.library import pauli_feature_map
+    from qiskit.quantum_info import Statevector, state_fidelity
+
+    circuit = pauli_feature_map(3, reps=3, paulis=["Z", "ZZ"])
+    offset = _half_widths("quantum") * [1 / 2, -2 / 2, -6 / 30]
+    states = (Statevector(circuit.assign_parameters(np.pi + step)) for step in (np.zeros(3), offset))
+    assert stencil("quantum")[6, REACH + 1, REACH - 2] == pytest.approx(state_fidelity(*states))

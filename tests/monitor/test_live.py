@@ -1,0 +1,147 @@
+import copy
+import pickle
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from monitor.traffic import at, burst, during, mix, traffic
+
+import qlab
+
+FIXED = ["raised", "signal", "observed", "expected", "lon", "lat", "spread_m"]
+NOON = at(28, 12)
+
+
+def eventful(seed, days=10, step="s"):
+    rng = np.random.default_rng(seed)
+    parts = [traffic(days, 28, seed=seed)]
+    for number in range(8):
+        start = at(28, rng.uniform(0, 24 * days if number < 4 else 8))
+        shape = rng.choice([12, 40, 200]), rng.choice([1, 15, 200])
+        parts.append(burst(start, *shape, degrees=rng.choice([0, 0.002, 0.08]), seed=number))
+    log = mix(*parts)
+    log.loc[rng.random(len(log)) < 0.05, ["lon", "lat"]] = np.nan
+    log.loc[rng.random(len(log)) < 0.05, "duration"] = np.nan
+    log = log[~log["time"].between(at(30, 3), at(30, 20))]
+    return log.assign(time=log["time"].dt.floor(step))
+
+
+def feed(monitor, log, size):
+    return pd.concat(
+        [monitor.update(log[at : at + size]) for at in range(0, len(log), size)], ignore_index=True
+    )
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["s", "min", "5min"]), st.lists(st.floats(0, 1), max_size=25))
+def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory, seed, step, cuts):
+    log = eventful(seed, step=step)
+    whole = fitted.scan(log)
+    rng = np.random.default_rng(seed)
+    hot = np.searchsorted(log["time"], rng.choice(whole["raised"], 2))  # cut at and inside episodes too
+    edges = sorted([0, *(int(cut * len(log)) for cut in cuts), *hot, *(hot + 1), *(hot + 9), len(log)])
+    monitor, raised = copy.deepcopy(fitted), []
+    for start, stop in pairwise(edges):
+        raised.append(monitor.update(log[start:stop]))
+        if stop == hot[0] + 1:
+            path = tmp_path_factory.mktemp("state") / "monitor.json"
+            monitor.save(path)
+            monitor = qlab.Monitor.load(path)
+    pd.testing.assert_frame_equal(pd.concat(raised, ignore_index=True)[FIXED], whole[FIXED], check_exact=True)
+    pd.testing.assert_frame_equal(monitor.alerts, whole, check_exact=True)
+    assert monitor.counts == whole.attrs["counts"]
+
+
+def test_one_row_at_a_time_raises_each_alert_at_its_own_call(live):
+    log = eventful(1, days=1)[:900]
+    for row in range(len(log)):
+        assert (live.update(log[row : row + 1])["raised"] == log["time"].iloc[row]).all()
+    assert len(live.alerts) >= 2
+    pd.testing.assert_frame_equal(live.alerts, live.scan(log), check_exact=True)
+
+
+def test_scan_leaves_the_live_feed_alone(live, week):
+    live.scan(week)
+    assert live.counts["calls"] == 0
+
+
+def test_a_flood_whose_rows_all_come_late_is_raised(live, week):
+    flood = burst(NOON, 40)
+    before, after = (week[(week["time"] < at(28, 13)) == side] for side in (True, False))
+    live.update(before)
+    assert len(during(live.update(flood), NOON)) == 1
+    live.update(after)
+    assert live.counts["late"] == 40
+    pd.testing.assert_frame_equal(live.alerts, live.scan(mix(week, flood)))
+
+
+def test_a_jumbled_feed_gives_the_same_episodes(live, week):
+    log = mix(week[:800], burst(NOON, 60))
+    arrival = log["time"] + pd.to_timedelta(np.random.default_rng(0).exponential(90, len(log)), unit="s")
+    feed(live, log.iloc[np.argsort(arrival)], 3)
+    assert live.counts["late"] > 30
+    assert live.counts["calls"] == len(log)
+    (alert,), (ordered,) = (during(each, NOON, 200).itertuples() for each in (live.alerts, live.scan(log)))
+    assert abs(alert.raised - ordered.raised) < pd.Timedelta(minutes=3)
+    assert alert.total_observed == pytest.approx(ordered.total_observed, abs=3)
+
+
+def test_rows_that_cannot_be_used_are_counted(live, week):
+    live.update(week[400:800])
+    with pytest.warns(UserWarning, match="50 rows came over 3 hours late"):
+        assert live.update(week[:50]).empty
+    live.update(week[800:805].assign(time=pd.NaT))
+    assert {name: count for name, count in live.counts.items() if count} == {
+        "calls": 400,
+        "too late": 50,
+        "no time": 5,
+    }
+
+
+def test_overlapping_polls_count_each_call_once(live, week):
+    log = mix(week[:600], burst(NOON, 40))
+    for start in range(0, len(log), 4):
+        live.update(log[max(start - 6, 0) : start + 4])
+    assert live.counts["calls"] == len(log)
+    assert live.counts["sent again"] > len(log)
+    pd.testing.assert_frame_equal(live.alerts, live.scan(log))
+
+
+def test_a_mistyped_year_does_not_blind_it(live, week):
+    log = mix(week, burst(at(30, 12), 40))
+    live.update(pd.concat([log[:300], burst(pd.Timestamp("2201-03-29"), 1)]))
+    feed(live, log[300:], 200)
+    assert live.counts["misdated"] == 1
+    pd.testing.assert_frame_equal(live.alerts, live.scan(log))
+
+
+def test_memory_does_not_grow_with_the_feed(live, monkeypatch):
+    live.update(traffic(14, 28))
+    early = len(pickle.dumps(live._stream))
+    monkeypatch.setattr("qlab.tdos.monitor.stream.KEPT_ALERTS", 10)
+    live.update(traffic(350, 42))
+    assert len(live.alerts) == 10
+    assert len(pickle.dumps(live._stream)) < 1.5 * early
+    assert live._stream.recent.time.base is None  # no view that keeps the year alive
+
+
+def test_a_refused_batch_changes_nothing(live, week):
+    live.update(week[:500])
+    before = pickle.dumps(live._stream)
+    with pytest.raises(ValueError, match="must hold numbers"):
+        live.update(week[500:].assign(lat="north"))
+    assert pickle.dumps(live._stream) == before
+
+
+def test_a_saved_monitor_keeps_its_settings_and_refuses_damage(history, tmp_path):
+    path = tmp_path / "monitor.json"
+    monitor = qlab.Monitor(np.float32(2), kernel="harmonic", timezone="Europe/Madrid").fit(history)
+    monitor.save(path)
+    assert repr(qlab.Monitor.load(path)) == repr(monitor)
+    text = path.read_text()
+    for damaged in (text[:-100], text.replace('"threshold": ', '"threshold": 1'), "{}"):
+        path.write_text(damaged)
+        with pytest.raises(ValueError, match=r"damaged|not a qlab monitor"):
+            qlab.Monitor.load(path)
