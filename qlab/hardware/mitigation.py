@@ -10,8 +10,8 @@ MIN_STANDARD_ERRORS = 3
 def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) -> np.ndarray:
     """(p − u)/(d − u)·(1 − u) + u, clipped to [0, 1]. Pure noise gives u = 2⁻ⁿ, and equal rows gave d.
 
-    >>> correct_depolarising([0.85, 0.55, 0.25], 0.85, qubits=2).round(2).tolist()
-    [1.0, 0.62, 0.25]
+    >>> correct_depolarising([0.85, 0.45, 0.25], 0.85, qubits=2).round(2).tolist()
+    [1.0, 0.5, 0.25]
     """
     uniform = 2.0**-qubits
     signal = (np.asarray(diagonal) - uniform) / (1 - uniform)

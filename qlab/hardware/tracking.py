@@ -52,7 +52,11 @@ def adopt(ledger: Ledger, remote: Jobs) -> None:
     for (chunk, attempt), ids in found.items():
         job = ledger.attempt(chunk, attempt)
         if job.id is None:
-            job.id, job.state = ids[0], "COLLECTED" if job.state == "COLLECTED" else "QUEUED"
+            job.id = ids[0]
+            if job.state == "CANCELLED":  # it was called off before IBM listed it
+                remote.cancel(job)
+            if job.state != "COLLECTED":
+                job.state = "QUEUED"
         for id in ids:
             if id != job.id and id not in job.duplicates:
                 _drop_duplicate(job, Job(chunk, attempt, id=id), ledger.plan, remote)

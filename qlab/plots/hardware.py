@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
+from scipy.sparse.csgraph import shortest_path
 
 from qlab.plots.style import PALETTE
 
@@ -23,7 +24,7 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
         for pair, properties in target[name].items()
     }
     edges = np.array(list(errors), int).reshape(-1, 2)
-    places = _places(backend)
+    places = _places(target.num_qubits, edges)
     lines = LineCollection(
         list(places[edges]), array=list(errors.values()), cmap="Greys", norm=LogNorm(1e-4, 0.1), linewidths=3
     )
@@ -43,15 +44,17 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
     return ax
 
 
-def _places(backend: Any) -> np.ndarray:
-    """IBM's own drawing of the chip, or a ring for a size that it has none of."""
-    from qiskit_ibm_runtime.visualization.embeddings import Embedding
-
-    try:
-        return np.array(Embedding.from_backend(backend).coordinates)[:, ::-1] * [1, -1]
-    except ValueError:
-        turns = np.linspace(0, 2 * np.pi, backend.num_qubits, endpoint=False)
-        return np.column_stack([np.sin(turns), np.cos(turns)])
+def _places(qubits: int, edges: np.ndarray) -> np.ndarray:
+    """IBM numbers its large chips row by row, which gives their grid. Others are drawn by graph distance."""
+    incidence = np.eye(qubits)[edges[:, 1]] - np.eye(qubits)[edges[:, 0]]
+    steps = np.where(np.diff(edges) == 1, [1, 0], [0, -1])
+    grid = np.linalg.lstsq(incidence, steps)[0]
+    if np.allclose(incidence @ grid, steps) and len(np.unique(grid.round(3), axis=0)) == qubits:
+        return grid
+    squared = np.minimum(shortest_path(abs(incidence.T @ incidence)), qubits) ** 2
+    centred = squared - squared.mean(0) - squared.mean(1)[:, None] + squared.mean()
+    values, vectors = np.linalg.eigh(-centred / 2)
+    return vectors[:, -2:][:, ::-1] * np.sqrt(abs(values[-2:][::-1]))
 
 
 def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray]) -> Axes:

@@ -147,6 +147,17 @@ def test_the_twin_of_a_job_listed_very_late_is_cancelled(ibm, send, folder, firs
     assert ibm.jobs[dropped]["state"]["status"] == "Cancelled" and ibm.states().count("Cancelled") == 1
 
 
+def test_a_job_called_off_before_it_was_listed_is_cancelled_when_it_shows(ibm, send, folder):
+    ibm.answers, ibm.listing_delay = [(504, True)], 100
+    with pytest.raises(hardware.ServiceError):
+        send()
+    hardware.cancel(folder)
+    hardware.resume(folder, retry_failed=True, budget_seconds=100)
+    ibm.clock.sleep(100)
+    hardware.status(folder)
+    assert ibm.states() == ["Cancelled", "Queued", "Queued", "Queued"]
+
+
 def test_a_copy_of_the_folder_does_not_pay_again(ibm, send, folder):
     ibm.answers = [None, (403, False)]
     with pytest.raises(hardware.ServiceError):
