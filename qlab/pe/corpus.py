@@ -12,6 +12,7 @@ import pandas as pd
 
 from qlab.limits import require_memory
 from qlab.pe.archive import PASSWORD_VARIABLE, Archive
+from qlab.pe.generated import Generated
 from qlab.pe.headers import CLAMP_COLUMNS, archive_kind, header_frame
 from qlab.pe.labels import CLASSES, LIST_NAME, UNLABELLED, list_files
 from qlab.pe.reading import Reader
@@ -20,6 +21,8 @@ from qlab.pe.skip import CONFLICT, DUPLICATE
 from qlab.pe.sources import Folder, Source, printable
 from qlab.storage import content_hash
 from qlab.tables.labelled import LabelledTable
+
+Given = str | Path | Sequence[str | Path] | Generated
 
 FEATURES = ("images", "histogram", "headers")
 MAX_BYTES = 2**28
@@ -142,7 +145,7 @@ class Corpus:
 
 
 def read_pe(
-    path: str | Path | Sequence[str | Path],
+    path: Given,
     *,
     sample: int | None = None,
     seed: int = 0,
@@ -161,43 +164,12 @@ def read_pe(
     A zip's `password` defaults to the environment variable QLAB_ZIP_PASSWORD.
     Files and zip members above `max_bytes` are skipped. `scheduler` is the address of a Dask scheduler.
     """
-    label_file = Path(labels).expanduser() if labels else None
-    if isinstance(path, str | os.PathLike):
-        name, source, beside = _locate(path, password or os.environ.get(PASSWORD_VARIABLE))
-    else:
-        name, source, beside = "chosen files", _chosen_files(path), None
-    return read_source(
-        name,
-        source,
-        label_file or beside,
-        sample=sample,
-        seed=seed,
-        image_size=image_size,
-        max_bytes=max_bytes,
-        cache=cache,
-        workers=workers,
-        scheduler=scheduler,
-    )
-
-
-def read_source(
-    name: str,
-    source: Source,
-    label_file: Path | None = None,
-    *,
-    sample: int | None = None,
-    seed: int = 0,
-    image_size: int = 64,
-    max_bytes: int = MAX_BYTES,
-    cache: bool = True,
-    workers: int | None = None,
-    scheduler: str | None = None,
-) -> Corpus:
     require_between("image_size", image_size, 1, _IMAGE_LIMIT)
     require_between("max_bytes", max_bytes, 1, _BYTE_LIMIT)
     if sample is not None:
         require_between("sample", sample, 2, 10**9)
-    listing = list_files(source, label_file)
+    name, source, beside = _locate(path, password or os.environ.get(PASSWORD_VARIABLE))
+    listing = list_files(source, Path(labels).expanduser() if labels else beside)
     reader = Reader(
         source, image_size=image_size, max_bytes=max_bytes, cache=cache, workers=workers, scheduler=scheduler
     )
@@ -235,8 +207,12 @@ def first_bytes(path: Path) -> bytes:
         return file.read(4)
 
 
-def _locate(given: str | Path, password: str | bytes | None) -> tuple[str, Source, Path | None]:
+def _locate(given: Given, password: str | bytes | None) -> tuple[str, Source, Path | None]:
     """The corpus's name, its source, and a list of labels that lies beside it."""
+    if isinstance(given, Generated):
+        return "generated corpus", given, None
+    if not isinstance(given, str | os.PathLike):
+        return "chosen files", _chosen_files(given), None
     path = Path(given).expanduser()
     if given == "" or not path.exists():
         raise FileNotFoundError(f"There is no folder or file at {str(given)!r}.")
