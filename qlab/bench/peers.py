@@ -16,6 +16,11 @@ _PENNYLANE_GATES = {"h": "Hadamard", "cx": "CNOT", "cz": "CZ", "p": "PhaseShift"
 
 def pennylane(circuit: QuantumCircuit, shots: int | None = None) -> Kernel | None:
     """`default.qubit` with all rows broadcast through one circuit, then NumPy."""
+    states = pennylane_states(circuit)
+    return states and _from_states(states, shots)
+
+
+def pennylane_states(circuit: QuantumCircuit) -> Callable[[np.ndarray], np.ndarray] | None:
     if not find_spec("pennylane"):
         return None
     import pennylane as qml
@@ -37,7 +42,7 @@ def pennylane(circuit: QuantumCircuit, shots: int | None = None) -> Kernel | Non
             gate(*angles[columns], wires=wires)
         return qml.state()
 
-    return _from_states(lambda rows: states(table.evaluate(rows).T).reshape(len(rows), -1), shots)
+    return lambda rows: states(table.evaluate(rows).T).reshape(len(rows), -1)
 
 
 def aer(circuit: QuantumCircuit, shots: int | None = None) -> Kernel:
