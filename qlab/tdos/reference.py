@@ -43,7 +43,8 @@ class AttackSettings:
             raise ValueError(
                 f"The attack has no setting {', '.join(sorted(unknown))}, only {', '.join(names)}."
             )
-        return cls(**changes)
+        whole = {name: int(value) for name, value in changes.items() if value % 1 == 0}  # 3.0 centres
+        return cls(**{**changes, **whole})
 
     def __post_init__(self) -> None:
         for name in ("centres", "operators", "cluster_calls"):

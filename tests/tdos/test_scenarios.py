@@ -142,6 +142,12 @@ def test_validation_counts_empty_hours_and_calls_outside():
     assert (checks["burstiness"], checks["inside_share"]) == (3 / (4 / 48), 0.75)
 
 
+def test_settings_from_a_parameter_file_may_be_floats(ordinary):
+    settings = AttackSettings.changed({"centres": 3.0, "burst_copies": 0.0, "centre_share": 0.5})
+    calls = make_scenario("reference", ordinary, las_palmas(), settings=settings)
+    assert calls["hour"].isin([10, 11]).mean() == pytest.approx(2 / 24, abs=0.03)
+
+
 def test_bad_requests_are_named(ordinary):
     requests = {
         "Unknown scenario": lambda: make_scenario("flood", ordinary),
