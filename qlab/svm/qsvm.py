@@ -17,11 +17,14 @@ from qlab.quantum.gram import fidelity_matrix, row_blocks
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
 from qlab.quantum.states import check_angles, state_bytes
+from qlab.quantum.threads import run_in_threads
 from qlab.svm import tuning
 from qlab.svm.expansion import Expansion, class_scores, pair_weights
 from qlab.svm.folds import stratified_folds, stratified_sample
 from qlab.svm.labels import ClassWeight, class_weights, encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
+
+SECONDS_PER_TRIAL_ENTRY = 3e-8
 
 Grid = float | Sequence[float] | Literal["auto"]
 
@@ -36,8 +39,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
     landmarks: None for the full kernel, or m for Nyström's approximation from N·m entries.
     class_weight: as in `SVC`, or "auto" to lift rare classes. It also weights the accuracy that is tuned.
 
-    After `fit`: `bandwidth_`, `C_`, `kernel_`, `trials_` (the accuracy of each setting tried) and `support_`
-    (the training rows that a prediction is compared with).
+    After `fit`: `bandwidth_`, `C_`, `class_weight_`, `kernel_`, `trials_` (the accuracy of each setting
+    tried) and `support_` (the training rows that a prediction is compared with).
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
             solution = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, self.C_ * weights[codes])
             self.support_ = marks
             self.expansion_ = Expansion(kernel, anchors, *solution)
+        self.class_weight_ = dict(zip(classes.tolist(), weights.tolist(), strict=True))
         self.classes_, self._one_score_a_pair = classes, marks is None
         return self
 
@@ -159,9 +163,15 @@ class QSVM(ClassifierMixin, BaseEstimator):
                 None if self.landmarks is None else choose_landmarks(rows.angles, self.landmarks, self.seed)
             )
             # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-            for index, bandwidth in enumerate(progress(grid(rows.angles), "Tuning")):
-                gram = _gram(kernel, bandwidth * rows.angles, marks)
+            tried = grid(rows.angles)
+
+            def score(index: int) -> None:
+                gram = _gram(kernel, tried[index] * rows.angles, marks)
                 scores[index] = tuning.score_penalties(gram, rows, penalties, weights)
+
+            # libsvm releases the GIL, but a small fit is mostly Python.
+            seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * len(rows.codes) ** 2 * (len(rows.codes) > 300)
+            run_in_threads(score, range(len(tried)), seconds, "Tuning")
             row, column = tuning.best_trial(scores)
         self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
         self._trials = scores, bandwidths, penalties

@@ -97,11 +97,15 @@ class Comparison:
             f"{_in_words(*self.contrast())}."
         )
 
-    def summary(self) -> str:
-        """The verdict, what qualifies it, and how it was reached."""
-        sentences = [self.headline()]
+    def caveats(self) -> list[str]:
+        """What the verdict alone would hide."""
+        sentences = []
         if self.verdict == "tie":
             sentences.append("These rows show no difference; one within that interval may still exist.")
+        if self.verdict == "quantum" and "z" in self.right and self.contrast("quantum", "z")[1] <= 0:
+            sentences.append(
+                "The Z map does about as well without entanglement, by a simple classical formula."
+            )
         if self.contrast("quantum", "guess")[1] <= 0 and self.contrast("classical", "guess")[1] <= 0:
             sentences.append("Neither side clearly beats always guessing the commonest class.")
         mean, low, high = self.contrast(CEILING, "quantum")
@@ -110,7 +114,10 @@ class Comparison:
             f"Boosted {CEILING} score {self.table.loc[CEILING, self.metric]:.3f}, {standing} the quantum "
             f"side: {_in_words(mean, low, high)}."
         )
-        return "\n".join([*sentences, *self.notes])
+        return sentences
+
+    def summary(self) -> str:
+        return "\n".join([self.headline(), *self.caveats(), *self.notes])
 
     def __repr__(self) -> str:
         short = {

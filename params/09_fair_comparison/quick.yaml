@@ -1,0 +1,6 @@
+# A small comparison on a generated table, offline.
+dataset: generated
+rows: 240
+qubits: 4
+folds: 4
+repeats: 1

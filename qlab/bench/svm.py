@@ -1,0 +1,191 @@
+"""Training and prediction against other libraries' quantum SVMs, and how Nyström's method scales."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from qiskit_machine_learning.algorithms import QSVC
+from qiskit_machine_learning.kernels import FidelityStatevectorKernel
+from sklearn.kernel_approximation import Nystroem
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import SVC, LinearSVC
+
+from qlab.bench import peers
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race
+from qlab.datasets import generate_table
+from qlab.progress import progress
+from qlab.quantum.gram import row_blocks
+from qlab.quantum.maps import feature_map
+from qlab.svm.classifier import make_classifier
+from qlab.svm.comparison import compare
+from qlab.svm.encoding import TableEncoder
+from qlab.svm.folds import stratified_folds
+from qlab.svm.nystroem import choose_landmarks
+from qlab.svm.qsvm import QSVM
+from qlab.svm.tuning import C_GRID, INNER_FOLDS
+
+BANDWIDTH = 0.2
+BANDWIDTHS = (0.05, 0.1, 0.2, 0.4, 1.0)
+LANDMARKS = 300
+QSVC_ROWS = 200  # it loops over entries in Python, so it races on small cases only
+PEER_LANDMARK_ROWS = 20_000
+
+# (qubits, rows)
+FULL = {
+    "quick": [(4, 100)],
+    "usual": [(3, 200), (7, 200), (3, 2000), (7, 2000), (12, 500)],
+    "large": [(7, 10_000)],
+}
+TUNED = {"quick": [], "usual": [(7, 1000)], "large": [(7, 2000)]}
+NYSTROEM = {"quick": [], "usual": [(7, 20_000)], "large": [(7, 200_000)]}
+WHOLE_TABLE = {"quick": [], "usual": [], "large": [(7, 200_000)]}
+COMPARED = {"quick": [], "usual": [(3, 400)], "large": []}
+
+Rows = list[dict[str, Any]]
+States = Callable[[np.ndarray], np.ndarray]
+
+
+def benchmark(scale: str) -> Rows:
+    kinds = (_full, FULL), (_tuned, TUNED), (_nystroem, NYSTROEM), (_table, WHOLE_TABLE), (_compare, COMPARED)
+    jobs = [partial(races, *case) for races, cases in kinds for case in cases[scale]]
+    return [row for job in progress(jobs, "SVM races") for row in job()]
+
+
+class _PennyLaneSVC:
+    """`SVC` on broadcast states. It keeps those of its support vectors, so no row is simulated twice."""
+
+    def __init__(self, states: States, X: np.ndarray, y: np.ndarray) -> None:
+        training = states(BANDWIDTH * X)
+        self.svm = SVC(kernel="precomputed").fit(_fidelities(training, training), y)
+        self.states, self.support = states, training[self.svm.support_]
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        gram = _fidelities(self.states(BANDWIDTH * X), self.support)
+        return (gram @ self.svm.dual_coef_[0] + self.svm.intercept_ > 0).astype(int)
+
+
+def _fidelities(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.abs(left.conj() @ right.T) ** 2
+
+
+def _angles(qubits: int, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Training angles, their labels, and as many fresh rows."""
+    table = generate_table(2 * rows)
+    encoder = TableEncoder(qubits).fit(table.X[: min(rows, 500)], table.y[: min(rows, 500)])
+    angles = encoder.transform(table.X)
+    return angles[:rows], table.y[:rows], angles[rows:]
+
+
+def _alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """libsvm stops at a tolerance, so a row on the boundary may fall either way."""
+    return bool(np.mean(ours == theirs) >= 0.99)
+
+
+def _full(qubits: int, rows: int) -> Rows:
+    X, y, fresh = _angles(qubits, rows)
+    circuit, case = feature_map("zz", qubits), f"zz, {qubits} qubits, {rows:,} rows"
+    states, lane = peers.pennylane_states(circuit), "PennyLane + SVC"
+    fits: dict[str, Callable[[], Any] | None] = {lane: states and partial(_PennyLaneSVC, states, X, y)}
+    if rows <= QSVC_ROWS:
+        fits["QSVC"] = lambda: QSVC(
+            quantum_kernel=FidelityStatevectorKernel(
+                feature_map=circuit, enforce_psd=False, auto_clear_cache=False
+            )
+        ).fit(BANDWIDTH * X, y)
+    models = {name: fit() if fit else None for name, fit in fits.items()}
+
+    def predict(model: Any, angles: np.ndarray) -> np.ndarray:
+        return model.predict(BANDWIDTH * angles if isinstance(model, QSVC) else angles)
+
+    def agree(one: Any, other: Any) -> bool:
+        return _alike(predict(one, fresh[:20]), predict(other, fresh[:20]))
+
+    ours = partial(QSVM(circuit, bandwidth=BANDWIDTH, C=1).fit, X, y)
+    results = race("QSVM fit", case, ours, fits, agree)
+    for task, test in ("QSVM predict", fresh), ("QSVM predict one row", fresh[:1]):
+        rivals = {name: model and partial(predict, model, test) for name, model in models.items()}
+        results += race(task, case, partial(ours().predict, test), rivals, _alike)
+    return results
+
+
+def _tuned(qubits: int, rows: int) -> Rows:
+    X, y, _ = _angles(qubits, rows)
+    circuit = feature_map("zz", qubits)
+    states = peers.pennylane_states(circuit)
+
+    def search(simulate: States) -> np.ndarray:
+        grid = GridSearchCV(SVC(kernel="precomputed"), {"C": C_GRID}, cv=stratified_folds(y, INNER_FOLDS, 0))
+        grams = [_fidelities(*[simulate(bandwidth * X)] * 2) for bandwidth in BANDWIDTHS]
+        results = np.array(
+            [grid.set_params(refit=False).fit(K, y).cv_results_["mean_test_score"] for K in grams]
+        )
+        row, column = np.unravel_index(results.argmax(), results.shape)
+        SVC(kernel="precomputed", C=C_GRID[column]).fit(grams[row], y)
+        return results
+
+    return race(
+        "QSVM tune and fit",
+        f"zz, {qubits} qubits, {rows:,} rows, {len(BANDWIDTHS) * len(C_GRID)} trials",
+        lambda: QSVM(circuit, bandwidth=BANDWIDTHS).fit(X, y).trials_.to_numpy(),
+        {"PennyLane + GridSearchCV": states and partial(search, states)},
+        partial(np.allclose, atol=0.005),
+        repeats=2,
+    )
+
+
+def _nystroem(qubits: int, rows: int) -> Rows:
+    X, y, fresh = _angles(qubits, rows)
+    circuit, part = feature_map("zz", qubits), min(rows, PEER_LANDMARK_ROWS)
+    states = peers.pennylane_states(circuit)
+
+    def ours(count: int = rows) -> np.ndarray:
+        model = QSVM(circuit, bandwidth=BANDWIDTH, C=1, landmarks=LANDMARKS)
+        return model.fit(X[:count], y[:count]).predict(fresh[:1000])
+
+    def theirs(simulate: States) -> np.ndarray:
+        anchors = simulate(BANDWIDTH * X[choose_landmarks(X, LANDMARKS)])
+        whiten = (
+            Nystroem("precomputed", n_components=LANDMARKS).fit(_fidelities(anchors, anchors)).normalization_
+        )
+
+        def features(angles: np.ndarray) -> np.ndarray:
+            blocks = (simulate(BANDWIDTH * angles[block]) for block in row_blocks(len(angles), 8 * LANDMARKS))
+            return np.vstack([_fidelities(block, anchors) @ whiten.T for block in blocks])
+
+        return LinearSVC().fit(features(X[:part]), y[:part]).predict(features(fresh[:1000]))
+
+    rivals: dict[str, Any] = {
+        "PennyLane + Nystroem + LinearSVC": states and Extrapolated(partial(theirs, states), rows / part),
+        "qlab on a tenth of the rows": Yardstick(partial(ours, rows // 10)),
+    }
+    case = f"zz, {qubits} qubits, {rows:,} rows, {LANDMARKS} landmarks"
+    results = race("Nyström fit", case, ours, rivals, _similar_models, repeats=1)
+    memory = {"qlab_megabytes": allocated_bytes(ours) / 1e6}
+    return [row | memory for row in results]
+
+
+def _similar_models(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Models trained on different numbers of rows can agree only roughly."""
+    return bool(np.mean(ours == theirs) >= 0.9)
+
+
+def _table(qubits: int, rows: int) -> Rows:
+    table = generate_table(rows + 1000)
+
+    def ours(count: int = rows) -> np.ndarray:
+        return make_classifier(qubits).fit(table.X[:count], table.y[:count]).predict(table.X[rows:])
+
+    tenth = {"qlab on a tenth of the rows": Yardstick(partial(ours, rows // 10))}
+    results = race("make_classifier fit", f"{qubits} qubits, {rows:,} rows", ours, tenth, _similar_models, 1)
+    return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
+
+
+def _compare(qubits: int, rows: int) -> Rows:
+    X, y, _ = _angles(qubits, rows)
+
+    def ours(workers: int | None = None) -> float:
+        return compare(X, y, workers=workers).difference
+
+    alone = {"qlab on one worker": Yardstick(partial(ours, 1))}
+    return race("compare", f"{rows:,} rows of {qubits} columns", ours, alone, np.allclose, repeats=1)
