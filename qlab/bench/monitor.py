@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qlab.bench.timing import Yardstick, peak_megabytes, race
+from qlab.bench.timing import Yardstick, allocated_bytes, race
 from qlab.tdos.history import generate_calls
 from qlab.tdos.monitor.monitor import Monitor
 from qlab.tdos.qknn import KERNELS, QKNN
@@ -29,5 +29,5 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         # The two answer different questions, so all that they can agree on is having judged every call.
         lambda alerts, scores: alerts.attrs["counts"]["calls"] == np.isfinite(scores).sum(),
     )
-    megabytes = peak_megabytes(lambda: monitor.scan(log))
+    megabytes = allocated_bytes(lambda: monitor.scan(log)) / 1e6
     return [{**row, "qlab_megabytes": megabytes} for row in rows]

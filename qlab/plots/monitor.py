@@ -71,6 +71,7 @@ def surge_figure(
         ha="right",
         fontsize=11,
         va="center",
+        bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85},
         arrowprops={"arrowstyle": "->", "lw": 0.9},
     )
     ended = alert["ended"] if pd.notna(alert["ended"]) else calls["time"].max()

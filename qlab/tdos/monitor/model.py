@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qlab.limits import require_memory
 from qlab.tdos.monitor.calibration import surge_days, thresholds
 from qlab.tdos.monitor.feed import DAY, MINUTE, Feed
 from qlab.tdos.monitor.level import HOURS, Tally, levels, runs
@@ -25,6 +26,7 @@ from qlab.tdos.monitor.survey import Survey, around, neutral_week, survey
 
 LEAST_DAYS = 7
 LEAST_CALLS = 200
+BYTES_A_CALL = 250  # at the peak of fitting
 FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
 LONGEST = max(VOLUME_MINUTES) * MINUTE
@@ -46,6 +48,7 @@ def learn(history: Feed, per_week: float, kernel: str, kinds: Collection[str], t
         raise ValueError(
             "All these calls have the same time of day. The monitor needs times, not only dates."
         )
+    require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls")
     found = survey(history.time, timezone)
     days = found.covered.sum() / SLOTS_A_DAY
     _require(found.counts[found.covered].sum(), days)
