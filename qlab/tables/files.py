@@ -6,6 +6,7 @@ import csv
 import gzip
 import hashlib
 import io
+import json
 import lzma
 import zipfile
 import zlib
@@ -85,12 +86,17 @@ def total_dropped(tables: Iterable[pd.DataFrame]) -> dict[str, int]:
     return dict(sum((Counter(table.attrs.get("dropped", {})) for table in tables), Counter()))
 
 
+def origin(tables: Iterable[pd.DataFrame]) -> str:
+    """Data is real unless some of it was saved as generated."""
+    return "generated" if any(table.attrs.get("origin") == "generated" for table in tables) else "real"
+
+
 def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     """Tables with the same columns, one under the other."""
     if len(tables) == 1:
         return tables[0]
     rows = pd.concat([table.set_axis(tables[0].columns, axis=1) for table in tables], ignore_index=True)
-    rows.attrs = {**tables[0].attrs, "dropped": total_dropped(tables)}
+    rows.attrs = {**tables[0].attrs, "dropped": total_dropped(tables), "origin": origin(tables)}
     return rows
 
 
@@ -130,7 +136,11 @@ def _read_parquet(stream: IO[bytes]) -> pd.DataFrame:
 
     file = pyarrow.parquet.ParquetFile(stream)
     _check_size(sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
-    return with_plain_columns(file.read().to_pandas())
+    rows = with_plain_columns(file.read().to_pandas())
+    # pandas saves attrs with a table. Its old counts are not this reading's, but generated data stays so.
+    saved = json.loads((file.schema_arrow.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
+    rows.attrs = {"origin": "generated"} if saved.get("origin") == "generated" else {}
+    return rows
 
 
 def with_plain_columns(rows: pd.DataFrame) -> pd.DataFrame:

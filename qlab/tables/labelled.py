@@ -20,7 +20,7 @@ from qlab.tables.features import (
     read_feature,
     why_no_feature,
 )
-from qlab.tables.files import file_hash, read_rows
+from qlab.tables.files import file_hash, origin, read_rows
 from qlab.tables.labels import ALONE, NO_LABEL, find_label, label_rank, read_labels
 from qlab.tables.numbers import decimal_mark, number_share, to_numbers
 from qlab.tables.times import microseconds, read_stamps
@@ -93,7 +93,7 @@ def read_table(
         table = _label_rows(rows, label, positive, group, time, _named(rows, drop), _named(rows, keep))
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None
-    return replace(table, name=path.name, sha256=file_hash(path))
+    return replace(table, name=path.name, origin=origin([rows]), sha256=file_hash(path))
 
 
 def _named(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:

@@ -13,7 +13,7 @@ import pandas as pd
 from qlab.progress import progress
 from qlab.storage import content_hash
 from qlab.tables.cells import as_text, cell_codes, listing, matches, sample, squash, written
-from qlab.tables.files import file_hash, is_table, read_rows, stack, total_dropped, with_plain_columns
+from qlab.tables.files import file_hash, is_table, origin, read_rows, stack, total_dropped, with_plain_columns
 from qlab.tables.numbers import decimal_mark, to_numbers
 from qlab.tdos.columns import PAIR_ROLES, check_columns, find_roles
 from qlab.tdos.positions import read_degrees, read_pairs, to_wgs84, usable_positions
@@ -41,7 +41,7 @@ def read_calls(
     incident, duration, wait or operator to a column, "date_order" to "dmy", "mdy" or "ymd", and "crs" to the
     system of map coordinates. Times with an offset are converted to `timezone`.
 
-    `attrs` holds name, origin, sha256, records, features, the columns used, and dropped rows by reason.
+    `attrs` holds name, origin, sha256, timezone, records, features, the columns used, and dropped rows.
     """
     given, zone, paths = check_columns(columns), check_timezone(timezone), _list_files(path)
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
@@ -65,7 +65,9 @@ def read_calls(
         hashes = list(hashing)
     calls = _merge(parts)
     calls.attrs.update(
-        name=name, origin="real", sha256=content_hash(*sorted(hashes)) if hashes[1:] else hashes[0]
+        name=name,
+        origin=origin(rows for files in layouts.values() for rows in files.values()),
+        sha256=content_hash(*sorted(hashes)) if hashes[1:] else hashes[0],
     )
     return calls
 
@@ -126,6 +128,7 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
         "records": len(rows) + earlier.total(),
         "features": features,
         "columns": roles,
+        "timezone": zone.key if zone else None,
         "dropped": dict(
             earlier + Counter({reason: int(np.count_nonzero(flags)) for reason, flags in counts.items()})
         ),

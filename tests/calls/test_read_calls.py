@@ -82,6 +82,16 @@ def test_overlap_between_files_of_different_formats_is_counted_once(tmp_path, lo
     assert len(calls) == len(log) and calls.attrs["dropped"] == {"duplicate": 50}
 
 
+def test_saved_calls_keep_their_origin_but_not_their_old_counts(tmp_path):
+    calls = clean_calls(raw_year(2021, 500))
+    calls.to_parquet(tmp_path / "a.parquet")
+    calls.to_csv(tmp_path / "a.csv")
+    about = read_calls(tmp_path / "a.parquet", timezone="Atlantic/Canary").attrs
+    assert calls.attrs["dropped"] and about["dropped"] == {} and about["records"] == len(calls)
+    assert (about["origin"], about["timezone"]) == ("generated", "Atlantic/Canary")
+    assert read_calls(tmp_path / "a.csv").attrs["origin"] == "real"
+
+
 def test_day_order_is_never_guessed():
     times = ["01/02/2022 10:00:05", "03/02/2022 11:30:00"]
     with pytest.raises(ValueError, match=r"ambiguous.*2022-02-01.*2022-01-02.*date_order"):
