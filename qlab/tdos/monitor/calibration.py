@@ -72,6 +72,7 @@ def _least_scale(signal: Signal) -> float:
 
 def _tail(scores: np.ndarray, weeks: float, least_scale: float, wanted: float = 0) -> Tail:
     """An exponential tail through the highest peaks, of the least scale unless they show a larger one."""
+    # A budget that is large enough to count is read from the ranks on both sides of it.
     peaks = _peaks(scores, weeks, max(PEAKS_A_WEEK, 1.4 * wanted))
     count = len(peaks) - 1
     if count < 1:
