@@ -117,6 +117,20 @@ def test_a_mistyped_year_does_not_blind_it(live, week):
     pd.testing.assert_frame_equal(live.alerts, live.scan(log))
 
 
+@pytest.mark.parametrize("wrong_in_each_batch", [1, 40])
+def test_a_console_with_a_wrong_clock_does_not_blind_it(live, week, wrong_in_each_batch):
+    log = mix(week, burst(at(30, 12), 40))
+    starts = range(0, len(log) - 100, 100)
+    for start in starts:
+        live.update(
+            pd.concat([log[start : start + 100], burst(pd.Timestamp("2201-03-29"), wrong_in_each_batch)])
+        )
+    live.update(log[starts[-1] + 100 :])
+    assert live.counts["misdated"] == wrong_in_each_batch * len(starts)
+    assert live.counts["calls"] == len(log)
+    pd.testing.assert_frame_equal(live.alerts, live.scan(log))
+
+
 def test_memory_does_not_grow_with_the_feed(live, monkeypatch):
     live.update(traffic(14, 28))
     early = len(pickle.dumps(live._stream))

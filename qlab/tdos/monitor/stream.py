@@ -22,6 +22,7 @@ COUNTERS = ("calls", "late", "too late", "sent again", "misdated", "no time", "n
 class Stream:
     recent: Feed = field(default_factory=Feed.of)
     skipped: int = 0  # calls that came before `recent`
+    against_leap: int = 0  # calls that went on from before a leap in the dates
     tally: Tally = field(default_factory=Tally.of)
     alerts: list[Alert] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -41,6 +42,7 @@ class Stream:
         return raised
 
     def _admit(self, model: Model, calls: Feed) -> Feed:
+        self._question_leap(model, calls)
         if len(self.recent) >= STRAYS:
             too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAYS] - PATIENCE))
             self.counts["too late"] += too_late
@@ -59,6 +61,19 @@ class Stream:
         self.counts["calls"] += len(calls)
         self.counts["no position"] += int(np.isnan(calls.lon).sum())
         return calls
+
+    def _question_leap(self, model: Model, calls: Feed) -> None:
+        """A leap was a wrong date if more calls go on from before it than have come after it."""
+        sure = _surely_dated(model, self.recent.time)
+        if not STRAYS <= sure < len(self.recent):
+            self.against_leap = 0
+            return
+        clock = int(self.recent.time[sure - 1])
+        going_on = calls[(calls.time >= clock - PATIENCE) & (calls.time < clock + DAY)]
+        self.against_leap += int((~_sent_again(going_on, self.recent)).sum())
+        if self.against_leap > len(self.recent) - sure:
+            self._forget_after(clock + DAY)
+            self.against_leap = 0
 
     def _forget_after(self, moment: int) -> None:
         kept = int(np.searchsorted(self.recent.time, moment))
@@ -79,11 +94,19 @@ class Stream:
         batch = judge(model, feed, first, tally, self.skipped)
         raised = absorb(model, batch, current)
 
-        self.recent = feed.after(feed.time[-STRAYS:][0] - PATIENCE - LONGEST - 1)
+        sure = feed.time[: _surely_dated(model, feed.time)]
+        self.recent = feed.after(sure[-STRAYS:][0] - PATIENCE - LONGEST - 1)
         self.skipped += len(feed) - len(self.recent)
         self.tally = tally.recent()
         self.alerts = (self.alerts + raised)[-KEPT_ALERTS:]
         return raised
+
+
+def _surely_dated(model: Model, time: np.ndarray) -> int:
+    """How many calls come before any leap of over a day that a usual day's calls have not yet followed."""
+    start = max(len(time) - STRAYS - int(model.rhythm.rates.sum() / 7), 0)
+    leaps = np.flatnonzero(np.diff(time[start:]) > DAY)
+    return start + int(leaps[0]) + 1 if len(leaps) else len(time)
 
 
 def _sent_again(calls: Feed, known: Feed) -> np.ndarray:
