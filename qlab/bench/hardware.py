@@ -22,7 +22,7 @@ SHOTS = 1000
 CASES = {
     "quick": [(FakeManilaV2, 3, 8, 4)],
     "usual": [(FakeTorino, 4, 20, 10)],
-    "large": [(FakeTorino, 4, 64, 32), (FakeTorino, 7, 20, 10)],
+    "large": [(FakeTorino, 4, 64, 32), (FakeTorino, 7, 8, 4)],
 }
 
 
