@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qlab.checks import suggestion
 from qlab.progress import progress
 from qlab.storage import cache_folder, content_hash
 from qlab.tables.cells import as_text, extract, listing
@@ -107,8 +107,7 @@ def _named(source: object, kind: str) -> Dataset | None:
     if source.lower() in names:
         return DATASETS[source.lower()]
     if source.isidentifier() and not Path(source).exists():
-        nearest = get_close_matches(source.lower(), names, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Give a path, or one of {listing(names)}."
+        hint = suggestion(source, names, f"Give a path, or one of {listing(names)}.")
         what = "labelled table" if kind == "table" else "call log"
         raise FileNotFoundError(f"There is no file or {what} called {source!r}. {hint}")
     return None

@@ -24,7 +24,7 @@ def load_labelled(
     A table is read whole, with the options of `read_table`. Of a corpus, a balanced sample of `rows`
     files is read, as `features`: "images", "histogram" or "headers".
     """
-    if source != "generated" and (source == "clamp" or not is_corpus(source)):
+    if source == "clamp" or not is_corpus(source):
         return load_table(source, label or None, **table_options)
     if given := [name for name, value in (table_options | {"label": label}).items() if value]:
         raise ValueError(f"{given[0]} is for the columns of a table, but {source} is a corpus of PE files.")

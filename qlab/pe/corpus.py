@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qlab.checks import require_count
 from qlab.limits import require_memory
 from qlab.pe.archive import PASSWORD_VARIABLE, Archive
 from qlab.pe.generated import Generated
@@ -164,10 +165,10 @@ def read_pe(
     A zip's `password` defaults to the environment variable QLAB_ZIP_PASSWORD.
     Files and zip members above `max_bytes` are skipped. `scheduler` is the address of a Dask scheduler.
     """
-    require_between("image_size", image_size, 1, _IMAGE_LIMIT)
-    require_between("max_bytes", max_bytes, 1, _BYTE_LIMIT)
+    require_count("image_size", image_size, 1, _IMAGE_LIMIT)
+    require_count("max_bytes", max_bytes, 1, _BYTE_LIMIT)
     if sample is not None:
-        require_between("sample", sample, 2, 10**9)
+        require_count("sample", sample, 2, 10**9)
     name, source, beside = _locate(path, password or os.environ.get(PASSWORD_VARIABLE))
     listing = list_files(source, Path(labels).expanduser() if labels else beside)
     reader = Reader(
@@ -193,11 +194,6 @@ def read_pe(
         source,
         [entry.handle for entry in chosen.entries],
     )
-
-
-def require_between(name: str, value: int, low: int, high: int) -> None:
-    if not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise ValueError(f"{name} must be a whole number from {low:,} to {high:,}; got {value!r}.")
 
 
 def first_bytes(path: Path) -> bytes:

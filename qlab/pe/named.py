@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from qlab.pe.corpus import Corpus, first_bytes, read_pe, require_between
+from qlab.checks import require_count
+from qlab.pe.corpus import Corpus, first_bytes, read_pe
 from qlab.pe.generated import Generated
 from qlab.pe.headers import archive_kind
 from qlab.pe.labels import LIST_NAME
@@ -24,7 +25,7 @@ def load_corpus(
     """
     if source == "generated":
         files = GENERATED_FILES if sample is None else sample
-        require_between("sample", files, 2, 10**6)
+        require_count("sample", files, 2, 10**6)
         return read_pe(Generated(files - files % 2, seed, flaws), **options)
     if source == "launchers":
         launchers = read_pe(installed_launchers(), sample=sample, seed=seed, **options)

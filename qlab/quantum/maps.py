@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from math import pi
-from numbers import Integral
 
 from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterExpression
 from qiskit.circuit.library import pauli_feature_map
+
+from qlab.checks import require_count
 
 PAULI_STRINGS = {"zz": ["Z", "ZZ"], "pauli": ["X", "Y", "ZZ"], "zzphi": ["Z", "ZZ"], "z": ["Z"]}
 MAP_NAMES = tuple(PAULI_STRINGS)
@@ -24,9 +25,8 @@ def feature_map(
     key = str(name).lower()
     if key not in PAULI_STRINGS:
         raise ValueError(f"Unknown feature map {name!r}. Choose from {', '.join(MAP_NAMES)}.")
-    for label, value in (("qubits", qubits), ("reps", reps)):
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{label} must be a whole number of at least 1; got {value!r}.")
+    require_count("qubits", qubits)
+    require_count("reps", reps)
     return pauli_feature_map(
         int(qubits),
         reps=int(reps),

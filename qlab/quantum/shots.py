@@ -6,10 +6,11 @@ so a seed gives one matrix however the work is cut into tiles and threads.
 
 import math
 from functools import lru_cache
-from numbers import Integral
 
 import numba
 import numpy as np
+
+from qlab.checks import require_count
 
 MAX_SHOTS = 10**9
 TABLED_FACTORIALS = 2**14
@@ -18,12 +19,8 @@ _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def check_shots(shots: object) -> None:
-    if shots is not None and (
-        isinstance(shots, bool) or not isinstance(shots, Integral) or not 1 <= int(shots) <= MAX_SHOTS
-    ):
-        raise ValueError(
-            f"shots must be None (exact) or a whole number from 1 to {MAX_SHOTS:,}; got {shots!r}."
-        )
+    if shots is not None:
+        require_count("shots", shots, 1, MAX_SHOTS)
 
 
 def sample_tile(

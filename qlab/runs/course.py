@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import qlab
-from qlab.runs.parameters import Parameter, declared, suggestion
+from qlab.checks import suggestion
+from qlab.runs.parameters import Parameter, declared
 from qlab.storage import atomic_path
 
 

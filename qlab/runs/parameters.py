@@ -1,8 +1,7 @@
 """A notebook's parameters: what it declares, and checked values for them."""
 
 import ast
-import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import FiniteFloat, TypeAdapter
+
+from qlab.checks import suggestion
 
 _TYPES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict)}
 _NOTHING = (None, "", "~", "null", "Null", "NULL", "None")
@@ -64,11 +65,6 @@ def checked(values: Mapping[str, Any], parameters: Mapping[str, Parameter], note
                 f"such as {parameters[name].default!r}; got {value!r}.{hint}"
             ) from None
     return converted
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(known)}."
 
 
 class _TextLoader(yaml.BaseLoader):

@@ -55,6 +55,7 @@ def execute(job: Job, cwd: Path | None = None) -> tuple[NotebookNode, str | None
     # Our own check has passed, and papermill's misses some declarations.
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with progress(None, job.notebook.name, total=len(source.cells) + 1) as bar:
+        bar.disable = not sys.stderr.isatty()  # a log gets only the bars of long work
 
         def start_cell(cell: NotebookNode, cell_index: int) -> None:
             running["cell"] = cell

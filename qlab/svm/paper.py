@@ -1,5 +1,8 @@
 """The preprocessing and splits of "Quantum Computing Methods for Malware Detection"."""
 
+import warnings
+from typing import Self
+
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.decomposition import PCA
@@ -10,6 +13,14 @@ from sklearn.preprocessing import MinMaxScaler, QuantileTransformer, StandardSca
 ANGLE_RANGES = {"unit": 1.0, "pi": np.pi, "two_pi": 2 * np.pi}
 COLUMN_SCALINGS = ("standard", "quantile", "none")
 COMPONENT_SCALINGS = (*ANGLE_RANGES, "standard")
+
+
+class RankScaler(QuantileTransformer):
+    """Takes fewer quantiles for fewer rows, where its parent would warn."""
+
+    def fit(self, X: ArrayLike, y: None = None) -> Self:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return super().fit(X)
 
 
 def paper_encoder(qubits: int, columns: str = "standard", components: str = "unit") -> Pipeline:
@@ -25,7 +36,7 @@ def paper_encoder(qubits: int, columns: str = "standard", components: str = "uni
             raise ValueError(f"Unknown {what} scaling {choice!r}. Choose from {', '.join(known)}.")
     column_scalers = {
         "standard": StandardScaler(),
-        "quantile": QuantileTransformer(n_quantiles=100, random_state=0),
+        "quantile": RankScaler(n_quantiles=100, random_state=0),
     }
     return make_pipeline(
         SimpleImputer(strategy="median", keep_empty_features=True),

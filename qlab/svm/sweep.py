@@ -1,7 +1,6 @@
 """The grid of "Quantum Computing Methods for Malware Detection": sizes × qubits × kernels × seeds."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -198,11 +197,7 @@ def _encoded_splits(
         train, test = balanced_split(labels, size[0], size[1], seed)
         components = min(max(SHARED_COMPONENTS, *qubits), len(train), values.shape[1])
         encoder = paper_encoder(components, resolve_scaling(values[train], column_scaling), component_scaling)
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "n_quantiles"
-            )  # scikit-learn then uses as many as there are rows
-            angles = encoder.fit_transform(values[train]), encoder.transform(values[test])
+        angles = encoder.fit_transform(values[train]), encoder.transform(values[test])
         # Rounding keeps a cell's name the same under another number of BLAS threads, in most cases.
         train_angles, test_angles = (part.astype(float).round(9) for part in angles)
         yield (

@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from qlab.checks import suggestion
 
 SAMPLE_CELLS = 200
 NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n"})
@@ -40,8 +41,7 @@ def find_column(rows: pd.DataFrame, wanted: str) -> str:
         return wanted
     if len(alike := [name for name in rows if squash(name) == squash(wanted)]) == 1:
         return alike[0]
-    nearest = get_close_matches(str(wanted), list(rows.columns), 1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The columns are {listing(rows.columns, 40)}."
+    hint = suggestion(wanted, rows.columns, f"The columns are {listing(rows.columns, 40)}.")
     raise ValueError(f"There is no column {wanted!r}. {hint}")
 
 

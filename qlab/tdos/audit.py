@@ -1,7 +1,6 @@
 """The quality and the shape of call logs: Tables 2 and 3 of the TDoS paper."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -56,34 +55,3 @@ def describe_calls(periods: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
             **{f"{part}, median (s)": calls[part].median() for part in ("duration", "wait") if part in calls},
         }
     return pd.DataFrame(columns).rename_axis("statistic")
-
-
-def choose_periods(calls: pd.DataFrame, names: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
-    """The calls of each named year, month or day.
-
-    Without names: the first, middle and last of the well-filled years, or of months, weeks or days in a log
-    that has fewer than three of the longer kind.
-    """
-    moments = pd.Series(times(calls), calls.index)
-    if names:
-        periods = [_period(name) for name in names]
-    else:
-        for unit in "YMWD":
-            counts = moments.dt.to_period(unit).value_counts().sort_index()
-            filled = counts.index[counts >= counts.quantile(0.75) / 2]
-            if len(filled) >= 3:
-                break
-        periods = [filled[0], filled[len(filled) // 2], filled[-1]]
-    chosen = {str(period): calls[moments.between(period.start_time, period.end_time)] for period in periods}
-    if empty := [name for name, part in chosen.items() if part.empty]:
-        first, last = moments.min(), moments.max()
-        raise ValueError(
-            f"There are no calls in {empty[0]}: the log runs from {first:%Y-%m-%d} to {last:%Y-%m-%d}."
-        )
-    return chosen
-
-
-def _period(name: str) -> pd.Period:
-    if not re.fullmatch(r"\d{4}(-(0\d|1[0-2])(-[0-3]\d)?)?", str(name)):
-        raise ValueError(f'A period is a year, month or day such as "2019" or "2019-03", not {name!r}.')
-    return pd.Period(str(name))

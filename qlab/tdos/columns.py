@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from difflib import get_close_matches
 
 import pandas as pd
 
+from qlab.checks import suggestion
 from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, words
 from qlab.tables.dates import ORDERS
 from qlab.tdos.positions import holds_positions
@@ -61,10 +61,7 @@ def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
         if key not in (*ROLES, *SETTINGS, *_SYNONYMS) and value in ROLES:
             key, value = value, key
         if (role := _SYNONYMS.get(key, key)) not in (*ROLES, *SETTINGS):
-            nearest = get_close_matches(str(key).lower(), (*ROLES, *SETTINGS), 1)
-            hint = (
-                f"Did you mean {nearest[0]!r}?" if nearest else f"It takes {listing(ROLES + SETTINGS, 20)}."
-            )
+            hint = suggestion(key, (*ROLES, *SETTINGS))
             raise ValueError(f"`columns` has the unknown key {key!r}. {hint}")
         if role == "time" and isinstance(value, list | tuple) and len(value) == 2:
             given["date"], value = value

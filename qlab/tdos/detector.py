@@ -7,9 +7,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from qlab.checks import require_count
 from qlab.quantum.threads import run_in_threads
 from qlab.tdos.footprint import footprint
-from qlab.tdos.geo import hour_of_day, positions, require_count, times
+from qlab.tdos.geo import hour_of_day, positions, times
 from qlab.tdos.scaling import Square
 
 THRESHOLD = 2.0

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from qlab.checks import require_count
 from qlab.metrics import wilson
 from qlab.progress import progress
 from qlab.tdos.baselines import DETECTORS, make_detector
 from qlab.tdos.detector import THRESHOLD
-from qlab.tdos.geo import require_count
 from qlab.tdos.scenarios import SCENARIOS
 
 COMBINED = "combined"

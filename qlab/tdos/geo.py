@@ -85,10 +85,3 @@ def shift(lon: ArrayLike, lat: ArrayLike, east: ArrayLike, north: ArrayLike) -> 
         wrap(lon + np.divide(east, METRES_PER_DEGREE * np.cos(np.radians(lat)))),
         lat + np.divide(north, METRES_PER_DEGREE),
     )
-
-
-def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
-    """Refuse a setting that is not a whole number in its range."""
-    if not isinstance(value, int | np.integer) or value < least or (most is not None and value > most):
-        allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
-        raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from qlab.checks import require_count
 from qlab.progress import progress
 from qlab.storage import content_hash
-from qlab.tdos.geo import positions, require_count, times
+from qlab.tdos.geo import positions, times
 from qlab.tdos.region import las_palmas
 
 YEARS = tuple(range(2011, 2022))

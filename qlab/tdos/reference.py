@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from qlab.checks import require_count
 from qlab.quantum.threads import thread_count
-from qlab.tdos.geo import hours, middle, positions, require_count, times, to_metres
+from qlab.tdos.geo import hours, middle, positions, times, to_metres
 from qlab.tdos.region import Region
 
 SECOND = np.timedelta64(1_000_000, "us")

@@ -2,12 +2,12 @@
 
 import re
 from datetime import datetime
-from difflib import get_close_matches
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
 
+from qlab.checks import suggestion
 from qlab.tables.cells import as_text, extract, floats, matches, sample, words
 from qlab.tables.dates import DateOrderError
 from qlab.tables.numbers import to_numbers
@@ -33,9 +33,8 @@ def check_timezone(timezone: str | None) -> ZoneInfo | None:
     try:
         return ZoneInfo(str(timezone))
     except (KeyError, ValueError, OSError):
-        nearest = get_close_matches(str(timezone), sorted(available_timezones()), 1, 0.5)
-        example = nearest[0] if nearest else "Atlantic/Canary"
-        raise ValueError(f"There is no time zone {timezone!r}. Give a name such as {example!r}.") from None
+        hint = suggestion(timezone, sorted(available_timezones()), "Give a name such as 'Atlantic/Canary'.")
+        raise ValueError(f"There is no time zone {timezone!r}. {hint}") from None
 
 
 def wall_clock(

@@ -6,7 +6,7 @@ from scipy.stats import skew
 
 from qlab.bench.calls import benchmark
 from qlab.plots.calls import call_map, call_maps, hourly_curves
-from qlab.tdos.audit import audit_calls, choose_periods, describe_calls
+from qlab.tdos.audit import audit_calls, describe_calls
 from qlab.tdos.calls import clean_calls
 from qlab.tdos.history import generate_calls, raw_year
 from qlab.tdos.region import las_palmas
@@ -31,19 +31,6 @@ def test_statistics_count_days_without_calls():
     expected = {"calls a day, mean": 1, "calls a day, most": 2, "longitude, SD (°)": 1, "hour, mean": 10}
     assert found[list(expected)].to_dict() == expected
     assert found[["busiest hour", "wait, median (s)"]].tolist() == [6, 2]
-
-
-@pytest.mark.parametrize(
-    ("days", "names"),
-    [(1100, ["2019", "2020", "2021"]), (155, ["2019-01", "2019-03", "2019-05"]), (1, ["2019-01-01"])],
-)
-def test_periods_suit_the_length_of_the_log(days, names):
-    calls = generate_calls("2019-01-01", days, 20)
-    periods = choose_periods(calls)
-    assert list(periods) == names
-    assert len(periods[names[0]]) == calls["time"].astype(str).str.startswith(names[0]).sum()
-    with pytest.raises(ValueError, match="no calls in 2018"):
-        choose_periods(calls, ["2018"])
 
 
 def test_figures_show_every_call():
