@@ -5,12 +5,13 @@ from difflib import get_close_matches
 from numbers import Integral
 
 
-def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
-    """Refuse a setting that is not a whole number in its range."""
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """The setting as an int, if it is a whole number in its range."""
     whole = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
     if whole is None or whole < least or (most is not None and whole > most):
         allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")
+    return whole
 
 
 def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:

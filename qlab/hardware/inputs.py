@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qlab.checks import require_count
 from qlab.hardware.pairs import Pairs
 from qlab.storage import content_hash
 
@@ -33,9 +33,9 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("tiles", 1), ("max_executions", 1), ("seed", 0)):
-            object.__setattr__(self, name, _whole(name, getattr(self, name), least))
+            object.__setattr__(self, name, require_count(name, getattr(self, name), least))
         if self.qubits is not None:
-            named = [_whole("Each of qubits", qubit, 0) for qubit in np.ravel(self.qubits).tolist()]
+            named = [require_count("Each of qubits", qubit, 0) for qubit in np.ravel(self.qubits).tolist()]
             if len(set(named)) < len(named):
                 raise ValueError(f"qubits names a qubit twice: {named}.")
             object.__setattr__(self, "qubits", sorted(named))
@@ -127,12 +127,6 @@ def check_inputs(
         angles += np.average(table.evaluate(block), axis=0, weights=np.sqrt(np.arange(len(block)) + 1))[used]
     structure = content_hash(circuit.num_qubits, [gate[:2] for gate in gates])
     return Inputs(backend_name(backend), options, structure, angles, train.copy(), test.copy())
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
-    return int(value)
 
 
 def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
