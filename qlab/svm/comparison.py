@@ -105,10 +105,10 @@ def compare(
 
     reduced = encode and problem.width > qubits
     models = _line_up(quantum, classical, qubits, encode, reduced, reps, entanglement, seed)
-    balancing = balancing_weights(problem.codes[problem.rows])
+    codes = problem.codes[problem.rows]
     if metric == "auto":
-        metric = "balanced_accuracy" if balancing.max() > 2 else "accuracy"
-    weights = balancing if metric == "balanced_accuracy" else np.ones(len(balancing))
+        metric = "balanced_accuracy" if balancing_weights(codes).max() > 2 else "accuracy"
+    weights = _class_weights(metric, codes)
 
     run = partial(run_tasks, workers=workers, prefer="threads")
     encoded = dict(run(partial(_encode_fold, problem, qubits, encode, seed), problem.folds, "Encoding"))
@@ -131,7 +131,11 @@ def compare(
         f"Exact simulation of {qubits} qubits on {len(problem.rows):,} rows, in {len(encoded)} folds with "
         f"{sum(outcomes[0][model.name].trials for model in models) // 2} tuning trials a side in each."
     )
-    return _gather(problem, models, outcomes, metric, weights, [note, *problem.notes])
+    return _gather(problem, models, outcomes, metric, [note, *problem.notes])
+
+
+def _class_weights(metric: str, codes: np.ndarray) -> np.ndarray:
+    return balancing_weights(codes) if metric == "balanced_accuracy" else np.ones(codes.max() + 1)
 
 
 def _ceiling(seed: int) -> Model:
@@ -209,11 +213,9 @@ def _gather(
     models: list[Model],
     outcomes: list[dict[str, Outcome]],
     metric: str,
-    weights: np.ndarray,
     notes: list[str],
 ) -> Comparison:
-    balancing = balancing_weights(problem.codes[problem.rows])
-    records = []
+    records, row_weights = [], []
     right: dict[str, list[np.ndarray]] = {}
     for index, (found, (train, test)) in enumerate(zip(outcomes, problem.folds, strict=True)):
         truth, picks, entries = problem.codes[test], [], []
@@ -230,7 +232,8 @@ def _gather(
             right.setdefault(name, []).append(fitted.scores.argmax(axis=1) == truth)
             about = {"fold": index, "model": name, "side": side, "setting": fitted.setting, "trials": trials}
             chosen = {"inner_score": inner_score, "picked": name in (*SIDES, *picks)}
-            records.append(about | chosen | fold_scores(truth, fitted.scores, balancing))
+            records.append(about | chosen | fold_scores(truth, fitted.scores))
+        row_weights.append(_class_weights(metric, truth)[truth])
         right.setdefault("guess", []).append(truth == np.bincount(problem.codes[train]).argmax())
     last, train = outcomes[-1], problem.folds[-1][0]
     return Comparison(
@@ -239,7 +242,7 @@ def _gather(
         notes,
         problem.folds,
         right,
-        weights[problem.codes],
+        row_weights,
         {name: fitted.matrix for name, (_, _, fitted) in last.items() if fitted.matrix is not None},
         np.array(problem.classes)[problem.codes[train][contenders.shown_rows(len(train))]],
     )

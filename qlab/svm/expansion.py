@@ -9,6 +9,8 @@ from qlab.progress import progress
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.kernel import FidelityKernel
 
+FEW_ROWS = 8
+
 
 class Expansion:
     """scores(x) = Σ weights[i] · k(anchor i, x) + intercept, one column an output."""
@@ -34,9 +36,13 @@ class Expansion:
 
     def _block(self, angles: np.ndarray) -> np.ndarray:
         states = self.kernel.states(angles)
-        if self.collapsed:
-            return np.vecdot((states @ self.observables).view(float), states.view(float)).T + self.intercept
-        return self.kernel.from_states(states, self.anchors) @ self.weights + self.intercept
+        if not self.collapsed:
+            return self.kernel.from_states(states, self.anchors) @ self.weights + self.intercept
+        if len(states) < FEW_ROWS:  # a matrix product would wake BLAS threads, which can take milliseconds
+            images = np.vecdot(self.observables[:, None], states[:, None])
+        else:
+            images = states @ self.observables
+        return np.vecdot(images.view(float), states.view(float)).T + self.intercept
 
 
 def pair_weights(svm: SVC) -> np.ndarray:

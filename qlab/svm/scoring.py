@@ -18,7 +18,7 @@ def balancing_weights(codes: np.ndarray) -> np.ndarray:
     return counts.mean() / np.maximum(counts, 1)
 
 
-def fold_scores(truth: np.ndarray, scores: np.ndarray, balancing: np.ndarray) -> dict[str, float]:
+def fold_scores(truth: np.ndarray, scores: np.ndarray) -> dict[str, float]:
     """`scores` has one column a class. With two, the last is positive; with more, each in turn, averaged.
 
     What a fold cannot show, such as a ROC curve without positive rows, is NaN.
@@ -34,19 +34,30 @@ def fold_scores(truth: np.ndarray, scores: np.ndarray, balancing: np.ndarray) ->
             areas.append(auc(false, true))
             detections.append(true[false <= FALSE_POSITIVE_RATE].max())
     means = [np.mean(values) if values else np.nan for values in (f1s, areas, detections)]
-    return dict(zip(SCORES, [right.mean(), np.average(right, weights=balancing[truth]), *means], strict=True))
+    return dict(
+        zip(
+            SCORES,
+            [right.mean(), np.average(right, weights=balancing_weights(truth)[truth]), *means],
+            strict=True,
+        )
+    )
 
 
 def corrected_interval(
-    gains: Sequence[np.ndarray], weights: np.ndarray, folds: Sequence[Fold], confidence: float = 0.95
+    gains: Sequence[np.ndarray],
+    weights: Sequence[np.ndarray],
+    folds: Sequence[Fold],
+    confidence: float = 0.95,
 ) -> tuple[float, float, float]:
-    """The mean over folds of a score, and its interval. `gains` holds each fold's value for each test row.
+    """The mean over folds of a score, and its interval.
+
+    `gains` and `weights` hold, for each fold, a value for each test row.
 
     Folds share most of their training rows, so their scores vary less than fresh samples would. Nadeau and
     Bengio (2003) correct Student's 1/k to 1/k + test rows/training rows. A few folds can also agree by luck,
     so the error is never taken to be less than that of sampling the test rows alone.
     """
-    shares = [weights[test] / weights[test].sum() for _, test in folds]
+    shares = [weight / weight.sum() for weight in weights]
     means = np.array([share @ gain for share, gain in zip(shares, gains, strict=True)])
     mean, count = means.mean(), len(folds)
     overlap = sum(len(test) for _, test in folds) / sum(len(train) for train, _ in folds)

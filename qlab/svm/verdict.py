@@ -26,7 +26,7 @@ class Comparison:
     notes: list[str]  # how the rows were used
     folds: list[Fold]  # positions in the X that was given
     right: dict[str, list[np.ndarray]]  # for each model and fold, which test rows it got right
-    row_weights: np.ndarray
+    row_weights: list[np.ndarray]  # what those rows count for in `metric`
     matrices: dict[str, np.ndarray]  # each tuned kernel on at most 300 training rows of the last fold
     matrix_labels: np.ndarray
 

@@ -146,6 +146,8 @@ def test_imbalance_sampling_and_unlabelled_rows_are_reported():
     result = qlab.compare(X, y, max_rows=150, **SMALL)
     assert result.metric == "balanced_accuracy"
     assert result.table.loc["quantum", "f1"] > 0.7
+    scores = result.table["balanced_accuracy"]
+    assert result.contrast("quantum", "guess")[0] == pytest.approx(scores["quantum"] - 0.5)
     for fact in "positive class is 'attack'", "class of their own: 7", "of the 393 rows":
         assert fact in result.summary()
 

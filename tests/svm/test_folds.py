@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from qlab.svm.folds import Splitter, stratified_folds
-from qlab.svm.scoring import balancing_weights, corrected_interval, fold_scores
+from qlab.svm.scoring import corrected_interval, fold_scores
 
 ROWS = np.arange(60)
 small_codes = st.lists(st.integers(0, 9), min_size=60, max_size=60).map(np.array)
@@ -45,7 +45,7 @@ def test_scores_equal_scikit_learns(classes):
     random = np.random.default_rng(0)
     truth = np.minimum(random.integers(classes + 2, size=900), classes - 1)
     scores = np.eye(classes)[truth] + random.normal(size=(900, classes))
-    found, predicted = fold_scores(truth, scores, balancing_weights(truth)), scores.argmax(axis=1)
+    found, predicted = fold_scores(truth, scores), scores.argmax(axis=1)
     codes = [1] if classes == 2 else range(classes)
     detections = []
     for code in codes:
@@ -63,14 +63,14 @@ def test_scores_equal_scikit_learns(classes):
 
 
 def test_a_fold_of_one_class_has_no_roc_curve():
-    found = fold_scores(np.zeros(3, int), np.array([[1, 0]] * 3), np.ones(2))
+    found = fold_scores(np.zeros(3, int), np.array([[1, 0]] * 3))
     assert found["accuracy"] == 1
     assert np.isnan([found["f1"], found["roc_auc"], found["detection_at_1pct"]]).all()
 
 
 def test_interval_is_students_widened_by_nadeau_and_bengio():
     folds, means = stratified_folds(ROWS % 2, 5, 0), np.array([0.1, 0.3, 0.2, 0.0, 0.15])
-    mean, low, high = corrected_interval([np.full(12, value) for value in means], np.ones(60), folds)
+    mean, low, high = corrected_interval([np.full(12, value) for value in means], np.ones((5, 12)), folds)
     plain = stats.ttest_1samp(means, 0).confidence_interval()
     assert mean == pytest.approx(0.15)
     assert high - low == pytest.approx((plain.high - plain.low) * np.sqrt(1 + 5 / 4))
@@ -78,5 +78,5 @@ def test_interval_is_students_widened_by_nadeau_and_bengio():
 
 def test_folds_that_agree_by_luck_are_no_proof():
     one_row_better = [np.eye(12)[0]] * 5
-    mean, low, _ = corrected_interval(one_row_better, np.ones(60), stratified_folds(ROWS % 2, 5, 0))
+    mean, low, _ = corrected_interval(one_row_better, np.ones((5, 12)), stratified_folds(ROWS % 2, 5, 0))
     assert low < 0 < mean

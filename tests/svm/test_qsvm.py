@@ -47,6 +47,7 @@ def test_equals_svc_on_qiskits_kernel(classes, columns, class_weight):
     assert model.expansion_.collapsed == (columns == 2)
     np.testing.assert_allclose(model.decision_function(X), reference.decision_function(gram), atol=5e-3)
     assert (model.predict(X) == reference.predict(gram)).all()
+    np.testing.assert_allclose(model.decision_function(X[:3]), model.decision_function(X)[:3], atol=1e-9)
 
 
 def test_tuning_equals_a_grid_search_and_builds_each_matrix_once(monkeypatch):
