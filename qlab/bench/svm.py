@@ -138,13 +138,14 @@ def _nystroem(qubits: int, rows: int) -> Rows:
     X, y, fresh = _angles(qubits, rows)
     circuit, part = feature_map("zz", qubits), min(rows, PEER_LANDMARK_ROWS)
     states = peers.pennylane_states(circuit)
+    landmarks = X[choose_landmarks(X, LANDMARKS)]  # the peer gets them free, as its time is multiplied
 
     def ours(count: int = rows) -> np.ndarray:
         model = QSVM(circuit, bandwidth=BANDWIDTH, C=1, landmarks=LANDMARKS)
         return model.fit(X[:count], y[:count]).predict(fresh[:1000])
 
     def theirs(simulate: States) -> np.ndarray:
-        anchors = simulate(BANDWIDTH * X[choose_landmarks(X, LANDMARKS)])
+        anchors = simulate(BANDWIDTH * landmarks)
         whiten = (
             Nystroem("precomputed", n_components=LANDMARKS).fit(_fidelities(anchors, anchors)).normalization_
         )
