@@ -62,6 +62,8 @@ CASES = {
         Case("zz", 3, 4000, shots=1000),
         Case("zz", 7, 4000, shots=1000),
         Case("zz", 7, 4000, 800),
+        Case("z", 4, 4000),
+        Case("z", 7, 4000, 2000),
         Case("zz", 7, 4000, 800, 1000),
         Case("zz", 7, 2000, 1),
         Case("zz", 7, 1, 1, rivals=EVERY_PEER),

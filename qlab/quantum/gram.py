@@ -8,7 +8,8 @@ from qlab.quantum.shots import sample_tile
 from qlab.quantum.threads import run_in_threads
 
 TILE = 256  # rows and columns of overlaps that a thread holds at once
-DEPTH = 512  # amplitudes in one product, which bounds the conjugated copy
+DEPTH = 256  # amplitudes in one product, which bounds the copies
+SHORT = 8  # amplitudes; up to this, storing BLAS's complex overlaps costs as much as computing them
 BLOCK_ENTRIES = 2**23
 SECONDS_PER_ENTRY, SECONDS_PER_PRODUCT, SECONDS_PER_SAMPLE = 3e-9, 2.5e-10, 4e-8
 
@@ -24,21 +25,24 @@ def fidelity_matrix(
     [[1.0, 0.36], [0.36, 1.0]]
     """
     symmetric = B is None
-    left = np.asarray(A, dtype=complex)
-    right = left if B is None else np.asarray(B, dtype=complex)
+    left = np.ascontiguousarray(A, dtype=complex)
+    right = left if B is None else np.ascontiguousarray(B, dtype=complex)
     if left.shape[1] != right.shape[1]:
         raise ValueError(f"States of {left.shape[1]} and of {right.shape[1]} amplitudes cannot be compared.")
     require_memory(8 * len(left) * len(right), f"A {len(left):,} × {len(right):,} kernel matrix")
     result = np.empty((len(left), len(right)))
-    height, width = _tile_shape(len(left), len(right), symmetric)
+    height, width = _tile_shape(len(left), symmetric)
 
     def fill(corner: tuple[int, int]) -> None:
         row, first = corner
         for column in range(first, min(first + 8 * width, len(right)), width):
-            overlaps = _overlaps(left[row : row + height], right[column : column + width])
+            rows, columns = left[row : row + height], right[column : column + width]
+            if left.shape[1] <= SHORT:
+                _short_fidelities(rows, columns, result, row, column)
+            else:
+                _square_moduli(_products(rows, columns), result, row, column)
             tile = result[row : row + height, column : column + width]
             on_diagonal = symmetric and row == column
-            _square_moduli(overlaps, result, row, column)
             if shots:
                 sample_tile(tile, row, column, shots, key, on_diagonal)
             if symmetric:
@@ -54,41 +58,70 @@ def fidelity_matrix(
     return result
 
 
-def density_features(states: np.ndarray) -> np.ndarray:
-    """Real vectors of length 4**qubits whose dot products are the fidelities. For few qubits only."""
-    require_memory(24 * states.size * states.shape[1], f"The density matrices of {len(states):,} states")
-    density = states[:, :, None] * states[:, None, :].conj()
-    # The real part is symmetric and the imaginary part antisymmetric, so their sum loses nothing.
-    return (density.real + density.imag).reshape(len(states), states.shape[1] ** 2)
-
-
 def row_blocks(rows: int, columns: int) -> list[slice]:
     """Slices of rows such that each block of a rows × columns matrix takes about 64 MB."""
     height = max(1, BLOCK_ENTRIES // max(columns, 1))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
 
-def _tile_shape(rows: int, columns: int, symmetric: bool) -> tuple[int, int]:
+def _tile_shape(rows: int, symmetric: bool) -> tuple[int, int]:
     if symmetric:  # small tiles waste less on the diagonal, where both triangles are computed
         side = min(TILE, max(64, rows // 64 * 8))
         return side, side
-    height = min(TILE, max(64, (rows + 1) // 2))
-    return height, TILE * TILE // max(1, min(height, rows))
+    return min(TILE, max(64, (rows + 1) // 2)), TILE
 
 
-def _overlaps(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    overlaps = left[:, :DEPTH].conj() @ right[:, :DEPTH].T
+def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Three real matrix products, from which Gauss's trick gives the complex one that would take four."""
+
+    def part(start: int) -> np.ndarray:
+        return _split(left, start, -1.0) @ _split(right, start, 1.0).transpose(0, 2, 1)
+
+    products = part(0)
     for start in range(DEPTH, left.shape[1], DEPTH):
-        overlaps += left[:, start : start + DEPTH].conj() @ right[:, start : start + DEPTH].T
-    return overlaps
+        products += part(start)
+    return products
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)
-def _square_moduli(overlaps: np.ndarray, result: np.ndarray, row: int, column: int) -> None:
-    for i in range(overlaps.shape[0]):
-        source, target = overlaps[i], result[row + i, column:]
-        for j in range(len(source)):
-            target[j] = min(source[j].real ** 2 + source[j].imag ** 2, 1.0)
+def _split(states: np.ndarray, start: int, sign: float) -> np.ndarray:
+    """For the amplitudes from `start`: the real parts, the imaginary ones, and their sums or differences."""
+    parts = np.empty((3, len(states), min(DEPTH, states.shape[1] - start)))
+    for i in range(len(states)):
+        source, real, imaginary, mixed = states[i, start:], parts[0, i], parts[1, i], parts[2, i]
+        for k in range(len(real)):
+            real[k], imaginary[k] = source[k].real, source[k].imag
+            mixed[k] = source[k].real + sign * source[k].imag
+    return parts
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def _square_moduli(products: np.ndarray, result: np.ndarray, row: int, column: int) -> None:
+    for i in range(products.shape[1]):
+        reals, imaginaries, mixed = products[0, i], products[1, i], products[2, i]
+        target = result[row + i, column:]
+        for j in range(len(reals)):
+            real, imaginary = reals[j] + imaginaries[j], mixed[j] - reals[j] + imaginaries[j]
+            target[j] = min(real * real + imaginary * imaginary, 1.0)
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def _short_fidelities(left: np.ndarray, right: np.ndarray, result: np.ndarray, row: int, column: int) -> None:
+    """Constant sizes let the compiler unroll the products and run many columns side by side."""
+    a, b = np.zeros(2 * SHORT), np.zeros(2 * SHORT * TILE)  # real parts, then imaginary ones
+    for j in range(len(right)):
+        for k, amplitude in enumerate(right[j]):
+            b[k * TILE + j], b[(SHORT + k) * TILE + j] = amplitude.real, amplitude.imag
+    for i in range(len(left)):
+        for k, amplitude in enumerate(left[i]):
+            a[k], a[SHORT + k] = amplitude.real, amplitude.imag
+        target = result[row + i, column:]
+        for j in range(len(right)):
+            real = imaginary = 0.0
+            for k in range(SHORT):
+                real += a[k] * b[k * TILE + j] + a[SHORT + k] * b[(SHORT + k) * TILE + j]
+                imaginary += a[k] * b[(SHORT + k) * TILE + j] - a[SHORT + k] * b[k * TILE + j]
+            target[j] = min(real * real + imaginary * imaginary, 1.0)
 
 
 @numba.njit(cache=True, nogil=True)

@@ -49,6 +49,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
     text = pc.utf8_trim_whitespace(text)
     plain = matches(text, _PLAIN)
     if len(odd := pc.unique(text.filter(~plain)).drop_null()):
+        odd = odd.filter(~matches(odd, ":"))  # times are no numbers, and respelling each would be slow
         respelt = pa.array([_respell(cell) for cell in odd.to_pylist()], text.type)
         text = pc.if_else(plain, text, respelt.take(pc.index_in(text, odd)))
     values = floats(pc.replace_substring(text, ",", "."))

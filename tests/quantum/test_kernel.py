@@ -16,7 +16,7 @@ from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
 
 from qlab import FidelityKernel, feature_map
-from qlab.quantum.gram import density_features, fidelity_matrix
+from qlab.quantum.gram import fidelity_matrix
 from qlab.quantum.repair import nearest_psd
 from qlab.quantum.shots import sample_tile
 
@@ -34,7 +34,7 @@ def test_matches_qiskit_machine_learning():
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "qubits"), [(1, 3000, 3), (2500, 2, 2), (2307, 2201, 3), (130, 70, 11)]
+    ("left", "right", "qubits"), [(1, 3000, 3), (2500, 2, 2), (2307, 2201, 3), (300, 2100, 5), (130, 70, 11)]
 )
 def test_tiles_cover_the_matrix(left, right, qubits):
     kernel = FidelityKernel(feature_map("zz", qubits), bandwidth=0.1)
@@ -43,12 +43,6 @@ def test_tiles_cover_the_matrix(left, right, qubits):
     square = fidelity_matrix(A)
     assert np.abs(square - np.abs(A.conj() @ A.T) ** 2).max() < 1e-12
     assert np.array_equal(square, square.T)
-
-
-def test_density_features_give_the_fidelity():
-    states = FidelityKernel(feature_map("zz", 3)).states(rows(20, 3))
-    features = density_features(states)
-    np.testing.assert_allclose(features @ features.T, fidelity_matrix(states), atol=1e-12)
 
 
 @pytest.mark.parametrize("shots", [None, 100])
