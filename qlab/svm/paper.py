@@ -61,9 +61,7 @@ def class_shortfall(y: ArrayLike, rows: int) -> str | None:
         return "the labels have only one class"
     needed = -(-rows // len(classes))
     if counts.min() < needed:
-        return (
-            f"needs {needed:,} rows of each class, and class {classes[counts.argmin()]} has {counts.min():,}"
-        )
+        return f"needs {needed:,} rows of each class, and the smallest class has {counts.min():,}"
     return None
 
 
