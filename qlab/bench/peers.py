@@ -11,7 +11,7 @@ from qiskit import QuantumCircuit, transpile
 from qlab.quantum.angles import AngleTable
 
 Kernel = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
-_PENNYLANE_GATES = {"h": "Hadamard", "cx": "CNOT", "cz": "CZ", "p": "PhaseShift", "sx": "SX"}
+_PENNYLANE_GATES = {"h": "Hadamard", "cx": "CNOT", "cz": "CZ", "p": "PhaseShift", "rzz": "IsingZZ"}
 
 
 def pennylane(circuit: QuantumCircuit, shots: int | None = None) -> Kernel | None:
@@ -28,13 +28,9 @@ def pennylane_states(circuit: QuantumCircuit) -> Callable[[np.ndarray], np.ndarr
     table, gates = AngleTable(circuit.parameters), []
     for name, wires, angles in _with_zz_gates(circuit):
         gate = (
-            qml.adjoint(qml.SX)
-            if name == "sxdg"
-            else getattr(qml, _PENNYLANE_GATES.get(name, name.upper()), None)
+            qml.adjoint(qml.SX) if name == "sxdg" else getattr(qml, _PENNYLANE_GATES.get(name, name.upper()))
         )
-        gates.append(
-            (qml.IsingZZ if name == "rzz" else gate, wires, [table.column(angle) for angle in angles])
-        )
+        gates.append((gate, wires, [table.column(angle) for angle in angles]))
 
     @qml.qnode(qml.device("default.qubit", wires=circuit.num_qubits), diff_method=None)
     def states(angles: np.ndarray) -> Any:

@@ -22,7 +22,8 @@ def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = Tr
 def labelled_points(ax: Axes, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
     for label, (name, marker) in enumerate({"benign": "o", "malware": "^"}.items()):
         ax.scatter(
-            *X[y == label].T,
+            X[y == label, 0],
+            X[y == label, 1],
             s=18,
             marker=marker,
             color=colour(name),

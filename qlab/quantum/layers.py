@@ -5,6 +5,7 @@ Qubit q is bit q of an amplitude's index, as in Qiskit. Angles come from an `Ang
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
@@ -28,7 +29,10 @@ class LocalLayer:
 
     def finish(self, on_zero_state: bool) -> None:
         gates = [(qubit, *gate) for qubit in sorted(self._gates) for gate in self._gates[qubit]]
-        self._arrays = (*(np.array(field) for field in zip(*gates, strict=True)), on_zero_state)
+        self._arrays: tuple[Any, ...] = (
+            *(np.array(field) for field in zip(*gates, strict=True)),
+            on_zero_state,
+        )
 
     def apply(self, states: np.ndarray, angles: np.ndarray) -> None:
         _apply_local(states, angles, *self._arrays)
@@ -140,8 +144,8 @@ def _apply_phase(
     diagonal = np.empty(states.shape[1], np.complex128)
     destination = np.zeros(states.shape[1], np.uint32)
     for bit in range(len(images)):
-        for i in range(1 << bit):
-            destination[(1 << bit) + i] = destination[i] ^ images[bit]
+        for lower in range(1 << bit):
+            destination[(1 << bit) + lower] = destination[lower] ^ images[bit]
     for row in range(len(states)):
         phase = 0.0
         for term in range(len(masks)):

@@ -67,8 +67,9 @@ def _in_threads(
     pool = futures.ThreadPoolExecutor(workers)
     with blas().limit(limits=max(1, thread_count() // workers)):
         try:
-            for done in futures.as_completed(pool.submit(_numbered, function, *e) for e in enumerate(items)):
-                yield done.result()
+            positions = {pool.submit(function, item): position for position, item in enumerate(items)}
+            for done in futures.as_completed(positions):
+                yield positions.pop(done), done.result()
         finally:
             pool.shutdown(cancel_futures=True)
 
