@@ -23,7 +23,8 @@ def blas() -> Any:
 
 def thread_count() -> int:
     """As many threads as BLAS may use, so that the limits of a worker process hold for us too."""
-    return min((library.num_threads for library in blas().lib_controllers), default=1)
+    # The largest, because Aer brings a BLAS of its own that never has more than one thread.
+    return max((library.num_threads for library in blas().lib_controllers), default=1)
 
 
 def run_in_threads(work: Callable[[Task], None], tasks: Sequence[Task], seconds: float, label: str) -> None:

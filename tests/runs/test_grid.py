@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -51,6 +53,13 @@ def test_workers_respect_memory(monkeypatch):
     monkeypatch.setattr(parallel, "available_memory", lambda: 10**9)
     assert parallel.worker_count(8, 100, bytes_per_task=3 * 10**8) == 2
     assert parallel.worker_count(8, 3) == 3
+
+
+def test_importing_aer_first_takes_no_thread_away():
+    code = (
+        "import qiskit_aer; from qlab.quantum.threads import *; blas().limit(limits=3); print(thread_count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "3"
 
 
 def test_threads_share_the_cores_with_blas():
