@@ -16,7 +16,9 @@ def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) 
     uniform = 2.0**-qubits
     signal = (np.asarray(diagonal) - uniform) / (1 - uniform)
     if np.any(signal <= 0):
-        raise ValueError(f"A diagonal of {np.min(diagonal):.3f} is no higher than pure noise gives.")
+        raise ValueError(
+            f"A diagonal of {np.asarray(diagonal).min():.3f} is no higher than pure noise gives."
+        )
     return np.clip((np.asarray(measured) - uniform) / signal + uniform, 0, 1)
 
 

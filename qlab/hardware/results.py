@@ -112,7 +112,7 @@ def _build(ledger: Ledger, mitigate: bool) -> dict[str, np.ndarray]:
         if not mitigate:
             continue
         for qubits, diagonal, taken in zip(plan.layout, diagonals[chunk], calibration_shots, strict=True):
-            if is_only_noise(diagonal, taken, plan.width):
+            if is_only_noise(diagonal, int(taken), plan.width):
                 raise OnlyNoise(
                     f"{plan.backend} returned only noise on qubits {qubits}: equal rows, which should give a "
                     f"diagonal of 1, gave {diagonal:.3f} in {taken:,.0f} shots, and random bits give "

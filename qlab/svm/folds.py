@@ -57,7 +57,7 @@ class Splitter:
 
 
 def _group_folds(codes: np.ndarray, groups: np.ndarray, count: int, seed: int | None) -> list[Fold]:
-    count = min(count, len(np.unique(groups)), np.bincount(codes).max())
+    count = min(count, len(np.unique(groups)), int(np.bincount(codes).max()))
     if count < 2:
         return []
     renamed = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]

@@ -50,7 +50,7 @@ def _is_numeric(few: pd.Series) -> bool:
     """Numbers with a few stray words among them, or with one word for "none", are still numbers."""
     is_word = np.isnan(to_numbers(few, grouped=False))
     one_marker = few[is_word].nunique() == 1 and few[~is_word].nunique() > 2
-    return few.empty or one_marker or is_word.mean() <= 1 - NUMBER_SHARE
+    return bool(few.empty or one_marker or is_word.mean() <= 1 - NUMBER_SHARE)
 
 
 def _is_bare_hex(few: pd.Series) -> bool:
@@ -69,7 +69,7 @@ def is_date(column: pd.Series) -> bool:
         or matches(as_text(few), r"\d{4}[-/.]\d|[-/. ]\d{4}|\d[-/]\w+[-/]\d\d").mean() < NUMBER_SHARE
     ):
         return False
-    return number_share(few) < 0.5 and np.isnat(read_stamps(few, ANY_ORDER).day).mean() < 0.5
+    return bool(number_share(few) < 0.5 and np.isnat(read_stamps(few, ANY_ORDER).day).mean() < 0.5)
 
 
 def why_no_feature(name: str, feature: Feature) -> str | None:

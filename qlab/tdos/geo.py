@@ -83,5 +83,5 @@ def shift(lon: ArrayLike, lat: ArrayLike, east: ArrayLike, north: ArrayLike) -> 
     """The positions moved by so many metres."""
     return (
         wrap(lon + np.divide(east, METRES_PER_DEGREE * np.cos(np.radians(lat)))),
-        lat + np.divide(north, METRES_PER_DEGREE),
+        np.asarray(lat) + np.divide(north, METRES_PER_DEGREE),
     )

@@ -44,9 +44,10 @@ def _limits(days: np.ndarray, unit: str) -> tuple[np.ndarray, np.ndarray]:
     if unit == "week":  # counted from the first two days in a row, so that any month holds four
         first = days[np.argmax(np.diff(days, append=days[-1]) == np.timedelta64(1, "D"))]
         starts = np.unique(days - (days - first) % np.timedelta64(7, "D"))
-        return starts, starts + 7
-    starts = np.unique(days.astype(f"datetime64[{unit[0].upper()}]"))
-    return starts, starts + 1
+        return starts, starts + np.timedelta64(7, "D")
+    code = unit[0].upper()
+    starts = np.unique(days.astype(f"datetime64[{code}]"))
+    return starts, starts + np.array(1, f"timedelta64[{code}]")
 
 
 def choose_baselines(periods: Mapping[str, pd.DataFrame], chosen: Sequence[object] = ()) -> list[str]:

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from qlab.hints import columns_hint
 from qlab.tables.cells import as_text, extract, fold, matches, sample, squash, written
 from qlab.tables.numbers import to_numbers
 
@@ -38,7 +39,7 @@ def holds_positions(column: pd.Series) -> bool:
     text = as_text(_from_wkb(written(sample(column))))
     found = np.any([matches(text, pattern) for pattern in _SPELLINGS], axis=0)
     precise = matches(text, r"(?s)(\d[.,]\d.*){2}|(?i)point|°")
-    return bool((found & precise).any()) and 4 * found.sum() > len(text)
+    return bool((found & precise).any() and 4 * found.sum() > len(text))
 
 
 def read_degrees(column: pd.Series) -> np.ndarray:
@@ -136,7 +137,8 @@ def _evident_order(column: pd.Series, first: np.ndarray, second: np.ndarray) -> 
         raise ValueError(
             f"The order of the coordinates in column {column.name!r} is ambiguous: the latitude may be "
             f"{typical[0]:.2f} or {typical[1]:.2f}. If latitude comes first, pass "
-            f'columns={{"lat_lon": "{column.name}"}}; if longitude does, {{"lon_lat": "{column.name}"}}.'
+            f"{columns_hint(lat_lon=str(column.name))}; "
+            f"if longitude does, {columns_hint(lon_lat=str(column.name))}."
         )
     return "lat_lon" if _is_inhabited(*typical[::-1]) else "lon_lat"
 
@@ -163,8 +165,8 @@ def usable_positions(lon: np.ndarray, lat: np.ndarray, where: str, *, trusted: b
     possible = abs(typical[0]) <= 180 and abs(typical[1]) <= 90
     if _is_inhabited(*typical[::-1]) and not (possible if trusted else _is_inhabited(*typical)):
         raise ValueError(
-            f'{found}, so the two look swapped. Name them in `columns` as "lon" and "lat", or one column '
-            'that starts with the latitude as "lat_lon".'
+            f'{found}, so the two look swapped. Name them, as in columns={{"lon": "...", "lat": "..."}}, '
+            'or one column that starts with the latitude, as in columns={"lat_lon": "..."}.'
         )
     if not possible:
         raise ValueError(

@@ -65,7 +65,7 @@ def later_rows(ids: pd.Series, time: np.ndarray, gap: np.timedelta64) -> np.ndar
     rows, codes = rows[order], codes[order]
     flags = np.zeros(len(ids), bool)
     pause = np.diff(time[rows])
-    follows, moves = (np.diff(codes) == 0) & (pause <= gap), pause > np.timedelta64(0)
+    follows, moves = (np.diff(codes) == 0) & (pause <= gap), pause > np.timedelta64(0, "s")
     # An "id" with so many different times is a telephone number, and folding it would hide a flood.
     call = np.cumsum(~follows)
     too_many = np.bincount(call, follows & moves)[call] >= MOST_TIMES_OF_A_CALL
