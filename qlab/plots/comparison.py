@@ -23,9 +23,8 @@ def model_scores(ax: Axes, table: pd.DataFrame, metric: str) -> Axes:
     for boundary in 1.5, len(table) / 2, len(table) - 1.5:
         ax.axhline(boundary, color="#DDDDDD", linewidth=0.8)
     ax.set_yticks(range(len(table)), names)
-    ax.set(
-        ylim=(len(table) - 0.5, -0.5), xlabel=f"{metric.replace('_', ' ')} on test folds, with 95% interval"
-    )
+    label = f"{metric.replace('_', ' ').capitalize()} on test folds, with its 95% interval"
+    ax.set(ylim=(len(table) - 0.5, -0.5), xlabel=label, ylabel="Model")
     return ax
 
 
@@ -38,7 +37,7 @@ def paired_differences(ax: Axes, contrasts: Mapping[str, tuple[float, float, flo
     ax.plot(means, positions, "o", color="black")
     ax.set_yticks(positions, list(contrasts))
     ax.set_ylim(len(contrasts) - 0.5, -0.5)
-    ax.set_xlabel(f"difference in {metric.replace('_', ' ')} (points), with 95% interval")
+    ax.set_xlabel(f"Difference in {metric.replace('_', ' ')} (percentage points), with its 95% interval")
     return ax
 
 
@@ -48,7 +47,7 @@ def spectra(ax: Axes, shares: Mapping[str, np.ndarray]) -> Axes:
         ax.loglog(
             np.arange(1, len(values) + 1), values.clip(min=FLOOR / 10), color=COLOURS.get(name), label=name
         )
-    ax.set(xlabel="rank of the eigenvalue", ylabel="share of the trace", ylim=(FLOOR, 1))
+    ax.set(xlabel="Rank of the eigenvalue", ylabel="Share of all eigenvalues' sum", ylim=(FLOOR, 1))
     ax.legend()
     return ax
 
@@ -58,6 +57,6 @@ def spread_against_shots(ax: Axes, table: pd.DataFrame, shots: int, title: str) 
     ax.semilogy(table["spread"], "o-", color=colour("quantum"), label="spread of the entries")
     ax.semilogy(table["shot_error"], "s--", color="#555555", label=f"error of {shots:,} shots")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="qubits", ylabel="fidelity", title=title)
+    ax.set(xlabel="Qubits", ylabel="Standard deviation of an entry", title=title)
     ax.legend()
     return ax

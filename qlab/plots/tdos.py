@@ -61,7 +61,7 @@ def z_grid(ax: Axes, table: pd.DataFrame) -> Axes:
     ax.imshow(table, cmap="RdBu_r", norm=norm, aspect="auto")
     for (row, column), z in np.ndenumerate(table.to_numpy()):
         ink = "white" if abs(z) > 15 else "black"
-        ax.text(column, row, f"{z:.1f}" if abs(z) < 100 else f"{z:.0f}", ha="center", va="center", color=ink)
+        ax.text(column, row, f"{z:z.1f}" if abs(z) < 100 else f"{z:.0f}", ha="center", va="center", color=ink)
     ax.set_xticks(range(table.shape[1]), [name.replace(" ", "\n") for name in table.columns])
     ax.set_yticks(range(len(table)), table.index)
     ax.set(xlabel="Detector", ylabel="Scenario")

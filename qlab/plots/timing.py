@@ -22,6 +22,7 @@ def speed_ratios(ax: Axes, races: pd.DataFrame) -> Axes:
     ax.axvline(GOAL, color="grey", linewidth=1, linestyle="--")
     ax.set_yticks(range(len(races)), races["task"] + ": " + races["case"], fontsize=8)
     ax.set(xscale="log", xlabel="Fastest peer's time ÷ qlab's time", ylim=(len(races) - 0.4, -0.6))
+    ax.xaxis.set_major_formatter("{x:g}×")
     ax.set_xlim(right=4 * max(races["ratio"].max(), GOAL))
     return ax
 

@@ -33,6 +33,11 @@ def text(words: object) -> str:
     return f"<span {NO_FORMULAS}>{escaped}</span>" if re.search(r"[$\\]", plain) else escaped
 
 
+def source_phrase(name: str, origin: str) -> str:
+    """A data set's name with its origin, said once: "real data: ClaMP", but "generated corpus"."""
+    return name if origin == "generated" and name.startswith("generated ") else f"{origin} data: {name}"
+
+
 def is_live() -> bool:
     """Whether someone is at the notebook. Headless runners tell the kernel that nobody can answer it."""
     kernel = getattr(get_ipython(), "kernel", None)
@@ -60,7 +65,7 @@ class Report:
 
     @property
     def source(self) -> str:
-        return "; ".join(f"{entry['origin']} data: {entry['name']}" for entry in self._record["data"])
+        return "; ".join(source_phrase(entry["name"], entry["origin"]) for entry in self._record["data"])
 
     def table(
         self, name: str, frame: pd.DataFrame, caption: str, note: str = "", source: str | None = None
