@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from qlab.hardware.commands import app as hardware
+from qlab.hints import as_options
 from qlab.runs import commands
 from qlab.svm.commands import compare
 from qlab.tdos.monitor.commands import alerts
@@ -20,7 +21,7 @@ class PlainErrors(TyperGroup):
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except (ValueError, OSError, MemoryError, RuntimeError) as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(f"Error: {as_options(str(error))}", err=True)
             raise typer.Exit(1) from error
 
 

@@ -149,11 +149,11 @@ def load_table(
 
 
 def load_calls(
-    source: Paths, columns: Mapping[str, str] | None = None, timezone: str | None = None
+    source: Paths, columns: Mapping[str, str] | None = None, timezone: str | None = None, **options: Any
 ) -> pd.DataFrame:
     """`source` is "montgomery", "seattle", "san_francisco" or whatever `read_calls` takes."""
     if not (dataset := _named(source, "calls")):
-        return read_calls(source, columns=columns, timezone=timezone)
+        return read_calls(source, columns=columns, timezone=timezone, **options)
     path = fetch(str(source).lower())
     if dataset is DATASETS["montgomery"]:
         # timeStamp is when the feed was polled, which makes false bursts. The call's own time is in desc.
@@ -161,8 +161,8 @@ def load_calls(
         own_time = extract(as_text(rows["desc"]), r"(?P<time>\d{4}-\d\d-\d\d @ \d\d:\d\d:\d\d)")["time"]
         rows = rows.drop(columns="timeStamp").assign(**{"time in desc": own_time.to_pandas()})
         rows.attrs["sha256"] = file_hash(path)
-        calls = clean_calls(rows, columns=columns, timezone=timezone)
+        calls = clean_calls(rows, columns=columns, timezone=timezone, **options)
     else:
-        calls = read_calls(path, columns=columns, timezone=timezone)
+        calls = read_calls(path, columns=columns, timezone=timezone, **options)
     calls.attrs["name"] = dataset.title
     return calls

@@ -1,5 +1,6 @@
 """What the user asked for, checked, in a form that a later request can be compared with."""
 
+import re
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -92,7 +93,8 @@ def check_options(**given: Any) -> Options:
 
 def backend_name(backend: Any) -> str:
     if isinstance(backend, str):
-        return backend.strip().lower().replace(" ", "_").replace("-", "_")
+        name = backend.strip().lower().replace(" ", "_").replace("-", "_")
+        return re.sub(r"^fake_?(.+?)(v2)?$", r"fake_\1", name)  # also the class's name, as in FakeManilaV2
     return str(getattr(backend, "name", ""))
 
 

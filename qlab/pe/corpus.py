@@ -130,19 +130,26 @@ class Corpus:
             )
         return known.reindex(columns=columns).astype(float)  # ClaMP leaves e_res and e_res2 empty
 
-    def table(self, features: str = "images") -> LabelledTable:
-        """The labelled files, ready for a classifier."""
+    def table(self, features: str = "images", *, allow_unlabelled: bool = False) -> LabelledTable:
+        """The labelled files, ready for a classifier.
+
+        With `allow_unlabelled`, a corpus that lacks a class gives all its files as one class, "unlabelled".
+        """
         X, labelled = self.features(features), self.files["label"].notna().to_numpy()
+        name = f"{self.name} ({features})"
+        dropped = {str(reason): int(count) for reason, count in self.skipped["reason"].value_counts().items()}
         if self.files["label"].nunique() < len(CLASSES):
+            if allow_unlabelled and len(self):
+                y = np.zeros(len(self), np.int64)
+                return LabelledTable(X, y, name, self.origin, self.sha256, dropped, ("unlabelled",))
             raise ValueError(
                 f"Training needs both classes. {self.summary()} Put the files in benign/ and malware/ "
                 f"folders, or list them in a {LIST_NAME} with the columns id and list."
             )
-        dropped = {str(reason): int(count) for reason, count in self.skipped["reason"].value_counts().items()}
         if not labelled.all():
             X, dropped["no label"] = X[labelled].reset_index(drop=True), int((~labelled).sum())
         y = self.files["label"][labelled].to_numpy(np.int64)
-        return LabelledTable(X, y, f"{self.name} ({features})", self.origin, self.sha256, dropped, CLASSES)
+        return LabelledTable(X, y, name, self.origin, self.sha256, dropped, CLASSES)
 
 
 def read_pe(

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from qlab.hints import as_parameters
+
 if TYPE_CHECKING:
     from qlab.runs.jobs import Job
     from qlab.runs.runner import Outcome
@@ -70,8 +72,8 @@ def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -
     from qlab.runs.course import copy_course
 
     copied, kept = copy_course(folder.expanduser())
-    for path in kept:
-        typer.echo(f"Kept your {path}")
+    if kept:
+        typer.echo(f"Kept your {len(kept)} files that were there already, such as {kept[0]}.")
     typer.echo(
         f"Copied {len(copied)} files to {folder}. In that folder, run `jupyter lab` or `qlab run quick`."
     )
@@ -97,7 +99,7 @@ def _run_job(job: "Job", out: str | Path) -> "Outcome":
     outcome, name = runner.run(job, out), job.notebook.name
     page = outcome.folder / f"{name}.html"
     if outcome.failure:
-        typer.echo(f"{name} failed in {outcome.failure}\nThe run so far: {page}", err=True)
+        typer.echo(f"{name} failed in {as_parameters(outcome.failure)}\nThe run so far: {page}", err=True)
     else:
         headline = pages.plain_text(outcome.record.get("headline") or "")
         typer.echo(f"{name} ({outcome.seconds:.0f} s): {headline}\n  {page}")

@@ -70,6 +70,8 @@ def execute(job: Job, cwd: Path | None = None) -> tuple[NotebookNode, str | None
                 cwd=cwd,
                 progress_bar=False,
                 stderr_file=sys.stderr,
+                # Stopping a kernel interrupts it first, which it would log as an error.
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
                 kernel_manager_class=_ThisPython,
                 on_notebook_start=running.update,
                 on_cell_start=start_cell,

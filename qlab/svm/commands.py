@@ -1,20 +1,23 @@
 """`qlab compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 
 def compare(
-    file: Annotated[str, Argument(help='A labelled CSV, xlsx or Parquet table, "clamp" or "generated".')],
+    file: Annotated[
+        str, Argument(help='A labelled table, a folder or zip of PE files, "clamp" or "generated".')
+    ],
     label: Annotated[str | None, Option(help="The label column, where it is not evident.")] = None,
     positive: Annotated[str | None, Option(help="The class to detect, against all others.")] = None,
     group: Annotated[str | None, Option(help="A column whose groups each stay within one fold.")] = None,
     time: Annotated[str | None, Option(help="A time column: train on earlier rows, test on later.")] = None,
     drop: Annotated[list[str] | None, Option(help="A column to leave out. Repeat for more.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to use although it looks like an id.")] = None,
+    features: Annotated[str, Option(help="Of PE files: images, histogram or headers.")] = "images",
     qubits: Annotated[int, Option(min=1, help="At most this many qubits.")] = 7,
     encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
     metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
@@ -29,12 +32,22 @@ def compare(
         raise ValueError(f"{out} exists already. Give --out a new name.")
     import numpy as np
 
-    from qlab.datasets import load_table
+    from qlab.datasets import generate_table
+    from qlab.hints import as_options
+    from qlab.sources import load_labelled
     from qlab.storage import write_csv
 
-    table = load_table(
-        file, label, positive=positive, group=group, time=time, drop=drop or (), keep=keep or ()
-    )
+    options: dict[str, Any] = {
+        "positive": positive,
+        "group": group,
+        "time": time,
+        "drop": drop or (),
+        "keep": keep or (),
+    }
+    if file == "generated":
+        table = generate_table()
+    else:
+        table = load_labelled(file, label, features, max_rows, seed, **options)
     typer.echo(f"{table.summary()}\n")
 
     from qlab.svm import comparison  # slow to load, so a bad file is reported first
@@ -54,7 +67,7 @@ def compare(
         max_rows=max_rows,
     )
     source = f"{table.origin} data: {table.name}"
-    typer.echo(f"{result}\nFrom {source}.\n\nVerdict: {result.verdict}")
+    typer.echo(f"{as_options(str(result))}\nFrom {source}.\n\nVerdict: {result.verdict}")
     if out:
         about = {"metric": result.metric, "verdict": result.verdict, "source": f"{source}; exact simulator"}
         write_csv(out, result.table.reset_index().assign(**about))

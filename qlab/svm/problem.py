@@ -62,7 +62,7 @@ def pose(
     if len(rows) > max_rows:
         sample = rows[stratified_sample(codes[rows], max_rows, seed)]
         notes.append(
-            f"A sample of {len(sample):,} of the {len(rows):,} rows was used; max_rows sets its size."
+            f"A sample of {len(sample):,} of the {len(rows):,} rows was used; max_rows={len(rows)} takes all."
         )
         if (np.bincount(codes[sample]) > 1 + np.bincount(codes[rows]) * max_rows / len(rows)).any():
             notes.append("Rare classes have more than their share of it, which flatters F1.")

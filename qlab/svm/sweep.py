@@ -166,21 +166,33 @@ def _check_grid(
 def _fillable(
     values: np.ndarray, y: ArrayLike, sizes: list[Any], qubits: list[int]
 ) -> tuple[list[Any], list[int], pd.DataFrame]:
-    """The sizes and qubit counts that the data can fill, and a table of the others."""
+    """The sizes and qubit counts that the data can fill, and a table of the others.
+
+    Where it fills none of either, the largest that it does fill takes their place.
+    """
     shortfalls = {size: class_shortfall(y, sum(size)) for size in sizes}
     reasons = {f"{train:,}/{test:,}": reason for (train, test), reason in shortfalls.items() if reason}
-    sizes = [size for size in sizes if not shortfalls[size]]
+    sizes = [size for size in sizes if not shortfalls[size]] or _largest_size(y)
     most = min([values.shape[1], *(train for train, _ in sizes)])
     reasons |= {
         f"{count} qubits": f"needs {count} principal components, and the data has {most}"
         for count in qubits
         if count > most
     }
-    qubits = [count for count in qubits if count <= most]
-    if not sizes or not qubits:
+    qubits = [count for count in qubits if count <= most] or [most]
+    if not sizes or not most:
         listed = "; ".join(f"{setting} {reason}" for setting, reason in reasons.items())
-        raise ValueError(f"The data fills no cell of the grid: {listed}. Set smaller sizes or qubits.")
+        raise ValueError(f"The data fills no cell of the grid: {listed}.")
     return sizes, qubits, pd.DataFrame(reasons.items(), columns=["setting", "reason"])
+
+
+def _largest_size(y: ArrayLike) -> list[tuple[int, int]]:
+    """The largest balanced split in the paper's five to one, if there is any."""
+    counts = np.unique(np.asarray(y), return_counts=True)[1]
+    if len(counts) < 2 or (each := int(counts.min())) < 2:
+        return []
+    test = max(each // 6, 1)
+    return [(len(counts) * (each - test), len(counts) * test)]
 
 
 def _encoded_splits(

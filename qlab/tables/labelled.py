@@ -53,7 +53,8 @@ class LabelledTable:
         counts = np.bincount(self.y, minlength=len(self.classes))
         shares = ", ".join(f"{count:,} {name!r}" for name, count in zip(self.classes, counts, strict=True))
         sentences = [f"{self.name}: {len(self.y):,} rows and {self.X.shape[1]:,} features."]
-        sentences.append(f"Column {self.label!r} has {shares}.")
+        if len(self.classes) > 1:
+            sentences.append(f"Column {self.label!r} has {shares}.")
         if len(self.classes) == 2:
             sentences.append(f"The positive class is {self.positive!r}.")
         if dropped := [f"{count:,} ({reason})" for reason, count in self.dropped.items() if count]:

@@ -30,19 +30,26 @@ FOLDING_GAPS = {"id": np.timedelta64(6, "h"), "incident": np.timedelta64(0, "h")
 
 
 def read_calls(
-    path: Paths, *, columns: Mapping[str, str] | None = None, timezone: str | None = None
+    path: Paths | pd.DataFrame,
+    *,
+    columns: Mapping[str, str] | None = None,
+    timezone: str | None = None,
+    keep_unplaced: bool = False,
 ) -> pd.DataFrame:
     """One row a call, sorted by `time` (the centre's wall clock, naive), with `lon` and `lat`.
 
     `duration` and `wait` (seconds) and `operator` follow where the log has them. `path` is a CSV
-    (compressed too), xlsx or Parquet file, or a folder, pattern or list of them.
+    (compressed too), xlsx or Parquet file, or a folder, pattern or list of them, or a DataFrame.
 
     `columns` says what the file leaves open. It maps time, date, lon, lat, position, lat_lon, lon_lat, id,
     incident, duration, wait or operator to a column, "date_order" to "dmy", "mdy" or "ymd", and "crs" to the
-    system of map coordinates. Times with an offset are converted to `timezone`.
+    system of map coordinates. Times with an offset are converted to `timezone`. With `keep_unplaced`, a call
+    without a usable position stays, with NaN for it.
 
     `attrs` holds name, origin, sha256, timezone, records, features, the columns used, and dropped rows.
     """
+    if isinstance(path, pd.DataFrame):
+        return clean_calls(path, columns=columns, timezone=timezone, keep_unplaced=keep_unplaced)
     given, zone, paths = check_columns(columns), check_timezone(timezone), _list_files(path)
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     with ThreadPoolExecutor(1) as pool:
@@ -59,7 +66,7 @@ def read_calls(
         parts = []
         for files in layouts.values():
             try:
-                parts.append(_clean(stack(list(files.values())), given, zone))
+                parts.append(_clean(stack(list(files.values())), given, zone, keep_unplaced))
             except ValueError as error:
                 raise ValueError(f"{', '.join(file.name for file in list(files)[:3])}: {error}") from None
         hashes = list(hashing)
@@ -73,12 +80,17 @@ def read_calls(
 
 
 def clean_calls(
-    rows: pd.DataFrame, *, columns: Mapping[str, str] | None = None, timezone: str | None = None
+    rows: pd.DataFrame,
+    *,
+    columns: Mapping[str, str] | None = None,
+    timezone: str | None = None,
+    keep_unplaced: bool = False,
 ) -> pd.DataFrame:
     """`read_calls` for a table that is already in memory. Its name, origin and sha256 are kept."""
     if rows.empty:
         raise ValueError("The table has no rows.")
-    calls = _merge([_clean(with_plain_columns(rows), check_columns(columns), check_timezone(timezone))])
+    given, zone = check_columns(columns), check_timezone(timezone)
+    calls = _merge([_clean(with_plain_columns(rows), given, zone, keep_unplaced)])
     digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
     defaults = {"name": "table", "origin": "real", "sha256": digest}
     calls.attrs.update({key: rows.attrs.get(key, default) for key, default in defaults.items()})
@@ -102,7 +114,9 @@ def _list_files(path: Paths) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> pd.DataFrame:
+def _clean(
+    rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None, keep_unplaced: bool
+) -> pd.DataFrame:
     """The usable and distinct rows of one table, in its own order and with their ids."""
     features, rows = rows.shape[1], join_split_times(rows)
     roles = find_roles(rows, given)
@@ -116,6 +130,8 @@ def _clean(rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None) -> 
     timed = ~np.isnat(time)
     _check_readable(timed, [column[role] for role in ("date", "time") if role in column], "a date and time")
     _check_readable(placed, [column[r] for r in ("lon", "lat", *PAIR_ROLES) if r in column], "a position")
+    if keep_unplaced:
+        lon, lat, placed = np.where(placed, lon, np.nan), np.where(placed, lat, np.nan), np.ones_like(placed)
 
     counts = {DUPLICATE: ~distinct, NO_TIME: distinct & ~timed, NO_POSITION: distinct & timed & ~placed}
     calls = pd.DataFrame({"time": time, "lon": lon, "lat": lat, **extras}, copy=False)

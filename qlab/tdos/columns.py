@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from qlab.checks import suggestion
+from qlab.hints import columns_hint
 from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, words
 from qlab.tables.dates import ORDERS
 from qlab.tdos.positions import holds_positions
@@ -62,7 +63,7 @@ def check_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
             key, value = value, key
         if (role := _SYNONYMS.get(key, key)) not in (*ROLES, *SETTINGS):
             hint = suggestion(key, (*ROLES, *SETTINGS))
-            raise ValueError(f"`columns` has the unknown key {key!r}. {hint}")
+            raise ValueError(f"{key!r} is an unknown key for a column's role. {hint}")
         if role == "time" and isinstance(value, list | tuple) and len(value) == 2:
             given["date"], value = value
         given[role] = "" if value is None else str(value)
@@ -100,8 +101,9 @@ def _the_only(rows: pd.DataFrame, options: list[dict[str, str]], what: str) -> d
 
     if not all(map(same, others)):
         choices = listing(" with ".join(option.values()) for option in (first, *others))
-        example = str(first).replace("'", '"')
-        raise ValueError(f"{what} is ambiguous: it may be {choices}. Choose one, as in columns={example}.")
+        raise ValueError(
+            f"{what} is ambiguous: it may be {choices}. Choose one, as in {columns_hint(**first)}."
+        )
     return first
 
 
@@ -117,7 +119,7 @@ def _find_position(rows: pd.DataFrame, roles: dict[str, str], projected: bool) -
         raise ValueError(
             f"No column holds latitude and longitude; the columns are {listing(rows.columns, 40)}"
             f"{f' (empty: {listing(empty)})' if empty else ''}. "
-            'Name them, as in columns={"lat": "...", "lon": "..."} or {"position": "..."}. '
+            'Name them, as in columns={"lat": "...", "lon": "..."} or columns={"position": "..."}. '
             "Street addresses must be turned into coordinates first."
         )
 

@@ -38,14 +38,24 @@ def positions(calls: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return _degrees(calls, "lon", 180), _degrees(calls, "lat", 90)
 
 
+def timestamps(column: pd.Series) -> pd.Series:
+    """A column of times, which may still be ISO 8601 text."""
+    if column.dtype.kind == "M":
+        return column
+    try:
+        if column.dtype.kind in "iuf" and column.notna().any():
+            raise ValueError("it holds numbers")
+        return pd.to_datetime(column, format="ISO8601")
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00. "
+            "qlab.read_calls reads other spellings."
+        ) from error
+
+
 def times(calls: pd.DataFrame) -> np.ndarray:
     """Wall-clock times as datetime64[us]. Times with a zone keep that zone's clock."""
-    column = _column(calls, "time")
-    if len(column) and not pd.api.types.is_datetime64_any_dtype(column):
-        raise ValueError(
-            f"Column 'time' holds {column.dtype}, not dates and times. "
-            "Use qlab.read_calls or pandas.to_datetime."
-        )
+    column = timestamps(_column(calls, "time"))
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         column = column.dt.tz_localize(None)
     values = column.to_numpy(dtype="datetime64[us]")

@@ -7,8 +7,7 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 import pandas as pd
 
-from qlab.checks import suggestion
-from qlab.tables.cells import as_text, extract, floats, matches, sample, words
+from qlab.tables.cells import as_text, extract, floats, matches, sample, squash, words
 from qlab.tables.dates import DateOrderError
 from qlab.tables.numbers import to_numbers
 from qlab.tables.times import microseconds, read_joined
@@ -33,7 +32,10 @@ def check_timezone(timezone: str | None) -> ZoneInfo | None:
     try:
         return ZoneInfo(str(timezone))
     except (KeyError, ValueError, OSError):
-        hint = suggestion(timezone, sorted(available_timezones()), "Give a name such as 'Atlantic/Canary'.")
+        # The zone whose name merely looks nearest, US/Eastern for Seattle, would shift every call.
+        wanted = squash(timezone)
+        known = [name for name in available_timezones() if wanted in map(squash, (name, name.split("/")[-1]))]
+        hint = f"Did you mean {min(known)!r}?" if known else "Give a name such as 'Atlantic/Canary'."
         raise ValueError(f"There is no time zone {timezone!r}. {hint}") from None
 
 
@@ -48,7 +50,9 @@ def wall_clock(
     try:
         stamps = read_joined(time, date, order)
     except DateOrderError as error:
-        raise ValueError(f'{error} Pass columns={{"date_order": "dmy"}}, or "mdy" or "ymd".') from None
+        raise ValueError(
+            f'{error} Pass columns={{"date_order": "dmy"}}, or the same with mdy or ymd.'
+        ) from None
     if zone and time.dtype.kind == "O":
         _check_zone_letters(time, zone)
     moments, offset = stamps.moments, stamps.offset
@@ -80,7 +84,7 @@ def _check_zone_letters(time: pd.Series, zone: ZoneInfo) -> None:
     if foreign := set(letters.drop_null().to_pylist()) - own:
         raise ValueError(
             f"Column {time.name!r} is marked {min(foreign)}, which is not the clock of {zone.key}. "
-            "Leave `timezone` out to keep the times as they are written."
+            "Leave the time zone out to keep the times as they are written."
         )
 
 

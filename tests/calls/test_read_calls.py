@@ -152,6 +152,17 @@ def test_placeholders_go_and_far_points_stay():
     assert len(clean(time=WHEN, lat=[51.48, 51.49], lon=[0, -0.1])) == 2  # Greenwich
 
 
+def test_a_dataframe_is_read_like_a_file(log, tmp_path):
+    log.to_csv(tmp_path / "log.csv", index=False)
+    assert_frame_equal(read_calls(pd.read_csv(tmp_path / "log.csv")), read_calls(tmp_path / "log.csv"))
+
+
+@pytest.mark.parametrize(("zone", "hint"), [("Seattle", "such as"), ("new york", "'America/New_York'")])
+def test_a_time_zone_is_suggested_only_for_its_own_name(zone, hint):
+    with pytest.raises(ValueError, match=hint):
+        clean(timezone=zone, time=WHEN, **HERE)
+
+
 def test_swapped_and_mangled_coordinates_are_named():
     with pytest.raises(ValueError, match="swapped"):
         clean(time=WHEN, lat=[-122.3, -122.4], lon=[47.6, 47.7])

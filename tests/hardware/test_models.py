@@ -214,3 +214,8 @@ def test_plots_show_the_plan_and_the_error(torino):
 def test_the_package_and_its_commands_import_nothing_heavy():
     script = "import sys, qlab.hardware.commands; sys.exit(bool({'numpy', 'qiskit'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["FakeManilaV2", "FakeManila", "fake-manila"])
+def test_a_model_may_be_named_by_its_class(name):
+    assert isinstance(hardware.get_backend(name), FakeManilaV2)

@@ -30,6 +30,13 @@ def test_an_export_becomes_a_list_of_alerts(export, tmp_path):
     assert during(alerts, at(20, 15))["basis"].tolist() == ["past only"]
 
 
+def test_a_flood_without_positions_is_an_alert(history, tmp_path):
+    mix(history, burst(at(20, 15), 60).assign(lon=0.0, lat=0.0)).to_csv(tmp_path / "calls.csv", index=False)
+    result = run(tmp_path / "calls.csv")
+    assert "2021-03-21 15:0" in result.stdout
+    assert "volume only: 60." in result.stderr
+
+
 def test_history_may_be_another_file(export, week, tmp_path):
     mix(week[:400], burst(at(28, 9), 50)).to_csv(tmp_path / "today.csv", index=False)
     result = run(tmp_path / "today.csv", "--history", export, "--column", "time=time")

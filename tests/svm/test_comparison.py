@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import qlab
 from qlab.cli import app
+from qlab.pe import write_corpus
 from qlab.svm import tuning
 from qlab.svm.contenders import CEILING, CLASSICAL, QUANTUM
 from qlab.svm.scaling import ColumnScaler
@@ -183,6 +184,13 @@ def test_a_users_circuit_can_stand_for_the_quantum_side():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         qlab.compare(**dict(zip("Xy", easy(), strict=True)) | change)
+
+
+def test_the_command_takes_a_folder_of_executables(tmp_path):
+    write_corpus(tmp_path / "files", files=40)
+    words = ["compare", str(tmp_path / "files"), "--features", "headers", "--folds", "2", "--repeats", "1"]
+    result = CliRunner().invoke(app, [*words, "--qubits", "2"])
+    assert "From generated data: files (headers).\n\nVerdict: " in result.stdout
 
 
 def test_the_command_takes_a_csv_to_a_verdict(tmp_path):

@@ -70,8 +70,15 @@ def test_what_the_data_cannot_fill_is_reported():
     result = sweep(X, y, sizes=[[40, 20], [500, 100]], qubits=[2, 17], kernels=["rbf"])
     assert result.scores[["train", "qubits"]].to_numpy().tolist() == [[40, 2]]
     assert result.not_run["setting"].tolist() == ["500/100", "17 qubits"]
-    with pytest.raises(ValueError, match=r"fills no cell.*needs 300 rows of each class"):
-        sweep(X, y, sizes=[[500, 100]])
+    with pytest.raises(ValueError, match=r"fills no cell.*only one class"):
+        sweep(X, np.zeros(len(X)))
+
+
+def test_a_table_below_every_size_runs_at_its_own():
+    labels = np.repeat(["a", "b", "c"], [12, 30, 18])
+    result = sweep(X[:60, :2], labels, sizes=[[500, 100]], qubits=[3], kernels=["zz"])
+    assert result.scores[["train", "test", "qubits"]].to_numpy().tolist() == [[30, 6, 2]]
+    assert result.not_run["setting"].tolist() == ["500/100", "3 qubits"]
 
 
 @pytest.mark.parametrize(

@@ -127,8 +127,9 @@ def test_bad_columns_are_named():
         positions(pd.DataFrame({"lon": [1.0]}))
     with pytest.raises(ValueError, match="'lat' is missing or beyond ±90 degrees in 2 of 3"):
         positions(pd.DataFrame({"lon": 1.0, "lat": [1, 91, np.nan]}))
-    with pytest.raises(ValueError, match="not dates and times"):
-        times(pd.DataFrame({"time": ["2020-01-01"]}))
+    with pytest.raises(ValueError, match="must hold timestamps"):
+        times(pd.DataFrame({"time": ["01/02/2020"]}))
+    assert times(pd.DataFrame({"time": ["2020-01-02 10:00"]})) == np.datetime64("2020-01-02T10:00")
     with pytest.raises(TypeError, match="DataFrame"):
         times(np.zeros((2, 3)))
 

@@ -72,9 +72,12 @@ def _columns(pairs: list[str]) -> dict[str, str]:
 def _read(source: str, columns: dict[str, str], timezone: str | None) -> "pd.DataFrame":
     from qlab.datasets import load_calls
 
-    calls = load_calls(source, columns, timezone)
+    # A flood may well come from telephones that give no position.
+    calls = load_calls(source, columns, timezone, keep_unplaced=True)
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in calls.attrs["dropped"].items())
     _note(f"Read {len(calls):,} calls from {calls.attrs['name']}. Rows dropped: {dropped or 'none'}.")
+    if unplaced := calls["lon"].isna().sum():
+        _note(f"Calls without a usable position, which count towards volume only: {unplaced:,}.")
     return calls
 
 

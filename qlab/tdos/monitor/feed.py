@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qlab.tdos.geo import timestamps
+
 MINUTE = 60_000_000
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
@@ -62,16 +64,7 @@ def to_feed(calls: pd.DataFrame, timezone: str | None) -> Feed:
 
 
 def wall_clock(times: pd.Series, timezone: str | None) -> np.ndarray:
-    if times.dtype.kind != "M":
-        try:
-            if times.dtype.kind in "iuf" and times.notna().any():
-                raise ValueError("it holds numbers")
-            times = pd.to_datetime(times, format="ISO8601")
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00. "
-                "qlab.read_calls reads other spellings."
-            ) from error
+    times = timestamps(times)
     if isinstance(times.dtype, pd.DatetimeTZDtype):
         if timezone is None:
             raise ValueError(
