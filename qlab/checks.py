@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
+from pathlib import Path
 
 
 def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -12,6 +13,14 @@ def require_count(name: str, value: object, least: int = 1, most: int | None = N
         allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")
     return whole
+
+
+def require_new_csv(out: Path | None) -> None:
+    """A command's --out, checked before the work starts."""
+    if out and out.exists():
+        raise FileExistsError(f"{out} exists already. Give --out a new name, or remove that file.")
+    if out and out.suffix.lower() not in ("", ".csv", ".txt"):
+        raise ValueError(f"--out writes a CSV file, so name it {out.with_suffix('.csv')}.")
 
 
 def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:

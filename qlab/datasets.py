@@ -106,8 +106,10 @@ def _named(source: object, kind: str) -> Dataset | None:
     names = [name for name, dataset in DATASETS.items() if dataset.kind == kind]
     if source.lower() in names:
         return DATASETS[source.lower()]
-    if source.isidentifier() and not Path(source).exists():
-        hint = suggestion(source, names, f"Give a path, or one of {listing(names)}.")
+    if not source or (source.isidentifier() and not Path(source).exists()):
+        known = [*names, *(["generated"] if source != "generated" else [])]
+        here = [path.name for path in Path().iterdir()]
+        hint = suggestion(source, [*here, *known], f"Give a path, or one of {listing(known)}.")
         what = "labelled table" if kind == "table" else "call log"
         raise FileNotFoundError(f"There is no file or {what} called {source!r}. {hint}")
     return None

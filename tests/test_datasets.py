@@ -61,7 +61,14 @@ def test_offline_says_how_to_supply_the_file(server, tmp_path, monkeypatch):
     assert datasets.fetch("clamp") == tmp_path / "ClaMP_Raw-5184.csv"
 
 
-def test_misspelt_names_get_the_nearest():
+def test_misspelt_names_get_the_nearest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "executables").mkdir()
+    for typed, meant in {"executable": "executables", "Generated": "generated", "": "clamp"}.items():
+        with pytest.raises(FileNotFoundError, match=f"'{meant}'"):
+            datasets.load_table(typed)
+    with pytest.raises(ValueError, match="is empty"):
+        datasets.read_calls("")
     with pytest.raises(FileNotFoundError, match="Did you mean 'montgomery'"):
         datasets.load_calls("montgomry")
     with pytest.raises(FileNotFoundError, match="no file or labelled table called 'seattle'"):

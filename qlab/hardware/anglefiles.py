@@ -37,6 +37,6 @@ def _angles(path: Path) -> pd.DataFrame:
             raise ValueError(f"{path.name}: column {name!r} would become a qubit. Keep only the angles.")
         if len(bad := np.flatnonzero(~np.isfinite(column))):
             cell = rows[name].iloc[bad[0]]
-            fault = "is empty" if pd.isna(cell) else f"holds {str(cell)!r}, which is no angle"
+            fault = "is empty" if pd.isna(cell) else f"holds {str(cell)[:60]!r}, which is no angle"
             raise ValueError(f"{path.name}: column {name!r} of data row {bad[0] + 1} {fault}.")
     return pd.DataFrame(angles, columns=[fold(name) for name in rows])

@@ -8,13 +8,16 @@ import pandas as pd
 
 from qlab.pe.skip import CONFLICT, MISSING, TOO_LARGE, Skip
 from qlab.pe.sources import Entry, Source
+from qlab.tables.cells import squash
 from qlab.tables.files import read_rows
 
 CLASSES = ("benign", "malware")
 UNLABELLED, CONTRADICTED = -1, -2
 LIST_NAME = "samples.csv"
 _LARGEST_LIST = 2**28
-_WORDS = {"benign": 0, "goodware": 0, "whitelist": 0, "malware": 1, "malicious": 1, "blacklist": 1}
+_WORDS = dict.fromkeys(("benign", "clean", "goodware", "whitelist"), 0)
+_WORDS |= dict.fromkeys(("malware", "malicious", "blacklist"), 1)
+_FILE_COLUMNS, _LABEL_COLUMNS = ("id", "filename", "file", "path"), ("list", "label", "class")
 
 
 class Listing(NamedTuple):
@@ -88,13 +91,16 @@ def _listed_as(name: str, listed: dict[str, int]) -> str | None:
 
 def _read_list(path: Path, content: bytes | None = None) -> dict[str, int]:
     rows = read_rows(path, text=True, content=content)
-    columns = {str(column).strip().lower(): column for column in rows.columns}
-    label_column = columns.get("list", columns.get("label"))
-    if "id" not in columns or label_column is None:
+    columns = {squash(column): column for column in rows.columns}
+    file_column, label_column = (
+        next((columns[name] for name in names if name in columns), None)
+        for names in (_FILE_COLUMNS, _LABEL_COLUMNS)
+    )
+    if file_column is None or label_column is None:
         raise ValueError(f"{path.name} needs the columns id and list; it has {', '.join(map(str, rows))}.")
     ids, words = (
         rows[column].fillna("").str.strip().str.replace(r"^(\d+)\.0+$", r"\1", regex=True)  # 7.0 is 7
-        for column in (columns["id"], label_column)
+        for column in (file_column, label_column)
     )
     rows = pd.DataFrame({"id": ids.str.replace("\\", "/"), "word": words})[(ids != "") & (words != "")]
     rows["label"] = rows["word"].str.lower().map(_WORDS | {"0": 0, "1": 1})

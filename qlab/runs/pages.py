@@ -11,6 +11,7 @@ from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from nbformat import NotebookNode
 
+from qlab.runs.provenance import source_phrase
 from qlab.storage import write_text
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ p { margin: .3rem 0 } small { color: #555 } pre { color: #b00020; white-space: p
 <h2><a href="{{ link }}/{{ link }}.html">{{ notebook.name }}</a>: {{ notebook.title }}</h2>
 {% if outcome.failure %}<pre>Failed in {{ outcome.failure }}</pre>
 {% else %}{{ markdown(outcome.record.headline or "")|safe }}
-<small>{% for data in outcome.record.data %}{{ data.origin }} data: {{ data.name }} · {% endfor %}
+<small>{% for data in outcome.record.data %}{{ source(data.name, data.origin) }} · {% endfor %}
 {{ outcome.seconds|round|int }} s · <a href="{{ link }}/results.csv">results.csv</a> ·
 <a href="{{ link }}/provenance.json">provenance</a></small>{% endif %}
 </section>{% endfor %}
@@ -44,7 +45,9 @@ def notebook_page(notebook: NotebookNode, title: str) -> str:
 
 def write_index(folder: Path, profile: str, outcomes: Sequence["Outcome"]) -> Path:
     template = Template(INDEX, autoescape=True)
-    page = template.render(profile=profile, outcomes=outcomes, markdown=markdown2html_mistune)
+    page = template.render(
+        profile=profile, outcomes=outcomes, markdown=markdown2html_mistune, source=source_phrase
+    )
     write_text(folder / "index.html", page)
     return folder / "index.html"
 

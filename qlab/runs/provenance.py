@@ -56,3 +56,8 @@ def write_record(folder: Path, record: Mapping[str, Any]) -> None:
 
 def read_record(folder: Path) -> dict[str, Any]:
     return read_json(folder / PROVENANCE, KIND, VERSION)
+
+
+def source_phrase(name: str, origin: str) -> str:
+    """A data set's name with its origin, said once: "real data: ClaMP", but "generated corpus"."""
+    return name if origin == "generated" and name.startswith("generated ") else f"{origin} data: {name}"

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from qlab.checks import require_new_csv
+
 
 def compare(
     file: Annotated[
@@ -28,12 +30,12 @@ def compare(
     out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,
 ) -> None:
     """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
-    if out and out.exists():
-        raise ValueError(f"{out} exists already. Give --out a new name.")
+    require_new_csv(out)
     import numpy as np
 
     from qlab.datasets import generate_table
     from qlab.hints import as_options
+    from qlab.runs.provenance import source_phrase
     from qlab.sources import load_labelled
     from qlab.storage import write_csv
 
@@ -66,7 +68,7 @@ def compare(
         repeats=repeats,
         max_rows=max_rows,
     )
-    source = f"{table.origin} data: {table.name}"
+    source = source_phrase(table.name, table.origin)
     typer.echo(f"{as_options(str(result))}\nFrom {source}.\n\nVerdict: {result.verdict}")
     if out:
         about = {"metric": result.metric, "verdict": result.verdict, "source": f"{source}; exact simulator"}

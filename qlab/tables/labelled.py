@@ -182,7 +182,7 @@ def _gives_label(name: str, feature: Feature, y: np.ndarray) -> bool:
         len(levels), -1
     )
     # The share of errors left when one is predicted from the other, against predicting the commonest value.
-    finer = (len(labels) - counts.max(axis=1).sum()) / max(len(labels) - counts.sum(axis=0).max(), 1)
+    finer = (len(labels) - counts.max(axis=1).sum()) / max(len(labels) - int(counts.sum(axis=0).max()), 1)
     coarser = (len(labels) - counts.max(axis=0).sum()) / (len(labels) - counts.sum(axis=1).max())
     return bool(min(finer, coarser) <= 0.02 if like_a_label else max(finer, coarser) == 0)
 

@@ -100,6 +100,8 @@ def clean_calls(
 def _list_files(path: Paths) -> list[Path]:
     files = []
     for each in [path] if isinstance(path, str | Path) else path:
+        if each == "":  # as a path, it would be the current folder
+            raise ValueError("The path of the call log is empty.")
         place = Path(each).expanduser()
         if place.is_file():
             files.append(place)

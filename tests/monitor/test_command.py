@@ -37,6 +37,13 @@ def test_a_flood_without_positions_is_an_alert(history, tmp_path):
     assert "volume only: 60." in result.stderr
 
 
+def test_several_files_are_one_log(export, tmp_path):
+    log = pd.read_csv(export)
+    log[:5000].to_csv(tmp_path / "a.csv", index=False)
+    log[4000:].to_csv(tmp_path / "b.csv", index=False)
+    assert run(tmp_path / "a.csv", tmp_path / "b.csv").stdout == run(export).stdout != ""
+
+
 def test_history_may_be_another_file(export, week, tmp_path):
     mix(week[:400], burst(at(28, 9), 50)).to_csv(tmp_path / "today.csv", index=False)
     result = run(tmp_path / "today.csv", "--history", export, "--column", "time=time")
@@ -50,6 +57,7 @@ def test_mistakes_get_one_line_and_lose_nothing(export, week, tmp_path):
     for words, message in [
         ([tmp_path / "short.csv"], "at least 7 days"),
         ([export, "--out", export], "exists"),
+        ([export, "--out", tmp_path / "alerts.xlsx"], "alerts.csv"),
         ([export, "--column", "time"], "ROLE=NAME"),
         ([export, "--history", export, "--learn-days", 9], "not both"),
         ([export, "--false-alarms-per-week", 0], "from 0.01"),

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from qlab.checks import require_new_csv
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -13,12 +15,12 @@ SHOWN = ["raised", "ended", "signal", "observed", "expected", "lon", "lat", "bas
 
 
 def alerts(
-    file: Annotated[str, typer.Argument(help="A call export, a folder of them, or a named data set.")],
+    files: Annotated[list[str], typer.Argument(help="Call exports, a folder of them, or a named data set.")],
     history: Annotated[
-        str | None, typer.Option(help="Earlier calls to learn from, instead of the start of FILE.")
+        str | None, typer.Option(help="Earlier calls to learn from, instead of the start of FILES.")
     ] = None,
     learn_days: Annotated[
-        int | None, typer.Option(min=7, help="Days of FILE to learn from; by default half, at most 56.")
+        int | None, typer.Option(min=7, help="Days of FILES to learn from; by default half, at most 56.")
     ] = None,
     false_alarms_per_week: Annotated[float, typer.Option(help="Alerts that chance alone may raise.")] = 1.0,
     column: Annotated[
@@ -35,11 +37,10 @@ def alerts(
 
     if history and learn_days:
         raise ValueError("Give --history or --learn-days, not both.")
-    if out and out.exists():
-        raise FileExistsError(f"{out} exists. Give --out a new name, or remove that file.")
+    require_new_csv(out)
     monitor = Monitor(false_alarms_per_week, timezone=timezone)
     columns = _columns(column or [])
-    calls = _read(file, columns, timezone)
+    calls = _read(files if files[1:] else files[0], columns, timezone)
     learnt = _read(history, columns, timezone) if history else _first_days(calls, learn_days)
     monitor.fit(learnt)
     start, end = learnt["time"].iloc[[0, -1]]
@@ -69,7 +70,7 @@ def _columns(pairs: list[str]) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _read(source: str, columns: dict[str, str], timezone: str | None) -> "pd.DataFrame":
+def _read(source: str | list[str], columns: dict[str, str], timezone: str | None) -> "pd.DataFrame":
     from qlab.datasets import load_calls
 
     # A flood may well come from telephones that give no position.
