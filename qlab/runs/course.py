@@ -70,6 +70,11 @@ def find_notebook(name: str, course: Path) -> Notebook:
     for full_name, notebook in known.items():
         if Path(name).stem.zfill(2) in (full_name, full_name.partition("_")[0]):
             return notebook
+    if Path(name).is_file():
+        raise ValueError(
+            f"{name} is no notebook or parameter file. Data goes in a parameter, as in "
+            "`qlab run 09 -p dataset FILE` or `qlab run 08 -p calls FILE`."
+        )
     profiles = {profile for notebook in known.values() for profile in notebook.profiles}
     raise ValueError(
         f"There is no profile, notebook or file {name!r}. {suggestion(name, [*sorted(profiles), *known])}"

@@ -114,6 +114,7 @@ def test_a_dead_kernel_is_a_failure():
         (["quick", "-p", "sede", "1"], "Did you mean 'seed'"),
         (["quick", "-p", "seed", "one"], "must be int"),
         (["quick", "-p", "seed"], "needs a name and a value"),
+        ([sys.executable], "Data goes in a parameter"),
         (["quik"], "Did you mean 'quick'"),
         (["missing.yaml"], "no parameter file"),
         (["01", "--out", "notebooks"], "would overwrite the notebook"),
