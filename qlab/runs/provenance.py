@@ -59,5 +59,5 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def source_phrase(name: str, origin: str) -> str:
-    """A data set's name with its origin, said once: "real data: ClaMP", but "generated corpus"."""
-    return name if origin == "generated" and name.startswith("generated ") else f"{origin} data: {name}"
+    """A data set's name with its origin, said once: "real data: ClaMP", and "generated data: corpus"."""
+    return f"{origin} data: {name.removeprefix('generated ') if origin == 'generated' else name}"
