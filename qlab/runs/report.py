@@ -7,14 +7,13 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from IPython import get_ipython
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from qlab.plots.style import use_style
 from qlab.runs.folders import FIGURES, RESULTS, TABLES, run_folder
 from qlab.runs.parameters import checked, declared
-from qlab.runs.provenance import start_record, write_record
+from qlab.runs.provenance import source_phrase, start_record, write_record
 from qlab.storage import atomic_path, write_csv
 
 SHOWN_ROWS = 60
@@ -31,17 +30,6 @@ def text(words: object) -> str:
     plain = " ".join(str(words).splitlines())
     escaped = re.sub(r"[\\`*_\[\]<>&$|~#]", lambda sign: f"&#{ord(sign[0])};", plain)
     return f"<span {NO_FORMULAS}>{escaped}</span>" if re.search(r"[$\\]", plain) else escaped
-
-
-def source_phrase(name: str, origin: str) -> str:
-    """A data set's name with its origin, said once: "real data: ClaMP", but "generated corpus"."""
-    return name if origin == "generated" and name.startswith("generated ") else f"{origin} data: {name}"
-
-
-def is_live() -> bool:
-    """Whether someone is at the notebook. Headless runners tell the kernel that nobody can answer it."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    return bool(kernel and kernel.get_parent()["content"].get("allow_stdin"))
 
 
 class Report:
