@@ -19,7 +19,7 @@ def progress(items: Iterable[Any] | None, description: str, total: int | None = 
 
 def is_live() -> bool:
     """Whether someone is at the notebook. Headless runners tell the kernel that nobody can answer it."""
-    shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     kernel = getattr(shell, "kernel", None)
     return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
 

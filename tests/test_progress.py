@@ -1,5 +1,8 @@
 """What nested progress bars leave in a real kernel, with and without someone at the notebook."""
 
+import subprocess
+import sys
+
 import pytest
 from jupyter_client.manager import run_kernel
 
@@ -35,3 +38,8 @@ def test_a_live_notebook_shows_each_bar_and_then_clears_it(kernel):
 
 def test_a_headless_run_gets_its_bars_on_standard_error(kernel):
     assert {each["name"] for each in outputs(kernel, live=False)} == {"stderr"}
+
+
+def test_a_process_that_only_starts_kernels_is_not_live():
+    code = "import ipykernel; from qlab.progress import is_live; assert not is_live()"
+    subprocess.run([sys.executable, "-c", code], check=True)
