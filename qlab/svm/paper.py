@@ -23,6 +23,19 @@ class RankScaler(QuantileTransformer):
             return super().fit(X)
 
 
+class QubitPCA(PCA):
+    """Says in qubits what its parent would say in components."""
+
+    def fit_transform(self, X: ArrayLike, y: None = None) -> np.ndarray:
+        rows, columns = np.shape(X)
+        if self.n_components > min(rows, columns):
+            raise ValueError(
+                f"{self.n_components} qubits need as many columns and training rows, and the data has "
+                f"{columns:,} and {rows:,}. Set qubits to at most {min(rows, columns)}."
+            )
+        return super().fit_transform(X)
+
+
 def paper_encoder(qubits: int, columns: str = "standard", components: str = "unit") -> Pipeline:
     """Scale the columns, keep one principal component a qubit, and scale those. The paper names no scaling.
 
@@ -41,7 +54,7 @@ def paper_encoder(qubits: int, columns: str = "standard", components: str = "uni
     return make_pipeline(
         SimpleImputer(strategy="median", keep_empty_features=True),
         column_scalers.get(columns, "passthrough"),
-        PCA(qubits, random_state=0),
+        QubitPCA(qubits, random_state=0),
         MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler(),
     )
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 
 from qlab.datasets import generate_table, load_table
-from qlab.svm.paper import balanced_split
+from qlab.svm.paper import balanced_split, paper_encoder
 from qlab.svm.published import published_table
 from qlab.svm.sweep import sweep
 
@@ -102,3 +102,9 @@ def test_clamp_fills_three_of_the_papers_sizes(public_data):
     result = sweep(table.X, table.y, qubits=[7], kernels=["zz"])
     assert result.not_run["setting"].tolist() == ["4,000/800", "8,000/1,600"]
     assert result.scores["accuracy"].min() > 0.8
+
+
+@pytest.mark.parametrize("shape", [(30, 3), (3, 30)])
+def test_more_qubits_than_the_data_fills_are_named(shape):
+    with pytest.raises(ValueError, match="Set qubits to at most 3"):
+        paper_encoder(4).fit(np.random.default_rng(0).random(shape))
