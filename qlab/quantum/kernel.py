@@ -46,8 +46,12 @@ class FidelityKernel(BaseKernel):
         self.seed: int | None = seed
         self._fused: FusedCircuit = FusedCircuit(self.feature_map)
 
-    def evaluate(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
-        """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`."""
+    def evaluate(self, X: Any = None, Y: Any = None, *, x_vec: Any = None, y_vec: Any = None) -> np.ndarray:
+        """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`.
+
+        `x_vec` and `y_vec` are qiskit-machine-learning's names for the two.
+        """
+        X, Y = x_vec if X is None else X, y_vec if Y is None else Y
         left = check_angles(X, self.num_features)
         right = left if Y is None else check_angles(Y, self.num_features, "Y")
         # scikit-learn asks for a training matrix by passing the same rows twice.

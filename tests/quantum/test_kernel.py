@@ -105,6 +105,12 @@ def test_works_in_qsvc_svc_and_grid_search():
     assert kernel.bandwidth == 0.3
 
 
+def test_takes_the_base_class_keywords():
+    kernel, X, Y = FidelityKernel(feature_map("zz", 2)), rows(3, 2), rows(4, 2, seed=1)
+    assert np.array_equal(kernel.evaluate(x_vec=X, y_vec=Y), kernel.evaluate(X=X, Y=Y))
+    assert kernel.evaluate(x_vec=X).shape == (3, 3)
+
+
 def test_reloads_in_a_new_process():
     kernel, X = FidelityKernel(feature_map("zzphi", 3), shots=50, seed=1), rows(4, 3)
     code = "import pickle, sys; kernel, X = pickle.load(sys.stdin.buffer); print(kernel(X).tolist())"
