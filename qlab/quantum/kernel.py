@@ -46,7 +46,9 @@ class FidelityKernel(BaseKernel):
         self.seed: int | None = seed
         self._fused: FusedCircuit = FusedCircuit(self.feature_map)
 
-    def evaluate(self, X: Any = None, Y: Any = None, *, x_vec: Any = None, y_vec: Any = None) -> np.ndarray:
+    def evaluate(  # type: ignore[override]
+        self, X: Any = None, Y: Any = None, *, x_vec: Any = None, y_vec: Any = None
+    ) -> np.ndarray:
         """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`.
 
         `x_vec` and `y_vec` are qiskit-machine-learning's names for the two.

@@ -24,7 +24,7 @@ class RankScaler(QuantileTransformer):
 
 
 class QubitPCA(PCA):
-    """Says in qubits what its parent would say in components."""
+    """In double precision, and with errors that speak of qubits."""
 
     def fit_transform(self, X: ArrayLike, y: None = None) -> np.ndarray:
         rows, columns = np.shape(X)
@@ -33,7 +33,8 @@ class QubitPCA(PCA):
                 f"{self.n_components} qubits need as many columns and training rows, and the data has "
                 f"{columns:,} and {rows:,}. Set qubits to at most {min(rows, columns)}."
             )
-        return super().fit_transform(X)
+        # In single precision, the number of BLAS threads would change the angles in their sixth digit.
+        return super().fit_transform(np.asarray(X, dtype=float))
 
 
 def paper_encoder(qubits: int, columns: str = "standard", components: str = "unit") -> Pipeline:

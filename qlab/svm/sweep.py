@@ -211,7 +211,7 @@ def _encoded_splits(
         encoder = paper_encoder(components, resolve_scaling(values[train], column_scaling), component_scaling)
         angles = encoder.fit_transform(values[train]), encoder.transform(values[test])
         # Rounding keeps a cell's name the same under another number of BLAS threads, in most cases.
-        train_angles, test_angles = (part.astype(float).round(9) for part in angles)
+        train_angles, test_angles = (part.round(9) for part in angles)
         yield (
             seed,
             {

@@ -28,6 +28,14 @@ def test_a_split_is_balanced_disjoint_and_seeded():
     assert balanced_split(y, 100, 40, seed=2)[0].tolist() != train.tolist()
 
 
+def test_pixels_in_single_precision_give_the_angles_of_double():
+    pixels = np.random.default_rng(0).random((600, 700), dtype=np.float32)
+    single, double = (
+        paper_encoder(4, "none").fit(rows).transform(rows) for rows in (pixels, pixels.astype(float))
+    )
+    assert np.abs(single - double).max() < 1e-12
+
+
 def test_cells_equal_qiskit_and_scikit_learn_by_hand():
     settings = {
         "sizes": [[80, 60]],
