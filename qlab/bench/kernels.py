@@ -69,7 +69,7 @@ CASES = {
         Case("zz", 7, 1, 1, rivals=EVERY_PEER),
     ],
     "large": [
-        Case("zz", 7, 20000, rivals=("PennyLane", BLAS)),
+        Case("zz", 7, 20000, rivals=("PennyLane",)),  # SciPy's threaded zherk crashes at this size
         Case("zz", 7, 8000, 40000, rivals=("PennyLane",)),
     ],
 }
