@@ -51,7 +51,11 @@ def find_label(rows: pd.DataFrame) -> str:
         few = [name for name in rows if has_classes(name, 20) and rows[name].nunique() > 1]
         telling = [name for name in few if _names_classes(rows[name])]
         options = telling or [name for name in options if name == rows.columns[-1]] or few
-    if len(options) == 1 or (options and all(_same_classes(rows[options[0]], rows[o]) for o in options[1:])):
+    # In a table without labels, the only column with few values may be a count.
+    evident = any(
+        name in ranks or rows[name].dtype.kind == "O" or rows[name].nunique() == 2 for name in options
+    )
+    if evident and all(_same_classes(rows[options[0]], rows[other]) for other in options[1:]):
         return options[0]
     found = (
         f"it may be {listing(options[::-1])}" if options else f"the columns are {listing(rows.columns, 40)}"

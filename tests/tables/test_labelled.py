@@ -158,3 +158,13 @@ def test_groups_and_times_are_kept_aside_and_stay_aligned(read):
     assert_frame_equal(table.X, X)
     assert (table.times == seen).all() and pd.factorize(table.groups)[0].tolist() == [0, 1, 2] * 20
     assert read(X.assign(year=2000 + np.arange(ROWS) % 7, label=Y), time="year").times[8] == 2001
+
+
+def test_a_count_in_an_unlabelled_table_is_not_taken_for_the_label(tmp_path):
+    path = tmp_path / "files.csv"
+    path.write_text(
+        "entropy,sections\n" + "".join(f"{row * 37 % 61 / 8},{3 + row % 4}\n" for row in range(60))
+    )
+    with pytest.raises(ValueError, match="not evident: it may be 'sections'"):
+        read_table(path)
+    assert len(read_table(path, "sections").classes) == 4
