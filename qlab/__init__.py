@@ -15,7 +15,7 @@ _HOMES = {
     "read_pe": "pe.corpus",
     "read_calls": "tdos.calls",
     "QKNN": "tdos.qknn",
-    "Monitor": "tdos.monitor",
+    "Monitor": "tdos.monitor.monitor",
 }
 _MODULES = ("bench", "datasets", "hardware", "metrics", "pe", "plots", "quantum", "runs", "svm", "tdos")
 __all__ = list(_HOMES)

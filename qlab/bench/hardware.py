@@ -11,7 +11,7 @@ from qiskit_ibm_runtime import Sampler
 from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
 
 from qlab import hardware
-from qlab.bench.timing import peak_megabytes, race
+from qlab.bench.timing import peak_megabytes, race, within_shot_noise
 from qlab.hardware.layout import active_part, used_target
 from qlab.hardware.results import Result
 from qlab.hardware.runplan import Plan
@@ -43,11 +43,10 @@ def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
     return SamplerV2(options={"backend_options": {"method": "density_matrix", "noise_model": noise}})
 
 
-def _within_shot_noise(result: Result, theirs: np.ndarray) -> bool:
+def _agree(result: Result, theirs: np.ndarray) -> bool:
     rows, columns = result.plan.pairs.indices.T
     ours = np.vstack([result.raw_train, result.raw_test])[rows, columns]
-    mean = (ours + theirs) / 2
-    return bool(np.sum((ours - theirs) ** 2) < 2 * np.sum(2 * mean * (1 - mean) / SHOTS))
+    return within_shot_noise(ours, theirs, SHOTS, slack=2)
 
 
 def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]]:
@@ -65,7 +64,7 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
         "Aer, active qubits only": lambda: _zero_shares(_aer_on_active_qubits(backend, plan), plan),
     }
     case = f"{train}/{test} rows, {qubits} qubits, {backend.name}"
-    rows = race("Noisy kernel matrices", case, ours, peers, _within_shot_noise, repeats=1)
+    rows = race("Noisy kernel matrices", case, ours, peers, _agree, repeats=1)
     megabytes = peak_megabytes(ours)
     return [row | {"qlab_megabytes": megabytes} for row in rows]
 

@@ -11,7 +11,7 @@ from qiskit.circuit import ParameterVector
 from scipy.linalg.blas import zherk
 
 from qlab.bench import peers
-from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race, within_shot_noise
 from qlab.progress import progress
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
@@ -124,8 +124,7 @@ def same_kernel(ours: np.ndarray, theirs: np.ndarray, shots: int | None = None) 
         ours, theirs = np.triu(ours), np.abs(np.triu(theirs)) ** 2
     if not shots:
         return bool(np.abs(ours - theirs).max() < 1e-8)
-    mean = (ours + theirs) / 2
-    return bool(np.mean((ours - theirs) ** 2) < 2.5 * np.mean(2 * mean * (1 - mean) / shots))
+    return within_shot_noise(ours, theirs, shots, slack=2.5)
 
 
 def _pairs(X: np.ndarray, Y: np.ndarray | None) -> float:

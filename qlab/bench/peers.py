@@ -97,11 +97,16 @@ def quantum_kernel(circuit: QuantumCircuit, shots: int | None = None) -> Kernel:
     return lambda X, Y: _with_shots(kernel.evaluate(X, Y), shots, Y is None)
 
 
+def fidelities(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """From states to a kernel matrix, as one would write it in NumPy."""
+    return np.abs(left.conj() @ right.T) ** 2
+
+
 def _from_states(states: Callable[[np.ndarray], np.ndarray], shots: int | None) -> Kernel:
     def evaluate(X: np.ndarray, Y: np.ndarray | None) -> np.ndarray:
         left = states(X)
         right = left if Y is None else states(Y)
-        return _with_shots(np.abs(left.conj() @ right.T) ** 2, shots, Y is None)
+        return _with_shots(fidelities(left, right), shots, Y is None)
 
     return evaluate
 

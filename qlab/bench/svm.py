@@ -57,16 +57,12 @@ class _PennyLaneSVC:
 
     def __init__(self, states: States, X: np.ndarray, y: np.ndarray) -> None:
         training = states(BANDWIDTH * X)
-        self.svm = SVC(kernel="precomputed").fit(_fidelities(training, training), y)
+        self.svm = SVC(kernel="precomputed").fit(peers.fidelities(training, training), y)
         self.states, self.support = states, training[self.svm.support_]
 
     def predict(self, X: np.ndarray) -> np.ndarray:
-        gram = _fidelities(self.states(BANDWIDTH * X), self.support)
+        gram = peers.fidelities(self.states(BANDWIDTH * X), self.support)
         return (gram @ self.svm.dual_coef_[0] + self.svm.intercept_ > 0).astype(int)
-
-
-def _fidelities(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.abs(left.conj() @ right.T) ** 2
 
 
 def _angles(qubits: int, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,7 +112,7 @@ def _tuned(qubits: int, rows: int) -> Rows:
 
     def search(simulate: States) -> np.ndarray:
         grid = GridSearchCV(SVC(kernel="precomputed"), {"C": C_GRID}, cv=stratified_folds(y, INNER_FOLDS, 0))
-        grams = [_fidelities(*[simulate(bandwidth * X)] * 2) for bandwidth in BANDWIDTHS]
+        grams = [peers.fidelities(*[simulate(bandwidth * X)] * 2) for bandwidth in BANDWIDTHS]
         results = np.array(
             [grid.set_params(refit=False).fit(K, y).cv_results_["mean_test_score"] for K in grams]
         )
@@ -146,13 +142,12 @@ def _nystroem(qubits: int, rows: int) -> Rows:
 
     def theirs(simulate: States) -> np.ndarray:
         anchors = simulate(BANDWIDTH * landmarks)
-        whiten = (
-            Nystroem("precomputed", n_components=LANDMARKS).fit(_fidelities(anchors, anchors)).normalization_
-        )
+        among = peers.fidelities(anchors, anchors)
+        whiten = Nystroem("precomputed", n_components=LANDMARKS).fit(among).normalization_
 
         def features(angles: np.ndarray) -> np.ndarray:
             blocks = (simulate(BANDWIDTH * angles[block]) for block in row_blocks(len(angles), 8 * LANDMARKS))
-            return np.vstack([_fidelities(block, anchors) @ whiten.T for block in blocks])
+            return np.vstack([peers.fidelities(block, anchors) @ whiten.T for block in blocks])
 
         return LinearSVC().fit(features(X[:part]), y[:part]).predict(features(fresh[:1000]))
 

@@ -41,7 +41,7 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
                 peak_megabytes(partial(sweep, table.X, table.y, sizes=sizes, qubits=qubits, shots=SHOTS))
             )
 
-    angles = paper_encoder(max(qubits), "none").fit_transform(table.X[: 2 * part]).astype(float)
+    angles = paper_encoder(max(qubits), "none").fit_transform(table.X[: 2 * part])
     cells = [
         (
             feature_map(name, width, entanglement="linear" if name == "zz" else "full"),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import psutil
 
 PATIENCE_SECONDS = 1.0
@@ -79,6 +80,12 @@ def allocated_bytes(run: Callable[[], Any]) -> int:
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def within_shot_noise(ours: np.ndarray, theirs: np.ndarray, shots: int, slack: float) -> bool:
+    """Whether the squared gaps average under `slack` times those of two independent binomial samples."""
+    mean = (ours + theirs) / 2
+    return bool(np.mean((ours - theirs) ** 2) < slack * np.mean(2 * mean * (1 - mean) / shots))
 
 
 def race(

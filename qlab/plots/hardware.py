@@ -9,6 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from scipy.sparse.csgraph import shortest_path
 
+from qlab.hardware.layout import TWO_QUBIT
 from qlab.plots.style import PALETTE
 
 MOST_POINTS = 3000
@@ -19,7 +20,7 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
     target = backend.target
     errors = {
         tuple(sorted(pair)): getattr(properties, "error", None) or np.nan
-        for name in ("cz", "ecr", "cx")
+        for name in TWO_QUBIT
         if name in target
         for pair, properties in target[name].items()
     }

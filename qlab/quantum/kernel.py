@@ -63,14 +63,17 @@ class FidelityKernel(BaseKernel):
             8 * len(left) * len(right) + state_bytes(len(left) + (0 if symmetric else len(right)), qubits),
             f"A {len(left):,} × {len(right):,} kernel matrix on {qubits} qubits",
         )
-        return self.from_states(self.states(left), None if symmetric else self.states(right))
+        return self.from_states(self._simulate(left), None if symmetric else self._simulate(right))
 
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
         return self.evaluate(X, Y)
 
     def states(self, X: ArrayLike) -> np.ndarray:
         """One state vector a row. Keep them to compare the same rows many times."""
-        return simulate(self._fused, self.bandwidth * check_angles(X, self.num_features))
+        return self._simulate(check_angles(X, self.num_features))
+
+    def _simulate(self, rows: np.ndarray) -> np.ndarray:
+        return simulate(self._fused, self.bandwidth * rows)
 
     def from_states(self, A: np.ndarray, B: np.ndarray | None = None) -> np.ndarray:
         """Like `evaluate`, on what `states` gave."""

@@ -208,8 +208,9 @@ def _encoded_splits(
     for size, seed in progress(list(itertools.product(sorted(sizes, reverse=True), seeds)), "PCA"):
         train, test = balanced_split(labels, size[0], size[1], seed)
         components = min(max(SHARED_COMPONENTS, *qubits), len(train), values.shape[1])
-        encoder = paper_encoder(components, resolve_scaling(values[train], column_scaling), component_scaling)
-        angles = encoder.fit_transform(values[train]), encoder.transform(values[test])
+        rows = values[train]
+        encoder = paper_encoder(components, resolve_scaling(rows, column_scaling), component_scaling)
+        angles = encoder.fit_transform(rows), encoder.transform(values[test])
         # Rounding keeps a cell's name the same under another number of BLAS threads, in most cases.
         train_angles, test_angles = (part.round(9) for part in angles)
         yield (
