@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qlab.checks import suggestion
-from qlab.progress import progress
-from qlab.storage import cache_folder, content_hash
+from qlab._base.checks import suggestion
+from qlab._base.progress import progress
+from qlab._base.storage import cache_folder, content_hash
+from qlab.tables.calls import Paths, clean_calls, read_calls
 from qlab.tables.cells import as_text, extract, listing
 from qlab.tables.files import file_hash, read_rows
 from qlab.tables.labelled import LabelledTable, read_table
-from qlab.tdos.calls import Paths, clean_calls, read_calls
 
 TIMEOUT_SECONDS = 30
 

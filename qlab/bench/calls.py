@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from qlab.bench.timing import peak_megabytes, race
-from qlab.tdos.calls import read_calls
+from qlab.bench.timing import peak_megabytes, time_peers
+from qlab.tables.calls import read_calls
 from qlab.tdos.history import generate_calls
 
 ROWS = {"quick": 30_000, "usual": 1_000_000, "large": 10_000_000}
@@ -66,6 +66,6 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
                 "the same with engine='pyarrow'": partial(plain_pandas, path, time_format, "pyarrow"),
             }
             megabytes = peak_megabytes(ours)
-            timings = race("Read a call log", f"{len(calls):,} rows, {name}", ours, peers, _agree)
+            timings = time_peers("Read a call log", f"{len(calls):,} rows, {name}", ours, peers, _agree)
             rows += [{**row, "qlab_megabytes": megabytes} for row in timings]
     return rows

@@ -11,7 +11,7 @@ from qiskit_ibm_runtime import Sampler
 from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
 
 from qlab import hardware
-from qlab.bench.timing import peak_megabytes, race, within_shot_noise
+from qlab.bench.timing import peak_megabytes, time_peers, within_shot_noise
 from qlab.hardware.layout import active_part, used_target
 from qlab.hardware.results import Result
 from qlab.hardware.runplan import Plan
@@ -64,7 +64,7 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
         "Aer, active qubits only": lambda: _zero_shares(_aer_on_active_qubits(backend, plan), plan),
     }
     case = f"{train}/{test} rows, {qubits} qubits, {backend.name}"
-    rows = race("Noisy kernel matrices", case, ours, peers, _agree, repeats=1)
+    rows = time_peers("Noisy kernel matrices", case, ours, peers, _agree, repeats=1)
     megabytes = peak_megabytes(ours)
     return [row | {"qlab_megabytes": megabytes} for row in rows]
 

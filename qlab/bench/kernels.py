@@ -10,9 +10,9 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterVector
 from scipy.linalg.blas import zherk
 
+from qlab._base.progress import progress
 from qlab.bench import peers
-from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race, within_shot_noise
-from qlab.progress import progress
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, time_peers, within_shot_noise
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
 from qlab.quantum.states import state_bytes
@@ -98,7 +98,7 @@ def race_case(case: Case) -> list[dict[str, Any]]:
             rivals[name] = Extrapolated(partial(peer, *part), _pairs(X, Y) / _pairs(*part))
         else:
             rivals[name] = partial(peer, X, Y)
-    rows = race("kernel matrix", str(case), ours, rivals, partial(same_kernel, shots=case.shots))
+    rows = time_peers("kernel matrix", str(case), ours, rivals, partial(same_kernel, shots=case.shots))
     peak = allocated_bytes(ours)
     needed = 8 * len(X) * len(train) + state_bytes(case.rows + (case.test_rows or 0), case.qubits)
     return [row | {"qlab_megabytes": peak / 1e6, "memory_over_need": peak / needed} for row in rows]

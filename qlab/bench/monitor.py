@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from qlab.bench.timing import Yardstick, allocated_bytes, race
+from qlab.bench.timing import Yardstick, allocated_bytes, time_peers
+from qlab.monitor.monitor import Monitor
 from qlab.tdos.history import generate_calls
-from qlab.tdos.monitor.monitor import Monitor
 from qlab.tdos.qknn import KERNELS, QKNN
 
 CALLS_A_DAY = 550_000 / 365
@@ -18,7 +18,7 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     history = generate_calls("2018-11-06", 14 if scale == "quick" else 56, CALLS_A_DAY)
     log = generate_calls("2019-01-01", DAYS[scale], CALLS_A_DAY)
     monitor, case = Monitor().fit(history), f"{len(log):,} calls"
-    rows = race(
+    rows = time_peers(
         "Monitor.scan",
         case,
         lambda: monitor.scan(log),

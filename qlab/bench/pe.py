@@ -14,7 +14,7 @@ import pefile
 import pyzipper
 from PIL import Image, ImageOps
 
-from qlab.bench.timing import Extrapolated, peak_megabytes, race
+from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers
 from qlab.pe.corpus import Corpus, read_pe
 from qlab.pe.generated import write_corpus
 from qlab.pe.headers import FIELDS
@@ -80,7 +80,7 @@ def folder_rows(folder: str | Path, what: str = "real files") -> list[dict[str, 
             ),
         }
         case = f"{len(paths):,} {what}, {sum(sizes.values()) / 1e6:,.0f} MB"
-        rows = race("PE reading", case, ours, peers, _agree)
+        rows = time_peers("PE reading", case, ours, peers, _agree)
     tables = sum(
         frame.memory_usage(deep=True).sum() for frame in (corpus.files, corpus.headers, corpus.sections)
     )
@@ -103,7 +103,7 @@ def _zip_rows(folder: Path, what: str) -> list[dict[str, Any]]:
                 return plain_loop(archive.read(name, _PASSWORD.encode()) for name in archive.namelist())
 
         ours = partial(_first_read, path, scratch)
-        return race(
+        return time_peers(
             "PE reading", f"{len(files):,} {what}, AES zip", ours, {f"pyzipper, {_LOOP}": theirs}, _agree
         )
 

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pandas as pd
 
-from qlab.progress import progress
+from qlab._base.progress import progress
 
 AREAS = ("kernels", "sweep", "svm", "pe", "calls", "tdos", "monitor", "hardware")
 SCALES = ("quick", "usual", "large")

@@ -11,10 +11,10 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC, LinearSVC
 
+from qlab._base.progress import progress
 from qlab.bench import peers
-from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, race
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, time_peers
 from qlab.datasets import generate_table
-from qlab.progress import progress
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.maps import feature_map
 from qlab.svm.classifier import make_classifier
@@ -98,10 +98,10 @@ def _full(qubits: int, rows: int) -> Rows:
         return _alike(predict(one, fresh[:20]), predict(other, fresh[:20]))
 
     ours = partial(QSVM(circuit, bandwidth=BANDWIDTH, C=1).fit, X, y)
-    results = race("QSVM fit", case, ours, fits, agree)
+    results = time_peers("QSVM fit", case, ours, fits, agree)
     for task, test in ("QSVM predict", fresh), ("QSVM predict one row", fresh[:1]):
         rivals = {name: model and partial(predict, model, test) for name, model in models.items()}
-        results += race(task, case, partial(ours().predict, test), rivals, _alike)
+        results += time_peers(task, case, partial(ours().predict, test), rivals, _alike)
     return results
 
 
@@ -120,7 +120,7 @@ def _tuned(qubits: int, rows: int) -> Rows:
         SVC(kernel="precomputed", C=C_GRID[column]).fit(grams[row], y)
         return results
 
-    return race(
+    return time_peers(
         "QSVM tune and fit",
         f"zz, {qubits} qubits, {rows:,} rows, {len(BANDWIDTHS) * len(C_GRID)} trials",
         lambda: QSVM(circuit, bandwidth=BANDWIDTHS).fit(X, y).trials_.to_numpy(),
@@ -156,7 +156,7 @@ def _nystroem(qubits: int, rows: int) -> Rows:
         "qlab on a tenth of the rows": Yardstick(partial(ours, rows // 10)),
     }
     case = f"zz, {qubits} qubits, {rows:,} rows, {LANDMARKS} landmarks"
-    results = race("Nyström fit", case, ours, rivals, _similar_models, repeats=1)
+    results = time_peers("Nyström fit", case, ours, rivals, _similar_models, repeats=1)
     memory = {"qlab_megabytes": allocated_bytes(ours) / 1e6}
     return [row | memory for row in results]
 
@@ -173,7 +173,9 @@ def _table(qubits: int, rows: int) -> Rows:
         return make_classifier(qubits).fit(table.X[:count], table.y[:count]).predict(table.X[rows:])
 
     tenth = {"qlab on a tenth of the rows": Yardstick(partial(ours, rows // 10))}
-    results = race("make_classifier fit", f"{qubits} qubits, {rows:,} rows", ours, tenth, _similar_models, 1)
+    results = time_peers(
+        "make_classifier fit", f"{qubits} qubits, {rows:,} rows", ours, tenth, _similar_models, 1
+    )
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
 
 
@@ -184,4 +186,4 @@ def _compare(qubits: int, rows: int) -> Rows:
         return compare(X, y, workers=workers).difference
 
     alone = {"qlab on one worker": Yardstick(partial(ours, 1))}
-    return race("compare", f"{rows:,} rows of {qubits} columns", ours, alone, np.allclose, repeats=1)
+    return time_peers("compare", f"{rows:,} rows of {qubits} columns", ours, alone, np.allclose, repeats=1)

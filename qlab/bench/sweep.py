@@ -10,7 +10,7 @@ import numpy as np
 
 from qlab.bench.kernels import same_kernel
 from qlab.bench.peers import statevector_kernel
-from qlab.bench.timing import Extrapolated, peak_megabytes, race
+from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers
 from qlab.pe import load_corpus
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import MAP_NAMES, feature_map
@@ -65,5 +65,6 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     case = f"{len(sizes) * len(qubits) * len(KERNELS)} cells, {SHOTS:,} shots"
     peer = {"FidelityStatevectorKernel": Extrapolated(theirs, entries / part**2)}
     return [
-        row | {"qlab_megabytes": max(peaks)} for row in race("simulator grid", case, ours, peer, agree, 1)
+        row | {"qlab_megabytes": max(peaks)}
+        for row in time_peers("simulator grid", case, ours, peer, agree, 1)
     ]

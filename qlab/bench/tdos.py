@@ -12,8 +12,8 @@ import pandas as pd
 import psutil
 import shapely
 
-from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, best_time, race
-from qlab.quantum.threads import thread_count
+from qlab._base.workers import thread_count
+from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, best_time, time_peers
 from qlab.tdos.geo import METRES_PER_DEGREE, hours, middle, to_metres
 from qlab.tdos.history import generate_year
 from qlab.tdos.qknn import KERNELS, QKNN, harmonic_states, pauli_kernel
@@ -37,11 +37,11 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         ours = scoring[kernel] = partial(model.score_samples, year)
         part = year[: CALLS["usual"]]  # the peer's time is linear in the calls, and long
         peer = Extrapolated(partial(_blocked_numpy, model, part), len(year) / len(part))
-        raced = race(
+        raced = time_peers(
             "QKNN scoring", f"{case}, {kernel}", ours, {"blocked NumPy": peer}, _same_scores, repeats
         )
         rows += _with_memory(raced, ours)
-    rows += race(
+    rows += time_peers(
         "QKNN, quantum against harmonic",
         case,
         scoring["quantum"],
@@ -52,7 +52,9 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     region = las_palmas()
     generate = partial(make_scenario, "reference", baseline, region, size=size)
     plain = {"pandas, Shapely and scikit-learn": partial(_plain_attack, region, size)}
-    return rows + _with_memory(race("Reference attack", case, generate, plain, _alike, repeats), generate)
+    return rows + _with_memory(
+        time_peers("Reference attack", case, generate, plain, _alike, repeats), generate
+    )
 
 
 def _with_memory(rows: list[dict[str, Any]], run: Callable[[], Any]) -> list[dict[str, Any]]:

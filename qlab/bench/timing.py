@@ -88,7 +88,7 @@ def within_shot_noise(ours: np.ndarray, theirs: np.ndarray, shots: int, slack: f
     return bool(np.mean((ours - theirs) ** 2) < slack * np.mean(2 * mean * (1 - mean) / shots))
 
 
-def race(
+def time_peers(
     task: str,
     case: str,
     ours: Callable[[], Any],

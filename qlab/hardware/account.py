@@ -9,8 +9,8 @@ from qiskit_ibm_runtime import QiskitRuntimeService
 from qiskit_ibm_runtime.accounts import AccountNotFoundError
 from requests import RequestException
 
+from qlab._base.storage import content_hash
 from qlab.hardware.errors import ServiceError
-from qlab.storage import content_hash
 
 
 def connect(name: str | None = None, instance: str | None = None) -> Any:

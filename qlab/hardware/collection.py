@@ -6,10 +6,10 @@ from typing import Any
 
 from filelock import Timeout
 
+from qlab._base.progress import progress
 from qlab.hardware import tracking
 from qlab.hardware.ledger import SETTLED, UNSENT, WAITING, Ledger, locked
 from qlab.hardware.results import Result, Status
-from qlab.progress import progress
 
 LOCK_PATIENCE_SECONDS = 3
 POLL_SECONDS = 15

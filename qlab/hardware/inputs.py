@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qlab.checks import require_count
+from qlab._base.checks import require_count
+from qlab._base.storage import content_hash
 from qlab.hardware.pairs import Pairs
-from qlab.storage import content_hash
 
 LEAST_BUSY = "least_busy"
 MODES = ("job", "batch", "session")

@@ -15,9 +15,9 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
+from qlab._base.progress import progress
+from qlab._base.storage import content_hash, read_json, write_json
 from qlab.hardware.runplan import Plan
-from qlab.progress import progress
-from qlab.storage import content_hash, read_json, write_json
 
 PLAN_FILE, LEDGER_FILE = "plan.npz", "ledger.json"
 KIND, VERSION = "qlab hardware ledger", 1

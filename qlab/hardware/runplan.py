@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qlab._base.storage import atomic_path
 from qlab.hardware.inputs import Inputs, Options, check_inputs
 from qlab.hardware.pairs import Pairs
-from qlab.storage import atomic_path
 
 FORMAT_VERSION = 1
 JOB_OVERHEAD_SECONDS = 2

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from qlab._base.progress import progress
+from qlab._base.storage import content_hash
 from qlab.hardware.counts import Counts
 from qlab.hardware.ledger import WAITING, Job
 from qlab.hardware.noise import NoisyTile
 from qlab.hardware.runplan import Plan
-from qlab.progress import progress
-from qlab.storage import content_hash
 
 
 class SimulatedJobs:

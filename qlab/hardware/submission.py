@@ -8,13 +8,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from qlab._base.progress import progress
 from qlab.hardware import tracking
 from qlab.hardware.errors import BudgetError, ServiceError
 from qlab.hardware.inputs import Inputs, check_inputs, check_options
 from qlab.hardware.ledger import FAILED, LEDGER_FILE, PLAN_FILE, UNSENT, Job, Ledger, locked
 from qlab.hardware.results import Status
 from qlab.hardware.runplan import MAX_JOB_SECONDS, Plan
-from qlab.progress import progress
 
 JOBS_PER_MINUTE = 5
 MINUTE = 61

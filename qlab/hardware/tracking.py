@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from qlab._base.progress import progress
 from qlab.hardware.ledger import SETTLED, WAITING, Job, Ledger
 from qlab.hardware.runplan import Plan
-from qlab.progress import progress
 
 if TYPE_CHECKING:
     from qlab.hardware.device import DeviceJobs

@@ -5,7 +5,7 @@ import pandas as pd
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
-from qlab.progress import progress
+from qlab._base.progress import progress
 
 _FOREST_ROWS = 5000  # of each class
 _FLAGS = {

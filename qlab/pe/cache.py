@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from qlab._base.storage import atomic_path, cache_folder, content_hash
 from qlab.pe.features import Batch
 from qlab.pe.skip import UNREADABLE
-from qlab.storage import atomic_path, cache_folder, content_hash
 
 FORMAT_VERSION = 1  # part of the folder's name: raise it when a stored feature changes its meaning
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from Cryptodome.Cipher import AES
 from Cryptodome.Util import Counter
-from numba import njit
 from pyzipper.zipfile import CRCZipDecrypter
 from pyzipper.zipfile_aes import WZ_KEY_LENGTHS, AESZipDecrypter
+
+from qlab._base.compiled import compiled
 
 # CRC-32's byte table, recovered from zlib by undoing its inversions.
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
@@ -46,7 +47,7 @@ class CompiledZipCrypto(CRCZipDecrypter):
         return plain.tobytes()
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _decrypt(data: np.ndarray, key0: int, key1: int, key2: int, table: np.ndarray) -> tuple[int, int, int]:
     """PKWARE's traditional cipher (APPNOTE, section 6.1), in place. Returns the keys that follow."""
     for position in range(len(data)):

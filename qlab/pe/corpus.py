@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qlab.checks import require_count
-from qlab.limits import require_memory
+from qlab._base.checks import require_count, require_memory
+from qlab._base.storage import content_hash
 from qlab.pe.archive import PASSWORD_VARIABLE, Archive
 from qlab.pe.generated import Generated
 from qlab.pe.headers import CLAMP_COLUMNS, archive_kind, header_frame
@@ -20,7 +20,6 @@ from qlab.pe.reading import Reader
 from qlab.pe.selection import select
 from qlab.pe.skip import CONFLICT, DUPLICATE
 from qlab.pe.sources import Folder, Source, printable
-from qlab.storage import content_hash
 from qlab.tables.labelled import LabelledTable
 
 Given = str | Path | Sequence[str | Path] | Generated

@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from qlab._base.compiled import compiled
 
 
 def histogram_and_entropies(data: bytes, spans: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -18,7 +19,7 @@ def histogram_and_entropies(data: bytes, spans: list[tuple[int, int]]) -> tuple[
     return _count(np.frombuffer(data, np.uint8), np.array(cuts, np.int64), places)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _count(data: np.ndarray, cuts: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     before = np.empty((len(cuts), 256), np.uint32)  # the counts up to each cut
     lanes = np.zeros((8, 256), np.uint32)  # with one table, a run of equal bytes waits on one counter

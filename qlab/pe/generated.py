@@ -12,10 +12,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from qlab._base.progress import progress
 from qlab.pe.inert import Section, inert_file
 from qlab.pe.labels import CLASSES
 from qlab.pe.sources import Entry
-from qlab.progress import progress
 
 OVERLAP = 0.12
 _POOL = 2**20

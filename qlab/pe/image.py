@@ -3,7 +3,8 @@
 from bisect import bisect_right
 
 import numpy as np
-from numba import njit
+
+from qlab._base.compiled import compiled
 
 _KILOBYTES = (10, 30, 60, 100, 200, 500, 1000)
 _WIDTHS = (32, 64, 128, 256, 384, 512, 768, 1024)
@@ -39,7 +40,7 @@ def byte_image(data: bytes, size: int = 64) -> np.ndarray:
     return image
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _box(index: int, scale: float, length: int) -> tuple[int, int]:
     """The source pixels whose centres lie in output pixel `index`, with ties broken as Pillow does."""
     centre, reach = (index + 0.5) * scale, max(scale, 1.0)
@@ -51,7 +52,7 @@ def _box(index: int, scale: float, length: int) -> tuple[int, int]:
     return low, high
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _average(
     data: np.ndarray, width: int, rows: int, columns: int, top: int, left: int, image: np.ndarray
 ) -> None:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from qlab.checks import require_count
+from qlab._base.checks import require_count
 from qlab.pe.corpus import Corpus, first_bytes, read_pe
 from qlab.pe.generated import Generated
 from qlab.pe.headers import archive_kind

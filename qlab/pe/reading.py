@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
+from qlab._base.workers import run_tasks, worker_count
 from qlab.pe.cache import FeatureCache
 from qlab.pe.features import SECTION, Batch, Job, extract, record_type
 from qlab.pe.skip import EMPTY, TOO_LARGE, Skip
 from qlab.pe.sources import Entry, Source
-from qlab.runs.parallel import run_tasks, worker_count
 
 # Work is counted in bytes, and a file costs as much again as `_FILE_COST` of them.
 _FILE_COST = 2**16

@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
-from qlab.metrics import wilson
 from qlab.pe.corpus import Corpus
 
 
@@ -28,16 +25,3 @@ def score_files(corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str
         scores[f"{name} score"], scores[f"{name} flags"] = score, score > 0
     scores = scores.join(corpus.files[["truncated", "hash"]])
     return scores.sort_values(scores.columns[1], ascending=False, kind="stable")
-
-
-def rate(outcomes: ArrayLike) -> dict[str, float]:
-    """The share of true `outcomes` with its 95% Wilson interval. Of no outcomes, the share is NaN."""
-    count, total = int(np.sum(np.asarray(outcomes))), np.size(outcomes)
-    low, high = wilson(count, total)
-    return {
-        "count": count,
-        "of": total,
-        "value": count / total if total else np.nan,
-        "low": low,
-        "high": high,
-    }

@@ -1,1 +1,14 @@
 """Feature maps, batched simulation, kernels and their diagnostics."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    ["diagnostics"],
+    {
+        "kernel": ["FidelityKernel"],
+        "maps": ["feature_map"],
+        "projected": ["ProjectedKernel"],
+        "repair": ["nearest_psd"],
+    },
+)

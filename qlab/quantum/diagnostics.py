@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
-from qlab.progress import progress
+from qlab._base.progress import progress
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
 from qlab.quantum.shots import check_shots

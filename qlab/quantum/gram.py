@@ -1,11 +1,11 @@
 """Fidelities between two sets of states, in tiles by BLAS."""
 
-import numba
 import numpy as np
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
+from qlab._base.compiled import compiled
+from qlab._base.workers import run_in_threads
 from qlab.quantum.shots import sample_tile
-from qlab.quantum.threads import run_in_threads
 
 TILE = 256  # rows and columns of overlaps that a thread holds at once
 DEPTH = 256  # amplitudes in one product, which bounds the copies
@@ -83,7 +83,7 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return products
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _split(states: np.ndarray, start: int, sign: float) -> np.ndarray:
     """For the amplitudes from `start`: the real parts, the imaginary ones, and their sums or differences."""
     parts = np.empty((3, len(states), min(DEPTH, states.shape[1] - start)))
@@ -95,7 +95,7 @@ def _split(states: np.ndarray, start: int, sign: float) -> np.ndarray:
     return parts
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _square_moduli(products: np.ndarray, result: np.ndarray, row: int, column: int) -> None:
     for i in range(products.shape[1]):
         reals, imaginaries, mixed = products[0, i], products[1, i], products[2, i]
@@ -105,7 +105,7 @@ def _square_moduli(products: np.ndarray, result: np.ndarray, row: int, column: i
             target[j] = min(real * real + imaginary * imaginary, 1.0)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _short_fidelities(left: np.ndarray, right: np.ndarray, result: np.ndarray, row: int, column: int) -> None:
     """Constant sizes let the compiler unroll the products and run many columns side by side."""
     a, b = np.zeros(2 * SHORT), np.zeros(2 * SHORT * TILE)  # real parts, then imaginary ones
@@ -124,7 +124,7 @@ def _short_fidelities(left: np.ndarray, right: np.ndarray, result: np.ndarray, r
             target[j] = min(real * real + imaginary * imaginary, 1.0)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _mirror(result: np.ndarray, row: int, column: int, height: int, width: int) -> None:
     for j in range(width):
         target = result[column + j, row:]

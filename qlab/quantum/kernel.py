@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
+from qlab._base.storage import content_hash
 from qlab.quantum.fusion import FusedCircuit
 from qlab.quantum.gram import fidelity_matrix
 from qlab.quantum.shots import check_shots
 from qlab.quantum.states import check_angles, simulate, state_bytes, unitary_part
-from qlab.storage import content_hash
 
 
 class FidelityKernel(BaseKernel):

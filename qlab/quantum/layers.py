@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from qiskit import QuantumCircuit
 from qiskit.quantum_info import Operator
 
+from qlab._base.compiled import compiled
 from qlab.quantum.angles import AngleTable
 
 IDENTITY = np.eye(2, dtype=complex)
@@ -96,7 +96,7 @@ class DenseLayer:
             state[...] = (state.reshape(-1, 2**count) @ matrix.T).reshape(state.shape)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _apply_local(
     states: np.ndarray,
     angles: np.ndarray,
@@ -128,7 +128,7 @@ def _apply_local(
             a, b, c, d = 1 + 0j, 0j, 0j, 1 + 0j
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _apply_phase(
     states: np.ndarray,
     angles: np.ndarray,

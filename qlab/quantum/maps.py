@@ -7,7 +7,7 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterExpression
 from qiskit.circuit.library import pauli_feature_map
 
-from qlab.checks import require_count
+from qlab._base.checks import require_count
 
 PAULI_STRINGS = {"zz": ["Z", "ZZ"], "pauli": ["X", "Y", "ZZ"], "zzphi": ["Z", "ZZ"], "z": ["Z"]}
 MAP_NAMES = tuple(PAULI_STRINGS)

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from sklearn.metrics.pairwise import rbf_kernel
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.states import check_angles

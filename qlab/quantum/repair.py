@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
 
 
 def nearest_psd(matrix: ArrayLike) -> np.ndarray:

@@ -10,7 +10,8 @@ from functools import lru_cache
 import numba
 import numpy as np
 
-from qlab.checks import require_count
+from qlab._base.checks import require_count
+from qlab._base.compiled import compiled
 
 MAX_SHOTS = 10**9
 TABLED_FACTORIALS = 2**14
@@ -37,7 +38,7 @@ def _tables(shots: int) -> tuple[np.ndarray, np.ndarray]:
     return np.array([math.lgamma(k + 1) for k in counts]), (shots - counts) / (counts + 1)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _sample_tile(
     tile: np.ndarray,
     first_row: int,

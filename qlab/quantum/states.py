@@ -5,9 +5,9 @@ from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from qiskit.circuit import AnnotatedOperation, Gate
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
+from qlab._base.workers import run_in_threads
 from qlab.quantum.fusion import NO_EFFECT, FusedCircuit
-from qlab.quantum.threads import run_in_threads
 
 MAX_QUBITS = 30
 BLOCK_AMPLITUDES = 2**15  # half a megabyte of states stays in a core's cache through all layers

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import qlab
-from qlab.checks import suggestion
+from qlab._base.checks import suggestion
+from qlab._base.storage import atomic_path
 from qlab.runs.parameters import Parameter, declared
-from qlab.storage import atomic_path
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qlab.checks import suggestion
+from qlab._base.checks import suggestion
 from qlab.runs.course import Notebook, course_folder, find_notebook, notebooks, packaged_course
 from qlab.runs.parameters import checked, read_parameter_file
 

@@ -11,8 +11,8 @@ from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from nbformat import NotebookNode
 
-from qlab.runs.provenance import source_phrase
-from qlab.storage import write_text
+from qlab._base.provenance import source_phrase
+from qlab._base.storage import write_text
 
 if TYPE_CHECKING:
     from qlab.runs.runner import Outcome

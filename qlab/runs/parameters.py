@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import FiniteFloat, TypeAdapter
 
-from qlab.checks import suggestion
+from qlab._base.checks import suggestion
 
 _TYPES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict)}
 _NOTHING = (None, "", "~", "null", "Null", "NULL", "None")

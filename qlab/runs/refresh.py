@@ -7,11 +7,11 @@ from pathlib import Path
 
 import nbformat
 
-from qlab.progress import progress
+from qlab._base.progress import progress
+from qlab._base.storage import write_text
 from qlab.runs.course import Notebook
 from qlab.runs.jobs import Job
 from qlab.runs.runner import execute
-from qlab.storage import write_text
 
 
 def refresh(path: Path, scratch: Path) -> None:

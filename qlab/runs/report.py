@@ -10,11 +10,12 @@ import pandas as pd
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
+from qlab._base.provenance import source_phrase
+from qlab._base.storage import atomic_path, write_csv
 from qlab.plots.style import use_style
 from qlab.runs.folders import FIGURES, RESULTS, TABLES, run_folder
 from qlab.runs.parameters import checked, declared
-from qlab.runs.provenance import source_phrase, start_record, write_record
-from qlab.storage import atomic_path, write_csv
+from qlab.runs.provenance import start_record, write_record
 
 SHOWN_ROWS = 60
 NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'
@@ -43,8 +44,14 @@ class Report:
         self._record = start_record(notebook, parameters)
         write_record(self.folder, self._record)
 
-    def data(self, name: str, origin: str, sha256: str) -> None:
-        """Record a data set. Later tables and figures name it."""
+    def data(self, data: Any, origin: str = "", sha256: str = "") -> None:
+        """Record a table, corpus or call log, or a name with its origin and hash. Later outputs name it."""
+        about = {"name": data, "origin": origin, "sha256": sha256}
+        if not isinstance(data, str):
+            about = (
+                data.attrs if isinstance(data, pd.DataFrame) else {key: getattr(data, key) for key in about}
+            )
+        name, origin, sha256 = about["name"], about["origin"], about["sha256"]
         if origin not in ("generated", "real"):
             raise ValueError(f"origin must be 'generated' or 'real'; got {origin!r}.")
         others = [entry for entry in self._record["data"] if entry["name"] != name]
@@ -71,14 +78,16 @@ class Report:
         )
         display({"text/html": page, "text/plain": f"{caption}\n{shown.to_string(**layout)}"}, raw=True)
 
-    def figure(self, name: str, figure: Figure, note: str = "", source: str | None = None) -> None:
+    def figure(
+        self, name: str, figure: Figure, note: str = "", source: str | None = None, *, alt: str = ""
+    ) -> None:
         stamp = textwrap.fill(self._stamp(note, source), int(figure.get_figwidth() * 16))
         figure.text(0.005, -0.01, stamp, va="top", fontsize=8, color="#555555", parse_math=False)
         path = self.folder / FIGURES / f"{name}.png"
         with atomic_path(path) as scratch:
             figure.savefig(scratch, bbox_inches="tight")
         plt.close(figure)
-        display(Image(path.read_bytes(), alt=name.replace("_", " ")))
+        display(Image(path.read_bytes(), alt=alt or name.replace("_", " ")))
 
     def results(self, frame: pd.DataFrame) -> None:
         """Write `results.csv`. Each row says which data it is from."""

@@ -15,12 +15,12 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
-from qlab.progress import progress
+from qlab._base.progress import progress
+from qlab._base.storage import write_text
 from qlab.runs.folders import run_folder
 from qlab.runs.jobs import Job
 from qlab.runs.pages import notebook_page
 from qlab.runs.provenance import read_record
-from qlab.storage import write_text
 
 
 @dataclass(frozen=True)

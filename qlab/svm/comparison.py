@@ -12,9 +12,9 @@ from qiskit import QuantumCircuit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_scalar
 
-from qlab.limits import require_memory
+from qlab._base.checks import require_memory
+from qlab._base.workers import run_tasks
 from qlab.quantum.states import state_bytes
-from qlab.runs.parallel import run_tasks
 from qlab.svm import contenders
 from qlab.svm.contenders import CEILING, CLASSICAL, QUANTUM, WIDE, BoostedTrees, Fitted, Model
 from qlab.svm.encoding import Projection

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from sklearn.svm import SVC
 
-from qlab.progress import progress
+from qlab._base.progress import progress
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.kernel import FidelityKernel
 

@@ -16,8 +16,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
-from qlab.limits import require_memory
-from qlab.progress import progress
+from qlab._base.checks import require_memory
+from qlab._base.progress import progress
 from qlab.svm.labels import encode_labels
 
 BLOCK_ROWS = 4096

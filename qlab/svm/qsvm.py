@@ -11,13 +11,13 @@ from qiskit import QuantumCircuit
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab.limits import require_memory
-from qlab.progress import progress
+from qlab._base.checks import require_memory
+from qlab._base.progress import progress
+from qlab._base.workers import run_in_threads
 from qlab.quantum.gram import fidelity_matrix, row_blocks
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
 from qlab.quantum.states import check_angles, state_bytes
-from qlab.quantum.threads import run_in_threads
 from qlab.svm import tuning
 from qlab.svm.expansion import Expansion, class_scores, pair_weights
 from qlab.svm.folds import stratified_folds, stratified_sample

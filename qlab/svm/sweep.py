@@ -10,15 +10,15 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.svm import SVC
 
-from qlab.limits import require_memory
-from qlab.metrics import classification_scores, half_width
-from qlab.progress import progress
+from qlab._base.checks import require_memory
+from qlab._base.grid import run_grid
+from qlab._base.metrics import classification_scores, half_width
+from qlab._base.progress import progress
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import MAP_NAMES, feature_map
 from qlab.quantum.shots import check_shots
 from qlab.quantum.states import state_bytes
-from qlab.runs.grid import run_grid
 from qlab.svm.paper import balanced_split, class_shortfall, paper_encoder, resolve_scaling
 
 CLASSICAL_KERNELS = {"linear": "linear", "polynomial": "poly", "rbf": "rbf", "sigmoid": "sigmoid"}

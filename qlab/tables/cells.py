@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qlab.checks import suggestion
+from qlab._base.checks import suggestion
 
 SAMPLE_CELLS = 200
 NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n"})

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from qlab.progress import progress
+from qlab._base.progress import progress
 from qlab.tables.cells import matches
 from qlab.tables.layout import FOOT_ROWS, HEAD_ROWS, Header, find_header, tidy
 

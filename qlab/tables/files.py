@@ -18,8 +18,8 @@ from typing import IO, Any
 import pandas as pd
 import pyarrow as pa
 
-from qlab.limits import require_memory
-from qlab.progress import progress
+from qlab._base.checks import require_memory
+from qlab._base.progress import progress
 from qlab.tables.cells import listing, squash
 from qlab.tables.delimited import read_delimited
 from qlab.tables.layout import unique_names

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from qlab.limits import require_memory
-from qlab.progress import progress
+from qlab._base.checks import require_memory
+from qlab._base.progress import progress
 from qlab.tables.cells import cell_codes, find_column, listing, sample, written
 from qlab.tables.dates import DateOrderError
 from qlab.tables.features import (

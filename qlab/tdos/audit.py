@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from qlab.tdos.calls import DUPLICATE, NO_POSITION, NO_TIME
+from qlab.tables.calls import DUPLICATE, NO_POSITION, NO_TIME
 from qlab.tdos.footprint import footprint
 from qlab.tdos.geo import hours, positions, times
 

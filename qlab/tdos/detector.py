@@ -7,8 +7,8 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from qlab.checks import require_count
-from qlab.quantum.threads import run_in_threads
+from qlab._base.checks import require_count
+from qlab._base.workers import run_in_threads
 from qlab.tdos.footprint import footprint
 from qlab.tdos.geo import hour_of_day, positions, times
 from qlab.tdos.scaling import Square

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from qlab.checks import require_count
-from qlab.metrics import wilson
-from qlab.progress import progress
+from qlab._base.checks import require_count
+from qlab._base.metrics import wilson
+from qlab._base.progress import progress
 from qlab.tdos.baselines import DETECTORS, make_detector
 from qlab.tdos.detector import THRESHOLD
 from qlab.tdos.scenarios import SCENARIOS

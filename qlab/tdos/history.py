@@ -9,9 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from qlab.checks import require_count
-from qlab.progress import progress
-from qlab.storage import content_hash
+from qlab._base.checks import require_count
+from qlab._base.progress import progress
+from qlab._base.storage import content_hash
 from qlab.tdos.geo import positions, times
 from qlab.tdos.region import las_palmas
 

@@ -1,7 +1,8 @@
 """The k highest fidelities of each call to a dictionary, without ever storing a matrix of them."""
 
-import numba
 import numpy as np
+
+from qlab._base.compiled import compiled
 
 WIDTH = 16  # real numbers in a state; a constant, so that the compiler unrolls the products
 LANES = 64  # calls that go through the dictionary side by side, in vector registers
@@ -26,7 +27,7 @@ def _packed(states: np.ndarray) -> np.ndarray:
     return packed
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _search(
     states: np.ndarray, skip: np.ndarray, real: np.ndarray, imaginary: np.ndarray, found: np.ndarray
 ) -> None:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from qlab.checks import require_count
-from qlab.quantum.threads import thread_count
+from qlab._base.checks import require_count
+from qlab._base.workers import thread_count
 from qlab.tdos.geo import hours, middle, positions, times, to_metres
 from qlab.tdos.region import Region
 

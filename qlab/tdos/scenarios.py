@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from qlab.checks import require_count
-from qlab.storage import content_hash
+from qlab._base.checks import require_count
+from qlab._base.storage import content_hash
 from qlab.tdos.geo import hour_of_day, hours, positions, shift, times
 from qlab.tdos.history import MAX_CALLS
 from qlab.tdos.reference import (

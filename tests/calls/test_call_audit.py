@@ -6,8 +6,8 @@ from scipy.stats import skew
 
 from qlab.bench.calls import benchmark
 from qlab.plots.calls import call_map, call_maps, hourly_curves
+from qlab.tables.calls import clean_calls
 from qlab.tdos.audit import audit_calls, describe_calls
-from qlab.tdos.calls import clean_calls
 from qlab.tdos.history import generate_calls, raw_year
 from qlab.tdos.region import las_palmas
 

@@ -8,7 +8,7 @@ import shapely
 from pandas.testing import assert_frame_equal
 
 from qlab import read_calls
-from qlab.tdos.calls import clean_calls
+from qlab.tables.calls import clean_calls
 from qlab.tdos.history import generate_calls, raw_year
 
 WHEN = ["2022-01-13 10:00:05", "2022-01-14 11:30:00"]

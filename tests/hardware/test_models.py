@@ -212,7 +212,7 @@ def test_plots_show_the_plan_and_the_error(torino):
 
 
 def test_the_package_and_its_commands_import_nothing_heavy():
-    script = "import sys, qlab.hardware.commands; sys.exit(bool({'numpy', 'qiskit'} & set(sys.modules)))"
+    script = "import sys, qlab.cli.hardware; sys.exit(bool({'numpy', 'qiskit'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 

@@ -69,5 +69,5 @@ def test_mistakes_get_one_line_and_lose_nothing(export, week, tmp_path):
 
 
 def test_the_command_imports_nothing_heavy():
-    code = "import sys, qlab.tdos.monitor.commands; sys.exit('numpy' in sys.modules)"
+    code = "import sys, qlab.cli.calls; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

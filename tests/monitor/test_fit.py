@@ -5,8 +5,8 @@ from monitor.traffic import at, burst, during, hourly_rate, mix, traffic
 from scipy.stats import nbinom, poisson
 
 import qlab
-from qlab.tdos.monitor.loops import surprise
-from qlab.tdos.monitor.stencil import REACH, _half_widths, stencil
+from qlab.monitor.loops import surprise
+from qlab.monitor.stencil import REACH, _half_widths, stencil
 
 
 def thresholds(monitor):

@@ -5,9 +5,8 @@ from monitor.traffic import at
 
 import qlab
 from qlab.datasets import load_calls
-from qlab.tdos.geo import to_metres
-from qlab.tdos.monitor.rivals import count_alarm, score_alarm
-from qlab.tdos.monitor.trials import (
+from qlab.monitor.rivals import count_alarm, score_alarm
+from qlab.monitor.trials import (
     delays,
     flood,
     monitor_alarm,
@@ -17,6 +16,7 @@ from qlab.tdos.monitor.trials import (
     weekly_rate,
     weeks,
 )
+from qlab.tdos.geo import to_metres
 
 
 def test_an_attack_is_caught_from_its_start_to_five_minutes_after_its_end(week):

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import qlab
+from qlab._base.storage import cache_folder
 from qlab.pe import reading
 from qlab.pe.features import extract
 from qlab.pe.skip import Skip
 from qlab.pe.sources import Folder
-from qlab.storage import cache_folder
 
 
 @pytest.fixture

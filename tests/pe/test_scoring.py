@@ -4,8 +4,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.svm import SVC
 
 import qlab
+from qlab._base.metrics import rate
 from qlab.pe import load_corpus, score_files
-from qlab.pe.scoring import rate
 
 
 def test_scores_belong_to_their_files_and_agree_with_predict(folder):

@@ -141,7 +141,7 @@ def test_bad_input_names_the_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             kernel(X)
-    with pytest.raises(MemoryError, match=r"8,000\.1 GB"):
+    with pytest.raises(MemoryError, match=r"8\.0 TB"):
         kernel(np.zeros((1_000_000, 3)))
     with pytest.raises(MemoryError, match="40 qubits"):
         FidelityKernel(feature_map("zz", 40))(rows(2, 40))

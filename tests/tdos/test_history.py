@@ -4,7 +4,7 @@ import pytest
 from scipy.spatial import KDTree
 from scipy.stats import chisquare, skew
 
-from qlab.tdos.calls import clean_calls
+from qlab.tables.calls import clean_calls
 from qlab.tdos.history import DAY_RHYTHM, TOWNS, generate_calls, generate_history, generate_year, raw_year
 from qlab.tdos.region import las_palmas
 

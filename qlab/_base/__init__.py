@@ -1,0 +1,1 @@
+"""What every package needs: checks, storage, workers and progress."""

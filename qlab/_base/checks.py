@@ -1,0 +1,65 @@
+"""Checks made before work starts: of settings, of names and of memory."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from decimal import Decimal
+from difflib import get_close_matches
+from numbers import Integral
+from pathlib import Path
+
+import psutil
+
+ALWAYS_FITS = 32 * 2**20  # asking the system costs more than a small request does
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """The setting as an int, if it is a whole number in its range."""
+    whole = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+    if whole is None or whole < least or (most is not None and whole > most):
+        allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")
+    return whole
+
+
+def require_new_csv(out: Path | None) -> None:
+    """A command's --out, checked before the work starts."""
+    if out and out.exists():
+        raise FileExistsError(f"{out} exists already. Give --out a new name, or remove that file.")
+    if out and out.suffix.lower() not in ("", ".csv", ".txt"):
+        raise ValueError(f"--out writes a CSV file, so name it {out.with_suffix('.csv')}.")
+
+
+def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence with the nearest known name. If none is near: `otherwise`, or a list of them all."""
+    spellings = {option.lower(): option for option in known}
+    if nearest := get_close_matches(str(name).lower(), spellings, 1, 0.55):
+        return f"Did you mean {spellings[nearest[0]]!r}?"
+    return otherwise or f"Choose from {', '.join(spellings.values())}."
+
+
+def available_memory() -> int:
+    """Bytes that this process may still take. psutil alone would miss a container's limit."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        available = min(available, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return int(available)
+
+
+def require_memory(n_bytes: float, what: str, remedy: str = "Use fewer rows or fewer qubits.") -> None:
+    if n_bytes > ALWAYS_FITS and n_bytes > (available := available_memory()):
+        raise MemoryError(
+            f"{what} would need {readable_bytes(n_bytes)} of memory, "
+            f"and {readable_bytes(available)} is free. {remedy}"
+        )
+
+
+def readable_bytes(n_bytes: float) -> str:
+    """
+    >>> readable_bytes(2.5e9), readable_bytes(16 * 2**165)
+    ('2.5 GB', '7.5e+50 bytes')
+    """
+    for power, unit in enumerate(("kB", "MB", "GB", "TB", "PB"), start=1):
+        if n_bytes < 1000 ** (power + 1):
+            return f"{n_bytes / 1000**power:.1f} {unit}"
+    return f"{Decimal(n_bytes):.1e} bytes"  # a float overflows at about a thousand qubits

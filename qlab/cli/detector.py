@@ -1,0 +1,5 @@
+"""`qlab train` and `qlab score`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,1 +1,0 @@
-"""Early warning on a call feed."""

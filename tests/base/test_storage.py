@@ -1,0 +1,46 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import norm
+
+from qlab._base.metrics import wilson
+from qlab._base.storage import atomic_path, content_hash, read_json, write_csv, write_json
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "a.txt").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "a.txt") as scratch:
+        scratch.write_text("half")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "old"}
+
+
+def test_another_kind_or_a_newer_version_is_refused(tmp_path):
+    write_json(tmp_path / "a.json", "thing", 2, {"n": np.int64(3)})
+    assert read_json(tmp_path / "a.json", "thing", 2) == {"format_version": 2, "n": 3}
+    with pytest.raises(ValueError, match="format version 2"):
+        read_json(tmp_path / "a.json", "thing", 1)
+    with pytest.raises(ValueError, match="not a ledger"):
+        read_json(tmp_path / "a.json", "ledger", 2)
+
+
+@pytest.mark.parametrize("dtype", [object, "str", "category"])
+def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path, dtype):
+    words = pd.Series(["=1+1", "@x", "-a", " +b", "-1.5", "a=b", None], dtype=dtype)
+    frame = pd.DataFrame({"=name": words, "n": -1})
+    write_csv(tmp_path / "a.csv", frame)
+    lines = ["'=name,n", "'=1+1,-1", "'@x,-1", "'-a,-1", "' +b,-1", "-1.5,-1", "a=b,-1", ",-1"]
+    assert (tmp_path / "a.csv").read_text().splitlines() == lines
+    assert frame["=name"][0] == "=1+1"
+
+
+def test_a_hash_sees_content_and_not_layout():
+    values = np.arange(2000.0).reshape(2, -1)
+    assert content_hash({"a": values, "b": 1}) == content_hash({"b": 1, "a": np.asfortranarray(values)})
+    changed = np.where(values == 1000, 0, values)
+    assert len({content_hash(array) for array in (values, changed, values.reshape(-1, 2))}) == 3
+
+
+def test_wilson_matches_its_closed_form():
+    z = norm.ppf(0.975)
+    assert wilson(20, 20) == pytest.approx((20 / (20 + z**2), 1))
