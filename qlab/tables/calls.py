@@ -4,12 +4,14 @@ import glob
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 
+from qlab._base.advice import InputError
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab.tables.call_columns import PAIR_ROLES, check_columns, find_roles
@@ -95,6 +97,141 @@ def clean_calls(
     defaults = {"name": "table", "origin": "real", "sha256": digest}
     calls.attrs.update({key: rows.attrs.get(key, default) for key, default in defaults.items()})
     return calls
+
+
+def check_calls(
+    calls: pd.DataFrame,
+    timezone: str | None = None,
+    *,
+    stated: bool = True,
+    positions: bool = False,
+    drop_untimed: bool = False,
+) -> pd.DataFrame:
+    """A user's calls with the types that `read_calls` gives, and `time` on the wall clock of `timezone`.
+
+    Times of another zone are converted or refused. `stated` is False where `timezone` is only what earlier
+    calls carried. `positions` leaves out the calls without one, and `drop_untimed` those without a time,
+    which are otherwise an error. Both are counted in `attrs["dropped"]`.
+    """
+    if not isinstance(calls, pd.DataFrame):
+        raise TypeError(f"Calls must be a DataFrame, not {type(calls).__name__}. See qlab.read_calls.")
+    if not len(calls):
+        calls = calls.assign(time=np.array([], "datetime64[us]"), lon=np.nan, lat=np.nan)
+    needed = ["time", "lon", "lat"] if positions or "lon" in calls or "lat" in calls else ["time"]
+    if missing := [name for name in needed if name not in calls]:
+        raise ValueError(
+            f"The calls have no column {missing[0]!r}, only {listing(calls.columns)}. "
+            "qlab.read_calls gives time, lon and lat from most exports."
+        )
+    time = _on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
+    lon, lat = _floats(calls, "lon"), _floats(calls, "lat")
+    placed = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
+    typed = {"time": time, "lon": np.where(placed, lon, np.nan), "lat": np.where(placed, lat, np.nan)}
+    for name in calls.columns.intersection(["duration", "wait"]):
+        seconds = _floats(calls, name)
+        typed[name] = np.where(seconds >= 0, seconds, np.nan)
+    typed |= {name: read(calls[name]) for name, read in CELL_READERS.items() if name in calls}
+    checked = calls.assign(**typed)
+    checked.attrs["timezone"] = timezone or calls.attrs.get("timezone")
+    if (untimed := np.isnat(time)).any() and not drop_untimed:
+        raise ValueError(f"Column 'time' is missing in {untimed.sum():,} of {len(calls):,} calls.")
+    if positions and len(calls) and not placed.any():
+        raise ValueError(f"This needs positions, and none of the {len(calls):,} calls has one in degrees.")
+    return _without(checked, {NO_TIME: untimed, NO_POSITION: ~placed & positions})
+
+
+def zone_of(calls: pd.DataFrame) -> str | None:
+    """The zone that the times carry, or that `read_calls` put them in."""
+    if not isinstance(calls, pd.DataFrame) or "time" not in calls:
+        return None
+    zone = getattr(_timestamps(calls["time"].dropna()[:1]).dtype, "tz", None)
+    return str(zone) if zone else calls.attrs.get("timezone")
+
+
+def deduplicate(calls: pd.DataFrame) -> pd.DataFrame:
+    """Without the rows that equal an earlier one in every column. In a flood, these may be real calls."""
+    return _without(calls, {DUPLICATE: calls.duplicated().to_numpy()}).reset_index(drop=True)
+
+
+def _without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """The rows that no reason flags. The others are counted under the first reason that does."""
+    dropped, gone = Counter(calls.attrs.get("dropped", {})), np.zeros(len(calls), bool)
+    for reason, flags in reasons.items():
+        dropped[reason] += int(np.count_nonzero(flags & ~gone))
+        gone |= flags
+    kept = calls[~gone] if gone.any() else calls.copy(deep=False)
+    kept.attrs["dropped"] = dict(+dropped)
+    return kept
+
+
+def _timestamps(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "M" and not isinstance(column.dtype, pd.ArrowDtype):
+        return column
+    if column.dtype.kind not in "biuf" or column.isna().all():
+        for several_offsets in (False, True):
+            with suppress(ValueError, TypeError):
+                times = pd.to_datetime(column.astype(object), format="ISO8601", utc=several_offsets)
+                if not several_offsets or column.dropna().astype("str").str.contains(_OFFSET).all():
+                    return times
+    raise ValueError(
+        "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00, "
+        "all with a time zone or all without. qlab.read_calls reads other spellings."
+    )
+
+
+def _on_clock(times: pd.Series, own_zone: str | None, timezone: str | None, stated: bool) -> np.ndarray:
+    if times.dt.tz is None and own_zone and timezone and own_zone != timezone:
+        summer = np.ones(len(times), bool)  # for the hour that the clock repeats
+        times = times.dt.tz_localize(own_zone, ambiguous=summer, nonexistent="shift_forward")
+    if times.dt.tz is not None:
+        if timezone is None:
+            raise InputError(
+                f"These times carry a time zone ({times.dt.tz}), and the history did not. "
+                "The centre's zone is needed to compare them.",
+                {"timezone": "America/New_York"},
+            )
+        times = times.dt.tz_convert(timezone).dt.tz_localize(None)
+    elif timezone and not (stated or own_zone or is_place(timezone)) and times.notna().any():
+        raise InputError(
+            f"The history was in {timezone}, and these times carry no time zone, so they may be on another "
+            "clock. Give them their zone, or name the clock that they are on.",
+            {"timezone": "America/New_York"},
+            {"timezone": "UTC"},
+        )
+    return times.to_numpy("datetime64[us]")
+
+
+def _floats(calls: pd.DataFrame, name: str) -> np.ndarray:
+    if name not in calls:
+        return np.full(len(calls), np.nan)
+    column = calls[name].dt.total_seconds() if calls[name].dtype.kind == "m" else calls[name]
+    try:
+        return column.to_numpy(float, na_value=np.nan)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"The column {name!r} must hold numbers: {error}") from error
+
+
+def is_place(timezone: object) -> bool:
+    """Whether a zone is somewhere's own clock, unlike UTC or a bare offset."""
+    return "/" in str(timezone).removeprefix("Etc/")
+
+
+def read_names(column: pd.Series) -> pd.Series:
+    return column.astype("str").str.strip().str.removesuffix(".0").replace("", None)
+
+
+def read_numbers(column: pd.Series) -> pd.Series:
+    numbers = read_names(column).str.replace(r"[\s()./-]", "", regex=True)
+    return numbers.where(numbers.str.contains("[1-9]"))
+
+
+CELL_READERS = {
+    "id": read_names,
+    "number": read_numbers,
+    "trunk": read_names,
+    "abandoned": lambda column: column.fillna(False).astype(bool),
+}
+_OFFSET = r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
 def _list_files(path: Paths) -> list[Path]:
