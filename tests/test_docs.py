@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import qlab
-from qlab.runs.jobs import profile_jobs, single_job
+from qlab.runs.course import profile_jobs, single_job
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,8 +13,7 @@ import nbformat
 import pandas as pd
 import pytest
 
-from qlab.runs.course import notebooks
-from qlab.runs.jobs import single_job
+from qlab.runs.course import notebooks, single_job
 
 ROOT = Path(__file__).parent.parent
 each_notebook = pytest.mark.parametrize("notebook", notebooks(ROOT), ids=lambda notebook: notebook.name)

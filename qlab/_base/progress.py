@@ -1,6 +1,7 @@
 """One progress bar for all long work."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +14,15 @@ def progress(items: Iterable[Any] | None, description: str, total: int | None = 
 
     It goes to standard error if that is a terminal. At a notebook, standard error would leave a red box.
     """
-    place: dict[str, Any] = {"disable": not (sys.stderr and sys.stderr.isatty())}
+    place: dict[str, Any] = {"disable": not on_terminal()}
     if is_live():
         place = {"file": _NotebookLine(), "position": 0}
     return tqdm(items, desc=description, total=total, delay=2, mininterval=0.5, leave=False, **place)
+
+
+def on_terminal() -> bool:
+    """Whether standard error reaches a terminal. `qlab run` tells the kernels whose output it passes on."""
+    return bool(os.environ.get("QLAB_TERMINAL") or (sys.stderr and sys.stderr.isatty()))
 
 
 def is_live() -> bool:

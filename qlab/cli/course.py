@@ -1,5 +1,6 @@
 """`qlab run`, `qlab list` and `qlab init`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +8,6 @@ import typer
 from typer.core import TyperCommand
 
 if TYPE_CHECKING:
-    from qlab.runs.jobs import Job
     from qlab.runs.runner import Outcome
 
 
@@ -37,9 +37,10 @@ def run(
         Path | None, typer.Option(help="The output folder; by default a new one in runs/.")
     ] = None,
     notebook: Annotated[str | None, typer.Option(help="The notebook that a parameter file is for.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="A parameter file's, if it is unusual.")] = None,
 ) -> None:
     """Run notebooks headlessly, leaving HTML, results.csv, figures and provenance."""
-    from qlab.runs.jobs import profile_jobs, single_job
+    from qlab.runs.course import profile_jobs, single_job
 
     overrides = {}
     for pair in parameter or ():
@@ -47,11 +48,25 @@ def run(
         if not equals:
             raise ValueError(f"-p needs a name and a value; got only {pair!r}.")
         overrides[name] = value
-    if jobs := profile_jobs(target, overrides):
-        outcomes = _run_profile(target, jobs, out or overrides.get("output_dir"))
+    jobs = profile_jobs(target, overrides)
+    only = None if jobs else single_job(target, overrides, notebook, encoding)
+
+    from qlab.runs import folders, runner  # slow to load, so a mistake is reported first
+
+    failures = []
+
+    def done(outcome: "Outcome") -> None:
+        _tell(outcome)
+        failures.append(bool(outcome.failure))
+
+    if only:
+        runner.run_one(only, out or "", done)
     else:
-        outcomes = [_run_job(single_job(target, overrides, notebook), out or "")]
-    if any(outcome.failure for outcome in outcomes):
+        chosen = out or overrides.get("output_dir")
+        folder = Path(chosen).expanduser() if chosen else folders.new_folder(Path("runs", target))
+        runner.run_profile(target, jobs, folder, done)
+        typer.echo(f"{failures.count(False)} of {len(jobs)} notebooks ran. Open {folder / 'index.html'}")
+    if any(failures):
         raise typer.Exit(1)
 
 
@@ -67,12 +82,12 @@ def list_notebooks(
             typer.echo(f"{name}: {parameter.annotation} = {parameter.default!r}\n    {parameter.help}")
         return
     for found in notebooks(course_folder()):
-        typer.echo(f"{found.name:<22}{', '.join(found.profiles):<20}{found.title}")
+        typer.echo(f"{found.name:<24}{', '.join(found.profiles):<20}{found.title}")
 
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -> None:
-    """Make an editable copy of the notebooks and parameter files. Nothing is overwritten."""
+    """Make an editable copy of the notebooks, parameter files and docs. Nothing is overwritten."""
     from qlab.runs.course import copy_course
 
     copied, kept = copy_course(folder.expanduser())
@@ -83,28 +98,16 @@ def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -
     )
 
 
-def _run_profile(profile: str, jobs: list["Job"], out: str | Path | None) -> list["Outcome"]:
-    from qlab.runs.folders import new_folder
-    from qlab.runs.pages import write_index
+def _tell(outcome: "Outcome") -> None:
+    from tqdm import tqdm
 
-    folder = Path(out).expanduser() if out else new_folder(Path("runs", profile))
-    outcomes = []
-    for job in jobs:
-        outcomes.append(_run_job(job, folder / job.notebook.name))
-        index = write_index(folder, profile, outcomes)
-    failed = sum(bool(outcome.failure) for outcome in outcomes)
-    typer.echo(f"{len(jobs) - failed} of {len(jobs)} notebooks ran. Open {index}")
-    return outcomes
+    from qlab.runs.pages import plain_text
 
-
-def _run_job(job: "Job", out: str | Path) -> "Outcome":
-    from qlab.runs import pages, runner
-
-    outcome, name = runner.run(job, out), job.notebook.name
+    name = outcome.job.notebook.name
     page = outcome.folder / f"{name}.html"
-    if outcome.failure:
-        typer.echo(f"{name} failed in {outcome.failure}\nThe run so far: {page}", err=True)
+    if outcome.failure:  # through tqdm, so that the bars of other notebooks move aside
+        tqdm.write(f"{name} stopped in {outcome.failure}\nThe run so far: {page}", sys.stderr)
     else:
-        headline = pages.plain_text(outcome.record.get("headline") or "")
-        typer.echo(f"{name} ({outcome.seconds:.0f} s): {headline}\n  {page}")
-    return outcome
+        tqdm.write(
+            f"{name} ({outcome.seconds:.0f} s): {plain_text(outcome.record.get('headline') or '')}\n  {page}"
+        )

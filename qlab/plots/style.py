@@ -51,5 +51,6 @@ def use_style() -> None:
             "axes.titlesize": 11,
             "legend.frameon": False,
             "font.size": 10,
+            "pdf.fonttype": 42,  # journals refuse the default, Type 3
         }
     )

@@ -1,7 +1,7 @@
-"""Parameters, the notebook runner, resumable grids and provenance."""
+"""Running the notebooks, and what a run shows and saves."""
 
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"report": ["Report", "say", "text"]}
+    __name__, submod_attrs={"folders": ["gather", "new_folder"], "report": ["Report", "say", "text"]}
 )

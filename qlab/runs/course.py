@@ -1,7 +1,8 @@
-"""Find the notebooks and their parameter files: an editable copy, or the ones in the package."""
+"""The notebooks and their parameter files, and which of them a user means to run."""
 
 import json
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import qlab
 from qlab._base.checks import suggestion
 from qlab._base.storage import atomic_path
-from qlab.runs.parameters import Parameter, declared
+from qlab.runs.parameters import Parameter, checked, declared, read_parameter_file
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,20 @@ class Notebook:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        tagged = [cell for cell in self._cells if "parameters" in cell["metadata"].get("tags", ())]
-        return declared("".join(tagged[0]["source"])) if tagged else {}
+        return next((declared("".join(cell["source"])) for cell in self._tagged("parameters")), {})
+
+    @property
+    def runs_alone(self) -> bool:
+        """A notebook that measures time has a cell tagged `alone`."""
+        return bool(self._tagged("alone"))
 
     @property
     def profiles(self) -> dict[str, Path]:
         files = (self.path.parent.parent / "params" / self.name).glob("*.yaml")
         return {path.stem: path for path in sorted(files)}
+
+    def _tagged(self, tag: str) -> list[dict[str, Any]]:
+        return [cell for cell in self._cells if tag in cell["metadata"].get("tags", ())]
 
     @cached_property
     def _cells(self) -> list[dict[str, Any]]:
@@ -43,6 +51,12 @@ class Notebook:
             return list(json.loads(self.path.read_bytes())["cells"])
         except (ValueError, KeyError) as error:
             raise ValueError(f"{self.path} is not a notebook: {error}") from error
+
+
+@dataclass(frozen=True)
+class NotebookJob:
+    notebook: Notebook
+    parameters: dict[str, Any]  # already checked
 
 
 def packaged_course() -> Path:
@@ -82,11 +96,11 @@ def find_notebook(name: str, course: Path) -> Notebook:
 
 
 def copy_course(destination: Path) -> tuple[list[Path], list[Path]]:
-    """Copy the notebooks and parameter files. Returns the new files, and those left as they were."""
+    """Copy the notebooks, parameter files and docs. Returns the new files, and those left as they were."""
     course = packaged_course()
     copied, kept = [], []
-    for notebook in notebooks(course):
-        for source in (notebook.path, *notebook.profiles.values()):
+    for pattern in ("notebooks/*.ipynb", "params/*/*.yaml", "docs/**/*.*"):
+        for source in sorted(course.glob(pattern)):
             target = destination / source.relative_to(course)
             if target.exists() or target.is_symlink():
                 kept.append(target)
@@ -95,3 +109,58 @@ def copy_course(destination: Path) -> tuple[list[Path], list[Path]]:
                 shutil.copyfile(source, scratch)
             copied.append(target)
     return copied, kept
+
+
+def profile_jobs(profile: str, overrides: Mapping[str, str]) -> list[NotebookJob]:
+    """A job for each notebook that has this profile. An override goes to those that declare it."""
+    members = [notebook for notebook in notebooks(course_folder()) if profile in notebook.profiles]
+    known = {name: None for notebook in members for name in notebook.parameters}
+    for name in overrides:
+        if members and name not in known:
+            raise ValueError(
+                f"No notebook of {profile!r} has a parameter {name!r}. {suggestion(name, known)}"
+            )
+    return [
+        _job(
+            notebook,
+            read_parameter_file(notebook.profiles[profile])
+            | {name: value for name, value in overrides.items() if name in notebook.parameters},
+        )
+        for notebook in members
+    ]
+
+
+def single_job(
+    target: str, overrides: Mapping[str, str], notebook: str | None = None, encoding: str | None = None
+) -> NotebookJob:
+    """`target` is a parameter file, or a notebook to run on its defaults."""
+    path = Path(target).expanduser()
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        return _job(find_notebook(target, course_folder()), overrides)
+    if not path.is_file():
+        path = packaged_course() / path
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no parameter file {target}. `qlab list` shows the profiles.")
+    values = read_parameter_file(path, encoding) | dict(overrides)
+    course = course_folder(path.absolute().parent.parent.parent)
+    return _job(find_notebook(notebook, course) if notebook else _owner(path, values, course), values)
+
+
+def _job(notebook: Notebook, values: Mapping[str, Any]) -> NotebookJob:
+    if "output_dir" not in notebook.parameters:
+        raise ValueError(f'{notebook.name} needs a cell tagged `parameters` with `output_dir: str = ""`.')
+    return NotebookJob(notebook, checked(values, notebook.parameters, notebook.name))
+
+
+def _owner(path: Path, values: Mapping[str, Any], course: Path) -> Notebook:
+    """The notebook that the file's folder names, or else the one that knows most of its parameters."""
+    candidates = notebooks(course)
+    for notebook in candidates:
+        if notebook.name == path.absolute().parent.name:
+            return notebook
+    known = [len(values.keys() & notebook.parameters.keys()) for notebook in candidates]
+    best = [notebook for notebook, count in zip(candidates, known, strict=True) if count == max(known)]
+    if len(best) > 1:
+        names = ", ".join(notebook.name for notebook in best)
+        raise ValueError(f"{path.name} could be for {names}. Say which with --notebook.")
+    return best[0]

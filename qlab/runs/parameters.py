@@ -4,17 +4,21 @@ import ast
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial, reduce
+from operator import or_
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import yaml
-from pydantic import FiniteFloat, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from qlab._base.checks import suggestion
+from qlab._base.storage import decode
 
 _TYPES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict)}
-_NOTHING = (None, "", "~", "null", "Null", "NULL", "None")
+_BRACKETS = {list: "[]", dict: "{}"}
+_NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,10 @@ def declared(cell: str) -> dict[str, Parameter]:
     return parameters
 
 
-def read_parameter_file(path: Path) -> dict[str, Any]:
+def read_parameter_file(path: Path, encoding: str | None = None) -> dict[str, Any]:
     """Every value as text, so that the declared type decides what `no`, `1e-3` and `10:00` mean."""
     try:
-        with path.open("rb") as file:
-            values = yaml.load(file, _TextLoader)
+        values = yaml.load(decode(path.read_bytes(), path, encoding), _TextLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if values and not isinstance(values, dict):
@@ -57,8 +60,8 @@ def checked(values: Mapping[str, Any], parameters: Mapping[str, Parameter], note
             raise ValueError(f"{notebook} has no parameter {name!r}. {suggestion(name, parameters)}")
         annotation = parameters[name].annotation
         try:
-            converted[name] = _convert(value, eval(annotation, {"__builtins__": _TYPES}))
-        except ValueError:
+            converted[name] = _adapter(annotation).validate_python(value)
+        except (ValueError, yaml.YAMLError):
             hint = " Put text in quotes." if "str" in annotation and not isinstance(value, str) else ""
             raise ValueError(
                 f"Parameter {name!r} of {notebook} must be {annotation}, "
@@ -76,42 +79,37 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def _convert(value: Any, kind: Any) -> Any:
+@cache
+def _adapter(annotation: str) -> TypeAdapter[Any]:
+    kind = eval(annotation, {"__builtins__": _TYPES})
+    return TypeAdapter(_from_text(kind), config=ConfigDict(allow_inf_nan=False))
+
+
+def _from_text(kind: Any) -> Any:
+    """The type for Pydantic, with each of its parts also read from what a user types."""
     origin, parts = get_origin(kind) or kind, get_args(kind)
     if origin is UnionType:
-        written_as_list = isinstance(value, str) and value.startswith("[")
         # Anything can be read as text, and then as a list of one, so those two come last.
-        last = {str: 1, list: 0 if written_as_list else 2, NoneType: -1}
-        for option in sorted(parts, key=lambda part: last.get(get_origin(part) or part, 0)):
-            with suppress(ValueError):
-                return _convert(value, option)
-    elif origin is NoneType:
-        if value in _NOTHING:
-            return None
-    elif origin is list:
-        items = _from_command_line(value, "[]")
-        if isinstance(items, int | float):
-            items = [items]
-        if isinstance(items, list | tuple | range):
-            return [_convert(item, parts[0]) if parts else item for item in items]
-    elif origin is dict:
-        entries = _from_command_line(value, "{}")
-        if isinstance(entries, dict):
-            if not parts:
-                return entries
-            return {_convert(key, parts[0]): _convert(item, parts[1]) for key, item in entries.items()}
-    elif origin is str and isinstance(value, Path):
-        return str(value)
-    elif origin is bool or not isinstance(value, bool):
-        return TypeAdapter(FiniteFloat if origin is float else origin).validate_python(value)
-    raise ValueError(value)
+        ranks = {NoneType: -1, str: 1, list: 2}
+        options = sorted(parts, key=lambda part: ranks.get(get_origin(part) or part, 0))
+        either = reduce(or_, (_from_text(option) for option in options))
+        unfold = BeforeValidator(partial(_unfold, list in map(get_origin, parts)))
+        return Annotated[either, Field(union_mode="left_to_right"), unfold]
+    inner = origin[tuple(map(_from_text, parts))] if parts else origin
+    return Annotated[inner, BeforeValidator(partial(_read, origin))]
 
 
-def _from_command_line(value: Any, brackets: str) -> Any:
-    """A list or mapping given as text, with or without its outer brackets."""
-    if not isinstance(value, str):
-        return value
-    try:
+def _unfold(takes_lists: bool, value: Any) -> Any:
+    return _read(list, value) if takes_lists and isinstance(value, str) and value.startswith("[") else value
+
+
+def _read(kind: type, value: Any) -> Any:
+    if isinstance(value, bool) and kind is not bool:
+        raise ValueError(value)
+    if kind is NoneType and isinstance(value, str) and value in _NOTHING:
+        return None
+    if isinstance(value, str) and (brackets := _BRACKETS.get(kind)):  # the outer pair is optional
         return yaml.load(value if value.startswith(brackets[0]) else value.join(brackets), _TextLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(value) from error
+    if kind is list and isinstance(value, int | float | None):
+        return [value]
+    return str(value) if isinstance(value, Path) else value

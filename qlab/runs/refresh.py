@@ -9,13 +9,12 @@ import nbformat
 
 from qlab._base.progress import progress
 from qlab._base.storage import write_text
-from qlab.runs.course import Notebook
-from qlab.runs.jobs import Job
+from qlab.runs.course import Notebook, NotebookJob
 from qlab.runs.runner import execute
 
 
 def refresh(path: Path, scratch: Path) -> None:
-    executed, failure = execute(Job(Notebook(path), {}), cwd=scratch)
+    executed, failure = execute(NotebookJob(Notebook(path), {}), cwd=scratch)
     if failure:
         raise SystemExit(f"{path.name} failed in {failure}")
     executed.metadata = {key: executed.metadata[key] for key in ("kernelspec", "language_info")}

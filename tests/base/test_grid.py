@@ -1,6 +1,9 @@
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import CancelledError
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,6 +50,36 @@ def test_a_damaged_cell_is_computed_again():
     run(1)
     next(cache_folder("grid").iterdir()).write_text('{"form')
     assert run(1) == ([{"total": 3}], 0)
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_grid(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "file"))
+    assert run(1, 2) == ([{"total": 3}, {"total": 6}], 0)
+
+
+def test_without_a_blas_that_reports_threads_every_core_is_used(monkeypatch):
+    monkeypatch.setattr(workers, "blas", lambda: SimpleNamespace(lib_controllers=[]))
+    monkeypatch.setattr(workers.joblib, "cpu_count", lambda: 10)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert workers.thread_count() == 10
+
+
+def test_an_interrupt_ends_the_work_inside_other_threads():
+    started, ended = threading.Event(), []
+
+    def task(interrupted):
+        if interrupted:
+            started.wait(30)
+            raise KeyboardInterrupt
+        try:
+            workers.run_in_threads(lambda _: (started.set(), time.sleep(0.01)), range(3000), 1, "")
+        except CancelledError:
+            ended.append("early")
+
+    with pytest.raises(KeyboardInterrupt):
+        list(workers.run_tasks(task, [False, True], "", workers=2, prefer="threads"))
+    assert ended == ["early"]
 
 
 def test_workers_respect_memory(monkeypatch):

@@ -4,7 +4,15 @@ import pytest
 from scipy.stats import norm
 
 from qlab._base.metrics import wilson
-from qlab._base.storage import atomic_path, content_hash, read_json, write_csv, write_json
+from qlab._base.storage import (
+    atomic_path,
+    content_hash,
+    read_arrays,
+    read_json,
+    write_arrays,
+    write_csv,
+    write_json,
+)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -44,3 +52,22 @@ def test_a_hash_sees_content_and_not_layout():
 def test_wilson_matches_its_closed_form():
     z = norm.ppf(0.975)
     assert wilson(20, 20) == pytest.approx((20 / (20 + z**2), 1))
+
+
+def test_saving_keeps_permissions_and_links(tmp_path):
+    file, link = tmp_path / "a.json", tmp_path / "link.json"
+    file.touch(0o640)
+    link.symlink_to(file)
+    write_json(link, "thing", 1, {})
+    assert link.is_symlink()
+    assert (file.stat().st_mode & 0o777, read_json(file, "thing", 1)) == (0o640, {"format_version": 1})
+
+
+def test_arrays_come_back_unless_damaged_or_newer(tmp_path):
+    write_arrays(tmp_path / "a.model", 2, x=np.arange(3))
+    assert read_arrays(tmp_path / "a.model", 2, "")["x"].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="format version 2"):
+        read_arrays(tmp_path / "a.model", 1, "")
+    (tmp_path / "a.model").write_bytes((tmp_path / "a.model").read_bytes()[:-30])
+    with pytest.raises(ValueError, match=r"damaged.* Save it again"):
+        read_arrays(tmp_path / "a.model", 2, "Save it again.")

@@ -8,7 +8,7 @@ import pandas as pd
 
 import qlab
 from qlab import hardware
-from qlab.runs.provenance import read_record
+from qlab.runs.folders import read_record
 
 V1 = Path(__file__).parent / "v1"
 

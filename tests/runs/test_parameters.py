@@ -15,6 +15,7 @@ sizes: list[list[int]] = [
 ]  # pairs
 qubits: list[int] = [3]
 files: str | list[str] = "generated"
+axis: int | list[int | None] | None = None
 columns: dict[str, str] = {}
 """
 PARAMETERS = declared(CELL)
@@ -46,6 +47,9 @@ def test_declarations_keep_defaults_and_comments():
         ("sizes", "[[500, 100], [20, 10]]", [[500, 100], [20, 10]]),
         ("files", "a, b.csv", "a, b.csv"),
         ("files", "[a.csv, b.csv]", ["a.csv", "b.csv"]),
+        ("axis", "null", None),
+        ("axis", "100", 100),
+        ("axis", "[null, 100]", [None, 100]),
         ("columns", "{time: Call Date}", {"time": "Call Date"}),
     ],
 )
@@ -90,3 +94,9 @@ def test_a_bad_file_names_the_cause(tmp_path, content, cause):
     (tmp_path / "p.yaml").write_text(content)
     with pytest.raises(ValueError, match=cause):
         read_parameter_file(tmp_path / "p.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_is_read_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "p.yaml").write_bytes("label: Clasificación\r\nname: año.csv\r\n".encode(encoding))
+    assert read_parameter_file(tmp_path / "p.yaml") == {"label": "Clasificación", "name": "año.csv"}

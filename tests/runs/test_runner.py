@@ -1,13 +1,19 @@
 import json
+import os
+import signal
+import subprocess
 import sys
+import time
 
 import nbformat
 import pandas as pd
 import papermill
+import psutil
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from typer.testing import CliRunner
 
+from qlab import __version__
 from qlab.cli import app
 from qlab.runs.course import notebooks, packaged_course
 
@@ -15,13 +21,15 @@ PARAMETERS = 'seed: int = 0\nloud: bool = True\nwords: str = "hello"\nfail: str 
 BODY = """
 import os, sys
 import pandas as pd
-from qlab.runs.report import Report, text
+from qlab.runs import Report, text
 report = Report("01_toy", globals())
 report.data("toy", "generated", "abc")
 sys.stderr.write("\\rBar: 50%\\r        \\r")
 """
 WORK = """
 if fail == "die": os._exit(1)
+if fail == "hang": open("hanging", "w").write(str(os.getpid())); import time; time.sleep(600)
+if fail == "ask": import qlab; raise qlab.InputError("Which?", {"words": "a b"})
 if fail: raise ValueError(fail)
 frame = pd.DataFrame({"words": [words], "loud": [loud], "python": [sys.executable]})
 report.table("words", frame, words)
@@ -98,6 +106,38 @@ def test_a_failure_names_the_cell_and_never_leaves_an_older_result_in_its_place(
     assert "no luck" in (course / "out/01_toy.html").read_text()
     assert not (course / "out/results.csv").exists()
     assert len(list(course.glob("out/earlier/*/results.csv"))) == 1
+
+
+def test_a_failed_run_words_its_advice_as_parameters():
+    assert 'Which? Pass -p words "a b".' in qlab("run", "01", "-p", "fail", "ask").output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_keeps_the_partial_notebook_ends_the_kernel_and_prints_no_traceback(course):
+    command = [sys.executable, "-m", "qlab", "run", "quick", "-p", "fail", "hang", "--out", "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        while run.poll() is None and not ((course / "hanging").exists() and (course / "hanging").read_text()):
+            time.sleep(0.1)
+        run.send_signal(signal.SIGINT)
+        errors = run.communicate(timeout=120)[1]
+    assert (run.returncode, "Traceback" in errors, "Stopped by the user" in errors) == (130, False, True)
+    assert not psutil.pid_exists(int((course / "hanging").read_text()))
+    assert (
+        "This run's tables"
+        in nbformat.read(course / "out/01_toy/01_toy.ipynb", 4).cells[3].outputs[0].data["text/markdown"]
+    )
+    assert "Stopped by the user" in (course / "out/index.html").read_text()
+
+
+def test_output_survives_a_windows_console(course):
+    notebook = course / "notebooks/01_toy.ipynb"
+    notebook.write_text(notebook.read_text().replace("A toy", "γ − 1"))
+    command = [sys.executable, "-m", "qlab", "list"]
+    assert rb"\u03b3" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+
+
+def test_version():
+    assert qlab("--version").output.split() == ["qlab", __version__]
 
 
 def test_a_dead_kernel_is_a_failure():
