@@ -1,7 +1,11 @@
 """The one style, with one colour for each model everywhere."""
 
+from zlib import crc32
+
 import matplotlib as mpl
 from cycler import cycler
+
+__all__ = ["colour"]
 
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#8C6D31"]
 
@@ -32,11 +36,14 @@ COLOURS = {
     "monitor": "#000000",
     "benign": "#0072B2",
     "malware": "#D55E00",
+    "cusum": "#D55E00",
 }
+OTHERS = ["#117733", "#882255", "#44AA99", "#332288", "#999933", "#AA4499", "#661100"]
 
 
 def colour(model: str) -> str:
-    return COLOURS[model.lower()]
+    """A user's own model gets a colour from its name, so that it too has the same one in every figure."""
+    return COLOURS.get(model.lower()) or OTHERS[crc32(model.lower().encode()) % len(OTHERS)]
 
 
 def use_style() -> None:
