@@ -6,7 +6,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     ["diagnostics"],
     {
-        "kernel": ["FidelityKernel"],
+        "kernel": ["FidelityKernel", "Kernel"],
         "maps": ["feature_map"],
         "projected": ["ProjectedKernel"],
         "repair": ["nearest_psd"],

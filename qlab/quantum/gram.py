@@ -1,10 +1,12 @@
 """Fidelities between two sets of states, in tiles by BLAS."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qlab._base.checks import require_memory
 from qlab._base.compiled import compiled
-from qlab._base.workers import run_in_threads
+from qlab._base.workers import check_stop, run_in_threads
 from qlab.quantum.shots import sample_tile
 
 TILE = 256  # rows and columns of overlaps that a thread holds at once
@@ -24,37 +26,75 @@ def fidelity_matrix(
     >>> fidelity_matrix(np.array([[1, 0], [0.6, 0.8j]])).round(2).tolist()
     [[1.0, 0.36], [0.36, 1.0]]
     """
-    symmetric = B is None
     left = np.ascontiguousarray(A, dtype=complex)
     right = left if B is None else np.ascontiguousarray(B, dtype=complex)
     if left.shape[1] != right.shape[1]:
         raise ValueError(f"States of {left.shape[1]} and of {right.shape[1]} amplitudes cannot be compared.")
-    require_memory(8 * len(left) * len(right), f"A {len(left):,} × {len(right):,} kernel matrix")
-    result = np.empty((len(left), len(right)))
-    height, width = _tile_shape(len(left), symmetric)
 
-    def fill(corner: tuple[int, int]) -> None:
+    def fill(tile: np.ndarray, rows: slice, columns: slice) -> None:
+        if left.shape[1] <= SHORT:
+            _short_fidelities(left[rows], right[columns], tile, 0, 0)
+        else:
+            _square_moduli(_products(left[rows], right[columns]), tile, 0, 0)
+
+    return _tiled(fill, (len(left), len(right)), B is None, left.shape[1] * SECONDS_PER_PRODUCT, shots, key)
+
+
+def sampled_matrix(exact: np.ndarray, symmetric: bool, shots: int, key: int) -> np.ndarray:
+    """What `fidelity_matrix` gives with shots, from what it gives without."""
+
+    def fill(tile: np.ndarray, rows: slice, columns: slice) -> None:
+        tile[:] = exact[rows, columns]
+
+    return _tiled(fill, exact.shape, symmetric, 0.0, shots, key)
+
+
+def gaussian_matrix(A: np.ndarray, B: np.ndarray | None, gamma: float) -> np.ndarray:
+    """exp(−γ‖a − b‖²) for each row a of `A` and b of `B`."""
+    right = A if B is None else B
+    left_norms, right_norms = gamma * np.vecdot(A, A), gamma * np.vecdot(right, right)
+
+    def fill(tile: np.ndarray, rows: slice, columns: slice) -> None:
+        np.matmul(2 * gamma * A[rows], right[columns].T, out=tile)
+        tile -= left_norms[rows, None]
+        tile -= right_norms[columns]
+        np.exp(np.minimum(tile, 0, out=tile), out=tile)
+
+    return _tiled(fill, (len(A), len(right)), B is None, A.shape[1] * SECONDS_PER_PRODUCT / 3)
+
+
+def _tiled(
+    fill: Callable[[np.ndarray, slice, slice], None],
+    shape: tuple[int, ...],
+    symmetric: bool,
+    seconds_per_entry: float,
+    shots: int | None = None,
+    key: int = 0,
+) -> np.ndarray:
+    """A matrix from `fill(tile, rows, columns)`, on all cores. Of a symmetric one, half is mirrored."""
+    require_memory(8 * shape[0] * shape[1], f"A {shape[0]:,} × {shape[1]:,} kernel matrix")
+    result = np.empty(shape)
+    height, width = _tile_shape(shape[0], symmetric)
+
+    def fill_strip(corner: tuple[int, int]) -> None:
         row, first = corner
-        for column in range(first, min(first + 8 * width, len(right)), width):
-            rows, columns = left[row : row + height], right[column : column + width]
-            if left.shape[1] <= SHORT:
-                _short_fidelities(rows, columns, result, row, column)
-            else:
-                _square_moduli(_products(rows, columns), result, row, column)
-            tile = result[row : row + height, column : column + width]
-            on_diagonal = symmetric and row == column
+        for column in range(first, min(first + 8 * width, shape[1]), width):
+            rows, columns = slice(row, row + height), slice(column, column + width)
+            tile = np.empty(result[rows, columns].shape)
+            fill(tile, rows, columns)
             if shots:
-                sample_tile(tile, row, column, shots, key, on_diagonal)
+                sample_tile(tile, np.arange(row, row + len(tile)), column, shots, key)
+            result[rows, columns] = tile
             if symmetric:
                 _mirror(result, row, column, *tile.shape)
 
     strips = [
         (row, column)
-        for row in range(0, len(left), height)
-        for column in range(row if symmetric else 0, len(right), 8 * width)
+        for row in range(0, shape[0], height)
+        for column in range(row if symmetric else 0, shape[1], 8 * width)
     ]
-    each = SECONDS_PER_ENTRY + left.shape[1] * SECONDS_PER_PRODUCT + bool(shots) * SECONDS_PER_SAMPLE
-    run_in_threads(fill, strips, result.size * each / (1 + symmetric), "Kernel")
+    each = SECONDS_PER_ENTRY + seconds_per_entry + bool(shots) * SECONDS_PER_SAMPLE
+    run_in_threads(fill_strip, strips, result.size * each / (1 + symmetric), "Kernel")
     return result
 
 
@@ -79,6 +119,7 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
     products = part(0)
     for start in range(DEPTH, left.shape[1], DEPTH):
+        check_stop()
         products += part(start)
     return products
 

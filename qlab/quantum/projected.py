@@ -1,14 +1,15 @@
 """The projected quantum kernel of Huang et al., "Power of data in quantum machine learning" (2021)."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
-from sklearn.metrics.pairwise import rbf_kernel
 
-from qlab._base.checks import require_memory
-from qlab.quantum.gram import row_blocks
-from qlab.quantum.kernel import FidelityKernel
-from qlab.quantum.states import check_angles
+from qlab.quantum.gram import gaussian_matrix, row_blocks
+from qlab.quantum.kernel import Kernel
+from qlab.quantum.shots import sample_tile
+from qlab.quantum.states import simulate
 
 
 def bloch_vectors(states: np.ndarray) -> np.ndarray:
@@ -27,31 +28,52 @@ def bloch_vectors(states: np.ndarray) -> np.ndarray:
     return vectors
 
 
-class ProjectedKernel:
+class ProjectedKernel(Kernel):
     """k(x, y) = exp(−γ Σ ‖ρ(x) − ρ(y)‖²), summed over each qubit's own density matrix ρ.
 
     A fidelity compares whole states, and shrinks towards 0 as qubits are added. This looks at one qubit at a
-    time, so a device would need three circuits a row, not one a pair. It can be the kernel of `SVC`.
+    time, so a device would need three circuits a row, not one a pair. `shots` counts those of each of the
+    three. Under one `seed`, a row is measured alike wherever it appears, so the matrix needs no repair.
     """
 
-    def __init__(self, circuit: QuantumCircuit, *, bandwidth: float = 1.0, gamma: float = 1.0) -> None:
-        if not 0 < gamma < np.inf:
-            raise ValueError(f"gamma must be a positive number; got {gamma!r}.")
-        self._simulator, self.gamma = FidelityKernel(circuit, bandwidth=bandwidth), gamma
+    gamma: float
+
+    def __init__(
+        self,
+        circuit: QuantumCircuit,
+        *,
+        bandwidth: float = 1.0,
+        gamma: float = 1.0,
+        shots: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(circuit, bandwidth=bandwidth, gamma=gamma, shots=shots, seed=seed)
 
     def features(self, X: ArrayLike) -> np.ndarray:
         """Three numbers a qubit, whose squared distances are the sum in the exponent."""
-        angles = check_angles(X, self._simulator.num_features)
-        qubits = self._simulator.feature_map.num_qubits
-        features = np.empty((len(angles), 3 * qubits))
-        for rows in row_blocks(len(angles), 2 * 2**qubits):
-            features[rows] = bloch_vectors(self._simulator.states(angles[rows])).reshape(-1, 3 * qubits)
-        return features / np.sqrt(2)  # ‖ρ − σ‖² is half the squared distance of the Bloch vectors
+        return self._measured(self.states(X))
 
-    def evaluate(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
-        left = self.features(X)
-        right = left if Y is None else self.features(Y)
-        require_memory(8 * len(left) * len(right), f"A {len(left):,} × {len(right):,} kernel matrix")
-        return rbf_kernel(left, right, self.gamma)
+    def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
+        if exact is not None and not self.shots:
+            return exact
+        left = self._measured(A)
+        return gaussian_matrix(left, None if B is None else self._measured(B), self.gamma)
 
-    __call__ = evaluate
+    def state_bytes(self, rows: int) -> int:
+        return 8 * 3 * self.circuit.num_qubits * rows
+
+    def _states(self, rows: np.ndarray) -> np.ndarray:
+        """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit."""
+        qubits = self.circuit.num_qubits
+        vectors = np.empty((len(rows), qubits, 3))
+        for block in row_blocks(len(rows), 2 * 2**qubits):
+            vectors[block] = bloch_vectors(simulate(self._fused, self.bandwidth * rows[block]))
+        return vectors.reshape(len(rows), 3 * qubits)
+
+    def _measured(self, expectations: np.ndarray) -> np.ndarray:
+        if self.shots:
+            chances = np.clip((1 + expectations) / 2, 0, 1)
+            row_ids = np.rint(2**24 * chances @ np.sqrt(np.arange(chances.shape[1]) + 2)).astype(np.int64)
+            sample_tile(chances, row_ids, 0, self.shots, self._noise_key())
+            expectations = 2 * chances - 1
+        return expectations / np.sqrt(2)  # ‖ρ − σ‖² is half the squared distance of the Bloch vectors

@@ -1,7 +1,7 @@
 """Exact binomial sampling of kernel entries.
 
-Each entry has a random stream of its own (SplitMix64, started from the key and the entry's position),
-so a seed gives one matrix however the work is cut into tiles and threads.
+Each entry has a random stream of its own (SplitMix64, started from the key, the entry's position and its
+value), so a seed gives one matrix however the work is cut up, and another matrix gets other noise.
 """
 
 import math
@@ -15,6 +15,7 @@ from qlab._base.compiled import compiled
 
 MAX_SHOTS = 10**9
 TABLED_FACTORIALS = 2**14
+TABLED_SHOTS, LEVELS, WINDOW = 1024, 4096, 256
 SMALL_MEAN = 16.0  # below this, counting up from zero is quicker than rejection, which needs 10
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -24,41 +25,99 @@ def check_shots(shots: object) -> None:
         require_count("shots", shots, 1, MAX_SHOTS)
 
 
-def sample_tile(
-    tile: np.ndarray, first_row: int, first_column: int, shots: int, key: int, upper: bool
-) -> None:
-    """Replace probabilities by observed frequencies; with `upper`, only those right of the diagonal."""
-    _sample_tile(tile, first_row, first_column, shots, np.uint64(key), upper, *_tables(shots))
+def sample_tile(tile: np.ndarray, row_ids: np.ndarray, first_column: int, shots: int, key: int) -> None:
+    """Replace probabilities by observed frequencies."""
+    _sample_tile(tile, row_ids, first_column, int(shots), np.uint64(key), *_tables(int(shots)))
 
 
 @lru_cache(maxsize=8)
 def _tables(shots: int) -> tuple[np.ndarray, np.ndarray]:
-    """log(k!), and the ratios of neighbouring binomial coefficients."""
-    counts = np.arange(min(shots, TABLED_FACTORIALS) + 1)
-    return np.array([math.lgamma(k + 1) for k in counts]), (shots - counts) / (counts + 1)
+    """log(k!), and alias tables if the shots are few."""
+    log_factorials = np.array([math.lgamma(k + 1) for k in range(min(shots, TABLED_FACTORIALS) + 1)])
+    levels = LEVELS // 2 + 1 if shots <= TABLED_SHOTS else 0
+    return log_factorials, _alias_tables(shots, levels, log_factorials)
 
 
 @compiled(error_model="numpy")
 def _sample_tile(
     tile: np.ndarray,
-    first_row: int,
+    row_ids: np.ndarray,
     first_column: int,
     shots: int,
     key: np.uint64,
-    upper: bool,
     log_factorials: np.ndarray,
-    ratios: np.ndarray,
+    aliases: np.ndarray,
 ) -> None:
-    for i in range(tile.shape[0]):
-        row_key = _mix(key + np.uint64(first_row + i) * _STEP)
-        for j in range(i + 1 if upper else 0, tile.shape[1]):
-            stream = _mix(row_key + np.uint64(first_column + j) * _STEP)
-            rare = min(tile[i, j], 1 - tile[i, j])
-            if shots * rare < SMALL_MEAN:
-                count = _by_inversion(shots, rare, stream, ratios)
-            else:
-                count = _by_rejection(shots, rare, stream, log_factorials)
-            tile[i, j] = (count if tile[i, j] <= 0.5 else shots - count) / shots
+    width = tile.shape[1]
+    rare, streams, counts = np.empty(width), np.empty(width, np.uint64), np.empty(width, np.int64)
+    for i in range(len(tile)):
+        row, row_key = tile[i], _mix(_mix(key) + np.uint64(row_ids[i]) * _STEP)
+        for j in range(width):
+            rare[j] = max(0.0, min(row[j], 1 - row[j]))
+            value = np.uint64(np.int64(row[j] * 2**24 + 0.5))  # coarse, so that rounding errors do not matter
+            streams[j] = _mix(row_key + (np.uint64(first_column + j) + (value << np.uint64(32))) * _STEP)
+        if len(aliases):
+            _by_table(shots, rare, streams, aliases, counts)
+        else:
+            for j in range(width):
+                if shots * rare[j] < SMALL_MEAN:
+                    counts[j] = _by_inversion(shots, rare[j], _uniform(streams[j]))
+                else:
+                    counts[j] = _by_rejection(shots, rare[j], streams[j], log_factorials)
+        for j in range(width):
+            row[j] = (counts[j] if row[j] <= 0.5 else shots - counts[j]) / shots
+
+
+@compiled(error_model="numpy")
+def _alias_tables(shots: int, levels: int, log_factorials: np.ndarray) -> np.ndarray:
+    """Walker's alias table of Binomial(shots, level / LEVELS) for each level.
+
+    An entry is a 24-bit threshold and an 8-bit alias. The window spans eight standard deviations each way.
+    """
+    tables = np.zeros((levels, WINDOW), np.uint32)
+    for level in range(1, levels):
+        p, start, mass = level / LEVELS, _window_start(shots, level), np.zeros(WINDOW)
+        for k in range(start, min(start + WINDOW, shots + 1)):
+            ways = log_factorials[shots] - log_factorials[k] - log_factorials[shots - k]
+            mass[k - start] = WINDOW * math.exp(ways + k * math.log(p) + (shots - k) * math.log1p(-p))
+        light, heavy = [k for k in range(WINDOW) if mass[k] < 1], [k for k in range(WINDOW) if mass[k] >= 1]
+        for slot in range(WINDOW):
+            tables[level, slot] = slot
+        while light and heavy:
+            slot = light.pop()
+            tables[level, slot] = int(mass[slot] * 2**24) << 8 | heavy[-1]
+            mass[heavy[-1]] -= 1 - mass[slot]
+            if mass[heavy[-1]] < 1:
+                light.append(heavy.pop())
+    return tables
+
+
+@numba.njit(inline="always")
+def _window_start(shots: int, level: int) -> int:
+    return max(shots * level // LEVELS - WINDOW // 2, 0)
+
+
+@numba.njit(error_model="numpy")
+def _by_table(shots: int, p: np.ndarray, streams: np.ndarray, tables: np.ndarray, counts: np.ndarray) -> None:
+    """Binomial(n, p) is X + Binomial(n − X, (p − l) / (1 − l)), where X is Binomial(n, l) for a level l ≤ p.
+
+    X is looked up without a branch, and the second term is 0 nine times in ten.
+    """
+    chances, draws, unsettled = np.empty(len(p)), np.empty(len(p)), np.empty(len(p), np.int64)
+    for j in range(len(p)):
+        bits, level = np.int64(streams[j]), int(p[j] * LEVELS)
+        entry = np.int64(tables[np.uint64(level), np.uint64(bits & 255)])
+        counts[j] = _window_start(shots, level) + (
+            (bits if bits & 0xFFFFFF00 < entry & ~255 else entry) & 255
+        )
+        chances[j] = (p[j] * LEVELS - level) / (LEVELS - level)
+        draws[j] = ((bits >> 32 & 0xFFFFFFFF) + 0.5) * 2.0**-32
+    waiting = 0
+    for j in range(len(p)):
+        unsettled[np.uint64(waiting)] = j
+        waiting += draws[j] > 1 - (shots - counts[j]) * chances[j]
+    for j in unsettled[:waiting]:
+        counts[j] += _by_inversion(shots - counts[j], chances[j], draws[j])
 
 
 @numba.njit(inline="always")
@@ -74,12 +133,11 @@ def _uniform(stream: np.uint64) -> float:
 
 
 @numba.njit(inline="always")
-def _by_inversion(shots: int, p: float, stream: np.uint64, ratios: np.ndarray) -> int:
-    remaining, odds = _uniform(stream), p / (1 - p)
-    mass, count = math.exp(shots * math.log(1 - p)), 0
+def _by_inversion(shots: int, p: float, remaining: float) -> int:
+    odds, mass, count = p / (1 - p), math.exp(shots * math.log(1 - p)), 0
     while remaining > mass and mass > 1e-18 and count < shots:
         remaining -= mass
-        mass *= odds * ratios[np.uint64(count)]
+        mass *= odds * (shots - count) / (count + 1)
         count += 1
     return count
 

@@ -87,7 +87,7 @@ def test_noise_is_independent_between_entries_and_calls():
 @pytest.mark.parametrize("p", [0.0003, 0.0159, 0.0161, 0.2, 0.5, 0.93])
 def test_shots_are_binomial(shots, p):
     tile = np.full((600, 600), p)
-    sample_tile(tile, 0, 0, shots, key=shots, upper=False)
+    sample_tile(tile, np.arange(600), 0, shots, key=shots)
     observed = np.bincount(np.rint(tile.ravel() * shots).astype(int), minlength=shots + 1)
     expected = stats.binom.pmf(np.arange(shots + 1), shots, p) * tile.size
     rare = expected < 10
