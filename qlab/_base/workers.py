@@ -122,15 +122,21 @@ def _in_threads(function: Callable[[Item], Result], items: Sequence[Item], worke
             yield positions.pop(done), done.result()
 
 
+def cluster(scheduler: str) -> Any:
+    """A client of the Dask scheduler at this address."""
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ImportError('A scheduler needs the cluster extra: pip install ".[cluster]"') from error
+    return Client(scheduler, set_as_default=False, timeout=10)
+
+
 def _on_cluster(
     function: Callable[[Item], Result], items: Sequence[Item], scheduler: str
 ) -> Finished[Result]:
-    try:
-        from distributed import Client, as_completed
-    except ImportError as error:
-        raise ImportError('A scheduler needs the cluster extra: pip install ".[cluster]"') from error
+    with cluster(scheduler) as client:
+        from distributed import as_completed
 
-    with Client(scheduler, set_as_default=False, timeout=10) as client:
         tasks: Any = (client.submit(_numbered, function, *entry, pure=False) for entry in enumerate(items))
         for _, result in as_completed(tasks, loop=client.loop, with_results=True):
             yield result
