@@ -14,20 +14,20 @@ import shapely
 
 from qlab._base.workers import thread_count
 from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, best_time, time_peers
-from qlab.tdos.geo import METRES_PER_DEGREE, hours, middle, to_metres
 from qlab.tdos.history import generate_year
 from qlab.tdos.qknn import KERNELS, QKNN, harmonic_states, pauli_kernel
 from qlab.tdos.reference import DEFAULTS, cluster_radius
-from qlab.tdos.region import Region, las_palmas
+from qlab.tdos.region import METRES_PER_DEGREE, Region, las_palmas, middle, to_metres
 from qlab.tdos.scenarios import make_scenario
 
 CALLS = {"quick": 5000, "usual": 550_000, "large": 5_500_000}
 GRAM_SIZES = (50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)
+PUBLISHED = "published figures, from the authors' private records and their own computer"
 PEER_BLOCK = 128  # rows; as fast as any from 16 to 8,192, as a block then stays in the cache
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    """Rows of `race`. In the task "quantum against harmonic" both sides are qlab, and the aim is 1 / 1.5."""
+    """Rows of `time_peers`. In the task "quantum against harmonic" both sides are qlab, and the aim is 1 / 1.5."""
     size, repeats = CALLS[scale], 3 if scale == "usual" else 1
     year, baseline = generate_year(2020, size), generate_year(2019, min(size, 50_000))
     case = f"{size:,} calls"
@@ -37,10 +37,10 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         ours = scoring[kernel] = partial(model.score_samples, year)
         part = year[: CALLS["usual"]]  # the peer's time is linear in the calls, and long
         peer = Extrapolated(partial(_blocked_numpy, model, part), len(year) / len(part))
-        raced = time_peers(
+        timed = time_peers(
             "QKNN scoring", f"{case}, {kernel}", ours, {"blocked NumPy": peer}, _same_scores, repeats
         )
-        rows += _with_memory(raced, ours)
+        rows += _with_memory(timed, ours)
     rows += time_peers(
         "QKNN, quantum against harmonic",
         case,
@@ -99,7 +99,7 @@ def _plain_attack(region: Region, size: int) -> pd.DataFrame:
     from sklearn.neighbors import KNeighborsClassifier
 
     rng, settings = np.random.default_rng(0), DEFAULTS
-    area, corners = region.geometry, np.reshape(region.bounds, (2, 2))
+    area, corners = region.geometry, np.reshape(region.geometry.bounds, (2, 2))
     shapely.prepare(area)
     tries = round(1.2 * size * area.envelope.area / area.area)
     points = rng.uniform(
@@ -136,7 +136,7 @@ def _plain_attack(region: Region, size: int) -> pd.DataFrame:
 def _alike(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     """Two random draws cannot be equal, so their sizes, bursts and cluster shares are compared."""
     ours_shares, their_shares = (
-        [np.mean(hours(calls) // 2 == 5), calls["IS_CLUSTER"].mean()] for calls in (ours, theirs)
+        [np.mean(calls["time"].dt.hour // 2 == 5), calls["IS_CLUSTER"].mean()] for calls in (ours, theirs)
     )
     return len(ours) == len(theirs) and bool(np.allclose(ours_shares, their_shares, atol=0.05))
 
@@ -154,6 +154,16 @@ def settings_table() -> pd.DataFrame:
         "k, P, λ": f"{model.k}, {model.power}, {model.regularisation}",
     }
     return pd.Series(settings, name="value", dtype=str).rename_axis("setting").to_frame()
+
+
+def published_times() -> pd.DataFrame:
+    """The paper's section 4.7: seconds for one data set, on the authors' computer."""
+    rows = [
+        ("quantum, by Qiskit", "any", 35.0, 36.0),
+        ("harmonic", "scenario", 0.52, 0.52),
+        ("harmonic", "historical year", 1.19, 2.78),
+    ]
+    return pd.DataFrame(rows, columns=["kernel", "data set", "from (s)", "to (s)"])
 
 
 def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats: int = 3) -> pd.DataFrame:

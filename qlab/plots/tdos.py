@@ -1,102 +1,176 @@
-"""Figures for scenarios and for the detectors' verdicts."""
+"""Maps and rhythms of calls, and the verdicts of the TDoS detectors."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import seaborn as sns
+import shapely
 from matplotlib.axes import Axes
-from matplotlib.colors import SymLogNorm
-from matplotlib.ticker import FixedLocator, NullFormatter, PercentFormatter
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LogNorm, SymLogNorm
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.ticker import PercentFormatter
+from sklearn.metrics import ConfusionMatrixDisplay
 
 from qlab.plots.style import PALETTE, colour
-from qlab.tdos.geo import times
+from qlab.tdos.region import Region, placed, positions
 
+__all__ = [
+    "call_maps",
+    "call_timelines",
+    "hourly_curves",
+    "rates_by_threshold",
+    "verdict_counts",
+    "z_by_case",
+    "z_grid",
+]
 GROUP_COLOURS = {"normal": "#555555", "benign": PALETTE[0], "attack": PALETTE[1]}
-Z_LIMIT = 100
+MAP_CELLS = 80  # along the longer side
+Named = Mapping[str, pd.DataFrame]
 
 
-def hourly_counts(ax: Axes, calls: pd.DataFrame, title: str = "", days: int = 28) -> Axes:
-    """Calls in each clock hour, over the `days` round the busiest one."""
-    hour = times(calls).astype("datetime64[h]").view(np.int64)
-    counts = np.bincount(hour - hour.min() // 24 * 24)
-    first = 24 * max(0, min(int(counts.argmax()) // 24 - days // 2, len(counts) // 24 - days))
-    shown = counts[first : first + 24 * days]
-    ax.stairs(shown, (first + np.arange(len(shown) + 1)) / 24, fill=True, edgecolor=PALETTE[0], lw=0.5)
-    ax.set(title=title, xlabel="Day of the period", ylabel="Calls an hour")
-    return ax
+def _panels(named: Mapping[str, Any], height: float) -> tuple[Figure, zip]:
+    """A titled panel for each name, three to a row and on shared scales, paired with its item."""
+    rows, columns = -(-len(named) // 3), min(len(named), 3)
+    size = (3.2 * columns + 1, height * rows + 0.4)
+    figure, axes = plt.subplots(rows, columns, figsize=size, sharey=True, squeeze=False)
+    for ax, name in zip(axes.flat, named, strict=False):
+        ax.set_title(name)
+    return figure, zip(axes.flat, named.values(), strict=False)
 
 
-def by_cluster(ax: Axes, calls: pd.DataFrame, column: str, label: str) -> Axes:
-    """How a column of seconds is spread, for clustered calls and for the others."""
-    for flag, name in ((True, "clustered"), (False, "not clustered")):
-        values = calls.loc[(calls["IS_CLUSTER"] == flag) & (calls[column] > 0), column]
-        if len(values):
-            shares = np.linspace(0, 1, 200)
-            ax.plot(values.quantile(shares), shares, label=name)
-    ax.set(xscale="log", xlabel=label, ylabel="Share of calls at or below")
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend()
-    return ax
+def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | None = None) -> AxesImage:
+    """The region's border and the calls in each square cell, on a logarithmic `scale` that grows to fit."""
+    west, south, east, north = region.geometry.bounds
+    aspect = 1 / np.cos(np.radians((south + north) / 2))  # a kilometre is as long either way
+    sides, (lon, lat) = np.array([north - south, (east - west) / aspect]), positions(placed(calls))
+    bins = np.ceil(MAP_CELLS * sides / sides.max()).astype(int)
+    counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
+    scale = scale or LogNorm(0.8, 10)
+    scale.vmax = max(scale.vmax, counts.max())
+    rings = shapely.get_rings(shapely.get_parts(region.geometry))
+    ax.add_collection(LineCollection(list(map(shapely.get_coordinates, rings)), colors="#555555", lw=0.6))
+    ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
+    ax.locator_params("x", nbins=4)
+    return ax.imshow(
+        counts[::-1],
+        "magma_r",
+        scale,
+        aspect=aspect,
+        interpolation="nearest",
+        extent=(west, east, south, north),
+    )
 
 
-def z_by_case(ax: Axes, verdicts: pd.DataFrame, threshold: float, title: str = "") -> Axes:
-    """One detector's Z for each case, a point a baseline."""
-    normal = verdicts["group"] == "normal"
-    cases = pd.Index([*sorted(verdicts["case"][normal].unique()), *verdicts["case"][~normal].unique()])
-    for group, rows in verdicts.groupby("group", sort=False):
-        ax.scatter(
-            rows["z"], cases.get_indexer(rows["case"]), 18, GROUP_COLOURS[group], alpha=0.7, label=group
+def call_maps(named: Named, region: Region) -> Figure:
+    """Maps of named tables of calls, on one colour scale."""
+    scale, (figure, panels) = LogNorm(0.8, 10), _panels(named, 2.6)
+    for ax, calls in panels:
+        image = call_map(ax, calls, region, scale)
+        ax.label_outer()
+    figure.colorbar(image, ax=figure.axes, label="Calls a cell", format="{x:g}", shrink=0.7)
+    return figure
+
+
+def hourly_curves(named: Named) -> Figure:
+    """Mean calls in each hour of the day, and beside it each hour's share of the calls."""
+    figure, (volume, shape) = plt.subplots(1, 2, figsize=(10, 3.2))
+    for name, calls in named.items():
+        counts = np.bincount(calls["time"].dt.hour, minlength=24)
+        volume.plot(np.arange(24) + 0.5, counts / calls["time"].dt.normalize().nunique(), ".-", label=name)
+        shape.plot(np.arange(24) + 0.5, 100 * counts / len(calls), ".-")
+    for ax, label in ((volume, "Calls an hour"), (shape, "Share of calls (%)")):
+        ax.set(xticks=range(0, 25, 3), xlabel="Hour of the day", ylim=(0, None), ylabel=label)
+    volume.legend()
+    return figure
+
+
+def call_timelines(named: Named, days: int = 28) -> Figure:
+    """Calls in each clock hour, over the `days` round each table's busiest one."""
+    figure, panels = _panels(named, 1.9)
+    for ax, calls in panels:
+        hour = calls["time"].to_numpy("datetime64[h]").view(np.int64)
+        counts = np.bincount(hour - hour.min() // 24 * 24)
+        first = 24 * max(0, min(int(counts.argmax()) // 24 - days // 2, len(counts) // 24 - days))
+        shown = counts[first : first + 24 * days]
+        ax.stairs(shown, (first + np.arange(len(shown) + 1)) / 24, fill=True, edgecolor=PALETTE[0], lw=0.5)
+    ax.set_yscale("symlog", linthresh=10)
+    ax.yaxis.set_major_formatter("{x:g}")
+    figure.supxlabel("Day of the period", fontsize="medium")
+    figure.supylabel("Calls an hour", fontsize="medium")
+    return figure
+
+
+def z_by_case(verdicts: pd.DataFrame, threshold: float) -> Figure:
+    """A panel a detector, with its Z for each case: a point a baseline."""
+    cases = verdicts.sort_values(
+        "case", key=lambda case: case.where(verdicts["group"] == "normal"), kind="stable"
+    )
+    figure, panels = _panels(
+        dict(list(cases.groupby("detector", sort=False))), 0.8 + 0.19 * cases["case"].nunique()
+    )
+    for ax, rows in panels:
+        sns.scatterplot(
+            rows,
+            x="z",
+            y="case",
+            hue="group",
+            palette=GROUP_COLOURS,
+            alpha=0.7,
+            legend=ax is figure.axes[-1],
+            ax=ax,
         )
-    ax.axvline(threshold, color="black", lw=0.8, ls="--")
-    ax.set_xscale("symlog", linthresh=5, linscale=1.5)
-    ax.xaxis.set_major_locator(FixedLocator([-100, -20, -5, -2, 0, 2, 5, 20, 100]))
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.set(title=title, xlabel="Z (logarithmic beyond ±5)", ylim=(len(cases) - 0.5, -0.5))
-    ax.set_yticks(range(len(cases)), cases)
-    ax.grid(axis="y", alpha=0.3)
-    return ax
+        ax.axvline(threshold, color="black", lw=0.8, ls="--")
+        ax.set_xscale("symlog", linthresh=5, linscale=1.5)
+        ax.set(xticks=[-20, -5, 0, 2, 5, 20, 100], xlabel="Z (logarithmic beyond ±5)", ylabel="Case")
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.grid(axis="y", alpha=0.3)
+    sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1), title=None)
+    return figure
 
 
-def z_grid(ax: Axes, table: pd.DataFrame) -> Axes:
+def z_grid(table: pd.DataFrame) -> Figure:
     """A table of Z, cases down and detectors across, as coloured cells with their numbers."""
-    norm = SymLogNorm(2, vmin=-Z_LIMIT, vmax=Z_LIMIT)
-    ax.imshow(table, cmap="RdBu_r", norm=norm, aspect="auto")
-    for (row, column), z in np.ndenumerate(table.to_numpy()):
-        ink = "white" if abs(z) > 15 else "black"
-        ax.text(column, row, f"{z:z.1f}" if abs(z) < 100 else f"{z:.0f}", ha="center", va="center", color=ink)
-    ax.set_xticks(range(table.shape[1]), [name.replace(" ", "\n") for name in table.columns])
-    ax.set_yticks(range(len(table)), table.index)
+    figure, ax = plt.subplots(figsize=(8.5, 3.6))
+    table = table.rename(columns=lambda name: name.replace(" ", "\n"))
+    sns.heatmap(
+        table,
+        cmap="RdBu_r",
+        norm=SymLogNorm(2, vmin=-100, vmax=100),
+        annot=True,
+        fmt="z.1f",
+        cbar=False,
+        ax=ax,
+    )
     ax.set(xlabel="Detector", ylabel="Scenario")
-    return ax
+    return figure
 
 
-def confusion(ax: Axes, counts: pd.Series, title: str = "") -> Axes:
-    """The paper's Figure 3, from one row of `error_rates`."""
-    matrix = counts[["TN", "FP", "FN", "TP"]].to_numpy(dtype=int).reshape(2, 2)
-    ax.imshow(matrix, cmap="Blues", vmin=0, vmax=2 * max(matrix.max(), 1))
-    for (row, column), count in np.ndenumerate(matrix):
-        ax.text(column, row, str(count), ha="center", va="center", fontsize=14)
-    ax.set_xticks([0, 1], ["no alert", "alert"])
-    ax.set_yticks([0, 1], ["normal or\nbenign", "attack"])
-    ax.set(title=title, xlabel="Verdict (data sets)", ylabel="Truth")
-    return ax
+def verdict_counts(rates: pd.DataFrame) -> Figure:
+    """The paper's Figure 3: a confusion matrix for each row of `error_rates`."""
+    figure, panels = _panels(dict(rates[["TN", "FP", "FN", "TP"]].iterrows()), 2.6)
+    for ax, counts in panels:
+        shown = ConfusionMatrixDisplay(
+            counts.to_numpy().reshape(2, 2), display_labels=["no attack", "attack"]
+        )
+        shown.plot(ax=ax, cmap="Blues", colorbar=False).ax_.set(xlabel="Verdict", ylabel="Truth")
+    return figure
 
 
-def rate_by_threshold(ax: Axes, sensitivity: pd.DataFrame, rate: str, label: str) -> Axes:
-    """A column of `threshold_sensitivity`, one line a detector."""
-    for detector, rows in sensitivity[rate].groupby("detector", sort=False):
-        ax.plot(rows.droplevel("detector"), color=colour(detector), label=detector, alpha=0.85)
-    ax.set(xscale="log", xlabel="Threshold on Z", ylabel=label, ylim=(-0.02, 1.02))
-    ax.set_xticks([1, 2, 5, 10, 20, 50, 100])
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return ax
-
-
-def rate_intervals(ax: Axes, rates: pd.DataFrame, rate: str, label: str) -> Axes:
-    """A rate of `error_rates` with its Wilson interval, one row a detector."""
-    colours = [colour(detector) for detector in rates.index]
-    ax.hlines(rates.index, rates[f"{rate} low"], rates[f"{rate} high"], colours)
-    ax.scatter(rates[rate], rates.index, c=colours)
-    ax.set(xlabel=label, xlim=(-0.02, 1.02), ylim=(len(rates) - 0.5, -0.5))
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return ax
+def rates_by_threshold(sensitivity: pd.DataFrame) -> Figure:
+    """The two rates of `threshold_sensitivity`, one line a detector."""
+    palette = {name: colour(name) for name in sensitivity.index.unique("detector")}
+    figure, panels = _panels({"False positives": "FPR", "Missed attacks": "FNR"}, 2.8)
+    for ax, rate in panels:
+        sns.lineplot(
+            sensitivity, x="threshold", y=rate, hue="detector", palette=palette, legend=rate == "FNR", ax=ax
+        )
+        ax.set(xscale="log", xticks=[1, 2, 5, 10, 20, 50, 100], xlabel="Threshold on Z", ylabel="Rate")
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1), title=None)
+    return figure

@@ -3,10 +3,16 @@
 from typing import Any
 
 import numpy as np
+from sklearn.ensemble import IsolationForest
+from sklearn.mixture import GaussianMixture
+from sklearn.neighbors import LocalOutlierFactor, NearestNeighbors
+from sklearn.svm import OneClassSVM
 
-from qlab.tdos.detector import Detector, Points
-from qlab.tdos.qknn import KERNELS, QKNN
+from qlab._base.checks import suggestion
+from qlab.tdos.qknn import KERNELS, QKNN, Detector, Points
 
+CLASSICAL = ("isolation forest", "one-class svm", "lof", "gaussian mixture", "knn")
+DETECTORS = (*KERNELS, *CLASSICAL)
 LOF_NEIGHBOURS = 20
 MIXTURE_COMPONENTS = 16
 CALLS_PER_COMPONENT = 30
@@ -14,85 +20,53 @@ SVM_NU = 0.1
 
 
 class Classical(Detector):
-    """Sees standardised east and north, and the time of day as a point on a circle."""
+    """A scikit-learn model of standardised east and north, and of the time of day as a point on a circle."""
+
+    def __init__(
+        self, name: str, dictionary_size: int = 2000, k: int = 5, seed: int = 0, timezone: str | None = None
+    ) -> None:
+        self.name, self.dictionary_size, self.k = name, dictionary_size, k
+        self.seed, self.timezone = seed, timezone
 
     def _learn(self, dictionary: Points) -> None:
+        size = len(dictionary.phase)
+        components = min(MIXTURE_COMPONENTS, max(1, size // CALLS_PER_COMPONENT))
+        models = {
+            "isolation forest": IsolationForest(random_state=self.seed),
+            "one-class svm": OneClassSVM(nu=SVM_NU),
+            "lof": LocalOutlierFactor(min(LOF_NEIGHBOURS, size - 1), novelty=True),
+            "gaussian mixture": GaussianMixture(
+                components, reg_covar=1e-4, max_iter=500, random_state=self.seed
+            ),
+            "knn": NearestNeighbors(n_neighbors=self.k + 1, algorithm="kd_tree"),
+        }
         self._mean = dictionary.places.mean(axis=0)
         self._spread = max(float(np.sqrt(dictionary.places.var(axis=0).mean())), 0.01)
-        self.model_ = self._model(len(dictionary.phase)).fit(self._features(dictionary))
+        self.model_ = models[self.name].fit(self._features(dictionary))
 
     def _features(self, points: Points) -> np.ndarray:
         places = (points.places - self._mean) / self._spread
         return np.column_stack([places, np.cos(points.phase), np.sin(points.phase)])
 
-    def _model(self, size: int) -> Any:
-        raise NotImplementedError
-
     def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
-        return self.model_.score_samples(self._features(points))
-
-
-class Forest(Classical):
-    def _model(self, size: int) -> Any:
-        from sklearn.ensemble import IsolationForest
-
-        return IsolationForest(random_state=self.seed)
-
-
-class OneClass(Classical):
-    def _model(self, size: int) -> Any:
-        from sklearn.svm import OneClassSVM
-
-        return OneClassSVM(nu=SVM_NU)
-
-
-class Mixture(Classical):
-    def _model(self, size: int) -> Any:
-        from sklearn.mixture import GaussianMixture
-
-        components = min(MIXTURE_COMPONENTS, max(1, size // CALLS_PER_COMPONENT))
-        return GaussianMixture(components, reg_covar=1e-4, max_iter=500, random_state=self.seed)
-
-
-class LocalOutliers(Classical):
-    def _model(self, size: int) -> Any:
-        from sklearn.neighbors import LocalOutlierFactor
-
-        return LocalOutlierFactor(min(LOF_NEIGHBOURS, size - 1), novelty=True)
-
-    def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
-        return np.where(own < 0, super()._score(points, own), self.model_.negative_outlier_factor_[own])
-
-
-class Neighbours(Classical):
-    """Minus the mean distance to the k nearest calls."""
-
-    def _model(self, size: int) -> Any:
-        from sklearn.neighbors import NearestNeighbors
-
-        return NearestNeighbors(n_neighbors=self.k + 1, algorithm="kd_tree")
-
-    def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
-        distances, _ = self.model_.kneighbors(self._features(points))
-        return -np.where(own < 0, distances[:, :-1].mean(axis=1), distances[:, 1:].mean(axis=1))
-
-
-CLASSICAL = {
-    "isolation forest": Forest,
-    "one-class svm": OneClass,
-    "lof": LocalOutliers,
-    "gaussian mixture": Mixture,
-    "knn": Neighbours,
-}
-DETECTORS = (*KERNELS, *CLASSICAL)
+        features, is_new = self._features(points), own < 0
+        if self.name == "knn":  # a call of the dictionary finds itself first
+            distances, _ = self.model_.kneighbors(features)
+            return -np.where(is_new, distances[:, :-1].mean(axis=1), distances[:, 1:].mean(axis=1))
+        scores = self.model_.score_samples(features)
+        return (
+            np.where(is_new, scores, self.model_.negative_outlier_factor_[own])
+            if self.name == "lof"
+            else scores
+        )
 
 
 def make_detector(
-    name: str, dictionary_size: int = 2000, k: int = 5, seed: int = 0, **kernel_settings: Any
+    name: str, dictionary_size: int = 2000, k: int = 5, seed: int = 0, **settings: Any
 ) -> Detector:
-    """An unfitted detector by its name in `DETECTORS`. Further keywords reach QKNN alone."""
+    """An unfitted detector by its name in `DETECTORS`. `settings` are QKNN's; the others take `timezone`."""
     if name in KERNELS:
-        return QKNN(name, dictionary_size, k, seed=seed, **kernel_settings)
+        return QKNN(name, dictionary_size, k, seed=seed, **settings)
     if name not in CLASSICAL:
-        raise ValueError(f"Unknown detector {name!r}. Choose from {', '.join(DETECTORS)}.")
-    return CLASSICAL[name](dictionary_size=dictionary_size, k=k, seed=seed)
+        raise ValueError(f"Unknown detector {name!r}. {suggestion(name, DETECTORS)}")
+    return Classical(name, dictionary_size, k, seed, settings.get("timezone"))

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from qlab._base.checks import require_count
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab.tdos.geo import positions, times
-from qlab.tdos.region import las_palmas
+from qlab.tdos.region import LAS_PALMAS_CALLS, las_palmas, positions
 
 YEARS = tuple(range(2011, 2022))
 MAX_CALLS = 20_000_000
@@ -83,7 +83,7 @@ def generate_calls(
     _check_size(days * calls_per_day)
     first = pd.Timestamp(start).tz_localize(None).normalize()
     rng = np.random.default_rng([seed, first.toordinal()])
-    return _named(_traffic(first, days, rng.poisson(days * calls_per_day), steady, seed, rng))
+    return as_generated(_traffic(first, days, rng.poisson(days * calls_per_day), steady, seed, rng))
 
 
 def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed: int = 0) -> pd.DataFrame:
@@ -91,7 +91,9 @@ def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed
     _check_size(calls)
     size = calls if steady else round(calls * 0.98 ** abs(year - 2020))
     rng = np.random.default_rng([seed, year])
-    return _named(_traffic(pd.Timestamp(year, 1, 1), 365 + calendar.isleap(year), size, steady, seed, rng))
+    return as_generated(
+        _traffic(pd.Timestamp(year, 1, 1), 365 + calendar.isleap(year), size, steady, seed, rng)
+    )
 
 
 def generate_history(
@@ -103,7 +105,7 @@ def generate_history(
     parts = [
         generate_year(year, calls, steady=steady, seed=seed) for year in progress(years, "Generating years")
     ]
-    return _named(pd.concat(parts, ignore_index=True))
+    return as_generated(pd.concat(parts, ignore_index=True))
 
 
 def raw_year(year: int, calls: int = 550_000, *, seed: int = 0) -> pd.DataFrame:
@@ -131,7 +133,7 @@ def raw_year(year: int, calls: int = 550_000, *, seed: int = 0) -> pd.DataFrame:
     records = pd.DataFrame(
         {
             "ID": year * 10**8 + np.arange(size),
-            "DATE": _text(times(clean).astype("datetime64[s]")),
+            "DATE": _text(clean["time"].to_numpy("datetime64[s]")),
             "POSITION": position,
             "DURATION": clean["duration"].astype(int),
             "WAIT": clean["wait"].astype(int),
@@ -144,8 +146,6 @@ def raw_year(year: int, calls: int = 550_000, *, seed: int = 0) -> pd.DataFrame:
 
 
 def _text(values: np.ndarray) -> pd.Series:
-    import pyarrow as pa
-
     return pd.Series(pa.array(values).cast(pa.string()), dtype="str")
 
 
@@ -154,9 +154,10 @@ def _check_size(calls: float) -> None:
         raise ValueError(f"Generate between 1 and {MAX_CALLS:,} calls at a time, not {calls:,.0f}.")
 
 
-def _named(calls: pd.DataFrame) -> pd.DataFrame:
-    digest = content_hash(times(calls).view(np.int64), *positions(calls))
-    calls.attrs = {"name": "Las Palmas calls", "origin": "generated", "sha256": digest, "dropped": {}}
+def as_generated(calls: pd.DataFrame, name: str = LAS_PALMAS_CALLS) -> pd.DataFrame:
+    """The calls, with the `attrs` that say where they came from."""
+    digest = content_hash(calls["time"].to_numpy().view(np.int64), *positions(calls))
+    calls.attrs = {"dropped": {}} | calls.attrs | {"name": name, "origin": "generated", "sha256": digest}
     return calls
 
 

@@ -1,61 +1,213 @@
-"""The paper's detector: local density by kernel nearest neighbours (its equations 6 to 10)."""
+"""The paper's detector, QKNN (its equations 6 to 11), and the decision rule that its rivals share."""
 
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import hadamard
+from scipy.ndimage import distance_transform_edt
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
 
+from qlab import quantum
+from qlab._base.checks import require_count
+from qlab._base.compiled import compiled
+from qlab._base.workers import run_in_threads
 from qlab.quantum.gram import fidelity_matrix
-from qlab.tdos.detector import Detector, Points
-from qlab.tdos.neighbours import highest_fidelities
+from qlab.tables.calls import check_calls, check_timezone, zone_of
+from qlab.tdos.region import footprint, hour_of_day, middle, positions, to_metres
 
-if TYPE_CHECKING:
-    from qlab.quantum.kernel import FidelityKernel
-
+THRESHOLD = 2.0
+MAX_DICTIONARY = 100_000
+MAX_CALIBRATION_CALLS = 50_000_000
+BLOCK_CALLS, BLOCK_PRODUCTS = 4096, 10**9  # at most, so that a stop never waits long for a block
+SMALLEST_SIDE = 1000.0  # metres
+MARGIN = 0.5  # of the side: all positions beyond it are equally far
+CELLS_PER_SIDE = 64
+REACH = 0.1  # of the side
 # The baseline's square takes half a period of each kernel, so that its opposite edges do not meet.
 # The circuit turns a qubit by twice the angle.
 SPANS = {"quantum": np.pi / 2, "harmonic": np.pi}
 KERNELS = tuple(SPANS)
 REPS = 3
 HADAMARDS = hadamard(8, dtype=complex)  # times √8
+WIDTH = 16  # real numbers in a state; a constant, so that the compiler unrolls the products
+LANES = 64  # calls that go through the dictionary side by side, in vector registers
 
 
-@cache
-def pauli_kernel(reps: int = REPS) -> "FidelityKernel":
-    """The paper's circuit: Z and ZZ terms on 3 qubits, fully entangled, 3 repetitions."""
-    from qlab.quantum.kernel import FidelityKernel
-    from qlab.quantum.maps import feature_map
+class Points(NamedTuple):
+    """Calls as a detector sees them."""
 
-    return FidelityKernel(feature_map("zz", 3, reps))
+    places: np.ndarray  # east and north on the baseline's square
+    phase: np.ndarray  # time of day, from 0 to 2π
 
 
-def quantum_states(angles: np.ndarray) -> np.ndarray:
-    """The states of `pauli_kernel()`, in half its time.
+class Alerts(pd.DataFrame):
+    """A table with one row an alert, which is true if it has any."""
 
-    A repetition is Hadamards and then a diagonal, and the state after the first is that diagonal over √8.
+    def __bool__(self) -> bool:
+        return not self.empty
+
+
+class Square:
+    """The smallest square round the given positions, with one scale for east and north."""
+
+    def __init__(self, lon: np.ndarray, lat: np.ndarray) -> None:
+        self.origin = middle(lon, lat)
+        east, north = to_metres(lon, lat, self.origin).T
+        low, high = np.array([east.min(), north.min()]), np.array([east.max(), north.max()])
+        self.centre = (low + high) / 2
+        self.side = max(float((high - low).max()), SMALLEST_SIDE)
+        empty = np.ones((round(CELLS_PER_SIDE * (1 + 2 * MARGIN)) + 1,) * 2, dtype=bool)
+        empty[self._cells(self.place(lon, lat))] = False
+        self._nearness = np.clip(2 - distance_transform_edt(empty) / (CELLS_PER_SIDE * REACH), 0, 1)
+
+    def place(self, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+        """East and north, one row a position, from 0 to 1 within the square."""
+        places = (to_metres(lon, lat, self.origin) - self.centre) / self.side + 0.5
+        return np.clip(places, -MARGIN, 1 + MARGIN)
+
+    def nearness(self, places: np.ndarray) -> np.ndarray:
+        """1 within `REACH` of a fitted position, falling to 0 at twice that distance."""
+        return self._nearness[self._cells(places)]
+
+    def _cells(self, places: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(((places + MARGIN) * CELLS_PER_SIDE).astype(np.intp).T)
+
+
+class Detector(BaseEstimator):
+    """Scores calls against a dictionary drawn from a baseline. Higher is more normal.
+
+    Detectors with one seed draw the same dictionary, calibration samples and test samples.
     """
-    states = diagonal = pauli_kernel(1).states(angles)
-    for _ in range(REPS - 1):
-        states = states @ HADAMARDS * diagonal
-    return states
+
+    dictionary_size: int
+    k: int
+    seed: int
+    timezone: str | None
+    _seconds_per_call = 5e-6  # rough: it decides only whether threads and a progress bar are worth it
+
+    def _learn(self, dictionary: Points) -> None:
+        raise NotImplementedError
+
+    def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
+        """`own` is each call's row in the dictionary, or -1."""
+        raise NotImplementedError
+
+    def fit(self, calls: pd.DataFrame, y: None = None) -> Self:
+        """Fit the scaling and draw the dictionary. Strays and the `unplaced_` calls take no part."""
+        require_count("k", self.k)
+        require_count("dictionary_size", self.dictionary_size, self.k + 1, MAX_DICTIONARY)
+        check_timezone(self.timezone)
+        zone = self.timezone or zone_of(calls)
+        baseline = check_calls(calls, zone, positions=True)[["time", "lon", "lat"]]
+        lon, lat = positions(baseline)
+        usable = np.flatnonzero(~footprint(lon, lat).stray)
+        # Twice the size is drawn, to leave enough once repeated rows are gone.
+        drawn = self._rng(0).choice(usable, min(len(usable), 2 * self.dictionary_size), replace=False)
+        dictionary = baseline.iloc[drawn].drop_duplicates(ignore_index=True)[: self.dictionary_size]
+        if len(dictionary) <= self.k:
+            raise ValueError(
+                f"k = {self.k} neighbours need a baseline of at least {self.k + 1} different calls; "
+                f"got {len(dictionary)}."
+            )
+        square = Square(lon[usable], lat[usable])
+        self._learn(Points(square.place(*positions(dictionary)), _phase(dictionary)))
+        vars(self).pop("stable_means_", None)  # a calibration belongs to one dictionary
+        self.dictionary_, self.square_, self.timezone_ = dictionary, square, zone
+        self.unplaced_, self._keys = len(calls) - len(baseline), pd.Index(_call_hashes(dictionary))
+        return self
+
+    def points(self, calls: pd.DataFrame) -> Points:
+        """The calls that have a position, under the baseline's scaling."""
+        calls = self._checked(calls)
+        return Points(self.square_.place(*positions(calls)), _phase(calls))
+
+    def score_samples(self, calls: pd.DataFrame) -> np.ndarray:
+        """One score a call, in their order; NaN without a position. No call is its own neighbour."""
+        calls = self._checked(calls, positions=False)
+        own, (lon, lat), phase = self._keys.get_indexer(_call_hashes(calls)), positions(calls), _phase(calls)
+        rows, scores = np.flatnonzero(~np.isnan(lon)), np.full(len(calls), np.nan)
+        size = int(np.clip(BLOCK_PRODUCTS // (len(self._keys) * (self.k + 2 * WIDTH)), LANES, BLOCK_CALLS))
+
+        def fill(first: int) -> None:
+            block = rows[first : first + size]
+            points = Points(self.square_.place(lon[block], lat[block]), phase[block])
+            scores[block] = self._score(points, own[block])
+
+        seconds = len(rows) * self._seconds_per_call * max(1, len(self._keys) / 2000)
+        run_in_threads(fill, range(0, len(rows), size), seconds, "Scoring")
+        return scores
+
+    def calibrate(self, calls: pd.DataFrame, sample_size: int = 1000, resamples: int = 100) -> Self:
+        """Resample the baseline's calls outside the dictionary, for the μ and σ of equation 11."""
+        calls = self._checked(calls)
+        require_count("resamples", resamples, 2)
+        require_count("sample_size", sample_size, 1, MAX_CALIBRATION_CALLS // resamples)
+        held_out = np.flatnonzero(self._keys.get_indexer(_call_hashes(calls)) < 0)
+        if len(held_out) < sample_size:
+            raise ValueError(
+                f"Samples of {sample_size:,} calls cannot be drawn from the {len(held_out):,} that are "
+                "outside the dictionary. Lower sample_size or dictionary_size, or give a longer baseline."
+            )
+        rows, drawn = np.unique(self._rng(1).choice(held_out, resamples * sample_size), return_inverse=True)
+        means = self.score_samples(calls.iloc[rows])[drawn].reshape(resamples, sample_size).mean(axis=1)
+        if np.ptp(means) < 1e-12:
+            raise ValueError("All calls of the baseline score alike, so there is no spread for a Z-score.")
+        self.sample_size_, self.stable_means_ = sample_size, means
+        return self
+
+    def z_score(self, calls: pd.DataFrame, draw: int = 0) -> float:
+        """Equation 11 for one sample of the calibrated size. Another `draw` takes another sample."""
+        check_is_fitted(self, "stable_means_", msg="Call %(name)s.fit(baseline).calibrate(baseline) first.")
+        calls = self._checked(calls)
+        if len(calls) < self.sample_size_:
+            raise ValueError(
+                f"Calibrated on samples of {self.sample_size_:,} calls, and these are {len(calls):,} with a "
+                "position. The mean of a smaller sample varies more, so calibrate with that sample_size."
+            )
+        sample = calls.iloc[self._rng(2, draw).choice(len(calls), self.sample_size_, replace=False)]
+        drop = self.stable_means_.mean() - self.score_samples(sample).mean()
+        return float(drop / self.stable_means_.std(ddof=1))
+
+    def alerts(self, calls: pd.DataFrame, threshold: float = THRESHOLD) -> Alerts:
+        """The paper's decision on a whole data set: one row, at its last call, if Z > threshold."""
+        calls = self._checked(calls)
+        z, last = self.z_score(calls), calls["time"].max()
+        alert = {"raised": last, "ended": last, "signal": "mean score", "calls": len(calls), "z": z}
+        return Alerts(pd.DataFrame([alert]).loc[[z > threshold]])
+
+    def _checked(self, calls: pd.DataFrame, positions: bool = True) -> pd.DataFrame:
+        check_is_fitted(self, "dictionary_")
+        return check_calls(calls, self.timezone_, stated=self.timezone is not None, positions=positions)
+
+    def _rng(self, *purpose: int) -> np.random.Generator:
+        require_count("seed", self.seed, 0)
+        return np.random.default_rng([self.seed, *purpose])
 
 
-def harmonic_states(angles: np.ndarray) -> np.ndarray:
-    """Equation 7 over its length, so that equation 8 is the fidelity of these rows to the power P."""
-    cos, sin = np.cos(angles), np.sin(angles)
-    return np.hstack([cos, sin, cos * cos - sin * sin, 2 * sin * cos]) / np.sqrt(2 * angles.shape[1])
+def _phase(calls: pd.DataFrame) -> np.ndarray:
+    return hour_of_day(calls) * (2 * np.pi / 24)
+
+
+def _call_hashes(calls: pd.DataFrame) -> np.ndarray:
+    """64 bits a call, by which a call of the dictionary is known again."""
+    keys = pd.util.hash_array(calls["time"].to_numpy().view(np.int64))
+    for degrees in positions(calls):
+        keys = pd.util.hash_array(keys ^ degrees.view(np.uint64))
+    return keys
 
 
 class QKNN(Detector):
     """The log of a call's mean affinity to its k most similar calls in a dictionary of normal ones.
 
     `kernel` is "quantum" (an exact simulation) or "harmonic". `power` is the harmonic kernel's P,
-    `regularisation` is λ, and `span` is the angle that the baseline's extent is scaled to.
+    `regularisation` is λ, and `span` is the angle that the baseline's extent is scaled to. Times that
+    carry a zone are converted to `timezone`, which is the baseline's own unless given.
     """
 
-    seconds_per_call = 1.5e-6
+    _seconds_per_call = 1.5e-6
 
     def __init__(
         self,
@@ -68,10 +220,11 @@ class QKNN(Detector):
         epsilon: float = 1e-12,
         span: float | None = None,
         seed: int = 0,
+        timezone: str | None = None,
     ) -> None:
-        super().__init__(dictionary_size=dictionary_size, k=k, seed=seed)
-        self.kernel, self.power, self.span = kernel, power, span
-        self.regularisation, self.epsilon = regularisation, epsilon
+        self.kernel, self.dictionary_size, self.k = kernel, dictionary_size, k
+        self.power, self.regularisation, self.epsilon, self.span = power, regularisation, epsilon, span
+        self.seed, self.timezone = seed, timezone
 
     @property
     def exponent(self) -> float:
@@ -117,3 +270,79 @@ class QKNN(Detector):
         # Both kernels come round again with distance, so affinity is faded out far from the baseline.
         affinity = (highest**self.exponent).mean(axis=1) * self.square_.nearness(points.places)
         return np.log((1 - self.regularisation) * affinity + self.regularisation + self.epsilon)
+
+
+@cache
+def pauli_kernel(reps: int = REPS) -> "quantum.FidelityKernel":
+    """The paper's circuit: Z and ZZ terms on 3 qubits, fully entangled, 3 repetitions."""
+    return quantum.FidelityKernel(quantum.feature_map("zz", 3, reps))
+
+
+def quantum_states(angles: np.ndarray) -> np.ndarray:
+    """The states of `pauli_kernel()`, in half its time.
+
+    A repetition is Hadamards and then a diagonal, and the state after the first is that diagonal over √8.
+    """
+    states = diagonal = pauli_kernel(1).states(angles)
+    for _ in range(REPS - 1):
+        states = states @ HADAMARDS * diagonal
+    return states
+
+
+def harmonic_states(angles: np.ndarray) -> np.ndarray:
+    """Equation 7 over its length, so that equation 8 is the fidelity of these rows to the power P."""
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.hstack([cos, sin, cos * cos - sin * sin, 2 * sin * cos]) / np.sqrt(2 * angles.shape[1])
+
+
+def highest_fidelities(states: np.ndarray, dictionary: np.ndarray, k: int, skip: np.ndarray) -> np.ndarray:
+    """The k largest |⟨a|b⟩|² for each row a of `states`, falling, in single precision.
+
+    Rows are 8 complex or up to 16 real numbers. `skip` is a dictionary row for each to leave out, or -1.
+    """
+    real = _packed(dictionary)
+    imaginary = _packed(1j * dictionary) if np.iscomplexobj(dictionary) else np.zeros_like(real)
+    found = np.empty((len(states), k))
+    _search(_packed(states), skip, real, imaginary, found)
+    return found
+
+
+def _packed(states: np.ndarray) -> np.ndarray:
+    numbers = np.ascontiguousarray(states).view(float)
+    packed = np.zeros((len(states), WIDTH), dtype=np.float32)
+    packed[:, : numbers.shape[1]] = numbers
+    return packed
+
+
+@compiled(fastmath=True)
+def _search(
+    states: np.ndarray, skip: np.ndarray, real: np.ndarray, imaginary: np.ndarray, found: np.ndarray
+) -> None:
+    k = found.shape[1]
+    columns = np.zeros(WIDTH * LANES, np.float32)
+    skipped = np.zeros(LANES, np.int32)
+    value = np.empty(LANES, np.float32)
+    highest = np.empty(k * LANES, np.float32)
+    for first in range(0, len(states), LANES):
+        count = min(LANES, len(states) - first)
+        for lane in range(count):
+            skipped[lane] = skip[first + lane]
+            for i in range(WIDTH):
+                columns[i * LANES + lane] = states[first + lane, i]
+        highest[:] = 0
+        for row in range(len(real)):
+            for lane in range(LANES):
+                x, y = np.float32(0), np.float32(0)
+                for i in range(WIDTH):
+                    x += columns[i * LANES + lane] * real[row, i]
+                    y += columns[i * LANES + lane] * imaginary[row, i]
+                value[lane] = (x * x + y * y) * np.float32(skipped[lane] != np.int32(row))
+            # An insertion without a branch: each place keeps the larger value and passes the smaller on.
+            for place in range(k):
+                for lane in range(LANES):
+                    slot = np.uint64(place * LANES + lane)
+                    kept, offered = highest[slot], value[lane]
+                    highest[slot], value[lane] = max(kept, offered), min(kept, offered)
+        for lane in range(count):
+            for place in range(k):
+                found[first + lane, place] = min(highest[place * LANES + lane], 1.0)

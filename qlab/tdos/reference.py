@@ -9,11 +9,10 @@ import pandas as pd
 
 from qlab._base.checks import require_count
 from qlab._base.workers import thread_count
-from qlab.tdos.geo import hours, middle, positions, times, to_metres
-from qlab.tdos.region import Region
+from qlab.tdos.region import POINTS_AT_ONCE, Region, hour_of_day, middle, placed, positions, to_metres
 
-SECOND = np.timedelta64(1_000_000, "us")
-MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+ONE_SECOND = np.timedelta64(1_000_000, "us")
+ONE_MINUTE, ONE_HOUR, ONE_DAY = 60 * ONE_SECOND, 3600 * ONE_SECOND, 86_400 * ONE_SECOND
 MAX_SUBSAMPLE = 20_000  # DBSCAN holds every pair of neighbours
 PLAUSIBLE_SECONDS = (20, 300)
 
@@ -55,15 +54,9 @@ class AttackSettings:
         for name in ("centre_share", "spike_share", "compression"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} must be from 0 to 1; got {getattr(self, name)!r}.")
-        for name in (
-            "centre_metres",
-            "spikes_per_week",
-            "cluster_density",
-            "cluster_seconds",
-            "other_seconds",
-        ):
-            if not 0 < getattr(self, name) < np.inf:
-                raise ValueError(f"{name} must be a positive number; got {getattr(self, name)!r}.")
+        for name, value in vars(self).items():
+            if name.endswith(("_metres", "_per_week", "_density", "_seconds")) and not 0 < value < np.inf:
+                raise ValueError(f"{name} must be a positive number; got {value!r}.")
         if not 0 <= self.burst_start < self.burst_end <= 24:
             raise ValueError(
                 f"The burst must start before it ends, within 0 to 24 hours; "
@@ -78,9 +71,8 @@ def whole_days(calls: pd.DataFrame) -> np.ndarray:
     """The midnight of each day that has a call, so that a gap in a log stays a gap."""
     if len(calls) == 0:
         raise ValueError("There are no calls to build a scenario on.")
-    return np.sort(pd.unique(times(calls).view(np.int64) // DAY.astype(np.int64))) * DAY + np.datetime64(
-        0, "us"
-    )
+    days = pd.unique(placed(calls)["time"].to_numpy().view(np.int64) // ONE_DAY.astype(np.int64))
+    return np.datetime64(0, "us") + np.sort(days) * ONE_DAY
 
 
 def short_durations(count: int, median: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -93,9 +85,8 @@ def attack_places(
     """Positions spread evenly in the polygons, with a share of them gathered round random centres."""
     lon, lat = region.sample(count, rng)
     gathered = np.flatnonzero(rng.random(count) < settings.centre_share)
-    centres = np.array(region.sample(settings.centres, rng))[
-        :, rng.integers(settings.centres, size=len(gathered))
-    ]
+    centres = np.array(region.sample(settings.centres, rng))
+    centres = centres[:, rng.integers(settings.centres, size=len(gathered))]
     lon[gathered], lat[gathered] = region.scatter(centres[0], centres[1], settings.centre_metres, rng)
     return lon, lat
 
@@ -104,11 +95,11 @@ def first_stage(
     region: Region, days: np.ndarray, size: int, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
 ) -> pd.DataFrame:
     """Calls all through `days`, with spikes at some minutes, plausible durations and balanced operators."""
-    moments = rng.choice(days, size) + rng.integers(86_400, size=size) * SECOND
+    moments = rng.choice(days, size) + rng.integers(86_400, size=size) * ONE_SECOND
     spikes = int(np.ceil(settings.spikes_per_week * len(days) / 7))
-    minutes = rng.choice(days, spikes) + rng.integers(24 * 60, size=spikes) * MINUTE
+    minutes = rng.choice(days, spikes) + rng.integers(24 * 60, size=spikes) * ONE_MINUTE
     spiked = round(settings.spike_share * size)
-    moments[:spiked] = rng.choice(minutes, spiked) + rng.integers(60, size=spiked) * SECOND
+    moments[:spiked] = rng.choice(minutes, spiked) + rng.integers(60, size=spiked) * ONE_SECOND
     lon, lat = attack_places(region, size, rng, settings)
     operators = pd.array([f"OP{number + 1:02d}" for number in range(settings.operators)], dtype="str")
     return pd.DataFrame(
@@ -127,15 +118,15 @@ def add_burst(
 ) -> pd.DataFrame:
     """Listing 1: replicate the calls in the window, in order. Then thin all to the size there was.
 
-    Each copy moves within its minute, since a reader would drop exact copies as duplicates.
+    Each copy moves within its minute, so that the paper's duplicate removal would keep it.
     """
-    hour = hours(calls)
+    hour = hour_of_day(calls)
     inside = (settings.burst_start <= hour) & (hour < settings.burst_end)
     rows = np.repeat(np.arange(len(calls)), 1 + settings.burst_copies * inside)
     rows = rows[np.sort(rng.choice(len(rows), len(calls), replace=False))]
-    moments = times(calls)[rows]
+    moments = calls["time"].to_numpy()[rows]
     copies = np.flatnonzero(np.diff(rows) == 0) + 1
-    moments[copies] = moments[copies].astype("datetime64[m]") + rng.random(len(copies)) * MINUTE
+    moments[copies] = moments[copies].astype("datetime64[m]") + rng.random(len(copies)) * ONE_MINUTE
     return calls.iloc[rows].assign(time=moments).sort_values("time", kind="stable", ignore_index=True)
 
 
@@ -158,7 +149,8 @@ def find_clusters(
     metres = to_metres(lon, lat, middle(lon[sampled], lat[sampled]))
     radius = cluster_radius(region, len(sampled), settings)
     clustered = DBSCAN(radius, min_samples=settings.cluster_calls).fit_predict(metres[sampled]) >= 0
-    return clustered[KDTree(metres[sampled]).query(metres, workers=thread_count())[1]]
+    tree, blocks = KDTree(metres[sampled]), np.array_split(metres, 1 + len(metres) // POINTS_AT_ONCE)
+    return clustered[np.concatenate([tree.query(block, workers=thread_count())[1] for block in blocks])]
 
 
 def compress_gaps(moments: np.ndarray, clustered: np.ndarray, compression: float) -> np.ndarray:
@@ -176,10 +168,8 @@ def second_stage(
     """The burst, IS_CLUSTER, durations by cluster, and compressed gaps."""
     calls = add_burst(calls, rng, settings)
     clustered = find_clusters(calls, region, rng, settings)
+    moments = compress_gaps(calls["time"].to_numpy(), clustered, settings.compression)
+    medians = np.where(clustered, settings.cluster_seconds, settings.other_seconds)
     return calls.assign(
-        time=compress_gaps(times(calls), clustered, settings.compression),
-        duration=short_durations(
-            len(calls), np.where(clustered, settings.cluster_seconds, settings.other_seconds), rng
-        ),
-        IS_CLUSTER=clustered,
+        time=moments, duration=short_durations(len(calls), medians, rng), IS_CLUSTER=clustered
     )

@@ -1,20 +1,124 @@
-"""The area that a call centre serves: shipped, read from a polygon file, or drawn round its calls."""
+"""Where calls come from: distances, stray positions, and the polygons that a centre serves."""
 
 import json
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import shapely
 from numpy.typing import ArrayLike
 
-from qlab.tdos.footprint import footprint
-from qlab.tdos.geo import METRES_PER_DEGREE, positions, shift
+from qlab.tables.calls import check_calls, zone_of
 
+METRES_PER_DEGREE = 111_195.0
+LAS_PALMAS_CALLS = "Las Palmas calls"
 SCATTER_TRIES = 8
+POINTS_AT_ONCE = 500_000  # a library's loop over points cannot be stopped, so each gets under a second's work
+SURVEYED_CALLS = 50_000  # enough to fix the centre and the size of an area
+SMALLEST_RADIUS = 0.001  # degrees: about 100 m
+LINK_CELLS = 3
+NEAR_RADII = 6
+NEAR_SHARE = 0.001
+FAR_SHARE = 0.05
+FAR_PLACES = 5
+OUTSKIRT_CELLS = 7
+
+
+def placed(calls: pd.DataFrame) -> pd.DataFrame:
+    """The calls that have a position, on their own wall clock. `attrs["dropped"]` counts the others."""
+    return check_calls(calls, zone_of(calls), positions=True)
+
+
+def positions(calls: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    return calls["lon"].to_numpy(), calls["lat"].to_numpy()
+
+
+def hour_of_day(calls: pd.DataFrame) -> np.ndarray:
+    """Hours since midnight, in [0, 24), of checked calls."""
+    return calls["time"].to_numpy().view(np.int64) % 86_400_000_000 / 3_600_000_000
+
+
+def wrap(lon: ArrayLike) -> np.ndarray:
+    """Longitudes brought back within ±180, for an area that lies across that meridian."""
+    return lon - 360 * np.rint(np.divide(lon, 360))
+
+
+def middle(lon: np.ndarray, lat: np.ndarray) -> tuple[float, float]:
+    """A median position. It is never an average, which across the 180th meridian would be far away."""
+    return float(np.quantile(lon, 0.5, method="lower")), float(np.quantile(lat, 0.5, method="lower"))
+
+
+def to_metres(lon: ArrayLike, lat: ArrayLike, origin: tuple[float, float]) -> np.ndarray:
+    """Metres east and north of `origin`, one row a point, on a flat map that is true at the origin."""
+    east = wrap(np.subtract(lon, origin[0])) * np.cos(np.radians(origin[1]))
+    return np.column_stack([east, np.subtract(lat, origin[1])]) * METRES_PER_DEGREE
+
+
+def shift(lon: ArrayLike, lat: ArrayLike, east: ArrayLike, north: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The positions moved by so many metres."""
+    return (
+        wrap(lon + np.divide(east, METRES_PER_DEGREE * np.cos(np.radians(lat)))),
+        np.asarray(lat) + np.divide(north, METRES_PER_DEGREE),
+    )
+
+
+class Footprint(NamedTuple):
+    cell_degrees: float
+    cells: np.ndarray  # (column, row) of each occupied cell that is not stray
+    stray: np.ndarray  # one flag a call
+
+
+def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
+    """Join occupied grid cells into patches, and call the small or remote patches stray.
+
+    A patch near the centre needs 0.1% of the calls. A remote one needs 5% of the distinct positions, so a
+    second town counts and a default position, however often it is repeated, does not. Thin outskirts count
+    with the patch beside them.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
+    if len(lon) == 0:
+        raise ValueError("There are no calls, so there is no area that they come from.")
+    survey = np.arange(0, len(lon), -(-len(lon) // SURVEYED_CALLS))
+    places, first, repeats = np.unique(lon[survey] + 1j * lat[survey], return_index=True, return_counts=True)
+    # By the root of its calls, neither one much-used default position nor a few single strays weigh much.
+    quantile = partial(np.quantile, weights=np.sqrt(repeats), method="inverted_cdf")
+    centre = quantile(places.real, 0.5), quantile(places.imag, 0.5)
+
+    def degrees_away(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+        return np.hypot(wrap(lon - centre[0]), lat - centre[1])
+
+    radius = max(quantile(degrees_away(places.real, places.imag), 0.9), SMALLEST_RADIUS)
+    # A power of two on a fixed grid: a few more points almost never change the cells.
+    size = 2.0 ** np.round(np.log2(radius * max(1 / 32, 2 / np.sqrt(len(places)))))
+
+    rows = int(360 / size) + 4
+    cell_of_call, keys = pd.factorize(
+        np.floor(lon / size).astype(np.int64) * rows + np.floor(lat / size).astype(np.int64) + rows // 2
+    )
+    cells = np.column_stack([keys // rows, keys % rows - rows // 2])
+    links = KDTree(cells).query_pairs(LINK_CELLS, p=np.inf, output_type="ndarray")
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(cells), len(cells)))
+    count, patch_of_cell = connected_components(graph, directed=False)
+    patch = patch_of_cell[cell_of_call]
+
+    near_cell = degrees_away(*(cells.T + 0.5) * size) <= NEAR_RADII * radius
+    near = np.bincount(patch_of_cell, near_cell, count) > 0
+    calls = np.bincount(patch, minlength=count)
+    distinct = np.bincount(patch[survey[first]], minlength=count)
+    kept = near & (calls >= max(2, NEAR_SHARE * len(lon)))
+    kept |= distinct >= max(FAR_PLACES, FAR_SHARE * len(places))
+    if not kept.any():
+        kept[:] = True
+    gaps, _ = KDTree(cells[kept[patch_of_cell]]).query(cells, distance_upper_bound=OUTSKIRT_CELLS)
+    served = np.isfinite(gaps)
+    return Footprint(float(size), cells[served], ~served[cell_of_call])
 
 
 @dataclass(frozen=True)
@@ -25,15 +129,13 @@ class Region:
     name: str
     credit: str = ""
 
-    @property
-    def bounds(self) -> tuple[float, float, float, float]:
-        """West, south, east and north."""
-        return self.geometry.bounds
-
     def contains(self, lon: ArrayLike, lat: ArrayLike) -> np.ndarray:
         """One flag a position; the border counts as inside."""
         shapely.prepare(self.geometry)
-        return shapely.intersects_xy(self.geometry, lon, lat)
+        blocks = (
+            np.array_split(axis, 1 + np.size(lon) // POINTS_AT_ONCE) for axis in np.atleast_1d(lon, lat)
+        )
+        return np.concatenate(list(map(partial(shapely.intersects_xy, self.geometry), *blocks)))
 
     @cached_property
     def _triangles(self) -> tuple[np.ndarray, np.ndarray]:
@@ -86,9 +188,10 @@ class Region:
         return len(outside)
 
     def keep_inside(self, calls: pd.DataFrame) -> pd.DataFrame:
-        """The calls inside, with the others counted in `attrs["dropped"]`."""
+        """The calls inside. Those outside and those without a position are counted in `attrs["dropped"]`."""
+        calls = placed(calls)
         inside = self.contains(*positions(calls))
-        if not inside.any():
+        if len(calls) and not inside.any():
             raise ValueError(
                 f"None of the {len(calls):,} calls is inside the region {self.name!r}. "
                 'Give the polygons of the area that they come from, or the region "data".'
@@ -143,7 +246,7 @@ def read_region(path: str | Path, layer: str | None = None) -> Region:
 
 def region_from_calls(calls: pd.DataFrame) -> Region:
     """The grid cells that the calls come from, strays apart, with the narrow gaps between them filled."""
-    found = footprint(*positions(calls))
+    found = footprint(*positions(placed(calls)))
     column, row = found.cells.T
     grown = shapely.union_all(shapely.box(column - 1, row - 1, column + 2, row + 2))
     closed = grown.buffer(-1, join_style="mitre").simplify(0)
@@ -153,10 +256,15 @@ def region_from_calls(calls: pd.DataFrame) -> Region:
 
 
 def load_region(source: str | Path, calls: pd.DataFrame | None = None) -> Region:
-    """`source` is "las_palmas", "data" (drawn round `calls`) or a polygon file, as "file" or "file|layer"."""
-    if source == "las_palmas":
+    """`source` is "las_palmas", "data" (drawn round `calls`) or a polygon file, as "file" or "file|layer".
+
+    "auto" is "las_palmas" for calls that were generated there, and "data" for any others.
+    """
+    if source == "las_palmas" or (
+        source == "auto" and getattr(calls, "attrs", {}).get("name") == LAS_PALMAS_CALLS
+    ):
         return las_palmas()
-    if source != "data":
+    if source not in ("auto", "data"):
         path, _, layer = str(source).partition("|")
         return read_region(path, layer or None)
     if calls is None:

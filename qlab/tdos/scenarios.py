@@ -9,24 +9,19 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.checks import require_count
-from qlab._base.storage import content_hash
-from qlab.tdos.geo import hour_of_day, hours, positions, shift, times
-from qlab.tdos.history import MAX_CALLS
+from qlab.tables.calls import zone_of
+from qlab.tdos import reference
+from qlab.tdos.history import MAX_CALLS, as_generated
 from qlab.tdos.reference import (
-    DAY,
     DEFAULTS,
-    HOUR,
-    MINUTE,
-    SECOND,
+    ONE_DAY,
+    ONE_HOUR,
+    ONE_MINUTE,
+    ONE_SECOND,
     AttackSettings,
-    attack_places,
-    find_clusters,
-    first_stage,
-    second_stage,
-    short_durations,
     whole_days,
 )
-from qlab.tdos.region import Region, region_from_calls
+from qlab.tdos.region import Region, hour_of_day, placed, positions, region_from_calls, shift
 
 CALL_COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator")
 RECORDED_CALLS = 2000  # that an episode draws on, so that a long history costs no more
@@ -39,7 +34,7 @@ CONGESTED_DURATION, CONGESTED_WAIT = 1.5, 5.0  # times the usual
 
 
 @dataclass(frozen=True)
-class Kind:
+class Recipe:
     title: str
     attack: bool
     share: float  # of a whole period's calls; the rest are ordinary
@@ -52,21 +47,21 @@ class Kind:
 
 # fmt: off
 SCENARIOS = {
-    "reference": Kind("Reference TDoS", True, 1.0, 1.0, 120, 4, 0,
+    "reference": Recipe("Reference TDoS", True, 1.0, 1.0, 120, 4, 0,
                       "Calls all over the region and round random centres, with a daily burst"),
-    "concentrated": Kind("Concentrated TDoS", True, 0.6, 0.25, 30, 8, 300,
+    "concentrated": Recipe("Concentrated TDoS", True, 0.6, 0.25, 30, 8, 300,
                          "Waves of short calls from three places"),
-    "distributed": Kind("Distributed TDoS", True, 0.6, 0.25, 30, 8, 0,
+    "distributed": Recipe("Distributed TDoS", True, 0.6, 0.25, 30, 8, 0,
                         "Waves of short calls from all over the region"),
-    "low_intensity": Kind("Low-intensity TDoS", True, 0.15, 1.0, 240, 0.75, 0,
+    "low_intensity": Recipe("Low-intensity TDoS", True, 0.15, 1.0, 240, 0.75, 0,
                           "A thin stream of short calls from all over the region"),
-    "adaptive_jitter": Kind("Adaptive jitter", True, 1.0, 1.0, 60, 4, 1500,
+    "adaptive_jitter": Recipe("Adaptive jitter", True, 1.0, 1.0, 60, 4, 1500,
                             "The reference attack with times, places and durations blurred"),
-    "replay_mimicry": Kind("Replay mimicry", True, 0.6, 0.25, 60, 4, 30,
+    "replay_mimicry": Recipe("Replay mimicry", True, 0.6, 0.25, 60, 4, 30,
                            "Recorded calls played again, at their own place and time of day"),
-    "flash_crowd": Kind("Flash crowd", False, 0.3, 0.05, 60, 6, 800,
+    "flash_crowd": Recipe("Flash crowd", False, 0.3, 0.05, 60, 6, 800,
                         "Many people report one incident: a sharp rise that fades"),
-    "congestion": Kind("Congestion", False, 0.3, 0.5, 180, 1.5, 100,
+    "congestion": Recipe("Congestion", False, 0.3, 0.5, 180, 1.5, 100,
                        "More of the usual calls in the busiest hours, with longer talk and waits"),
 }
 # fmt: on
@@ -82,12 +77,12 @@ def make_scenario(
     settings: AttackSettings = DEFAULTS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A whole period on the days of `baseline`, with as many calls, sorted by time and inside the region.
+    """A whole period on the days of `baseline`, with as many calls as it has placed ones, sorted by time.
 
     `injected` marks the calls that are not ordinary, and `delta_t` is the seconds since the call before.
     `attrs["repaired"]` counts the positions that fell outside and were replaced.
     """
-    rng = _rng(kind, seed)
+    rng, baseline = _rng(kind, seed), _ordinary(baseline)
     days = whole_days(baseline)
     size = len(baseline) if size is None else size
     require_count("size", size, 1, MAX_CALLS)
@@ -95,22 +90,20 @@ def make_scenario(
     if not 0 < share <= 1:
         raise ValueError(f"share must be above 0 and at most 1; got {share!r}.")
     region = region or region_from_calls(baseline)
-    ordinary = _call_columns(region.keep_inside(baseline))
+    ordinary = region.keep_inside(baseline)
 
     count = max(1, round(share * size))
-    calls = _campaign(kind, ordinary, region, days, count, rng, settings).assign(injected=True)
+    calls = _injected_calls(kind, ordinary, region, days, count, rng, settings).assign(injected=True)
     if count < size:
         rest = _draw(ordinary, size - count, rng).assign(injected=False)
         calls = pd.concat([calls, rest], join="inner")
-    calls = _finished(calls, region, rng)
+    calls = _finished(calls, region, rng, zone_of(baseline))
     if "IS_CLUSTER" not in calls:
-        calls["IS_CLUSTER"] = find_clusters(calls, region, rng, settings)
-    moments = times(calls)
-    calls["hour"] = hour_of_day(moments).astype(np.int8)
-    calls["delta_t"] = np.diff(moments, prepend=moments[:1]) / SECOND
-    digest = content_hash(moments.view(np.int64), *positions(calls))
-    calls.attrs.update(name=SCENARIOS[kind].title, sha256=digest)
-    return calls
+        calls["IS_CLUSTER"] = reference.find_clusters(calls, region, rng, settings)
+    moments = calls["time"].to_numpy()
+    calls["hour"] = hour_of_day(calls).astype(np.int8)
+    calls["delta_t"] = np.diff(moments, prepend=moments[:1]) / ONE_SECOND
+    return as_generated(calls, SCENARIOS[kind].title)
 
 
 def make_episode(
@@ -124,40 +117,40 @@ def make_episode(
     seed: int = 0,
 ) -> pd.DataFrame:
     """Only the extra calls of one attack or surge from `start`, with the columns that `history` has."""
-    rng = _rng(kind, seed)
+    rng, logged, history = _rng(kind, seed), len(history), _ordinary(history)
     minutes = SCENARIOS[kind].minutes if minutes is None else minutes
     if not 0 < minutes < np.inf:
         raise ValueError(f"minutes must be a positive number; got {minutes!r}.")
     days = whole_days(history)
     if calls is None:
-        usual = len(history) / len(days) * minutes / (24 * 60)
+        usual = logged / len(days) * minutes / (24 * 60)
         calls = max(1, round(SCENARIOS[kind].rate * usual))
     require_count("calls", calls, 1, MAX_CALLS)
     region = region or region_from_calls(history)
     recorded = _draw(history, min(len(history), max(calls, RECORDED_CALLS)), rng)
-    ordinary = _call_columns(region.keep_inside(recorded))
+    ordinary = region.keep_inside(recorded)
     extra = _extra_calls(kind, ordinary, region, np.zeros(calls, dtype=int), rng, DEFAULTS)
-    first = np.datetime64(pd.Timestamp(start).tz_localize(None), "us")
-    extra["time"] = first + _progress_of_wave(kind, calls, rng) * minutes * MINUTE
-    return _finished(extra, region, rng)
+    start, zone = pd.Timestamp(start), zone_of(history)
+    first = np.datetime64((start.tz_convert(zone) if start.tz and zone else start).tz_localize(None), "us")
+    extra["time"] = first + _progress_of_wave(kind, calls, rng) * minutes * ONE_MINUTE
+    return _finished(extra, region, rng, zone)
 
 
 def burstiness(calls: pd.DataFrame) -> float:
     """The busiest clock hour's count over the mean count, empty hours of the log's days included."""
-    peak = np.unique(times(calls).astype("datetime64[h]").view(np.int64), return_counts=True)[1].max(
-        initial=0
-    )
-    return float(peak * 24 * len(whole_days(calls)) / len(calls))
+    calls = placed(calls)
+    return float(24 * len(whole_days(calls)) * calls["time"].dt.floor("h").value_counts().max() / len(calls))
 
 
 def validate(
     calls: pd.DataFrame, region: Region, settings: AttackSettings = DEFAULTS, seed: int = 0
 ) -> dict[str, float]:
     """The paper's three checks, for a scenario or for ordinary calls."""
+    calls = placed(calls)
     if "IS_CLUSTER" in calls:
         clustered = calls["IS_CLUSTER"].to_numpy()
     else:
-        clustered = find_clusters(calls, region, np.random.default_rng(seed), settings)
+        clustered = reference.find_clusters(calls, region, np.random.default_rng(seed), settings)
     return {
         "calls": len(calls),
         "burstiness": burstiness(calls),
@@ -174,15 +167,16 @@ def _rng(kind: str, seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, *kind.encode()])
 
 
-def _call_columns(calls: pd.DataFrame) -> pd.DataFrame:
-    return calls.filter(CALL_COLUMNS).assign(time=times(calls))
+def _ordinary(calls: pd.DataFrame) -> pd.DataFrame:
+    """What a scenario may copy: placed calls, without the ids and numbers that belong to one call alone."""
+    return placed(calls).filter(CALL_COLUMNS)
 
 
 def _draw(calls: pd.DataFrame, count: int, rng: np.random.Generator) -> pd.DataFrame:
     return calls.iloc[rng.choice(len(calls), count, replace=count > len(calls))].reset_index(drop=True)
 
 
-def _campaign(
+def _injected_calls(
     kind: str,
     ordinary: pd.DataFrame,
     region: Region,
@@ -193,23 +187,26 @@ def _campaign(
 ) -> pd.DataFrame:
     """The injected calls of a whole period: one wave on each day that it touches."""
     if kind in ("reference", "adaptive_jitter"):
-        calls = second_stage(first_stage(region, days, count, rng, settings), region, rng, settings)
+        calls = reference.first_stage(region, days, count, rng, settings)
+        calls = reference.second_stage(calls, region, rng, settings)
         if kind == "reference":
             return calls
-        calls["time"] = _blurred_clock(times(calls).astype("datetime64[D]"), calls, JITTER_HOURS * HOUR, rng)
+        calls["time"] = _blurred_clock(
+            calls["time"].to_numpy("datetime64[D]"), calls, JITTER_HOURS * ONE_HOUR, rng
+        )
         return _blurred(kind, calls.drop(columns="IS_CLUSTER"), rng)
 
     recipe = SCENARIOS[kind]
     touched = rng.choice(days, int(np.ceil(recipe.day_share * len(days))), replace=False)
     wave = rng.integers(len(touched), size=count)
     if kind == "congestion":
-        hour = hours(ordinary).astype(int)
+        hour = hour_of_day(ordinary).astype(int)
         ordinary = ordinary[np.isin(hour, np.argsort(np.bincount(hour), kind="stable")[-CONGESTED_HOURS:])]
     calls = _extra_calls(kind, ordinary, region, wave, rng, settings)
     if kind in ("replay_mimicry", "congestion"):
-        return calls.assign(time=_blurred_clock(touched[wave], calls, REPLAY_SECONDS * SECOND, rng))
-    starts = touched + rng.integers(24 * 60 - recipe.minutes + 1, size=len(touched)) * MINUTE
-    return calls.assign(time=starts[wave] + _progress_of_wave(kind, count, rng) * recipe.minutes * MINUTE)
+        return calls.assign(time=_blurred_clock(touched[wave], calls, REPLAY_SECONDS * ONE_SECOND, rng))
+    starts = touched + rng.integers(24 * 60 - recipe.minutes + 1, size=len(touched)) * ONE_MINUTE
+    return calls.assign(time=starts[wave] + _progress_of_wave(kind, count, rng) * recipe.minutes * ONE_MINUTE)
 
 
 def _extra_calls(
@@ -225,7 +222,7 @@ def _extra_calls(
     calls = _draw(ordinary, count, rng)
     lon, lat = positions(calls)
     if kind in ("reference", "adaptive_jitter"):
-        lon, lat = attack_places(region, count, rng, settings)
+        lon, lat = reference.attack_places(region, count, rng, settings)
     elif kind in ("distributed", "low_intensity"):
         lon, lat = region.sample(count, rng)
     elif kind == "concentrated":
@@ -239,7 +236,7 @@ def _extra_calls(
             if name in calls:
                 calls[name] = calls[name] * factor
     elif "duration" in calls and SCENARIOS[kind].attack and kind != "replay_mimicry":
-        calls["duration"] = short_durations(count, settings.cluster_seconds, rng)
+        calls["duration"] = reference.short_durations(count, settings.cluster_seconds, rng)
     return _blurred(kind, calls, rng)
 
 
@@ -256,7 +253,7 @@ def _blurred_clock(
     midnights: np.ndarray, calls: pd.DataFrame, spread: np.timedelta64, rng: np.random.Generator
 ) -> np.ndarray:
     """The calls' times of day, blurred round the clock, on the given days."""
-    return midnights + (hours(calls) * HOUR + rng.normal(size=len(calls)) * spread) % DAY
+    return midnights + (hour_of_day(calls) * ONE_HOUR + rng.normal(size=len(calls)) * spread) % ONE_DAY
 
 
 def _progress_of_wave(kind: str, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -264,10 +261,12 @@ def _progress_of_wave(kind: str, count: int, rng: np.random.Generator) -> np.nda
     return rng.beta(1.3, 4, count) if kind == "flash_crowd" else rng.random(count)
 
 
-def _finished(calls: pd.DataFrame, region: Region, rng: np.random.Generator) -> pd.DataFrame:
-    calls = calls.iloc[np.argsort(times(calls).view(np.int64))].reset_index(drop=True)
+def _finished(
+    calls: pd.DataFrame, region: Region, rng: np.random.Generator, zone: str | None
+) -> pd.DataFrame:
+    calls = calls.iloc[np.argsort(calls["time"].to_numpy().view(np.int64))].reset_index(drop=True)
     lon, lat = (degrees.copy() for degrees in positions(calls))
     repaired = region.repair(lon, lat, rng)
     calls = calls.assign(lon=lon, lat=lat)
-    calls.attrs = {"origin": "generated", "repaired": repaired, "format_version": 1}
+    calls.attrs = {"origin": "generated", "repaired": repaired, "format_version": 1, "timezone": zone}
     return calls

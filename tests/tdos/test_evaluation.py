@@ -5,8 +5,8 @@ from sklearn.metrics import confusion_matrix
 
 from qlab.bench import tdos as bench
 from qlab.tdos import evaluation
+from qlab.tdos.evaluation import choose_baselines, reference_period, split_periods
 from qlab.tdos.history import generate_calls, generate_history
-from qlab.tdos.periods import choose_baselines, reference_period, split_periods
 from qlab.tdos.region import las_palmas
 from qlab.tdos.scenarios import SCENARIOS, make_scenario
 
@@ -74,6 +74,22 @@ def test_the_protocol_has_the_papers_46_negatives_and_24_attacks(verdicts):
     assert not (verdicts["case"] == verdicts["baseline"]).any()
     assert not verdicts["case"][verdicts["baseline"] == "combined"].isin(["2018", "2019", "2021"]).any()
     assert (verdicts["z"][verdicts["case"] == "reference"] > 5).all()
+
+
+def test_periods_in_several_zones_and_with_unplaced_calls_get_the_same_verdicts(years):
+    plain = {name: years[name] for name in ("2018", "2019", "2020")}
+    mixed = {
+        name: pd.concat([calls, calls.assign(lon=np.nan)]).pipe(
+            lambda both, zone=zone: both.assign(
+                time=both["time"].dt.tz_localize("Asia/Tokyo").dt.tz_convert(zone)
+            )
+        )
+        for (name, calls), zone in zip(plain.items(), ("Asia/Tokyo", "UTC", "America/Lima"), strict=True)
+    }
+    ours, theirs = (
+        evaluation.evaluate(each, ["2018", "2019"], {}, detectors=["knn"]) for each in (mixed, plain)
+    )
+    pd.testing.assert_frame_equal(ours, theirs)
 
 
 def test_counts_agree_with_scikit_learn(verdicts):

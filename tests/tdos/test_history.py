@@ -4,7 +4,7 @@ import pytest
 from scipy.spatial import KDTree
 from scipy.stats import chisquare, skew
 
-from qlab.tables.calls import clean_calls
+from qlab.tables.calls import deduplicate, read_calls
 from qlab.tdos.history import DAY_RHYTHM, TOWNS, generate_calls, generate_history, generate_year, raw_year
 from qlab.tdos.region import las_palmas
 
@@ -59,7 +59,7 @@ def test_towns_drift_between_years_unless_steady():
 
 def test_the_reader_finds_the_dirt_that_was_put_in():
     records = raw_year(2021, 20_000)
-    dirt, calls = records.attrs["dirt"], clean_calls(records)
+    dirt, calls = records.attrs["dirt"], deduplicate(read_calls(records)).dropna(subset="lon")
     assert records.shape[1] == 6 and records.duplicated().sum() == dirt["duplicates"] > 0
     assert dirt["unusable positions"] / len(records) == pytest.approx(0.0357, abs=0.001)
     assert len(records) - len(calls) == dirt["duplicates"] + dirt["unusable positions"]
@@ -67,7 +67,7 @@ def test_the_reader_finds_the_dirt_that_was_put_in():
 
 
 def test_latitude_skew_changes_sign_between_years():
-    skews = [skew(clean_calls(raw_year(year, 2000))["lat"]) for year in range(2011, 2018)]
+    skews = [skew(read_calls(raw_year(year, 2000))["lat"]) for year in range(2011, 2018)]
     assert min(skews) < 0 < max(skews)
 
 

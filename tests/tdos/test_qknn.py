@@ -15,11 +15,9 @@ from sklearn.metrics import roc_auc_score
 
 from qlab import QKNN
 from qlab.tdos.baselines import DETECTORS, make_detector
-from qlab.tdos.geo import shift, to_metres
 from qlab.tdos.history import generate_year
-from qlab.tdos.neighbours import highest_fidelities
-from qlab.tdos.qknn import KERNELS
-from qlab.tdos.region import las_palmas
+from qlab.tdos.qknn import KERNELS, highest_fidelities
+from qlab.tdos.region import las_palmas, shift, to_metres
 
 both_kernels = pytest.mark.parametrize("kernel", KERNELS)
 all_detectors = pytest.mark.parametrize("name", DETECTORS)
@@ -124,12 +122,45 @@ def test_scores_do_not_depend_on_where_the_centre_is(centre, baseline, later):
 
 def test_times_count_by_the_wall_clock_in_any_unit(baseline):
     model, calls = QKNN("harmonic", 300).fit(baseline), baseline[:200]
-    for time in (calls["time"].dt.as_unit("ns"), calls["time"].dt.as_unit("s").dt.tz_localize("Asia/Tokyo")):
+    for time in (calls["time"].dt.as_unit("ns"), calls["time"].dt.as_unit("s"), calls["time"].astype(str)):
         np.testing.assert_array_equal(
             model.score_samples(calls.assign(time=time)), model.score_samples(calls)
         )
     evening = calls[:2].assign(time=pd.to_datetime(["2019-01-01 06:00", "2021-05-05 18:00"]))
     np.testing.assert_allclose(model.angles(evening)[:, 2], [np.pi / 2, 3 * np.pi / 2])
+
+
+def in_zone(calls, zone):
+    return calls.assign(time=calls["time"].dt.tz_localize("Asia/Tokyo").dt.tz_convert(zone))
+
+
+@pytest.mark.parametrize("name", ["quantum", "knn"])
+def test_the_same_instants_in_another_zone_get_the_same_z_or_a_refusal(name, baseline, later):
+    def calibrated(calls, **settings):
+        return make_detector(name, 300, **settings).fit(calls).calibrate(calls, 200)
+
+    naive = calibrated(baseline)
+    stated = calibrated(in_zone(baseline, "UTC"), timezone="Asia/Tokyo")
+    for model in (calibrated(in_zone(baseline, "Asia/Tokyo")), stated):
+        for calls in (later, in_zone(later, "UTC"), in_zone(later, "America/Lima")):
+            assert model.z_score(calls) == naive.z_score(later)
+    with pytest.raises(ValueError, match="timezone="):
+        naive.z_score(in_zone(later, "UTC"))
+    with pytest.raises(ValueError, match="timezone="):
+        calibrated(in_zone(baseline, "UTC")).z_score(later)
+
+
+@pytest.mark.parametrize("name", ["harmonic", "lof"])
+def test_calls_without_a_position_are_left_out_and_counted(name, baseline):
+    known = baseline.index % 3 > 0
+    holed, placed = baseline.assign(lat=baseline["lat"].where(known)), baseline[known]
+    model, expected = (make_detector(name, 300).fit(calls).calibrate(calls, 200) for calls in (holed, placed))
+    scores = model.score_samples(holed)
+    assert model.unplaced_ == 4000 and np.isnan(scores).tolist() == (~known).tolist()
+    np.testing.assert_array_equal(scores[known], expected.score_samples(placed))
+    assert model.z_score(holed) == expected.z_score(placed)
+    with pytest.raises(ValueError, match="needs positions"):
+        model.fit(holed[~known])
 
 
 def test_only_the_harmonic_kernel_is_continuous_at_midnight(baseline):
@@ -150,7 +181,10 @@ def test_z_is_standard_on_ordinary_calls_and_high_on_odd_ones(kernel, baseline, 
         ddof=1
     )
     assert model.z_score(whole) == pytest.approx(by_hand)
-    assert model.alerts(later.assign(time=pd.Timestamp("2020-01-01 04:00")))
+    night = later.assign(time=pd.Timestamp("2020-01-01 04:00"))
+    alerts, none = model.alerts(night), model.alerts(night, threshold=1000)
+    assert alerts[["calls", "z"]].to_numpy().tolist() == [[len(night), model.z_score(night)]]
+    assert alerts and not none and none.empty and list(none) == list(alerts)
     with pytest.raises(ValueError, match="samples of 200 calls, and these are 199"):
         model.z_score(later[:199])
     with pytest.raises(NotFittedError, match="calibrate"):
@@ -191,10 +225,11 @@ def test_a_baseline_at_one_place_works(name, baseline):
         {"span": 0},
         {"regularisation": 1},
         {"seed": -1},
+        {"timezone": "Mars/Olympus"},
     ],
 )
 def test_bad_settings_are_named(settings, baseline):
-    with pytest.raises(ValueError, match=next(iter(settings))):
+    with pytest.raises(ValueError, match=next(iter(settings)).replace("timezone", "zone")):
         QKNN(**settings).fit(baseline)
 
 

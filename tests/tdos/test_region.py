@@ -4,16 +4,27 @@ import pandas as pd
 import pytest
 import shapely
 
-from qlab.tdos.footprint import footprint
-from qlab.tdos.geo import positions, shift, times, to_metres
-from qlab.tdos.region import Region, las_palmas, load_region, read_region, region_from_calls
+from qlab.tables.calls import NO_POSITION
+from qlab.tdos.history import generate_calls
+from qlab.tdos.region import (
+    Region,
+    footprint,
+    las_palmas,
+    load_region,
+    positions,
+    read_region,
+    region_from_calls,
+    shift,
+    to_metres,
+)
 
+NOON = pd.Timestamp("2020-01-01 12:00")
 CITIES = {"Sydney": (151.2, -33.9), "Quito": (-78.5, 0.0), "Tromsø": (19.0, 69.6), "Taveuni": (179.99, -16.8)}
 
 
 def town(centre, count=3000, seed=0):
     lon, lat = shift(*centre, *np.random.default_rng(seed).normal(0, 4000, (2, count)))
-    return pd.DataFrame({"lon": lon, "lat": lat})
+    return pd.DataFrame({"time": NOON, "lon": lon, "lat": lat})
 
 
 def test_las_palmas_has_its_three_islands_and_its_area():
@@ -91,7 +102,9 @@ def test_the_region_of_the_calls_is_unmoved_by_strays(centre):
     scattered = pd.DataFrame({"lon": rng.uniform(-170, 170, 30), "lat": rng.uniform(-80, 80, 30)})
     default_position = pd.DataFrame({"lon": [3.0] * 600, "lat": 40.0})
     clean = region_from_calls(calls)
-    dirty = region_from_calls(pd.concat([calls, scattered, default_position]))
+    dirty = region_from_calls(
+        pd.concat([calls, scattered, default_position, calls.assign(lon=np.nan)]).assign(time=NOON)
+    )
     assert clean.contains(*positions(calls)).mean() > 0.99
     assert dirty.geometry.symmetric_difference(clean.geometry).area < 0.05 * clean.geometry.area
     assert 100e6 < clean.square_metres < 1000e6
@@ -106,8 +119,8 @@ def test_a_second_town_is_no_stray_and_masts_are_a_footprint():
 
 
 def test_calls_outside_are_counted_and_a_wrong_region_is_refused():
-    calls = pd.DataFrame({"lon": [-15.44, 0.0], "lat": [28.11, 0.0]})
-    assert las_palmas().keep_inside(calls).attrs["dropped"] == {"outside the region": 1}
+    calls = pd.DataFrame({"time": NOON, "lon": [-15.44, 1.0, None], "lat": [28.11, 1.0, None]})
+    assert las_palmas().keep_inside(calls).attrs["dropped"] == {NO_POSITION: 1, "outside the region": 1}
     with pytest.raises(ValueError, match="None of the 3,000 calls"):
         las_palmas().keep_inside(town(CITIES["Sydney"]))
 
@@ -122,16 +135,9 @@ def test_metres_agree_with_the_geodesic(centre):
     np.testing.assert_allclose(to_metres(lon, lat, centre), [[3000, 4000]])
 
 
-def test_bad_columns_are_named():
-    with pytest.raises(ValueError, match="no column 'lat'"):
-        positions(pd.DataFrame({"lon": [1.0]}))
-    with pytest.raises(ValueError, match="'lat' is missing or beyond ±90 degrees in 2 of 3"):
-        positions(pd.DataFrame({"lon": 1.0, "lat": [1, 91, np.nan]}))
-    with pytest.raises(ValueError, match="must hold timestamps"):
-        times(pd.DataFrame({"time": ["01/02/2020"]}))
-    assert times(pd.DataFrame({"time": ["2020-01-02 10:00"]})) == np.datetime64("2020-01-02T10:00")
-    with pytest.raises(TypeError, match="DataFrame"):
-        times(np.zeros((2, 3)))
+def test_auto_is_las_palmas_only_for_calls_generated_there():
+    assert load_region("auto", generate_calls(days=1)) is las_palmas()
+    assert load_region("auto", town(CITIES["Quito"])).contains(*CITIES["Quito"]).all()
 
 
 def test_montgomery_keeps_its_county_and_loses_its_strays(public_data):

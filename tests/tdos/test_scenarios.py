@@ -4,10 +4,9 @@ import pytest
 import shapely
 
 from qlab.tdos import reference
-from qlab.tdos.geo import hours, positions, times, to_metres
 from qlab.tdos.history import generate_calls
 from qlab.tdos.reference import AttackSettings
-from qlab.tdos.region import Region, las_palmas, region_from_calls
+from qlab.tdos.region import Region, hour_of_day, las_palmas, positions, region_from_calls, to_metres
 from qlab.tdos.scenarios import SCENARIOS, burstiness, make_episode, make_scenario, validate
 
 all_kinds = pytest.mark.parametrize("kind", SCENARIOS)
@@ -60,6 +59,18 @@ def test_any_centres_log_serves(kind, southern):
     assert episode["time"].between("2019-04-01 23:50", "2019-04-02 00:05", inclusive="left").all()
 
 
+@all_kinds
+def test_calls_without_a_position_are_not_copied(kind, ordinary, made):
+    holed = pd.concat([ordinary, ordinary[::2].assign(lon=np.nan, lat=np.nan)])
+    pd.testing.assert_frame_equal(make_scenario(kind, holed, las_palmas()), made[kind])
+    assert not make_episode(kind, holed, "2019-04-01").isna().any(axis=None)
+
+
+def test_an_episode_starts_at_the_instant_given_in_any_zone(southern):
+    episode = make_episode("distributed", southern, "2019-04-01 00:00Z", minutes=1)
+    assert (episode["time"].dt.hour == 10).all() and episode.attrs["timezone"] == "Australia/Brisbane"
+
+
 def test_the_first_stage_has_spikes_and_balanced_operators(ordinary):
     calls = reference.first_stage(
         las_palmas(), reference.whole_days(ordinary), 8000, np.random.default_rng(0)
@@ -79,9 +90,9 @@ def test_the_reference_attack_has_the_papers_marks(made):
 
 def test_gaps_shrink_before_clustered_calls_within_each_hour():
     start = np.datetime64("2020-01-01", "us")
-    moments = start + np.array([0, 10, 20, 30, 70, 80]) * reference.MINUTE
+    moments = start + np.array([0, 10, 20, 30, 70, 80]) * reference.ONE_MINUTE
     compressed = reference.compress_gaps(moments, np.array([1, 1, 0, 1, 1, 1], dtype=bool), 0.5)
-    assert ((compressed - start) / reference.MINUTE).tolist() == [0, 5, 15, 20, 70, 75]
+    assert ((compressed - start) / reference.ONE_MINUTE).tolist() == [0, 5, 15, 20, 70, 75]
 
 
 @pytest.mark.parametrize("side", [0.05, 2.0])
@@ -107,7 +118,7 @@ def test_each_variant_has_its_own_mark(ordinary, made):
     assert made["adaptive_jitter"].attrs["repaired"] > 0
     replayed = injected["replay_mimicry"]
     assert crowding(replayed) == pytest.approx(crowding(ordinary), abs=0.03)
-    assert np.mean(hours(replayed) < 6) == pytest.approx(np.mean(hours(ordinary) < 6), abs=0.02)
+    assert np.mean(hour_of_day(replayed) < 6) == pytest.approx(np.mean(hour_of_day(ordinary) < 6), abs=0.02)
     assert replayed["time"].dt.date.nunique() == 7
     assert injected["congestion"]["wait"].mean() > 4 * ordinary["wait"].mean()
     for kind in ("replay_mimicry", "flash_crowd"):
@@ -127,7 +138,7 @@ def test_a_crowd_gathers_at_a_real_place_and_fades(southern):
     for seed in range(6):
         crowd = make_episode("flash_crowd", many_strays, "2019-04-01", calls=200, region=region, seed=seed)
         assert to_metres(*positions(crowd), (149.5, -32.8)).std(axis=0).max() < 1000
-        assert np.mean(times(crowd) < np.datetime64("2019-04-01T00:30")) > 0.8
+        assert np.mean(crowd["time"] < np.datetime64("2019-04-01T00:30")) > 0.8
 
 
 def test_an_episode_is_sized_by_the_mean_rate(ordinary):
