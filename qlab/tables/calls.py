@@ -1,12 +1,11 @@
-"""Read a call centre's log."""
+"""Read a call centre's log, and check a frame of calls."""
 
 import glob
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -14,21 +13,15 @@ import pandas as pd
 from qlab._base.advice import InputError
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab.tables.call_columns import PAIR_ROLES, check_columns, find_roles
-from qlab.tables.call_times import check_timezone, read_seconds, wall_clock
-from qlab.tables.cells import as_text, cell_codes, listing, matches, sample, squash, written
-from qlab.tables.files import file_hash, is_table, origin, read_rows, stack, total_dropped, with_plain_columns
-from qlab.tables.numbers import decimal_mark, to_numbers
-from qlab.tables.positions import read_degrees, read_pairs, to_wgs84, usable_positions
-from qlab.tables.repeats import already_in, duplicates, later_rows
-from qlab.tables.time_columns import join_split_times
+from qlab.tables.call_cells import CELL_READERS, NO_TIME, is_place, parse_calls
+from qlab.tables.call_columns import check_columns
+from qlab.tables.cells import listing, squash
+from qlab.tables.files import file_hash, is_table, read_rows, stack, with_plain_columns
+from qlab.tables.repeats import DUPLICATE, overlap, without
 
 Paths = str | Path | Sequence[str | Path]
-DUPLICATE, NO_TIME, NO_POSITION = "duplicate", "unusable time", "unusable position"
-SAME_CALL = "another row of the same call"
-# Rows of one call id fold across a gap of hours, but no more, since centres reuse their numbers. Many people
-# may ring about one incident, so its rows fold only where they have the same time.
-FOLDING_GAPS = {"id": np.timedelta64(6, "h"), "incident": np.timedelta64(0, "h")}
+NO_POSITION = "unusable position"
+_OFFSET = r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
 def read_calls(
@@ -36,67 +29,37 @@ def read_calls(
     *,
     columns: Mapping[str, str] | None = None,
     timezone: str | None = None,
-    keep_unplaced: bool = False,
+    encoding: str | None = None,
+    keep_unplaced: bool = True,
 ) -> pd.DataFrame:
-    """One row a call, sorted by `time` (the centre's wall clock, naive), with `lon` and `lat`.
+    """One row a call, sorted by `time` (the centre's wall clock, naive), with `lon` and `lat` (or NaN).
 
-    `duration` and `wait` (seconds) and `operator` follow where the log has them. `path` is a CSV
-    (compressed too), xlsx or Parquet file, or a folder, pattern or list of them, or a DataFrame.
+    `duration` and `wait` (seconds), `operator`, `id`, `number`, `trunk` and `abandoned` follow where the log
+    has them. `path` is a CSV (compressed too), xlsx or Parquet file, or a folder, pattern or list of them,
+    or a DataFrame.
 
-    `columns` says what the file leaves open. It maps time, date, lon, lat, position, lat_lon, lon_lat, id,
-    incident, duration, wait or operator to a column, "date_order" to "dmy", "mdy" or "ymd", and "crs" to the
-    system of map coordinates. Times with an offset are converted to `timezone`. With `keep_unplaced`, a call
-    without a usable position stays, with NaN for it.
+    `columns` says what the file leaves open. It maps any of those names, or date, position, lat_lon, lon_lat,
+    incident, answer or end, to a column; "date_order" to "dmy", "mdy" or "ymd"; and "crs" to the system of
+    map coordinates. Times with an offset are converted to `timezone`.
 
     `attrs` holds name, origin, sha256, timezone, records, features, the columns used, and dropped rows.
     """
+    given = check_columns(columns)
+    check_timezone(timezone)
     if isinstance(path, pd.DataFrame):
-        return clean_calls(path, columns=columns, timezone=timezone, keep_unplaced=keep_unplaced)
-    given, zone, paths = check_columns(columns), check_timezone(timezone), _list_files(path)
-    name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    with ThreadPoolExecutor(1) as pool:
-        hashing = pool.map(file_hash, paths)
-        # Files of one layout are read as one table: a short file then borrows its order of day and month.
-        layouts: dict[tuple[object, ...], dict[Path, pd.DataFrame]] = {}
-        for file in progress(paths, "Reading files"):
-            rows = read_rows(file)
-            if len(rows):
-                layout = (*map(squash, rows.columns), *(dtype for dtype in rows.dtypes if dtype.kind == "M"))
-                layouts.setdefault(layout, {})[file] = rows
-        if not layouts:
-            raise ValueError(f"{name} has a header but no rows.")
-        parts = []
-        for files in layouts.values():
-            try:
-                parts.append(_clean(stack(list(files.values())), given, zone, keep_unplaced))
-            except ValueError as error:
-                raise ValueError(f"{', '.join(file.name for file in list(files)[:3])}: {error}") from None
-        hashes = list(hashing)
-    calls = _merge(parts)
-    calls.attrs.update(
-        name=name,
-        origin=origin(rows for files in layouts.values() for rows in files.values()),
-        sha256=content_hash(*sorted(hashes)) if hashes[1:] else hashes[0],
-    )
-    return calls
-
-
-def clean_calls(
-    rows: pd.DataFrame,
-    *,
-    columns: Mapping[str, str] | None = None,
-    timezone: str | None = None,
-    keep_unplaced: bool = False,
-) -> pd.DataFrame:
-    """`read_calls` for a table that is already in memory. Its name, origin and sha256 are kept."""
-    if rows.empty:
-        raise ValueError("The table has no rows.")
-    given, zone = check_columns(columns), check_timezone(timezone)
-    calls = _merge([_clean(with_plain_columns(rows), given, zone, keep_unplaced)])
-    digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
-    defaults = {"name": "table", "origin": "real", "sha256": digest}
-    calls.attrs.update({key: rows.attrs.get(key, default) for key, default in defaults.items()})
-    return calls
+        if path.empty:
+            raise ValueError("The table has no rows.")
+        calls = parse_calls(with_plain_columns(path), given, timezone)
+        digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
+        defaults = {"name": "table", "origin": "real", "sha256": digest}
+        calls.attrs |= {key: path.attrs.get(key, default) for key, default in defaults.items()}
+    else:
+        calls = _read_files(_list_files(path), given, timezone, encoding)
+    if not keep_unplaced:
+        calls = without(calls, {NO_POSITION: calls["lon"].isna().to_numpy()})
+    if not calls["time"].is_monotonic_increasing:
+        calls = calls.sort_values("time", kind="stable")
+    return calls.reset_index(drop=True)
 
 
 def check_calls(
@@ -137,7 +100,7 @@ def check_calls(
         raise ValueError(f"Column 'time' is missing in {untimed.sum():,} of {len(calls):,} calls.")
     if positions and len(calls) and not placed.any():
         raise ValueError(f"This needs positions, and none of the {len(calls):,} calls has one in degrees.")
-    return _without(checked, {NO_TIME: untimed, NO_POSITION: ~placed & positions})
+    return without(checked, {NO_TIME: untimed, NO_POSITION: ~placed & positions})
 
 
 def zone_of(calls: pd.DataFrame) -> str | None:
@@ -150,18 +113,7 @@ def zone_of(calls: pd.DataFrame) -> str | None:
 
 def deduplicate(calls: pd.DataFrame) -> pd.DataFrame:
     """Without the rows that equal an earlier one in every column. In a flood, these may be real calls."""
-    return _without(calls, {DUPLICATE: calls.duplicated().to_numpy()}).reset_index(drop=True)
-
-
-def _without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    """The rows that no reason flags. The others are counted under the first reason that does."""
-    dropped, gone = Counter(calls.attrs.get("dropped", {})), np.zeros(len(calls), bool)
-    for reason, flags in reasons.items():
-        dropped[reason] += int(np.count_nonzero(flags & ~gone))
-        gone |= flags
-    kept = calls[~gone] if gone.any() else calls.copy(deep=False)
-    kept.attrs["dropped"] = dict(+dropped)
-    return kept
+    return without(calls, {DUPLICATE: calls.duplicated().to_numpy()}).reset_index(drop=True)
 
 
 def _timestamps(column: pd.Series) -> pd.Series:
@@ -211,27 +163,15 @@ def _floats(calls: pd.DataFrame, name: str) -> np.ndarray:
         raise ValueError(f"The column {name!r} must hold numbers: {error}") from error
 
 
-def is_place(timezone: object) -> bool:
-    """Whether a zone is somewhere's own clock, unlike UTC or a bare offset."""
-    return "/" in str(timezone).removeprefix("Etc/")
-
-
-def read_names(column: pd.Series) -> pd.Series:
-    return column.astype("str").str.strip().str.removesuffix(".0").replace("", None)
-
-
-def read_numbers(column: pd.Series) -> pd.Series:
-    numbers = read_names(column).str.replace(r"[\s()./-]", "", regex=True)
-    return numbers.where(numbers.str.contains("[1-9]"))
-
-
-CELL_READERS = {
-    "id": read_names,
-    "number": read_numbers,
-    "trunk": read_names,
-    "abandoned": lambda column: column.fillna(False).astype(bool),
-}
-_OFFSET = r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
+def check_timezone(timezone: str | None) -> ZoneInfo | None:
+    try:
+        return ZoneInfo(str(timezone)) if timezone else None
+    except (KeyError, ValueError, OSError):
+        # The zone whose name merely looks nearest, US/Eastern for Seattle, would shift every call.
+        wanted = squash(timezone)
+        known = [name for name in available_timezones() if wanted in map(squash, (name, name.split("/")[-1]))]
+        hint = f"Did you mean {min(known)!r}?" if known else "Give a name such as 'Atlantic/Canary'."
+        raise ValueError(f"There is no time zone {timezone!r}. {hint}") from None
 
 
 def _list_files(path: Paths) -> list[Path]:
@@ -253,113 +193,52 @@ def _list_files(path: Paths) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _clean(
-    rows: pd.DataFrame, given: dict[str, str], zone: ZoneInfo | None, keep_unplaced: bool
+def _read_files(
+    paths: list[Path], given: dict[str, str], timezone: str | None, encoding: str | None
 ) -> pd.DataFrame:
-    """The usable and distinct rows of one table, in its own order and with their ids."""
-    features, rows = rows.shape[1], join_split_times(rows)
-    roles = find_roles(rows, given)
-    column = {role: rows[name] for role, name in roles.items()}
-    with ThreadPoolExecutor(1) as pool:
-        timing = pool.submit(wall_clock, column["time"], column.get("date"), given.get("date_order"), zone)
-        lon, lat, placed = _positions(column, given)
-        repeats = pool.submit(lambda: duplicates(rows, timing.result(), lon, lat))
-        extras = _extras(rows, column)
-        time, distinct = timing.result(), ~repeats.result()
-    timed = ~np.isnat(time)
-    _check_readable(timed, [column[role] for role in ("date", "time") if role in column], "a date and time")
-    _check_readable(placed, [column[r] for r in ("lon", "lat", *PAIR_ROLES) if r in column], "a position")
-    if keep_unplaced:
-        lon, lat, placed = np.where(placed, lon, np.nan), np.where(placed, lat, np.nan), np.ones_like(placed)
-
-    counts = {DUPLICATE: ~distinct, NO_TIME: distinct & ~timed, NO_POSITION: distinct & timed & ~placed}
-    calls = pd.DataFrame({"time": time, "lon": lon, "lat": lat, **extras}, copy=False)
-    if not (kept := distinct & timed & placed).all():
-        calls = calls[kept]
-    if calls.empty:
-        raise ValueError("No row has both a usable time and a usable position.")
-    earlier = Counter(rows.attrs.get("dropped", {}))
-    calls.attrs = {
-        "records": len(rows) + earlier.total(),
-        "features": features,
-        "columns": roles,
-        "timezone": zone.key if zone else None,
-        "dropped": dict(
-            earlier + Counter({reason: int(np.count_nonzero(flags)) for reason, flags in counts.items()})
-        ),
+    name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    # Files of one layout are read as one table: a short file then borrows its order of day and month.
+    layouts: dict[tuple[object, ...], dict[Path, pd.DataFrame]] = {}
+    for file in progress(paths, "Reading files"):
+        if len(rows := read_rows(file)):
+            rows.attrs["sha256"] = file_hash(file)
+            layout = (*map(squash, rows.columns), *(dtype for dtype in rows.dtypes if dtype.kind == "M"))
+            layouts.setdefault(layout, {})[file] = rows
+    if not layouts:
+        raise ValueError(f"{name} has a header but no rows.")
+    parts = []
+    for files in layouts.values():
+        tables, names = list(files.values()), ", ".join(file.name for file in list(files)[:3])
+        try:
+            parts.append(parse_calls(stack(tables), given, timezone, list(map(len, tables))))
+        except ValueError as error:
+            raise (
+                error.about(names) if isinstance(error, InputError) else ValueError(f"{names}: {error}")
+            ) from None
+    calls = parts[0] if len(parts) == 1 else _joined(parts, name)
+    sources = [rows.attrs for files in layouts.values() for rows in files.values()]
+    hashes = sorted(source["sha256"] for source in sources)
+    generated = any(source.get("origin") == "generated" for source in sources)
+    calls.attrs |= {
+        "name": name,
+        "origin": "generated" if generated else "real",
+        "sha256": content_hash(*hashes) if hashes[1:] else hashes[0],
     }
     return calls
 
 
-def _positions(
-    column: dict[str, pd.Series], given: dict[str, str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    pair = next((role for role in PAIR_ROLES if role in column), None)
-    if pair:
-        lon, lat = read_pairs(
-            column[pair], pair if pair != "position" else "lon_lat" if "crs" in given else None
-        )
-    else:
-        read = to_numbers if "crs" in given else read_degrees
-        lon, lat = read(column["lon"]), read(column["lat"])
-    if "crs" in given:
-        lon, lat = to_wgs84(lon, lat, given["crs"])
-    where = listing(column[role].name for role in ([pair] if pair else ["lon", "lat"]))
-    return (
-        lon,
-        lat,
-        usable_positions(lon, lat, where, trusted=bool(given.keys() & {"lat", "lat_lon", "lon_lat"})),
-    )
+def _joined(parts: list[pd.DataFrame], name: str) -> pd.DataFrame:
+    """The calls of files with different layouts."""
+    if len({part.attrs["timezone"] for part in parts}) > 1:
+        raise InputError(f"The files {name} may be on different clocks.", {"timezone": "America/New_York"})
+    calls = pd.concat(parts, ignore_index=True)
+    if "abandoned" in calls:
+        calls["abandoned"] = calls["abandoned"].eq(True)
+    calls.attrs = parts[0].attrs | {
+        "records": sum(part.attrs["records"] for part in parts),
+        "dropped": sum((Counter(part.attrs["dropped"]) for part in parts), Counter()),
+    }
+    return without(calls, {DUPLICATE: overlap(calls, list(map(len, parts)))})
 
 
-def _extras(rows: pd.DataFrame, column: dict[str, pd.Series]) -> dict[str, object]:
-    extras: dict[str, object] = {}
-    if lengths := [role for role in ("duration", "wait") if role in column]:
-        decimal = decimal_mark(rows) if any(column[role].dtype.kind == "O" for role in lengths) else None
-        extras = {role: read_seconds(column[role], decimal) for role in lengths}
-    if "operator" in column:
-        codes, names = cell_codes(column["operator"])
-        extras["operator"] = pd.array(names, "str").take(codes, allow_fill=True)
-    return extras | {role: column[role].array for role in FOLDING_GAPS if role in column}
-
-
-def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str) -> None:
-    """Where most of the filled cells cannot be read, the fault is in the column and not in some rows."""
-    if 2 * np.count_nonzero(readable) > len(readable):
-        return
-    for column in columns:
-        failed = written(sample(column[~readable]))
-        spelt = matches(as_text(failed), "[2-9]")  # as opposed to placeholders such as 0, -1 and REDACTED
-        if not readable.any() or (len(failed) and spelt.mean() * column[~readable].count() > readable.sum()):
-            row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
-            cells = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
-            raise ValueError(f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}.")
-
-
-def _merge(parts: list[pd.DataFrame]) -> pd.DataFrame:
-    about = {**parts[0].attrs, "records": sum(part.attrs["records"] for part in parts)}
-    dropped = Counter(total_dropped(parts))
-    calls = parts[0]
-    for part in parts[1:]:
-        fresh = part[~already_in(calls, part)]
-        dropped[DUPLICATE] += len(part) - len(fresh)
-        calls = pd.concat([calls, fresh], ignore_index=True)
-    for role, gap in FOLDING_GAPS.items():
-        if role in calls:
-            later = later_rows(calls.pop(role), calls["time"].to_numpy(), gap)
-            dropped[SAME_CALL] += int(later.sum())
-            calls = calls[~later] if later.any() else calls
-    if not calls["time"].is_monotonic_increasing:
-        calls = calls.take(_time_order(calls["time"].to_numpy()))
-    calls = calls.reset_index(drop=True)
-    calls.attrs = {**about, "dropped": dict(+dropped)}
-    return calls
-
-
-def _time_order(time: np.ndarray) -> np.ndarray:
-    """A stable argsort. Whole seconds leave room for the row number, and plain sorting is far quicker."""
-    ticks = (time - time.min()).view(np.int64)
-    seconds = ticks // 10**6
-    if (seconds * 10**6 != ticks).any():
-        return np.argsort(ticks, kind="stable")
-    return np.sort(seconds << 30 | np.arange(len(time))) & (2**30 - 1)
+clean_calls = read_calls  # to be deleted

@@ -1,34 +1,34 @@
-"""Longitudes and latitudes from two columns, or from one column of text."""
+"""Longitudes and latitudes from two columns, or from one column of points."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qlab._base.advice import spell
-from qlab.tables.cells import as_text, extract, fold, matches, sample, squash, written
+from qlab._base.advice import InputError
+from qlab.tables.cells import as_text, extract, listing, matches, sample, squash, written
 from qlab.tables.numbers import to_numbers
 
+PAIR_ROLES = ("position", "lat_lon", "lon_lat")
 INHABITED = (-60, 80)  # latitudes: no call centre lies beyond them
 _NUMBER = r"[-+−]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?"
 _ANGLE = r"""\d[\d.,°º'′’"″” ]*"""
 _GAP = r"[\s\pZ]*[\s\pZ,;|/][\s\pZ]*"
-# The spellings that show their own order, and last the bare pair, which does not.
+# The spellings that show their own order (WKT, GeoJSON, named axes, hemispheres), and last the bare pair.
 _SPELLINGS = (
-    rf"(?i)point[\s\pZ(zm]+(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)]*\)",
-    rf"(?i)coordinates\W*?(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})",
+    rf"(?i)(?:point[\s\pZ(zm]+|coordinates\W*?)(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)\]]*[)\]]",
     rf"(?is)\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER}).*\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER})",
     rf"(?is)\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER}).*\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER})",
-    rf"^\W*(?P<lat>{_ANGLE}[NS])[\s,;]*(?P<lon>{_ANGLE}[EWO])\W*$",
-    rf"^\W*(?P<lon>{_ANGLE}[EWO])[\s,;]*(?P<lat>{_ANGLE}[NS])\W*$",
-    rf"^\W*(?P<lat>[NS] ?{_ANGLE})[\s,;]*(?P<lon>[EWO] ?{_ANGLE})\W*$",
+    rf"^\W*(?P<lat>{_ANGLE}[NS]|[NS] ?{_ANGLE})[\s,;]*(?P<lon>{_ANGLE}[EWO]|[EWO] ?{_ANGLE})\W*$",
     rf"""(?i)(?:^|[(\[\n])[\s'"]*(?P<first>{_NUMBER})[°'"]?{_GAP}['"]?(?P<second>{_NUMBER})[\s°'")\]]*$""",
 )
-_SEXAGESIMAL = re.compile(
-    r"([-nsewo]?) ?([\d.]+)(?:[°o: ]+([\d.]+)(?:['′’: ]+([\d.]+))?)?[°'′’\"” ]*([nsewo]?)"
+_SEXAGESIMAL = (
+    r"(?i)^\s*[-−nsewo]? ?(?P<degrees>[\d.,]+)(?:[°º: ]+(?P<minutes>[\d.,]+)"
+    r"""(?:['′’: ]+(?P<seconds>[\d.,]+))?)?[°º'′’"″” ]*[nsewo]?\s*$"""
 )
 
 
@@ -42,23 +42,48 @@ def holds_positions(column: pd.Series) -> bool:
     return bool((found & precise).any() and 4 * found.sum() > len(text))
 
 
-def read_degrees(column: pd.Series) -> np.ndarray:
+def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) -> tuple[np.ndarray, ...]:
+    """Degrees from the columns of the position's roles, with NaN for a placeholder such as (0, 0).
+
+    `given` is what the user said. Raises where the columns as a whole are no degrees, or look swapped.
+    """
+    if pair := next((role for role in PAIR_ROLES if role in column), None):
+        order = pair if pair != "position" else "lon_lat" if "crs" in given else None
+        lon, lat = _read_pairs(_from_wkb(column[pair]), order)
+        swap = {"lat_lon": str(column[pair].name)}
+    else:
+        lon, lat = map(to_numbers if "crs" in given else _read_degrees, (column["lon"], column["lat"]))
+        swap = {"lon": str(column["lat"].name), "lat": str(column["lon"].name)}
+    if "crs" in given:
+        lon, lat = _to_wgs84(lon, lat, given["crs"])
+    x, y = _typical(lon, lat)
+    found = f"The typical position in {listing(swap.values())} is longitude {x:.8g}, latitude {y:.8g}"
+    impossible, order_given = abs(x) > 180 or abs(y) > 90, given.keys() & {"lat", "lat_lon", "lon_lat"}
+    if _is_inhabited(y, x) and (impossible or not (order_given or _is_inhabited(x, y))):
+        raise InputError(f"{found}, so the two look swapped.", {"columns": swap})
+    if impossible:
+        raise InputError(
+            f"{found}, which is not in degrees. If a spreadsheet lost the decimal marks, use the original "
+            "export. Otherwise name the system of these map coordinates, or do without positions.",
+            {"columns": {"crs": "EPSG:25830"}},
+            {"columns": {"position": ""}},
+        )
+    east, north = np.abs(lon), np.abs(lat)
+    usable = (east <= 180) & (north <= 90) & ((east > 1) | (north > 1))
+    usable &= ((lon != 0) | (abs(x) <= 2)) & ((lat != 0) | (abs(y) <= 2))  # in London or Quito, 0 may be true
+    return (lon, lat) if usable.all() else (np.where(usable, lon, np.nan), np.where(usable, lat, np.nan))
+
+
+def _read_degrees(column: pd.Series) -> np.ndarray:
     """Decimal degrees, or degrees, minutes and seconds with a hemisphere."""
     values = to_numbers(column, grouped=False)
-    if column.dtype.kind == "O" and len(rest := np.flatnonzero(np.isnan(values))):
-        codes, cells = pd.factorize(column.iloc[rest].astype("str"))
-        values[rest] = np.array([*map(_sexagesimal, cells.tolist()), np.nan])[codes]
+    if column.dtype.kind == "O" and len(rest := np.flatnonzero(np.isnan(values) & column.notna())):
+        text = as_text(column.iloc[rest])
+        parts = extract(text, _SEXAGESIMAL).values()
+        degrees, minutes, seconds = (to_numbers(part.to_pandas(), grouped=False) for part in parts)
+        size = degrees + np.nan_to_num(minutes) / 60 + np.nan_to_num(seconds) / 3600
+        values[rest] = np.where(matches(text, "(?i)[-−swo]"), -size, size)
     return values
-
-
-def _sexagesimal(cell: str) -> float:
-    found = _SEXAGESIMAL.fullmatch(fold(cell.replace("º", "°")).replace(",", ".").replace("−", "-"))
-    try:
-        before, *parts, after = found.groups("0") if found else ("", "nan", "")
-        degrees = sum(float(part) / 60**power for power, part in enumerate(parts))
-    except ValueError:
-        return np.nan
-    return -degrees if set(before + after) & set("-swo") else degrees
 
 
 def _from_wkb(column: pd.Series) -> pd.Series:
@@ -71,110 +96,76 @@ def _from_wkb(column: pd.Series) -> pd.Series:
     return pd.Series(shapely.to_wkt(points, rounding_precision=-1), dtype="str", name=column.name)
 
 
-def read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
     """Longitudes and latitudes. `order`, "lat_lon" or "lon_lat", is needed only for some bare pairs."""
-    text = as_text(_from_wkb(column))
+    text = as_text(column)
     found = {axis: np.full(len(text), np.nan) for axis in ("lon", "lat", "first", "second")}
     waiting = np.flatnonzero(np.asarray(text.is_valid()))
     for spelling in (None, *_SPELLINGS):
-        if not len(waiting):
-            break
         cells = text if len(waiting) == len(text) else text.take(waiting)
-        parts = extract(cells, spelling) if spelling else dict(_split_plain(cells))
-        values = {axis: read_degrees(part.to_pandas()) for axis, part in parts.items()}
+        parts = extract(cells, spelling) if spelling else _split_plain(cells)
+        values = {axis: _read_degrees(part.to_pandas()) for axis, part in parts.items()}
         done = ~np.isnan(sum(values.values()))
         for axis in values:
             found[axis][waiting[done]] = values[axis][done]
-        waiting = waiting[~done]
+        if not len(waiting := waiting[~done]):
+            break
     lon, lat, first, second = found.values()
     if (bare := ~np.isnan(first)).any():
-        order = order or _evident_order(column, first, second)
+        order = order or _evident_order(str(column.name), *_typical(first, second))
         lat[bare], lon[bare] = (first[bare], second[bare])[:: 1 if order == "lat_lon" else -1]
-    elif order == "lat_lon" and matches(as_text(sample(column)), _SPELLINGS[0]).any():
+    elif order == "lat_lon" and matches(as_text(sample(column)), "(?i)point").any():
         return lat, lon  # WKT that was written the wrong way round
     return lon, lat
 
 
-def _split_plain(text: pa.ChunkedArray) -> Iterator[tuple[str, pa.ChunkedArray]]:
-    """The two commonest spellings, `POINT (x y)` and `(a, b)`, at a fraction of the cost of a pattern."""
-    wkt = pc.and_(pc.starts_with(text, "POINT"), pc.ends_with(text, ")"))
-    is_wkt = pc.mean(wkt).as_py() > 0.5
+def _split_plain(text: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
+    """`POINT (x y)` and `(a, b)`, the commonest spellings, several times faster than Shapely or a pattern."""
+    is_wkt = pc.any(pc.starts_with(text[:200], "POINT")).as_py()
     parts = pc.split_pattern(pc.ascii_trim(text, "POINT ()" if is_wkt else "()[] "), " " if is_wkt else ",")
-    usable = pc.and_(
-        pc.equal(pc.list_value_length(parts), 2), wkt if is_wkt else pc.match_substring(text, ".")
+    plain = (
+        pc.starts_with(text, "POINT")
+        if is_wkt
+        else pc.match_substring_regex(text, r"^[^A-Za-z]*\.[^A-Za-z]*$")
     )
-    if not is_wkt:
-        usable = pc.and_(usable, pc.invert(pc.match_substring_regex(text, "[NSEWOnswo]")))
+    plain = pc.and_(plain, pc.ends_with(text, ")")) if is_wkt else plain
+    usable = pc.and_(plain, pc.equal(pc.list_value_length(parts), 2))
     parts = parts if pc.all(usable).as_py() else pc.if_else(usable, parts, None)
-    for index, axis in enumerate(("lon", "lat") if is_wkt else ("first", "second")):
-        yield axis, pc.ascii_ltrim(pc.list_element(parts, index), " ")
+    axes = ("lon", "lat") if is_wkt else ("first", "second")
+    return {axis: pc.ascii_ltrim(pc.list_element(parts, index), " ") for index, axis in enumerate(axes)}
 
 
-def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float] | None:
-    """The medians, placeholders apart."""
+def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
+    """The medians, placeholders apart. NaN if there is nothing else."""
     for step in (len(first) // 5000 + 1, 1):
         pairs = np.column_stack([first[::step], second[::step]])
-        real = pairs[np.isfinite(pairs).all(axis=1) & (np.abs(pairs) > 1).any(axis=1)]
-        if len(real):
+        if len(real := pairs[np.isfinite(pairs).all(axis=1) & (np.abs(pairs) > 1).any(axis=1)]):
             return float(np.median(real[:, 0])), float(np.median(real[:, 1]))
-    return None
-
-
-def _within(values: np.ndarray, limit: float) -> np.ndarray:
-    return (values >= -limit) & (values <= limit)
+    return np.nan, np.nan
 
 
 def _is_inhabited(lon: float, lat: float) -> bool:
     return abs(lon) <= 180 and INHABITED[0] <= lat <= INHABITED[1]
 
 
-def _evident_order(column: pd.Series, first: np.ndarray, second: np.ndarray) -> str:
-    if named := re.search("(lat.*(?:lon|lng))|(?:lon|lng).*lat", squash(column.name)):
+def _evident_order(name: str, first: float, second: float) -> str:
+    if named := re.search("(lat.*(?:lon|lng))|(?:lon|lng).*lat", squash(name)):
         return "lat_lon" if named[1] else "lon_lat"
-    if (typical := _typical(first, second)) is None:
-        return "lon_lat"
-    if _is_inhabited(*typical) and _is_inhabited(*typical[::-1]):
-        raise ValueError(
-            f"The order of the coordinates in column {column.name!r} is ambiguous: the latitude may be "
-            f"{typical[0]:.2f} or {typical[1]:.2f}. If latitude comes first, pass "
-            f"{spell(columns={'lat_lon': str(column.name)})}; "
-            f"if longitude does, {spell(columns={'lon_lat': str(column.name)})}."
+    if _is_inhabited(first, second) and _is_inhabited(second, first):
+        raise InputError(
+            f"The order of the coordinates in column {name!r} is ambiguous: the latitude may be "
+            f"{first:.2f} or {second:.2f}.",
+            {"columns": {"lat_lon": name}},
+            {"columns": {"lon_lat": name}},
         )
-    return "lat_lon" if _is_inhabited(*typical[::-1]) else "lon_lat"
+    return "lat_lon" if _is_inhabited(second, first) else "lon_lat"
 
 
-def to_wgs84(x: np.ndarray, y: np.ndarray, crs: str) -> tuple[np.ndarray, np.ndarray]:
+def _to_wgs84(x: np.ndarray, y: np.ndarray, crs: str) -> tuple[np.ndarray, np.ndarray]:
     from pyproj import Transformer
     from pyproj.exceptions import ProjError
 
-    try:
+    with suppress(ProjError):
         transformer = Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
-    except ProjError:
-        raise ValueError(f'{crs!r} is not a coordinate system. Give a code such as "EPSG:25830".') from None
-    return transformer.transform(np.where((x == 0) | (y == 0), np.nan, x), y)
-
-
-def usable_positions(lon: np.ndarray, lat: np.ndarray, where: str, *, trusted: bool) -> np.ndarray:
-    """Flags for the positions that are neither missing, impossible nor a placeholder such as (0, 0).
-
-    Raises where the columns as a whole are no degrees or, unless `trusted`, where they look swapped.
-    """
-    if (typical := _typical(lon, lat)) is None:
-        return np.zeros(len(lon), bool)
-    found = f"The typical position in {where} is longitude {typical[0]:.8g}, latitude {typical[1]:.8g}"
-    possible = abs(typical[0]) <= 180 and abs(typical[1]) <= 90
-    if _is_inhabited(*typical[::-1]) and not (possible if trusted else _is_inhabited(*typical)):
-        raise ValueError(
-            f'{found}, so the two look swapped. Name them, as in columns={{"lon": "...", "lat": "..."}}, '
-            'or one column that starts with the latitude, as in columns={"lat_lon": "..."}.'
-        )
-    if not possible:
-        raise ValueError(
-            f"{found}, which is not in degrees. For map coordinates, name their system, as in "
-            'columns={"crs": "EPSG:25830"}. If a spreadsheet lost the decimal marks, use the original export.'
-        )
-    usable = _within(lon, 180) & _within(lat, 90) & ~(_within(lon, 1) & _within(lat, 1))
-    for values, centre in zip((lon, lat), typical, strict=True):
-        if abs(centre) > 2:  # in London or Quito, a zero may be true
-            usable &= values != 0
-    return usable
+        return transformer.transform(np.where((x == 0) | (y == 0), np.nan, x), y)
+    raise ValueError(f'{crs!r} is not a coordinate system. Give a code such as "EPSG:25830".')

@@ -1,79 +1,143 @@
-"""Rows of a call log that repeat another: copies, overlaps between files, and further rows of one call."""
+"""Rows of a call log that are not calls of their own: further rows of one id, and overlaps between files."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from qlab.tables.cells import NO_VALUE, as_text, matches
+from qlab._base.advice import InputError
+from qlab.tables.cells import squash
 
-MOST_TIMES_OF_A_CALL = 15
-# Placeholders, what Excel leaves of a long number, and telephone numbers.
-_NO_ID = r"(?i)^(0|-1|none|unknown|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
-
-
-def _repeated(keys: np.ndarray) -> np.ndarray:
-    """The rows whose key is on another row too. Most logs have few, so only these are looked at closely."""
-    ordered = np.sort(keys)
-    shared = ordered[1:][ordered[1:] == ordered[:-1]]
-    return np.flatnonzero(pd.Series(keys, copy=False).isin(shared)) if len(shared) else np.array([], int)
+DUPLICATE, SAME_CALL = "duplicate", "another row of the same call"
+LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after it, an id has been used again
+MOST_VARIANTS = 10  # so many times, positions or exact copies under one id are a flood, not a call
+_TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
+# No digit but 0 and 9, as in UNSET, 000 or TBD-999; -1; what Excel leaves of a long number; a dialled form.
+_NO_ID = r"(?i)^([^1-9]*|\D*9{3,}\D*|-1|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
 
 
-def duplicates(rows: pd.DataFrame, time: np.ndarray, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-    """Flags for rows that repeat an earlier one in every column."""
-    keys = time.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    keys += lon.view(np.uint64)
-    keys ^= lat.view(np.uint64)
-    flags = np.zeros(len(rows), bool)
-    if len(suspects := _repeated(keys)):
-        cells = rows.iloc[suspects]
-        flags[suspects] = cells.astype(
-            {name: "str" for name in cells if cells[name].dtype == object}
-        ).duplicated()
-    return flags
+def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """The rows that no reason flags. The others are counted under the first reason that does."""
+    dropped, gone = Counter(calls.attrs.get("dropped", {})), np.zeros(len(calls), bool)
+    for reason, flags in reasons.items():
+        dropped[reason] += int(np.count_nonzero(flags & ~gone))
+        gone |= flags
+    kept = calls[~gone] if gone.any() else calls.copy(deep=False)
+    kept.attrs["dropped"] = dict(+dropped)
+    return kept
 
 
-def already_in(calls: pd.DataFrame, part: pd.DataFrame) -> np.ndarray:
-    """Files of different layouts may overlap too. All they have in common is the time and the position."""
-    overlap = calls[calls["time"].between(part["time"].min(), part["time"].max())]
-    if overlap.empty:
-        return np.zeros(len(part), bool)
-    known, new = (
-        pd.MultiIndex.from_arrays([each["time"], each["lon"].round(6), each["lat"].round(6)])
-        for each in (overlap, part)
-    )
-    return new.isin(known)
-
-
-def later_rows(ids: pd.Series, time: np.ndarray, gap: np.timedelta64) -> np.ndarray:
-    """Flags for the rows that follow another of the same id within `gap`."""
-    if ids.dtype.kind in "iuf":
-        keys = ids.to_numpy(np.int64 if ids.dtype.kind != "f" else float, na_value=0)
-        rows = _repeated(keys)
-        rows = rows[(keys[rows] != 0) & (keys[rows] != -1)]
-        codes = keys[rows]
-    else:
-        text = pc.ascii_trim_whitespace(as_text(ids)).fill_null("").combine_chunks()
-        rows = _repeated(_last_bytes(text))
-        encoded = text.take(rows).dictionary_encode()
-        names, codes = encoded.dictionary, np.asarray(encoded.indices)
-        blank = matches(names, _NO_ID) | np.asarray(
-            pc.is_in(pc.ascii_lower(names), pa.array(NO_VALUE, names.type))
+def holds_telephones(ids: pd.Series, time: np.ndarray) -> bool:
+    """Whether a column such as "call number" holds callers' numbers. Ids, unlike those, rise with time."""
+    rows = pd.DataFrame({"id": ids, "time": time}).dropna()
+    few = rows.iloc[:: len(rows) // 2000 + 1]
+    if not few["id"].str.match(_TELEPHONE).mean() > 0.5:
+        return False
+    first = few.groupby("id")["time"].min().reset_index()
+    if len(first) < 2 or first.rank().std().min() == 0 or first.rank().corr().iloc[0, 1] < 0.8:
+        return "id" not in squash(ids.name) or len(first) > 1 or len(rows) > 2
+    repeated = rows[rows["id"].duplicated(keep=False)]
+    if "id" not in squash(ids.name) and (times := repeated.groupby("id")["time"].nunique()).max() > 1:
+        raise InputError(
+            f"Column {ids.name!r} may number the calls or hold the callers' telephone numbers: "
+            f"one value comes with {times.max()} different times.",
+            {"columns": {"number": str(ids.name)}},
+            {"columns": {"id": str(ids.name)}},
         )
-        rows, codes = rows[~blank[codes]], codes[~blank[codes]]
-    order = np.lexsort([time[rows], codes])
-    rows, codes = rows[order], codes[order]
-    flags = np.zeros(len(ids), bool)
-    pause = np.diff(time[rows])
-    follows, moves = (np.diff(codes) == 0) & (pause <= gap), pause > np.timedelta64(0, "s")
-    # An "id" with so many different times is a telephone number, and folding it would hide a flood.
-    call = np.cumsum(~follows)
-    too_many = np.bincount(call, follows & moves)[call] >= MOST_TIMES_OF_A_CALL
-    flags[rows[1:]] = follows & ~(too_many & moves)
+    return False
+
+
+def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
+    """One row for each call. `rows` are the table's own, and `kind` is as for `_first_rows`."""
+    ids = calls["id"]
+    if (ids.array[1:] > ids.array[:-1]).all() or not (
+        shared := ids.duplicated(keep=False) & ids.notna()
+    ).any():
+        return calls
+    placeholder = ids[shared].str.match(_NO_ID)
+    legs = calls.loc[placeholder.index[~placeholder]]
+    copies = (
+        rows.loc[legs.index].astype({name: "str" for name in rows if rows[name].dtype == object}).duplicated()
+    )
+    first = _first_rows(legs, copies, kind)
+    folded = _fold(legs, first)
+    folded["id"] = folded["id"].mask(folded.duplicated(["id", "time"], keep=False))
+    calls = calls.assign(id=ids.mask(shared))
+    calls.loc[folded.index] = folded
+    later = (first != first.index).reindex(calls.index, fill_value=False).to_numpy()
+    calls = without(calls, {DUPLICATE: later & calls.index.isin(copies.index[copies]), SAME_CALL: later})
+    return calls if calls["id"].notna().any() else calls.drop(columns="id")
+
+
+def _first_rows(calls: pd.DataFrame, copies: pd.Series, kind: str) -> pd.Series:
+    """For each of `calls`, which share their ids, the label of its call's first row in the table.
+
+    `copies` flags the exact copies of earlier rows. `kind` is "certain" for a phone system's own ids, "id"
+    for others, and "incident" where many people may ring about one thing, so that only one time is one call.
+    """
+    keys = ["id"] if kind == "certain" else [name for name in ("id", "number", "trunk") if name in calls]
+    rows = calls.assign(copy=copies, key=calls.groupby(keys, dropna=False, sort=False).ngroup())
+    rows = rows.sort_values(["key", "time"], kind="stable")
+    pause = rows["time"].diff().where(rows["key"].diff() == 0)
+    near, moved = pause <= LONGEST_PAUSE, pause > pd.Timedelta(0)
+    run = (~near).cumsum()
+    if kind != "certain":
+        variant = rows["copy"] | ~rows.assign(run=run).duplicated(["run", "time", "lon", "lat"])
+        flood = variant.groupby(run).transform("sum") >= MOST_VARIANTS
+        # Where ids mostly come round again days later, the few that do so within hours are new calls too.
+        recycled = 10 * (near & moved).sum() < (pause > LONGEST_PAUSE).sum()
+        run = (~near | flood | (moved & (recycled or kind == "incident"))).cumsum()
+    return rows.index.to_series().groupby(run).transform("min").sort_index()
+
+
+def _fold(legs: pd.DataFrame, first: pd.Series) -> pd.DataFrame:
+    """One row for each call: its earliest, completed from the others, and lasting until the last ends."""
+    legs = legs.sort_values("time", kind="stable")
+    calls = legs.groupby(first).first()
+    later = (legs["time"] - legs["time"].groupby(first).transform("min")).dt.total_seconds()
+    if "duration" in legs:
+        calls["duration"] = (later + legs["duration"]).groupby(first).max()
+    if "abandoned" in legs:
+        calls["abandoned"] = legs["abandoned"].groupby(first).all()
+        if "wait" in legs:  # until the first answer, or else until the caller gave up
+            waited = later + legs["wait"]
+            calls["wait"] = (
+                waited.mask(legs["abandoned"]).groupby(first).min().fillna(waited.groupby(first).max())
+            )
+    return calls
+
+
+def overlap(calls: pd.DataFrame, file_sizes: Sequence[int]) -> np.ndarray:
+    """Flags for the calls that an earlier file lists too. Each call there answers for one here."""
+    flags = np.zeros(len(calls), bool)
+    if len(file_sizes) < 2:
+        return flags
+    file = np.repeat(np.arange(len(file_sizes)), file_sizes)
+    spans = calls["time"].groupby(file).agg(["min", "max"])
+    members = calls.groupby(file).indices
+    for here in spans.index:
+        shared = (
+            (spans.index < here) & (spans["min"] <= spans["max"][here]) & (spans["max"] >= spans["min"][here])
+        )
+        for there in spans.index[shared]:
+            start, end = spans["min"][[here, there]].max(), spans["max"][[here, there]].min()
+            old, new = (
+                members[each][calls["time"].iloc[members[each]].between(start, end)] for each in (there, here)
+            )
+            repeated = repeats(calls.iloc[new], calls.iloc[old])
+            # Logs of two trunks or centres cover the same hours too, but agree only here and there.
+            if 2 * repeated.sum() > min(len(old), len(new)):
+                flags[new[repeated]] = True
     return flags
 
 
-def _last_bytes(text: pa.Array) -> np.ndarray:
-    """The last eight bytes of each id as one number, since sorting numbers is quicker than hashing text."""
-    ends = pc.binary_slice(text.view(pa.large_binary()), -8, 2**30).view(pa.large_string())
-    return np.frombuffer(pc.ascii_lpad(ends, 8).buffers()[2], np.uint64, len(text))
+def repeats(new: pd.DataFrame, old: pd.DataFrame) -> np.ndarray:
+    """Flags for the rows of `new` that `old` has too, going by the columns that both fill."""
+    names = ["time", "lon", "lat", "id", "number", "trunk"]
+    names = [name for name in names if all(name in rows and rows[name].notna().any() for rows in (old, new))]
+    if not names:
+        return np.zeros(len(new), bool)
+    keys = [rows[names].round({"lon": 6, "lat": 6}) for rows in (old, new)]
+    numbered = [key.assign(copy=key.groupby(names, dropna=False).cumcount()) for key in keys]
+    return pd.concat(numbered).duplicated().to_numpy()[len(old) :]

@@ -1,123 +1,180 @@
-"""Dates with times of day, from text, spreadsheet serial numbers, Unix times or typed columns."""
+"""Dates, times and lengths of time, from text, spreadsheet serial numbers, Unix times or typed columns.
 
+A log has far fewer distinct days and times of day than rows, so each is parsed once.
+"""
+
+import datetime
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from qlab.tables.cells import as_text, extract, floats, matches, sample, written
-from qlab.tables.dates import ANY_ORDER, YEARS, read_dates
+from qlab._base.advice import InputError
+from qlab.tables.cells import as_text, extract, matches, sample, words, written
 from qlab.tables.numbers import number_share, to_numbers
 
+ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+ANY_ORDER = "any"  # for asking whether cells are dates at all
+YEARS = range(1971, 2200)  # 1900-01-01, 1970-01-01 and 9999-12-31 stand for "unknown"
 DAY_SECONDS = 86_400
-_DAY_MICROSECONDS = DAY_SECONDS * 10**6
-_SERIAL_OF_1970 = 25_569
-_SERIALS = (29_000, 73_000)  # 1979 to 2099
+_SERIALS, _SERIAL_OF_1970 = (29_000, 73_000), 25_569  # a spreadsheet's days, 1979 to 2099
 _UNIX_SECONDS = (6e8, 4.1e9)  # 1989 to 2099
-_HEAD = r"(?s)^(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december",
+    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
+)
+_MONTHS = {
+    name[:length]: number
+    for names in _MONTH_NAMES
+    for number, name in enumerate(names.split(), 1)
+    for length in (3, 4, None)
+}
+_FILLER = re.compile(
+    r"de|del|of|at|a|las?|st|nd|rd|th|[年月日]|(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?"
+    r"|lun(es)?|martes|mie(rcoles)?|jue(ves)?|vie(rnes)?|sab(ado)?|dom(ingo)?"
+)
+# A cell is cut at its first colon, into a head and a tail.
+_HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
-    r"(?i)^(?:(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d|60)(?:[.,:](?P<fraction>\d+))?)?[\s\pZ]*"
-    r"(?:(?P<half>[ap])\.?[\s\pZ]?m?\.?|h(?:rs?|oras)?\.?)?\s*(?P<zone>z|utc|gmt|[a-z]{1,3}[sde]t|msk)?\s*"
-    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*(?:\[.*\]|\(.*\)|[a-z]{3,4})?)?\s*$"
+    r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d|60)(?:[.,:](?P<fraction>\d+))?)?[\s\pZ]*"
+    r"(?:(?P<half>[ap])\.?[\s\pZ]?m?\.?|h(?:rs?|oras)?\.?)?\s*(?P<zone>z|utc|gmt|[a-z]{1,3}[sde]t)?\s*"
+    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*(?:\[.*\]|\(.*\)|[a-z]{3,4})?\s*$"
 )
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[APap][Mm])?"
-# Rarer spellings, each rewritten as a date followed by a time with colons.
+# Other spellings, each rewritten as a date followed by a time with colons.
 _RESPELLINGS = (
     (r"^\s*(\d{8})[T _-]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4"),
     (r"^\s*(\d{8})[T _-]?(\d\d)(\d\d)\s*$", r"\1 \2:\3"),
     (r"^([^:]*[ T]\d{1,2})\.(\d\d)\.(\d\d(?:[.,]\d+)?(?: ?[APap][Mm])?)$", r"\1:\2:\3"),
-    (r"^([^:]*\d[ T]\d{1,2}|\d{1,2}) ?h ?(\d\d)$", r"\1:\2"),
-    (r"^([^:]*\d[ T]\d{1,2})\.(\d\d)$", r"\1:\2"),
+    (r"^([^:]*\d[ T]\d{1,2}|\d{1,2})(?: ?h ?|\.)(\d\d)$", r"\1:\2"),
     (r"(?i)^((?:[^:]* )?\d{1,2}) ?([ap]\.?m\.?)$", r"\1:00 \2"),
     (rf"^\s*({_CLOCK}),? +(.*\d[-/. ].*\d\d)\s*$", r"\2 \1"),
     (rf"^([A-Za-z, ]+\d{{1,2}}) ({_CLOCK}(?: [A-Z]+| [-+]\d{{4}})?) (\d{{4}})$", r"\1 \3 \2"),
     (r"^(\d{1,2}[-/]?[A-Za-z]{3}[-/]?\d{2,4}):", r"\1 "),
 )
+# Spreadsheets and databases put a day of 1899 or 1900 before a bare length of time.
+_LENGTH = (
+    r"(?i)^\s*(?:(?P<day>\d+) days?,? |(?:1899|1900|1970)-\d\d-\d\d[ T]|PT)?"
+    r"(?:(?P<hour>\d+) ?[:h] ?)??(?:(?P<minute>\d+) ?(?::|min|m) ?)?"
+    r"(?:(?P<second>\d+(?:\.\d+)?) ?(?:s|secs?|seg|seconds)?)?\s*$"
+)
+_SECONDS_IN = {r"ms|mill?is\w*": 0.001, r"mins?|minut[eo]s?": 60, r"h|hours?|horas?": 3600}
 
 
-@dataclass(frozen=True)
-class Stamps:
-    """What each cell says: its day and its time of day (NaT if absent), and seconds ahead of UTC (or NaN)."""
+class DateOrderError(InputError):
+    """The dates can be read in more than one order."""
 
-    day: np.ndarray
+
+class Stamps(NamedTuple):
+    day: np.ndarray  # NaT where a cell has none, like `clock`
     clock: np.ndarray
-    offset: np.ndarray | None = None
+    offset: np.ndarray | None = None  # seconds ahead of UTC; NaN where a cell has none
+    order: str | None = None  # of day and month, where the dates needed one
 
-    @property
-    def moments(self) -> np.ndarray:
-        return self.day + self.clock
+
+def read_times(column: pd.Series, order: str | None = None) -> np.ndarray:
+    """Moments, dates or months as datetime64[us], in UTC where they have an offset. NaT for other cells."""
+    day, clock, offset, _ = read_stamps(column, order)
+    times = np.where(np.isnat(clock), day, day + clock)
+    return times if offset is None else times - microseconds(np.nan_to_num(offset))
+
+
+def holds_dates(column: pd.Series) -> bool:
+    """Whether most cells are dates, moments or months. Numbers never are."""
+    few = written(sample(column))
+    if few.dtype.kind != "O" or few.empty or number_share(few) > 0.5:
+        return few.dtype.kind == "M"
+    return bool(np.isnat(read_stamps(few, ANY_ORDER).day).mean() < 0.5)
 
 
 def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
-    """`order` is a key of `dates.ORDERS`. Without it, the dates must show their own order."""
+    """What each cell says. `order` is a key of ORDERS; without it, the dates must show their own."""
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         wall = column.dt.tz_localize(None)
-        offset = (wall - column.dt.tz_convert(None)).dt.total_seconds()
-        return _split(wall.to_numpy("datetime64[us]"), offset.to_numpy())
+        return _split(wall, (wall - column.dt.tz_convert(None)).dt.total_seconds().to_numpy())
     if column.dtype.kind == "M":
-        return _split(column.to_numpy("datetime64[us]"))
-    few = written(sample(column))
-    if number_share(few) > 0.5:
+        return _split(column)
+    if number_share(written(sample(column))) > 0.5:
         if stamps := _from_numbers(to_numbers(column, grouped=False)):
             return stamps
-        column = column.astype("str").str.removesuffix(".0")
-        few = sample(column)
-    return _from_iso(as_text(column), as_text(few)) or _from_text(column, as_text(few), order)
+        column = column.astype("str").str.removesuffix(".0").str.zfill(6)  # 050113 has lost its first 0
+    text, few = as_text(column), as_text(sample(column))
+    if matches(few, r"^\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+Z?$").all() and len(few):
+        in_utc = few[0].as_py().endswith("Z")
+        with suppress(pa.ArrowInvalid):
+            if pc.min(pc.binary_length(text)).as_py() > len("2000-01-01"):
+                moments = text.cast(pa.timestamp("us", "UTC" if in_utc else None))
+                return _split(np.asarray(moments), np.zeros(len(text)) if in_utc else None)
+    for pattern, replacement in _RESPELLINGS:
+        if matches(few, pattern).any():
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    return _from_text(text.fill_null("").combine_chunks(), order, column.name)
 
 
 def read_clock(column: pd.Series) -> Stamps:
     """A column of times of day, also as 1343, 134300, 13.43 or a spreadsheet's fraction of a day."""
+    few = written(sample(column))
     if column.dtype.kind == "m":
         seconds = column.dt.total_seconds().to_numpy()
-    elif number_share(few := written(sample(column))) <= 0.5:
+    elif number_share(few) <= 0.5:
         return read_stamps(column, ANY_ORDER)
+    elif np.nanquantile(values := to_numbers(column, grouped=False), 0.99) <= 1 and (values % 1 > 0).any():
+        seconds = np.round(values * DAY_SECONDS)
     else:
-        values = to_numbers(column, grouped=False)
-        widths = few.astype("str").str.strip().str.removesuffix(".0").str.len()
-        largest = np.nanquantile(values, 0.99)
-        if largest <= 1 and (values % 1 > 0).any():
-            seconds = np.round(values * DAY_SECONDS)
-        elif (values % 1 > 0).any():
-            # 9.05 is five past nine, unless other cells show that these are decimal hours.
-            hour, minute = np.divmod(np.round(values * 100, 6), 100)
-            seconds = hour * 3600 + minute * 60 + (np.nan if ((minute >= 60) | (minute % 1 > 0)).any() else 0)
-        else:
-            hour, rest = np.divmod(values * (100 if widths.max() <= 4 else 1), 10_000)
-            minute, second = np.divmod(rest, 100)
-            valid = (minute < 60) & (second < 60) & (widths.max() > 2)
-            seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
+        digits = few.astype("str").str.strip().str.removesuffix(".0").str.len().max()
+        dotted = (values % 1 > 0).any()
+        hour, rest = np.divmod(np.round(values * (10_000 if dotted else 100 if digits <= 4 else 1)), 10_000)
+        minute, second = np.divmod(rest, 100)
+        valid = (minute < 60) & (second < 60) & (digits > 2)  # hours alone are too coarse
+        # One cell such as 9.75 shows that the others are decimal hours too.
+        valid &= not (dotted and ((minute >= 60) | (second > 0)).any())
+        seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
     clock = microseconds(np.where((seconds >= 0) & (seconds <= DAY_SECONDS), seconds, np.nan))
     return Stamps(np.full(len(column), "NaT", "datetime64[us]"), clock)
 
 
-def read_joined(time: pd.Series, date: pd.Series | None, order: str | None) -> Stamps:
-    """`time` alone or, with a `date`, the day of one column and the time of day of the other."""
-    if date is None:
-        return read_stamps(time, order)
-    clock = read_clock(time)
-    return Stamps(read_stamps(date, order).day, clock.clock, clock.offset)
+def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
+    """Numbers in the unit that the column's name gives (or seconds), h:mm:ss, m:ss, or "1m 15s"."""
+    if column.dtype.kind == "m":
+        seconds = column.dt.total_seconds().to_numpy()
+    elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
+        codes, cells = pd.factorize(column.astype("str"))
+        parts = np.array([_floats(part) for part in extract(as_text(pd.Series(cells)), _LENGTH).values()])
+        lengths = [DAY_SECONDS, 3600, 60, 1] @ np.nan_to_num(parts)
+        seconds = np.append(np.where(np.isnan(parts).all(axis=0), np.nan, lengths), np.nan)[codes]
+    else:
+        unit = ["", *words(column.name)][-1]
+        seconds = to_numbers(column, decimal)
+        seconds *= next((size for name, size in _SECONDS_IN.items() if re.fullmatch(name, unit)), 1)
+    usable = (seconds >= 0) & (seconds < np.inf)
+    return seconds if usable.all() else np.where(usable, seconds, np.nan)
 
 
 def microseconds(seconds: np.ndarray) -> np.ndarray:
     return np.round(seconds * 1e6).astype("timedelta64[us]")
 
 
-def _split(moments: np.ndarray, offset: np.ndarray | None = None) -> Stamps:
-    day = (moments.view(np.int64) // _DAY_MICROSECONDS * _DAY_MICROSECONDS).view("datetime64[us]")
-    clock = moments - day
+def _floats(digits: pa.Array) -> np.ndarray:
+    return np.array(digits.cast(pa.float64()))
+
+
+def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:
+    ticks = np.asarray(moments, "datetime64[us]").view(np.int64)
+    day = ticks // (DAY_SECONDS * 10**6) * (DAY_SECONDS * 10**6)
+    clock = (ticks - day).view("timedelta64[us]")
     first, end = np.array([str(YEARS.start), str(YEARS.stop)], "datetime64[us]").view(np.int64)
-    unknown = (moments.view(np.int64) < first) | (moments.view(np.int64) >= end)
-    day[unknown] = "NaT"
+    day = day.view("datetime64[us]")
+    day[(ticks < first) | (ticks >= end)] = "NaT"
     return Stamps(day, clock, offset)
 
 
 def _from_numbers(values: np.ndarray) -> Stamps | None:
     """The size of the numbers tells a spreadsheet's days from Unix seconds, milliseconds and so on."""
-    typical, epoch = np.nanmedian(values), np.datetime64(0, "us")
+    typical, epoch = np.median(values[values > 0]) if (values > 0).any() else 0, np.datetime64(0, "us")
     if _SERIALS[0] < typical < _SERIALS[1]:
         days = np.where((values > _SERIALS[0]) & (values < _SERIALS[1]), values - _SERIAL_OF_1970, np.nan)
         return _split(epoch + microseconds(np.round(days * DAY_SECONDS)))
@@ -128,58 +185,101 @@ def _from_numbers(values: np.ndarray) -> Stamps | None:
     return None
 
 
-def _from_iso(text: pa.ChunkedArray, few: pa.ChunkedArray) -> Stamps | None:
-    """The fast way, for a column that is ISO 8601 throughout, with offsets of one length or with none."""
-    if not len(few) or pc.min(pc.binary_length(text)).as_py() < len("2000-01-01 00:00"):
-        return None
-    suffix = re.search(r"(?<=:\d\d)[.\d]*(Z|[-+][\d:]+)$", few[0].as_py())
-    kind = pa.timestamp("us", "UTC" if suffix else None)
-    with suppress(pa.ArrowInvalid):
-        few.cast(kind)  # a cast that fails is slow, so a few cells go first
-        moments = np.asarray(text.cast(kind))
-        if not suffix:
-            return _split(moments)
-        wall = np.asarray(pc.utf8_slice_codeunits(text, 0, -len(suffix[1])).cast(pa.timestamp("us")))
-        offset = (wall - moments) / np.timedelta64(1, "s")
-        return None if (offset % 60 > 0).any() else _split(wall, offset)
-    return None
-
-
-def _from_text(column: pd.Series, few: pa.ChunkedArray, order: str | None) -> Stamps:
-    """Cut each cell at its first colon. Both halves then repeat often, and each is parsed only once."""
-    text = as_text(column).fill_null("")
-    for pattern, replacement in _RESPELLINGS:
-        if matches(few, pattern).any():
-            text = pc.replace_substring_regex(text, pattern, replacement)
-    halves = pc.split_pattern(text, ":", max_splits=1).combine_chunks()
-    pieces = halves.values.dictionary_encode()
-    codes, ends = np.asarray(pieces.indices), np.asarray(halves.offsets)
+def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
+    halves = pc.split_pattern(text, ":", max_splits=1)
+    ends = np.asarray(halves.offsets)
     timed = np.diff(ends) == 2
-    head_of, heads = _used(codes[ends[:-1]] * 2 + timed)
-    tail_of, tails = _used(np.where(timed, codes[ends[1:] - 1] + 1, 0))
+    heads, tails = (halves.values.take(at).dictionary_encode() for at in (ends[:-1], ends[1:] - 1))
+    head_of, tail_of = np.asarray(heads.indices), np.asarray(tails.indices)
+    head, tail = extract(heads.dictionary, _HEAD), extract(tails.dictionary, _TAIL)
+    has_hour = np.bincount(head_of[timed], minlength=len(heads.dictionary)) > 0
+    dates = pc.if_else(has_hour, head["date"], heads.dictionary).fill_null("").dictionary_encode()
+    days, order = _read_dates(dates.dictionary.to_pylist(), order, name)
 
-    head_text = pieces.dictionary.take(heads // 2)
-    head = extract(pc.utf8_trim_whitespace(head_text), _HEAD)
-    dates = pc.if_else(heads % 2 == 1, head["date"], head_text).dictionary_encode(null_encoding="encode")
-    day = read_dates(dates.dictionary.to_pylist(), order, column.name)[np.asarray(dates.indices)]
-    tail = extract(pieces.dictionary.take(pa.array(tails - 1, mask=tails == 0)), _TAIL)
-
-    hour = floats(head["hour"])[head_of]
-    if tail["half"].null_count < len(tails):
-        morning, afternoon = (matches(tail["half"], letter)[tail_of] for letter in ("[aA]", "[pP]"))
-        hour += 12.0 * (afternoon & (hour < 12)) - 12.0 * (morning & (hour == 12))
-    fraction = floats(tail["fraction"]) / 10.0 ** floats(pc.utf8_length(tail["fraction"]))
-    past_hour = 60 * floats(tail["minute"]) + np.nan_to_num(floats(tail["second"])) + np.nan_to_num(fraction)
+    hour = np.where(has_hour, _floats(head["hour"]), np.nan)[head_of]
+    morning, afternoon = (matches(tail["half"], letter)[tail_of] for letter in ("[aA]", "[pP]"))
+    hour += 12.0 * (afternoon & (hour < 12)) - 12.0 * (morning & (hour == 12))
+    fraction = _floats(tail["fraction"]) / 10.0 ** _floats(pc.utf8_length(tail["fraction"]))
+    past_hour = 60 * _floats(tail["minute"]) + np.nan_to_num([_floats(tail["second"]), fraction]).sum(axis=0)
     seconds = 3600 * hour + past_hour[tail_of]
     seconds[seconds > DAY_SECONDS] = np.nan
 
-    offset = 3600 * floats(tail["zone_hour"]) + 60 * np.nan_to_num(floats(tail["zone_minute"]))
+    offset = 3600 * _floats(tail["zone_hour"]) + 60 * np.nan_to_num(_floats(tail["zone_minute"]))
     offset[matches(tail["sign"], "[-−]")] *= -1
     offset[np.isnan(offset) & matches(tail["zone"], "(?i)^(z|utc|gmt)$")] = 0
-    return Stamps(day[head_of], microseconds(seconds), None if np.isnan(offset).all() else offset[tail_of])
+    offsets = None if np.isnan(offset).all() else offset[tail_of]
+    return Stamps(days[np.asarray(dates.indices)][head_of], microseconds(seconds), offsets, order)
 
 
-def _used(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Like `np.unique` with its inverse first, for small whole numbers and without sorting."""
-    present = np.bincount(codes) > 0
-    return (np.cumsum(present) - 1)[codes], np.flatnonzero(present)
+def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.ndarray, str | None]:
+    readings = np.array([*map(_readings, texts)], "datetime64[us]").reshape(-1, len(ORDERS))
+    if order == ANY_ORDER:
+        return np.fmin.reduce(readings, axis=1), None
+    order = order or _evident_order(pd.DataFrame(readings, texts, list(ORDERS)).dropna(how="all"), name)
+    return readings[:, list(ORDERS).index(order or "dmy")], order
+
+
+def _readings(text: str) -> list[datetime.date | None]:
+    """The date under each of ORDERS. Most spellings leave no choice, and give one date three times."""
+    parts = [word for word in words(text) if not _FILLER.fullmatch(word)]
+    if len(parts) == 1 and re.fullmatch(r"\d{6}(\d\d)?", digits := parts[0]):
+        year_first = len(digits) == 8 and _date(digits[:4], digits[4:6], digits[6:])
+        parts = [digits[:4], digits[4:6], digits[6:]] if year_first else [digits[:2], digits[2:4], digits[4:]]
+    if len(parts) == 4 and parts[0] == "mar":  # Tuesday in Spanish
+        del parts[0]
+    if len(parts) == 2 and any(re.fullmatch(r"\d{4}", part) for part in parts):  # a month
+        month, year = sorted(parts, key=lambda part: part.isdecimal() and len(part) == 4)
+        parts = [year, month, "1"]
+    if len(parts) != 3:
+        return [None] * 3
+    first, second, third = parts
+    if len(first) == 4 and first.isdecimal():
+        return [_date(first, second, third)] * 3
+    if first in _MONTHS or second in _MONTHS:
+        return [_date(third, first, second) if first in _MONTHS else _date(third, second, first)] * 3
+    padded = len(first) == len(second) == len(third) == 2
+    return [_date(third, second, first), _date(third, first, second), _date(*parts) if padded else None]
+
+
+def _date(year: str, month: str, day: str) -> datetime.date | None:
+    try:
+        full_year = int(year) if len(year) != 2 else int(year) + (2000 if int(year) < 69 else 1900)
+        date = datetime.date(full_year, _MONTHS.get(month) or int(month), int(day))
+    except (ValueError, OverflowError):
+        return None
+    return date if date.year in YEARS else None
+
+
+def _evident_order(readings: pd.DataFrame, name: object) -> str | None:
+    """The one order that fits every date. `readings` has a row for each date and a column for each order."""
+    unsure = readings[readings.ne(readings["dmy"], axis=0).any(axis=1)]
+    if unsure.empty:
+        return None
+    # 21/01/22 may start with its year, but not in a column where that "year" changes faster than the other.
+    years = {order: unsure[order].dt.year.nunique() for order in ORDERS}
+    years = {order: count for order, count in years.items() if unsure[order].notna().all()}
+    likely = [order for order in years if years[order] == min(years.values())]
+    orders = ["dmy", "mdy"] if "ymd" not in likely else likely if likely == ["ymd"] else list(ORDERS)
+    unsure = unsure[orders].dropna(how="all")
+    fitting = unsure.dropna(axis=1)
+    if fitting.columns.empty:
+        day_first, month_first = unsure["mdy"].isna().idxmax(), unsure["dmy"].isna().idxmax()
+        raise DateOrderError(
+            f"Column {name!r} mixes day-first dates ({day_first!r}) with month-first ones ({month_first!r})."
+        )
+    if (differs := fitting.nunique(axis=1) > 1).any():
+        text = differs.idxmax()
+        ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[order]})" for order, day in fitting.loc[text].items())
+        raise DateOrderError(
+            f"The order of day and month in column {name!r} is ambiguous: {text!r} may be {ways}.",
+            *({"columns": {"date_order": order}} for order in fitting),
+        )
+    # A spreadsheet set to the other order swaps the dates that it can read, and leaves the rest as text.
+    left, converted = fitting.iloc[:, 0], readings["dmy"][readings.index.str.match(r"\s*\d{4}-")]
+    if converted.dt.day.max() <= 12 < left.dt.day.min() and not converted.dt.month.isin(left.dt.month).all():
+        raise ValueError(
+            f"Column {name!r} has dates such as {converted.index[0]!r} up to the 12th and text such as "
+            f"{left.index[0]!r} after it, so a spreadsheet has probably swapped day and month in the "
+            "first kind. Use the original export."
+        )
+    return str(fitting.columns[0])

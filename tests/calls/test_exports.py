@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from qlab import read_calls
+from qlab.bench.calls import benchmark
 
 TIMES = pd.to_datetime(["2022-01-05 00:07:09", "2022-01-13 12:30:00", "2022-01-21 18:45:31"])
 US, SOCRATA = "%m/%d/%Y %I:%M:%S %p", "%Y %b %d %I:%M:%S %p"
@@ -119,7 +120,7 @@ def test_layout_needs_no_options(tmp_path, layout):
     calls = read_calls(path)
     assert calls["time"].tolist() == TIMES.tolist()
     np.testing.assert_allclose(calls[["lon", "lat"]], np.column_stack([lons, lats]))
-    assert list(calls) == ["time", "lon", "lat"] and calls.attrs["dropped"] == {}
+    assert set(calls) <= {"time", "lon", "lat", "id"} and calls.attrs["dropped"] == {}
 
 
 def test_madrid_map_coordinates_need_their_system(tmp_path):
@@ -133,7 +134,7 @@ def test_madrid_map_coordinates_need_their_system(tmp_path):
     )
     with pytest.raises(ValueError, match=r"not in degrees.*crs"):
         read_calls(path)
-    calls = read_calls(path, columns={"crs": "EPSG:25830"})
+    calls = read_calls(path, columns={"crs": "EPSG:25830"}, keep_unplaced=False)
     # The Puerta del Sol, and the zone's central meridian at 40° north.
     np.testing.assert_allclose(calls[["lon", "lat"]], [[-3.7038, 40.4168], [-3, 40]], atol=1e-4)
     assert calls.attrs["dropped"] == {"unusable position": 1, "another row of the same call": 1}
@@ -142,7 +143,7 @@ def test_madrid_map_coordinates_need_their_system(tmp_path):
 
 
 def test_public_logs(public_data):
-    seattle = read_calls(public_data / "seattle_fire_2022-01.csv")
+    seattle = read_calls(public_data / "seattle_fire_2022-01.csv", keep_unplaced=False)
     raw = pd.read_csv(public_data / "seattle_fire_2022-01.csv").dropna(subset="Latitude")
     assert seattle["time"].tolist() == sorted(pd.to_datetime(raw["Datetime"], format=US))
     assert seattle.attrs["dropped"] == {"unusable position": 26}
@@ -151,3 +152,8 @@ def test_public_logs(public_data):
     assert len(city) == 5292 and city.attrs["columns"]["time"] == "Received DtTm"
     assert city["lat"].between(37, 38).all() and city["lon"].between(-123, -122).all()
     assert len(read_calls(public_data / "montgomery_911.zip")) == 99_492
+    assert len(read_calls(public_data / "san_antonio_police.csv.gz")) == 376_394
+
+
+def test_benchmark_agrees_with_pandas():
+    assert {row["peer_time"] for row in benchmark("quick")} == {"measured"}

@@ -8,7 +8,7 @@ import shapely
 from pandas.testing import assert_frame_equal
 
 from qlab import read_calls
-from qlab.tables.calls import clean_calls
+from qlab.tables.calls import deduplicate
 from qlab.tdos.history import generate_calls, raw_year
 
 WHEN = ["2022-01-13 10:00:05", "2022-01-14 11:30:00"]
@@ -16,7 +16,7 @@ HERE = {"lat": [28.12, 28.13], "lon": [-15.43, -15.44]}
 
 
 def clean(columns=None, timezone=None, **cells):
-    return clean_calls(pd.DataFrame(cells), columns=columns, timezone=timezone)
+    return read_calls(pd.DataFrame(cells), columns=columns, timezone=timezone)
 
 
 def spelt(calls):
@@ -53,7 +53,7 @@ def test_every_way_of_saving_gives_the_same_calls(tmp_path, log, name):
 def test_dirt_of_a_generated_year_is_counted_exactly(tmp_path):
     records = raw_year(2021, 5000)
     records.to_csv(tmp_path / "2021.csv", index=False)
-    calls, dirt = read_calls(tmp_path / "2021.csv"), records.attrs["dirt"]
+    calls, dirt = read_calls(tmp_path / "2021.csv", keep_unplaced=False), records.attrs["dirt"]
     assert calls.attrs["dropped"] == {
         "duplicate": dirt["duplicates"],
         "unusable position": dirt["unusable positions"],
@@ -83,7 +83,7 @@ def test_overlap_between_files_of_different_formats_is_counted_once(tmp_path, lo
 
 
 def test_saved_calls_keep_their_origin_but_not_their_old_counts(tmp_path):
-    calls = clean_calls(raw_year(2021, 500))
+    calls = read_calls(raw_year(2021, 500))
     calls.to_parquet(tmp_path / "a.parquet")
     calls.to_csv(tmp_path / "a.csv")
     about = read_calls(tmp_path / "a.parquet", timezone="Atlantic/Canary").attrs
@@ -143,13 +143,29 @@ def test_positions_in_other_shapes():
     assert angles[["lon", "lat"]].to_numpy().tolist() == [[-15.5, 28.25], [-15.25, 28.5]]
 
 
-def test_placeholders_go_and_far_points_stay():
+def test_placeholders_are_no_positions_and_far_points_are():
     lat = ["40.2", "40.3", "40.1", "40.2", "60", "0", "-1", "1.2e-7", "0", "REDACTED", "", "91", "inf"]
     lon = ["-75.3", "-75.2", "-75.1", "-75.4", "10", "0", "-1", "1e-7", "-7.5", "REDACTED", "", "-75", "-75"]
     calls = clean(time=pd.date_range(WHEN[0], periods=len(lat), freq="min"), lat=lat, lon=lon)
-    assert calls["lat"].tolist() == [40.2, 40.3, 40.1, 40.2, 60]
-    assert calls.attrs["dropped"] == {"unusable position": 8}
-    assert len(clean(time=WHEN, lat=[51.48, 51.49], lon=[0, -0.1])) == 2  # Greenwich
+    assert calls["lat"].dropna().tolist() == [40.2, 40.3, 40.1, 40.2, 60]
+    assert len(calls) == len(lat) and calls.attrs["dropped"] == {}
+    assert read_calls(calls, keep_unplaced=False).attrs["dropped"] == {"unusable position": 8}
+    assert clean(time=WHEN, lat=[51.48, 51.49], lon=[0, -0.1])["lon"].tolist() == [0, -0.1]  # Greenwich
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {},
+        {"address": ["Main St"] * 2},
+        {"lat": [0, 0], "lon": [0, 0]},
+        {"lat": [None] * 2, "lon": [None] * 2},
+    ],
+)
+def test_positions_are_optional(cells):
+    calls = clean(time=WHEN, **cells)
+    assert spelt(calls) == WHEN and calls[["lon", "lat"]].isna().all(axis=None)
+    assert clean({"position": ""}, time=WHEN, x=[440291, 440292], y=[4474254] * 2)["lon"].isna().all()
 
 
 def test_a_dataframe_is_read_like_a_file(log, tmp_path):
@@ -222,25 +238,66 @@ def test_a_log_without_times_of_day_is_refused():
         clean(time=["43:00.0", "44:10.5"], **HERE)
 
 
-def test_rows_of_one_call_fold_into_the_earliest_usable_one():
+def test_rows_of_one_call_fold_into_the_earliest():
     times = pd.Timestamp(WHEN[0]) + pd.to_timedelta([2, 0, 1, 0, 0, 0, 24 * 60], "min")
     cells = {"time": times, "lat": [28.2, np.nan, 28.1, 28.3, 28.4, 28.5, 28.6], "lon": [-15.4] * 7}
     ids = [7, 7, 7, 8, None, None, 7]  # 7 is used again on the next day
-    assert clean(call_id=ids, **cells)["lat"].tolist() == [28.3, 28.4, 28.5, 28.1, 28.6]
-    assert len(clean({"id": ""}, call_id=ids, **cells)) == 6
-    assert len(clean(incident_number=ids, **cells)) == 6  # several people may ring about one incident
+    calls = clean(call_id=ids, **cells)
+    assert calls["lat"].tolist() == [28.1, 28.3, 28.4, 28.5, 28.6] and calls["time"][0] == times[1]
+    assert calls["id"].dropna().tolist() == ["7", "8", "7"]
+    assert calls.attrs["dropped"] == {"another row of the same call": 2}
+    assert len(clean({"id": ""}, call_id=ids, **cells)) == 7
+    assert len(clean(incident_number=ids, **cells)) == 7  # several people may ring about one incident
     assert len(clean({"id": "incident_number"}, incident_number=ids, **cells)) == 5
-    for no_id in ("2.00984E+11", "N/A", "0", "+34 928 000 000"):
-        assert len(clean(call_id=[no_id] * 7, **cells)) == 6
-    assert len(clean(caller_id=[5] * 7, **cells)) == 6
+    assert len(clean(call_id=ids, trunk=list("abcdefg"), **cells)) == 7  # each line counts for itself
+    assert len(clean(caller_id=[5] * 7, **cells)) == 7
 
 
-def test_a_flood_from_one_place_is_no_duplicate():
-    flood = {"time": [WHEN[0]] * 50, "lat": [28.1] * 50, "lon": [-15.4] * 50}
-    assert len(clean(line=range(50), **flood)) == 50
-    assert clean(**flood).attrs["dropped"] == {"duplicate": 49}
-    flood["time"] = pd.date_range(WHEN[0], periods=50, freq="20s")
-    assert len(clean(call_number=[928_000_000] * 50, **flood)) == 50
+@pytest.mark.parametrize("name", ["call_id", "incident_id", "Call Number"])
+@pytest.mark.parametrize("no_id", ["2.00984E+11", "N/A", "0", "UNSET", "X-9999", "-1", "+34 928 000 000"])
+def test_a_placeholder_is_no_id(name, no_id):
+    calls = clean(time=[WHEN[0]] * 3, **{name: [no_id] * 3})
+    assert len(calls) == 3 and ("id" not in calls or calls["id"].isna().all())
+
+
+@pytest.mark.parametrize("step", ["0s", "20s"])
+@pytest.mark.parametrize("cells", [{}, {"call_id": 12345}, {"event_id": "E17"}, {"call_number": 928_000_001}])
+def test_a_flood_from_one_place_is_no_duplicate(step, cells):
+    times = pd.Timestamp(WHEN[0]) + pd.Timedelta(step) * np.arange(12)
+    calls = clean(time=times, lat=28.1, lon=-15.4, **cells)
+    assert len(calls) == 12 and calls.attrs["dropped"] == {}
+    assert deduplicate(calls).attrs["dropped"] == ({"duplicate": 11} if step == "0s" else {})
+
+
+def test_call_number_is_an_id_only_where_it_rises_with_time():
+    times = pd.date_range(WHEN[0], periods=20, freq="min").repeat(2)
+    serial = np.repeat(200_983_500 + np.arange(20), 2)
+    assert len(clean(time=times, call_number=serial, unit=["E1", "M2"] * 20)) == 20
+    callers = clean(time=times, call_number=np.random.default_rng(0).permutation(serial))
+    assert len(callers) == 40 and callers.attrs["columns"]["number"] == "call_number"
+    with pytest.raises(ValueError, match=r"'call_number' may number the calls or.*\"number\""):
+        clean(time=times, call_number=np.minimum(serial, serial[-5]))
+
+
+def test_ids_that_come_round_again_do_not_fold():
+    times = pd.date_range(WHEN[0], periods=60, freq="D").append(pd.DatetimeIndex(["2022-01-13 11:00"]))
+    assert len(clean(time=times, call_id=[*range(1, 5)] * 15 + [1])) == 61
+
+
+def test_overlap_keeps_the_equal_rows_of_a_flood(tmp_path):
+    minutes = np.r_[0:30, [30] * 40, 31:60]
+    log = pd.DataFrame({"time": pd.Timestamp(WHEN[0]) + pd.to_timedelta(minutes, "min")})
+    log[:45].to_csv(tmp_path / "1.csv", index=False)
+    log[20:].to_csv(tmp_path / "2.csv", index=False)
+    assert read_calls(tmp_path)["time"].tolist() == log["time"].tolist()
+
+
+def test_logs_of_two_centres_do_not_overlap(tmp_path):
+    random = np.random.default_rng(0)
+    for name in "ab":
+        minutes = pd.to_timedelta(np.sort(random.integers(1440, size=200)), "min")
+        pd.DataFrame({"time": pd.Timestamp(WHEN[0]) + minutes}).to_csv(tmp_path / f"{name}.csv", index=False)
+    assert len(read_calls(tmp_path)) == 400
 
 
 def test_the_arrival_is_told_from_a_calls_other_moments():
@@ -287,15 +344,13 @@ def test_ambiguous_columns_are_listed_and_can_be_chosen():
     [
         ("a.csv", b"", "empty"),
         ("a.csv", b"time,lat,lon\n", "no rows"),
-        ("a.csv", b"time,address\n2022-01-13 10:00,Main St\n", "latitude and longitude"),
-        ("a.csv", b"time,lat,lon\n2022-01-13 10:05,0,0\n", "position"),
-        ("a.csv", "time,lat,lon\n".encode("utf-16"), "UTF-8"),
+        ("a.csv", b"address,lat,lon\nMain St,28.1,-15.4\n", "date and time"),
         ("a.csv.gz", gzip.compress(b"time,lat,lon\n" * 99)[:-12], "cut short"),
         ("a.xlsx", b"time,lat,lon\n", "damaged"),
         ("a.parquet", b"time,lat,lon\n", "damaged"),
-        ("a.json", b"{}", "CSV, xlsx and Parquet"),
+        ("a.json", b"{}", "CSV"),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_unusable_files_name_themselves_and_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

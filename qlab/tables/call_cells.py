@@ -1,0 +1,225 @@
+"""From the cells of a call log to calls."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from qlab._base.advice import InputError
+from qlab.tables.call_columns import ABANDONED_WORDS, Layout, Roles, find_layout, find_roles, time_kind
+from qlab.tables.cells import NO_VALUE, as_text, listing, matches, sample, words, written
+from qlab.tables.numbers import decimal_mark
+from qlab.tables.positions import PAIR_ROLES, read_positions
+from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, without
+from qlab.tables.times import DAY_SECONDS, DateOrderError, microseconds, read_clock, read_seconds, read_stamps
+
+NO_TIME = "unusable time"
+_YES, _NO = (
+    r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$",
+    r"(?i)^(n|no|f|false|0)$|answer|agent|complet|connect|atendida",
+)
+
+
+def parse_calls(
+    rows: pd.DataFrame, given: Roles, timezone: str | None, file_sizes: Sequence[int] = ()
+) -> pd.DataFrame:
+    """The calls of a table, in its order, each with the index of its first row.
+
+    `file_sizes` are the numbers of rows of the files that the table was stacked from.
+    """
+    layout = find_layout(rows)
+    own = {role: name for role, name in layout.roles.items() if name not in given.values()}
+    roles = find_roles(layout.rows, own | given)
+    column = {role: layout.rows[name] for role, name in roles.items()}
+    time, zone, order = _wall_clock(
+        column["time"], column.get("date"), given.get("date_order"), timezone, layout
+    )
+    _check_readable(
+        ~np.isnat(time), [column[role] for role in ("date", "time") if role in column], "a date and time"
+    )
+    cells = {"time": time, "lon": np.nan, "lat": np.nan}
+    if placing := [column[role] for role in ("lon", "lat", *PAIR_ROLES) if role in column]:
+        cells["lon"], cells["lat"] = lon, _ = read_positions(column, given)
+        _check_readable(~np.isnan(lon), placing, "a position", needed=False)
+    for role in ("duration", "wait"):
+        if role in column:
+            cells[role] = read_seconds(
+                column[role], decimal_mark(rows) if column[role].dtype.kind == "O" else "."
+            )
+
+    if "id" in column and "id" not in own | given and holds_telephones(read_names(column["id"]), time):
+        roles.setdefault("number", roles.pop("id"))
+        column.setdefault("number", column.pop("id"))
+    if "incident" in column:
+        column.setdefault("id", column["incident"])
+    cells |= {role: read(column[role]) for role, read in CELL_READERS.items() if role in column}
+    cells = _with_answer_and_end(cells, column, order, zone, layout)
+
+    calls = pd.DataFrame(cells, rows.index, copy=False)
+    dropped = rows.attrs.get("dropped", {})
+    calls.attrs = {
+        "records": len(rows) + sum(dropped.values()),
+        "features": rows.shape[1],
+        "columns": roles,
+        "date_order": order,
+        "timezone": zone,
+        "dropped": dropped,
+    }
+    calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
+    if "id" not in calls:
+        return calls
+    return fold_ids(
+        calls, rows, "incident" if "id" not in roles else "certain" if roles["id"] == own.get("id") else "id"
+    )
+
+
+def is_place(timezone: object) -> bool:
+    """Whether a zone is somewhere's own clock, unlike UTC or a bare offset."""
+    return "/" in str(timezone).removeprefix("Etc/")
+
+
+def read_names(column: pd.Series) -> pd.Series:
+    """Text without the spaces around it, and missing for a mark such as N/A."""
+    if column.dtype.kind in "iuf":
+        with suppress(pa.ArrowInvalid):  # whole numbers, which a missing cell has turned into floats
+            return pd.Series(
+                pa.array(column).cast(pa.int64()).cast(pa.large_string()), column.index, "str", column.name
+            )
+    text = pc.ascii_trim_whitespace(as_text(column))
+    if pc.any(blank := pc.is_in(pc.ascii_lower(text), pa.array(NO_VALUE, text.type))).as_py():
+        text = pc.if_else(blank, None, text)
+    return pd.Series(text, column.index, "str", column.name)
+
+
+def read_numbers(column: pd.Series) -> pd.Series:
+    """Telephone numbers without punctuation. Words, zeros and what Excel leaves of a long one are missing."""
+    numbers = read_names(column)
+    if not numbers.dropna().str.isdigit().all():
+        numbers = numbers.mask(numbers.str.match(r"(?i)^(-1|[\d.,]+e\+\d+)$"))
+        numbers = numbers.str.replace(r"^.*<|>$|\.0$|[\s\pZ()./-]", "", regex=True)
+    return numbers.where(numbers.str.contains("[1-9]"))
+
+
+def read_abandoned(column: pd.Series) -> pd.Series:
+    """Yes or no, or outcomes such as HANG and ANSWERED."""
+    if column.dtype.kind in "biuf":
+        return column.fillna(False).astype(bool)
+    codes, outcomes = pd.factorize(read_names(column))
+    text = as_text(pd.Series(outcomes))
+    abandoned = matches(text, _YES) | matches(text, ABANDONED_WORDS)
+    if len(outcomes) and not (abandoned | matches(text, _NO)).any():
+        raise InputError(
+            f"Column {column.name!r} holds {listing(outcomes, 5)}, which do not say which calls were "
+            "abandoned. Write them as yes and no, or do without.",
+            {"columns": {"abandoned": ""}},
+        )
+    return pd.Series(np.append(abandoned, False)[codes], column.index)
+
+
+CELL_READERS = {
+    "operator": read_names,
+    "id": read_names,
+    "number": read_numbers,
+    "trunk": read_names,
+    "abandoned": read_abandoned,
+}
+
+
+def _wall_clock(
+    time: pd.Series, date: pd.Series | None, order: str | None, timezone: str | None, layout: Layout
+) -> tuple[np.ndarray, str | None, str | None]:
+    """Naive datetime64[us] values, the zone whose clock they are on if that is known, and the dates' order.
+
+    Only times that carry an offset are converted. The others are already the wall clock and are never
+    placed in a zone, which is why the hours that a clock change skips or repeats lose no calls.
+    """
+    try:
+        stamps = read_stamps(time if date is None else date, order)
+    except DateOrderError as error:
+        if not (layout.date_order and error.advice):
+            raise
+        stamps = read_stamps(time if date is None else date, layout.date_order)
+    _, clock, offset, _ = stamps if date is None else read_clock(time)
+    moments = stamps.day + clock
+    if timezone and time.dtype.kind == "O":
+        _check_zone_letters(time, timezone)
+    if offset is None and {"utc", "gmt"} & set(words(time.name)):
+        offset = np.zeros(len(moments))
+    if offset is None or np.isnan(offset).all():
+        return moments, timezone or None, stamps.order
+    own_zone = getattr(time.dtype, "tz", None)
+    if not (timezone := timezone or (str(own_zone) if is_place(own_zone) else layout.timezone)):
+        # One offset, or two an hour apart, is a local clock. UTC alone is how databases store any clock.
+        if np.nan_to_num(offset).any() and np.nanmax(offset) - np.nanmin(offset) <= 3600:
+            return moments, None, stamps.order
+        raise InputError(
+            f"Column {time.name!r} is in UTC or in several zones, so the centre's own clock is unknown. "
+            "Name its time zone, or keep UTC.",
+            {"timezone": "America/New_York"},
+            {"timezone": "UTC"},
+        )
+    local = pd.DatetimeIndex(moments - microseconds(offset), tz="UTC").tz_convert(timezone).tz_localize(None)
+    return np.where(np.isnan(offset), moments, local.to_numpy()), timezone, stamps.order
+
+
+def _check_zone_letters(time: pd.Series, timezone: str) -> None:
+    """Letters such as CST stand for several offsets, so they can confirm a zone but not be converted."""
+    letters = re.findall(
+        r"(?m)^[^+\n]*:[\d:.]+ ?(?:[AP]M )?([A-Z]{1,3}[SDE]T)\b", "\n".join(map(str, sample(time)))
+    )
+    if foreign := set(letters) - {ZoneInfo(timezone).tzname(datetime(2020, month, 15)) for month in (1, 7)}:
+        raise ValueError(
+            f"Column {time.name!r} is marked {min(foreign)}, which is not the clock of {timezone}. "
+            "Leave the time zone out to keep the times as they are written."
+        )
+
+
+def _with_answer_and_end(
+    cells: dict[str, Any], column: dict[str, pd.Series], order: str | None, zone: str | None, layout: Layout
+) -> dict[str, Any]:
+    """Fill in the duration, the wait and who gave up from the times of the answer and of the hang-up."""
+
+    def seconds_until(later: pd.Series) -> np.ndarray:
+        kind = time_kind(later)
+        if kind is None or (kind == "clock" and later.dtype.kind in "iuf"):
+            return read_seconds(later.mask(later == 0) if "answer" in layout.roles else later)
+        if kind == "clock":
+            start = cells["time"] - cells["time"].astype("datetime64[D]")
+            seconds = (read_clock(later).clock - start) / np.timedelta64(1, "s") % DAY_SECONDS
+            return np.where(seconds < DAY_SECONDS / 4, seconds, np.nan)
+        seconds = (_wall_clock(later, None, order, zone, layout)[0] - cells["time"]) / np.timedelta64(1, "s")
+        return np.where(seconds >= 0, seconds, np.nan)
+
+    if "end" in column and "duration" not in cells:
+        cells["duration"] = seconds_until(column["end"])
+    if "answer" in column:
+        wait = seconds_until(column["answer"])
+        if "answer" in layout.roles or not np.isnan(wait).all():
+            cells.setdefault("wait", np.where(np.isnan(wait), cells.get("duration", np.nan), wait))
+            cells.setdefault("abandoned", np.isnan(wait))
+    return cells
+
+
+def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, needed: bool = True) -> None:
+    """Where most of the filled cells cannot be read, the fault is in the column and not in some rows."""
+    if 2 * np.count_nonzero(readable) > len(readable):
+        return
+    for column in columns:
+        failed = written(sample(column[~readable]))
+        spelt = matches(as_text(failed), "[2-9]")  # as opposed to placeholders such as 0, -1 and REDACTED
+        if (needed and not readable.any()) or (
+            len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
+        ):
+            row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
+            cells = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
+            raise InputError(
+                f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}.",
+                *([] if needed else [{"columns": {"position": ""}}]),
+            )

@@ -1,0 +1,59 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from qlab.tables.calls import check_calls, zone_of
+
+LOCAL = pd.to_datetime(["2024-01-10 09:00", "2024-07-10 09:00"])
+ZONE = "America/Chicago"
+
+
+def frame(times, zone=None):
+    calls = pd.DataFrame({"time": times})
+    calls.attrs["timezone"] = zone
+    return calls
+
+
+def test_the_same_instants_give_the_same_clock():
+    aware = LOCAL.tz_localize(ZONE)
+    utc = aware.tz_convert("UTC")
+    for calls in (
+        frame(aware),
+        frame(utc),
+        frame(aware.astype(str)),
+        frame(utc.tz_localize(None), "UTC"),
+        frame(LOCAL),
+    ):
+        assert check_calls(calls, ZONE)["time"].tolist() == LOCAL.tolist()
+    assert [zone_of(frame(aware)), zone_of(frame(LOCAL, "UTC")), zone_of(frame(LOCAL))] == [ZONE, "UTC", None]
+
+
+def test_times_that_cannot_be_converted_are_refused():
+    with pytest.raises(ValueError, match=r"carry a time zone.*timezone="):
+        check_calls(frame(LOCAL.tz_localize("UTC")))
+    with pytest.raises(ValueError, match="history was in UTC"):
+        check_calls(frame(LOCAL), "UTC", stated=False)
+    assert len(check_calls(frame(LOCAL), "UTC")) == len(check_calls(frame(LOCAL), ZONE, stated=False)) == 2
+    for times in (["2024-01-10 09:00", "2024-01-10 09:00Z"], [1, 2], ["01/02/2024 09:00"]):
+        with pytest.raises(ValueError, match="must hold timestamps"):
+            check_calls(frame(times), ZONE)
+
+
+def test_what_is_left_out_is_counted():
+    calls = pd.DataFrame({"time": [*LOCAL, None, LOCAL[0]], "lon": [1.5, 0, 2, 200], "lat": [40, 0, 41, 42]})
+    with pytest.raises(ValueError, match="missing in 1 of 4"):
+        check_calls(calls)
+    np.testing.assert_equal(check_calls(calls, drop_untimed=True)["lat"].to_numpy(), [40, np.nan, np.nan])
+    placed = check_calls(calls, positions=True, drop_untimed=True)
+    assert len(placed) == 1 and placed.attrs["dropped"] == {"unusable time": 1, "unusable position": 2}
+    assert calls.attrs == {} and calls["lon"][3] == 200
+
+
+def test_other_things_than_calls():
+    assert list(check_calls(pd.DataFrame())) == ["time", "lon", "lat"]
+    with pytest.raises(TypeError, match="DataFrame"):
+        check_calls([1])
+    with pytest.raises(ValueError, match="no column 'lat'"):
+        check_calls(frame(LOCAL).assign(lon=1))
+    with pytest.raises(ValueError, match="needs positions"):
+        check_calls(frame(LOCAL).assign(lon=np.nan, lat=np.nan), positions=True)

@@ -1,0 +1,135 @@
+"""The same invented calls, as each phone system writes them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+from qlab import read_calls
+
+CALLS = pd.DataFrame(
+    {
+        "time": pd.to_datetime(["2024-02-01 09:00:00", "2024-02-01 09:00:30", "2024-02-02 23:59:50"]),
+        "duration": [130.0, 12.0, 70.0],
+        "wait": [10.0, 12.0, 20.0],
+        "number": ["0015550100", None, "+15550102"],
+        "trunk": ["north", "south-2", "north"],
+        "abandoned": [False, True, False],
+    }
+)
+
+
+def each_call():
+    for index, call in enumerate(CALLS.fillna({"number": "anonymous"}).itertuples(), 1):
+        answer, end = (call.time + pd.Timedelta(seconds=length) for length in (call.wait, call.duration))
+        yield index, call, None if call.abandoned else answer, end
+
+
+def asterisk_row(number, channel, start, answer, end, more=""):
+    talk = (end - answer).seconds if answer else 0
+    return (
+        f'"","{number}","911","from-trunk","""A, B"" <{number}>","PJSIP/{channel}","","Queue","911,t",'
+        f'"{start}",{f"{chr(34)}{answer}{chr(34)}" if answer else ""},"{end}",{(end - start).seconds},{talk},'
+        f'"{"ANSWERED" if answer else "NO ANSWER"}","DOCUMENTATION"{more}\n'
+    )
+
+
+def same_calls(path, **options):
+    calls = read_calls(path, **options)
+    assert calls[["lon", "lat"]].isna().all(axis=None)
+    assert_frame_equal(calls[list(CALLS)], CALLS)
+    return calls
+
+
+@pytest.mark.parametrize("more", ["", ',"{id}"', ',"vip"', ',"{id}",""', ',"{id}","","","{id}",7'])
+def test_asterisk_at_every_width_and_in_hang_up_order(tmp_path, more):
+    rows = {
+        end: asterisk_row(
+            call.number, f"{call.trunk}-{n:08x}", call.time, answer, end, more.format(id=f"17.{10**n}")
+        )
+        for n, call, answer, end in each_call()
+    }
+    (tmp_path / "Master.csv").write_text("".join(rows[end] for end in sorted(rows)))
+    same_calls(tmp_path / "Master.csv")
+    (tmp_path / "Master.csv").write_text(rows[min(rows)])
+    assert read_calls(tmp_path / "Master.csv")["abandoned"].tolist() == [True]
+
+
+@pytest.mark.parametrize("more", ["", ',"1706778000.5",""'])
+def test_the_ringing_attempts_of_an_asterisk_queue_are_one_answered_call(tmp_path, more):
+    at = pd.date_range(CALLS["time"][0], periods=20, freq="15s")
+    legs = [(at[n], None, at[n + 1]) for n in range(12)] + [(at[12], at[13], at[19])]
+    (tmp_path / "Master.csv").write_text(
+        "".join(asterisk_row(555, "north-0000002a", *leg, more) for leg in legs)
+    )
+    calls = read_calls(tmp_path / "Master.csv")
+    assert calls[["time", "wait", "duration", "abandoned"]].to_numpy().tolist() == [[at[0], 195, 285, False]]
+
+
+def test_cucm_keeps_utc_unless_told_the_zone(tmp_path):
+    lines = [
+        '"cdrRecordType","globalCallID_callManagerId","globalCallID_callId","dateTimeOrigination","origIpAddr",'
+        '"callingPartyNumber","dateTimeConnect","dateTimeDisconnect","duration","origDeviceName"',
+        "INTEGER,INTEGER,INTEGER,INTEGER,INTEGER,VARCHAR(50),INTEGER,INTEGER,INTEGER,VARCHAR(129)",
+    ]
+    for node, call, answer, end in each_call():
+        start, connect, stop = (
+            int(moment.timestamp()) if moment else 0 for moment in (call.time, answer, end)
+        )
+        lines.append(
+            f'1,{node},77,{start},-113962,"{call.number}",{connect},{stop},{connect and stop - connect},"{call.trunk}"'
+        )
+    (tmp_path / "cdr.csv").write_text("\n".join(lines))
+    assert same_calls(tmp_path / "cdr.csv").attrs["timezone"] == "UTC"
+    local = read_calls(tmp_path / "cdr.csv", timezone="Europe/Madrid")
+    assert_frame_equal(local[list(CALLS)], CALLS.assign(time=CALLS["time"] + pd.Timedelta(hours=1)))
+    (tmp_path / "cdr.csv").write_text("\n".join([*lines[:2], lines[3]]))
+    assert read_calls(tmp_path / "cdr.csv")[["wait", "abandoned"]].to_numpy().tolist() == [[12, True]]
+
+
+def test_ecats_dates_are_month_first(tmp_path):
+    lines = ["Seizure Date,Seizure Time,Call Type,ANI,Trunk,Answer Secs,Talk Secs,Duration Secs,Abandoned"]
+    for _, call, answer, _ in each_call():
+        lengths = f"{call.wait:g},{call.duration - call.wait:g},{call.duration:g}"
+        lines.append(
+            f"{call.time:%m/%d/%Y,%H:%M:%S},911,{call.number},{call.trunk},{lengths},{'No' if answer else 'Yes'}"
+        )
+    (tmp_path / "ecats.csv").write_text("\n".join(lines))
+    same_calls(tmp_path / "ecats.csv")
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d %H:%M:%S", "%H:%M:%S"])
+def test_answer_and_hang_up_times_give_the_lengths(spelling):
+    rows = [
+        (call.time, answer and answer.strftime(spelling), end.strftime(spelling), call.number, call.trunk)
+        for _, call, answer, end in each_call()
+    ]
+    same_calls(pd.DataFrame(rows, columns=["Start", "Answer Time", "Hangup Time", "Caller ID", "Tower"]))
+
+
+def test_numbers_lose_their_punctuation_and_words_are_no_numbers():
+    cells = ["(555) 010-0100", '"Bob 2" <5550100100>', "Unknown", "0000000000", "5.55E+09", "-1", None]
+    numbers = read_calls(pd.DataFrame({"time": CALLS["time"][0], "ANI": cells}))["number"]
+    assert numbers.fillna("").tolist() == ["5550100100"] * 2 + [""] * 5
+    assert read_calls(CALLS.assign(number=[5550100.0, np.nan, 7]))["number"][0] == "5550100"
+
+
+def test_outcomes_that_say_nothing_are_a_question():
+    rows = pd.DataFrame({"time": CALLS["time"], "outcome": ["AGENT", "HANG", "PHANTOM"]})
+    assert read_calls(rows)["abandoned"].tolist() == [False, True, False]
+    assert "abandoned" not in read_calls(rows.assign(outcome="Q7"))
+    with pytest.raises(ValueError, match="'Q7', which do not say"):
+        read_calls(rows.assign(outcome="Q7"), columns={"abandoned": "outcome"})
+
+
+def test_the_banks_records(public_data):
+    path = public_data / "bank_calls_1999-02.txt.gz"
+    columns = {"time": "vru_entry", "trunk": "vru+line", "number": "customer_id", "wait": "q_time"}
+    calls, raw = read_calls(path, columns=columns), pd.read_csv(path, sep="\t")
+    expected = pd.to_datetime(
+        raw["date"].astype(str) + raw["vru_entry"].str.zfill(8), format="%y%m%d%H:%M:%S"
+    )
+    assert calls["time"].tolist() == sorted(expected)
+    assert calls["abandoned"].sum() == (raw["outcome"] == "HANG").sum()
+    assert calls["number"].isna().sum() == (raw["customer_id"] == 0).sum()
+    assert len(read_calls(path, columns={"time": "vru_entry"})) == len(raw)
