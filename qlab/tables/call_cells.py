@@ -15,12 +15,13 @@ import pyarrow.compute as pc
 from qlab._base.advice import InputError
 from qlab.tables.call_columns import ABANDONED_WORDS, Layout, Roles, find_layout, find_roles, time_kind
 from qlab.tables.cells import NO_VALUE, as_text, listing, matches, sample, words, written
-from qlab.tables.numbers import decimal_mark
+from qlab.tables.numbers import decimal_mark, number_share
 from qlab.tables.positions import PAIR_ROLES, read_positions
 from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, without
 from qlab.tables.times import DAY_SECONDS, DateOrderError, microseconds, read_clock, read_seconds, read_stamps
 
 NO_TIME = "unusable time"
+COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator", "id", "number", "trunk", "abandoned")
 _YES, _NO = (
     r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$",
     r"(?i)^(n|no|f|false|0)$|answer|agent|complet|connect|atendida",
@@ -62,7 +63,7 @@ def parse_calls(
     cells |= {role: read(column[role]) for role, read in CELL_READERS.items() if role in column}
     cells = _with_answer_and_end(cells, column, order, zone, layout)
 
-    calls = pd.DataFrame(cells, rows.index, copy=False)
+    calls = pd.DataFrame({name: cells[name] for name in COLUMNS if name in cells}, rows.index, copy=False)
     dropped = rows.attrs.get("dropped", {})
     calls.attrs = {
         "records": len(rows) + sum(dropped.values()),
@@ -187,9 +188,9 @@ def _with_answer_and_end(
     """Fill in the duration, the wait and who gave up from the times of the answer and of the hang-up."""
 
     def seconds_until(later: pd.Series) -> np.ndarray:
-        kind = time_kind(later)
-        if kind is None or (kind == "clock" and later.dtype.kind in "iuf"):
-            return read_seconds(later.mask(later == 0) if "answer" in layout.roles else later)
+        kind = "moment" if layout.roles else time_kind(later.mask(later.isin([0, "0"])))
+        if kind is None or (kind == "clock" and number_share(sample(later)) > 0.5):
+            return read_seconds(later)
         if kind == "clock":
             start = cells["time"] - cells["time"].astype("datetime64[D]")
             seconds = (read_clock(later).clock - start) / np.timedelta64(1, "s") % DAY_SECONDS

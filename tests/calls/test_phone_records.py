@@ -85,6 +85,9 @@ def test_cucm_keeps_utc_unless_told_the_zone(tmp_path):
     assert_frame_equal(local[list(CALLS)], CALLS.assign(time=CALLS["time"] + pd.Timedelta(hours=1)))
     (tmp_path / "cdr.csv").write_text("\n".join([*lines[:2], lines[3]]))
     assert read_calls(tmp_path / "cdr.csv")[["wait", "abandoned"]].to_numpy().tolist() == [[12, True]]
+    flood = [lines[3].replace(",77,", f",{n},") for n in range(9)]
+    (tmp_path / "cdr.csv").write_text("\n".join([*lines[:3], *flood]))
+    assert read_calls(tmp_path / "cdr.csv")["wait"].tolist() == [10] + [12] * 9
 
 
 def test_ecats_dates_are_month_first(tmp_path):
