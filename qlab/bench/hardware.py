@@ -12,9 +12,8 @@ from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
 
 from qlab import hardware
 from qlab.bench.timing import peak_megabytes, time_peers, within_shot_noise
-from qlab.hardware.layout import active_part, used_target
-from qlab.hardware.results import Result
-from qlab.hardware.runplan import Plan
+from qlab.hardware import Plan, Result
+from qlab.hardware.layout import tile_on, used_target
 from qlab.quantum.maps import feature_map
 
 SHOTS = 1000
@@ -28,14 +27,14 @@ CASES = {
 
 def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
     """Peers get qlab's transpiled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
-    bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.pairs)], SHOTS)]).result()[0].data.tile0
+    bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.method)], SHOTS)]).result()[0].data.tile0
     return (bits.array == 0).all(axis=-1).mean(axis=-1)
 
 
 def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
     """Aer at its best: the noise of the active qubits alone, and a density matrix."""
     qubits, noise = plan.layout[0], NoiseModel()
-    cut = used_target(backend.target, active_part(plan.circuit, backend.target, range(backend.num_qubits)))
+    cut = used_target(backend.target, tile_on(plan.circuit, qubits, backend.target))
     for name, on, error in basic_device_gate_errors(target=cut):
         noise.add_quantum_error(error, name, [qubits[qubit] for qubit in on])
     for (qubit,), error in basic_device_readout_errors(target=cut):
@@ -44,7 +43,7 @@ def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
 
 
 def _agree(result: Result, theirs: np.ndarray) -> bool:
-    rows, columns = result.plan.pairs.indices.T
+    rows, columns = result.plan.method.indices.T
     ours = np.vstack([result.raw_train, result.raw_test])[rows, columns]
     return within_shot_noise(ours, theirs, SHOTS, slack=2)
 

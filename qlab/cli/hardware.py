@@ -6,6 +6,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import qlab
+from qlab._base.advice import InputError
+
 app = typer.Typer(help="Kernel matrices from an IBM device or its noise model.", no_args_is_help=True)
 
 INCOMPLETE = 3  # exit status of `collect` while jobs are out; 1 is an error and 2 a wrong option
@@ -14,12 +17,19 @@ Folder = Annotated[Path, Argument(help="The folder with the run's ledger.")]
 Train = Annotated[Path, Argument(help="Table of training rows, one column of angles a qubit.")]
 Test = Annotated[Path | None, Argument(help="Table of test rows, with the same columns.")]
 Map = Annotated[str, Option("--map", help="zz, pauli, zzphi or z.")]
-Backend = Annotated[str, Option(help="A model such as fake_torino, a device such as ibm_fez, or least_busy.")]
+Bandwidth = Annotated[float, Option(help="Multiplies every angle.")]
+Method = Annotated[str | None, Option(help="pairs (the default), states, or projected for that kernel.")]
+Gamma = Annotated[float | None, Option(help="The projected kernel's γ; 1 by default.")]
+Backend = Annotated[str, Option(help="A model such as fake_boston, a device such as ibm_fez, or least_busy.")]
+Shots = Annotated[int | None, Option(help="For each pair, or each basis of a row. The method has a default.")]
 Qubits = Annotated[list[int] | None, Option("--qubit", help="A physical qubit to choose from; repeat it.")]
-Tiles = Annotated[int, Option(help="The most pairs to run side by side.")]
+Tiles = Annotated[int, Option(help="The most copies of the circuit to run side by side.")]
 Mode = Annotated[str, Option(help="job, batch or session.")]
 Executions = Annotated[int, Option(help="The most rounds × shots in one job.")]
+TestOnly = Annotated[bool, Option("--test-only", help="Measure only what the test matrix needs.")]
+Reference = Annotated[Path | None, Option(help="A run that has measured the training rows' states already.")]
 Budget = Annotated[float | None, Option(help="The most QPU seconds for the whole run. A device needs it.")]
+Quota = Annotated[float | None, Option(help="The QPU seconds that are left, if IBM does not say.")]
 Account = Annotated[str | None, Option(help="The name of a saved IBM account, if not the default one.")]
 
 
@@ -30,26 +40,22 @@ def plan(
     feature_map: Map = "zz",
     reps: int = 2,
     entanglement: str = "full",
+    bandwidth: Bandwidth = 1.0,
+    method: Method = None,
+    gamma: Gamma = None,
     backend: Backend = "fake_torino",
-    shots: int = 1000,
+    shots: Shots = None,
     qubits: Qubits = None,
     tiles: Tiles = 1,
     mode: Mode = "job",
     max_executions: Executions = 10_000_000,
+    test_only: TestOnly = False,
+    reference: Reference = None,
+    encoding: str | None = None,
     account: Account = None,
 ) -> None:
-    """Show the layout, jobs and price. Sends nothing."""
-    from qlab import hardware
-
-    problem = _problem(train, test, feature_map, reps, entanglement)
-    options = {
-        "shots": shots,
-        "qubits": qubits,
-        "tiles": tiles,
-        "mode": mode,
-        "max_executions": max_executions,
-    }
-    typer.echo(hardware.plan(*problem, backend=backend, service=_service(account), **options))
+    """Show the layout, the jobs and the price by each method. Sends nothing."""
+    typer.echo(qlab.hardware.plan(**_request(**locals())))
 
 
 @app.command()
@@ -60,34 +66,25 @@ def submit(
     feature_map: Map = "zz",
     reps: int = 2,
     entanglement: str = "full",
+    bandwidth: Bandwidth = 1.0,
+    method: Method = None,
+    gamma: Gamma = None,
     backend: Backend = "fake_torino",
-    shots: int = 1000,
+    shots: Shots = None,
     qubits: Qubits = None,
     tiles: Tiles = 1,
     mode: Mode = "job",
     max_executions: Executions = 10_000_000,
+    test_only: TestOnly = False,
+    reference: Reference = None,
+    seed: Annotated[int, Option(help="Of a noise model's shots.")] = 0,
     budget_seconds: Budget = None,
+    quota_seconds: Quota = None,
+    encoding: str | None = None,
     account: Account = None,
 ) -> None:
     """Send the jobs and return. Safe to run again: nothing is sent twice."""
-    from qlab import hardware
-
-    problem = _problem(train, test, feature_map, reps, entanglement)
-    options = {
-        "shots": shots,
-        "qubits": qubits,
-        "tiles": tiles,
-        "mode": mode,
-        "max_executions": max_executions,
-    }
-    sent = hardware.submit(
-        *problem,
-        folder=folder,
-        backend=backend,
-        budget_seconds=budget_seconds,
-        service=_service(account),
-        **options,
-    )
+    sent = qlab.hardware.submit(**_request(**locals()))
     typer.echo(f"{sent.plan}\n\n{sent}")
 
 
@@ -96,23 +93,18 @@ def resume(
     folder: Folder,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Also failed and cancelled chunks.")] = False,
     budget_seconds: Budget = None,
+    quota_seconds: Quota = None,
+    qubits: Qubits = None,
     account: Account = None,
 ) -> None:
     """Send what an interrupted submission did not."""
-    from qlab import hardware
-
-    service = _service(account)
-    typer.echo(
-        hardware.resume(folder, retry_failed=retry_failed, budget_seconds=budget_seconds, service=service)
-    )
+    typer.echo(qlab.hardware.resume(**_with_service(**locals())))
 
 
 @app.command()
 def status(folder: Folder, account: Account = None) -> None:
     """Show the state of each job."""
-    from qlab import hardware
-
-    now = hardware.status(folder, service=_service(account))
+    now = qlab.hardware.status(folder, **_with_service(account))
     for job in now.jobs:
         typer.echo(f"chunk {job.chunk:<4}{job.state:<11}{job.id or ''}")
     typer.echo(now)
@@ -122,42 +114,46 @@ def status(folder: Folder, account: Account = None) -> None:
 def collect(
     folder: Folder,
     wait: Annotated[float, Option(help="Seconds to keep waiting for queued jobs.")] = 0,
-    raw: Annotated[bool, Option("--raw", help="Write only the matrices as measured.")] = False,
+    raw: Annotated[bool, Option("--raw", "--no-mitigate", help="Write the matrices as measured.")] = False,
     account: Account = None,
 ) -> None:
     """Store finished jobs, and write the matrices once all are in. Until then the exit status is 3."""
-    from qlab import hardware
-    from qlab.hardware.runplan import save_arrays
+    from qlab._base.storage import write_arrays
 
-    result = hardware.collect(folder, wait=wait, mitigate=not raw, service=_service(account))
+    result = qlab.hardware.collect(folder, wait=wait, mitigate=not raw, **_with_service(account))
     typer.echo(result)
     if not result.complete:
         raise typer.Exit(INCOMPLETE)
     matrices = {name: m for name, m in result.matrices.items() if not raw or name.startswith("raw")}
     path = result.folder / ("raw_matrices.npz" if raw else "matrices.npz")
-    save_arrays(path, origin=result.plan.origin, **matrices)
+    write_arrays(path, 1, origin=result.plan.origin, **matrices)
     typer.echo(f"Wrote {', '.join(matrices)} to {path}")
 
 
 @app.command()
 def cancel(folder: Folder, account: Account = None) -> None:
     """Stop the jobs that have not finished."""
-    from qlab import hardware
-
-    typer.echo(hardware.cancel(folder, service=_service(account)))
+    typer.echo(qlab.hardware.cancel(folder, **_with_service(account)))
 
 
-def _service(account: str | None) -> Any:
+def _with_service(account: str | None, **options: Any) -> dict[str, Any]:
     if account is None:
-        return None
-    from qlab.hardware.account import connect
+        return options
+    from qlab.hardware.device import connect
 
-    return connect(account)
+    return options | {"service": connect(account)}
 
 
-def _problem(train: Path, test: Path | None, name: str, reps: int, entanglement: str) -> tuple[Any, Any, Any]:
-    from qlab.hardware.anglefiles import read_angles
-    from qlab.quantum.maps import feature_map
+def _request(train: Path, test: Path | None, gamma: float | None, **options: Any) -> dict[str, Any]:
+    from qlab.hardware.request import read_angles
 
-    X_train, X_test = read_angles(train, test)
-    return feature_map(name, X_train.shape[1], reps, entanglement), X_train, X_test
+    X_train, X_test = read_angles(train, test, options.pop("encoding"))
+    shape = X_train.shape[1], options.pop("reps"), options.pop("entanglement")
+    circuit, bandwidth = qlab.feature_map(options.pop("feature_map"), *shape), options.pop("bandwidth")
+    if options["method"] == "projected":
+        kernel = qlab.ProjectedKernel(circuit, bandwidth=bandwidth, gamma=1.0 if gamma is None else gamma)
+    elif gamma is None:
+        kernel = qlab.FidelityKernel(circuit, bandwidth=bandwidth)
+    else:
+        raise InputError("Only the projected kernel has a gamma.", {"method": "projected"})
+    return _with_service(circuit=kernel, X_train=X_train, X_test=X_test, **options)

@@ -1,38 +1,16 @@
-"""Kernel matrices from IBM devices or their noise models: plan, submit, exit, and collect later.
+"""Kernel matrices from IBM devices or from noise models: plan, submit, exit, and collect later."""
 
-Names load on first use, because Qiskit and IBM's client are slow to import.
-"""
+import lazy_loader
 
-from importlib import import_module
-from typing import Any
-
-_HOMES = {
-    "plan": "planning",
-    "Plan": "runplan",
-    "submit": "submission",
-    "resume": "submission",
-    "status": "collection",
-    "collect": "collection",
-    "cancel": "collection",
-    "Status": "results",
-    "Result": "results",
-    "saved_plan": "ledger",
-    "lasting_folder": "ledger",
-    "get_backend": "backends",
-    "correct_depolarising": "mitigation",
-    "BudgetError": "errors",
-    "IncompleteRun": "errors",
-    "OnlyNoise": "errors",
-    "ServiceError": "errors",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    [],
+    {
+        "backends": ["get_backend", "noise_name", "noisy_matrices"],
+        "collection": ["IncompleteRun", "Result", "cancel", "collect", "status"],
+        "ledger": ["BudgetError", "ServiceError", "Status", "lasting_folder", "saved_plan"],
+        "methods": ["OnlyNoise", "correct_depolarising"],
+        "planning": ["Plan"],
+        "submission": ["plan", "resume", "submit"],
+    },
+)

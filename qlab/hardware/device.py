@@ -1,4 +1,8 @@
-"""Jobs on an IBM device, through `QiskitRuntimeService` and `Sampler`."""
+"""An IBM account, and jobs on its devices. The token stays inside IBM's client, and out of every message.
+
+Two private names of the client are used, in `instance_of` and `DeviceJobs._api`. Its version is bounded,
+and the tests run them against a stand-in service.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,95 +11,188 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from qiskit_ibm_runtime import Batch, Sampler, Session
-from qiskit_ibm_runtime.exceptions import IBMRuntimeError, RuntimeInvalidStateError, RuntimeJobNotFound
+from qiskit.exceptions import QiskitError
+from qiskit_ibm_runtime import Batch, QiskitRuntimeService, Sampler, Session
+from qiskit_ibm_runtime.accounts import AccountNotFoundError
+from qiskit_ibm_runtime.exceptions import RuntimeInvalidStateError, RuntimeJobNotFound
 from qiskit_ibm_runtime.utils.default_session import get_cm_session
-from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
+from requests import RequestException
 from requests.adapters import HTTPAdapter
 
-from qlab.hardware.account import connect, instance_mark, talking_to, without_token
-from qlab.hardware.counts import Counts
-from qlab.hardware.errors import BudgetError, ServiceError
-from qlab.hardware.ledger import WAITING, Job
-from qlab.hardware.runplan import Plan
+from qlab._base.advice import spell
+from qlab._base.storage import content_hash
+from qlab.hardware.ledger import WAITING, BudgetError, QpuJob, ServiceError
+from qlab.hardware.methods import Counts
+from qlab.hardware.planning import RETIRED, Plan
+
+LEAST_BUSY = "least_busy"
+STATES = {"running": "RUNNING", "completed": "DONE", "failed": "ERROR", "cancelled": "CANCELLED"}
+RAN_TOO_LONG = 1305  # IBM's code for a job that it stopped at its time limit
+PAID_PLANS = ("paygo", "paid", "subscription")  # only these can be without a limit
+
+
+def connect(name: str | None = None, instance: str | None = None) -> Any:
+    """The service of the saved account (the default one, or `name`) or of `QISKIT_IBM_TOKEN`."""
+    try:
+        return QiskitRuntimeService(name=name, instance=instance)
+    except AccountNotFoundError:
+        raise ServiceError(
+            f"No IBM Quantum account{f' named {name!r}' if name else ''} was found. Save one with "
+            "QiskitRuntimeService.save_account(...), or set QISKIT_IBM_TOKEN and QISKIT_IBM_INSTANCE."
+        ) from None
+    except (QiskitError, OSError, ValueError) as error:
+        # The client's own words can quote the token, and there is no service yet to say what it is.
+        raise ServiceError(
+            f"Could not sign in to IBM Quantum ({type(error).__name__}). "
+            "Check the network, and the account's token and instance."
+        ) from None
+
+
+def find_device(name: str, qubits: int, service: Any = None) -> Any:
+    try:
+        service = service or connect()
+        with talking_to(service, f"find the backend {name}"):
+            return service.least_busy(min_num_qubits=qubits) if name == LEAST_BUSY else service.backend(name)
+    except ServiceError as error:
+        if (city := name.removeprefix("ibm_")) not in RETIRED:
+            raise
+        advice = f"Use {LEAST_BUSY} for a current device, or fake_{city} for its noise model."
+        raise ServiceError(f"IBM has retired {name}. {advice} ({error})", error.http_status) from None
+
+
+def recalibrated(backend: Any) -> Any:
+    """A backend object keeps the calibration that it first read, however old that is."""
+    with talking_to(backend.service, f"read the calibration of {backend.name}"):
+        backend.refresh()
+    return backend
+
+
+def instance_of(backend: Any) -> str:
+    """Recognises the instance that pays for a backend's jobs. No public call says which that is."""
+    return _mark(backend._instance)
+
+
+def _mark(crn: str) -> str:
+    return content_hash(crn)[:16]  # an instance's name holds the account's number
+
+
+def _without_token(service: Any, text: str) -> str:
+    return text.replace(service.active_account()["token"], "<token>")
+
+
+@contextmanager
+def talking_to(service: Any, purpose: str) -> Iterator[None]:
+    """Turn the client's errors into a `ServiceError` that has the HTTP status and not the token."""
+    try:
+        yield
+    except (QiskitError, OSError) as error:
+        message = _without_token(service, f"Could not {purpose}: {getattr(error, 'message', error)}")
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, RequestException):
+            cause = cause.__context__
+        if (response := getattr(cause, "response", None)) is None:
+            raise ServiceError(message) from None
+        pause = response.headers.get("Retry-After", "")
+        raise ServiceError(message, response.status_code, int(pause) if pause.isdigit() else None) from None
 
 
 class DeviceJobs:
     def __init__(self, plan: Plan, service: Any = None) -> None:
         self._plan, self._tag = plan, f"qlab-{plan.run_id}"
         self._service = service or connect()
-        self._instance = self._paying_instance()
+        paying = self._paying_instance()
+        self._instance, self._is_paid = paying["crn"], paying.get("pricing_type") in PAID_PLANS
         if service is None and self._service.active_account().get("instance") != self._instance:
             self._service = connect(instance=self._instance)
         self._session: Any = None
         self._listed: dict[str, Any] = {}
 
-    def _paying_instance(self) -> str:
+    def _paying_instance(self) -> dict[str, Any]:
         with talking_to(self._service, "list the account's instances"):
             for instance in self._service.instances():
-                if instance_mark(instance["crn"]) == self._plan.instance:
-                    return str(instance["crn"])
+                if _mark(instance["crn"]) == self._plan.instance:
+                    return dict(instance)
         raise ServiceError(
             "This run belongs to an IBM instance that the current account cannot use. "
             "Use the account that submitted it."
         )
 
+    @property
+    def _api(self) -> Any:
+        """For what no public call does: post a job just once, read why it was cancelled, close a session."""
+        return self._service._get_api_client(self._instance)
+
     @cached_property
     def _backend(self) -> Any:
-        """The device, once it is known that a job sent now would be valid and billed as planned."""
+        """The device, once it is known that a job sent now would be billed as planned."""
         if get_cm_session() is not None:
             raise ValueError(
                 "An open Session or Batch would take over these jobs and their billing. "
                 "Submit outside its `with` block, and pass mode='batch' or mode='session'."
             )
-        with talking_to(self._service, f"use {self._plan.backend}"):
-            # Sampler looks the device up by name again, and sends to the first instance that has it.
-            backend = self._service.backend(self._plan.backend)
-            if backend._instance != self._instance:
-                raise ValueError(
-                    f"IBM's client would send the jobs to another instance that also has {backend.name}. "
-                    "Name the instance when you open the service: QiskitRuntimeService(instance=...)."
-                )
-            validate_isa_circuits([self._plan.circuit], backend.target)  # the chip may have changed
-            backend.check_faulty(self._plan.circuit)
+        # Sampler looks the device up by name again, and sends to the first instance that has it.
+        backend = find_device(self._plan.backend, 1, self._service)
+        if instance_of(backend) != self._plan.instance:
+            raise ValueError(
+                f"IBM's client would send the jobs to another instance that also has {backend.name}. "
+                "Name the instance when you open the service: QiskitRuntimeService(instance=...)."
+            )
         return backend
 
-    def require_quota(self, seconds: float) -> None:
-        """IBM's client only warns when the quota is used up, and lets the job wait for more."""
+    def device_now(self) -> Any:
+        return recalibrated(self._backend)
+
+    def require_quota(self, seconds: float, stated: float | None) -> None:
+        """IBM's client only warns when the quota is used up. `stated` is the user's word on what is left."""
         with talking_to(self._service, "read the remaining quota"):
             usage = self._backend.service.usage()
-        left = 0 if usage.get("usage_limit_reached") else usage.get("usage_remaining_seconds", np.inf)
-        if seconds > left:
+        known = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
+        units = usage.get("usage_remaining_ru")
+        limits = usage.get("usage_limit_seconds"), usage.get("usage_limit_ru"), units
+        if usage.get("usage_limit_reached") or 0 in limits:
+            known.append(0)
+        counted = usage.keys() & {"usage_consumed_seconds", "usage_consumed_ru"}
+        if not known and not (units is None and counted and self._is_paid):
+            said = (
+                "no quota" if units is None else f"{units:g} resource units left, which have no fixed rate,"
+            )
             raise BudgetError(
-                f"The IBM instance has {left:,.0f} QPU seconds of quota left, and the jobs need about "
+                f"IBM reports {said} for this instance, so it is not known whether {seconds:,.0f} QPU "
+                "seconds are left. Look at the instance's page, and state how many are: "
+                f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
+            )
+        if known and seconds > min(known):
+            raise BudgetError(
+                f"The IBM instance has {min(known):,.0f} QPU seconds of quota left, and the jobs may need "
                 f"{seconds:,.0f}. Resume this run when there is more, or plan a smaller one in a new folder."
             )
 
     def open_session(self, seconds: int) -> str | None:
         mode = self._plan.inputs.options.mode
-        if mode == "job":
-            return None
         with talking_to(self._service, f"open a {mode} (the Open plan has batches, but no sessions)"):
-            # A session bills wall time, so the budget is its lifetime. A batch bills as jobs do.
+            # A session bills wall time, so its share of the budget is its lifetime. A batch bills as jobs do.
             self._session = Session(self._backend, seconds) if mode == "session" else Batch(self._backend)
         return self._session.session_id
 
     def close_session(self, session: str) -> None:
         """It takes no more jobs, and ends when those that it has are done."""
-        with talking_to(self._service, "close the batch or session"):
-            self._service._get_api_client(self._instance).close_session(session)
+        with talking_to(self._service, f"close the {self._plan.inputs.options.mode} {session}"):
+            self._api.close_session(session)
 
-    def send(self, job: Job) -> str:
-        tags = ["qlab", self._tag, f"{self._tag}-{job.chunk}-{job.attempt}"]
-        options = {"max_execution_time": job.limit_seconds, "environment": {"job_tags": tags}}
-        pub = self._plan.circuit, self._plan.bindings(job.chunk), self._plan.inputs.options.shots
+    def send(self, job: QpuJob, plan: Plan) -> str:
+        own = f"{self._tag}-{job.chunk}-{job.attempt}-{job.revision}".rstrip("-")
+        options = {
+            "max_execution_time": job.limit_seconds,
+            "environment": {"job_tags": ["qlab", self._tag, own]},
+        }
+        pub = plan.circuit, plan.bindings(job.chunk), plan.shots(job.chunk)
         with talking_to(self._service, "submit a job"), self._without_repeats():
             return str(Sampler(mode=self._session or self._backend, options=options).run([pub]).job_id())
 
     @contextmanager
     def _without_repeats(self) -> Iterator[None]:
         """The client posts a job again after a gateway error, although IBM may have accepted the first."""
-        http = self._service._get_api_client(self._instance)._session
+        http = self._api._session
         adapter = http.get_adapter(f"{http.base_url}/jobs")
         usual, adapter.max_retries = getattr(adapter, "max_retries", None), HTTPAdapter().max_retries
         try:
@@ -103,58 +200,78 @@ class DeviceJobs:
         finally:
             adapter.max_retries = usual
 
-    def find(self) -> list[tuple[int, int, str]]:
-        """The chunk, attempt and id of every job that IBM has with this run's tag."""
+    def find(self) -> list[QpuJob]:
+        """Every job that IBM has with this run's tag."""
         with talking_to(self._service, "list the run's jobs"):
             jobs = self._service.jobs(limit=None, job_tags=[self._tag], instance=self._instance)
         self._listed = {job.job_id(): job for job in jobs}
         return [
-            (int(match[1]), int(match[2]), id)
+            QpuJob(int(match[1]), int(match[2]), id=id, revision=match[3])
             for id, job in self._listed.items()
             for tag in job.tags or ()
-            if (match := re.fullmatch(rf"{self._tag}-(\d+)-(\d+)", tag))
+            if (match := re.fullmatch(rf"{self._tag}-(\d+)-(\d+)-?([0-9a-f]*)", tag))
         ]
 
-    def _remote(self, job: Job) -> Any:
+    def _remote(self, job: QpuJob) -> Any:
         return self._listed.get(str(job.id)) or self._service.job(job.id)
 
-    def refresh(self, job: Job) -> None:
-        with talking_to(self._service, f"read the state of job {job.id}"):
-            try:
-                remote = self._remote(job)
-            except RuntimeJobNotFound:
-                job.state, job.note = "MISSING", "IBM no longer has this job."
-                return
-            state = remote.status()
-            job.state = state if state in ("RUNNING", "DONE", "ERROR", "CANCELLED") else "QUEUED"
-            job.note = without_token(self._service, remote.error_message()) if state == "ERROR" else ""
+    def refresh(self, job: QpuJob) -> None:
+        try:
+            with talking_to(self._service, f"read the state of job {job.id}"):
+                state = self._api.job_get(job.id)["state"]
+        except ServiceError as error:
+            if error.http_status != 404:
+                raise
+            job.state, job.note = "MISSING", "IBM no longer has this job."
+            return
+        job.state, job.note = STATES.get(state["status"].lower(), "QUEUED"), ""
+        if job.state in ("ERROR", "CANCELLED"):
+            job.note = _without_token(self._service, state.get("reason") or "")
+            if (state.get("reason_code") or state.get("reasonCode")) == RAN_TOO_LONG:
+                job.state = "ERROR"
+                job.note += " IBM stopped it at its time limit, so retry it with a larger budget."
         if job.state not in WAITING:
-            with suppress(IBMRuntimeError):  # without a bill, the estimate stands
-                usage = remote.metrics().get("usage", {})
+            with suppress(QiskitError):  # without a bill, the estimate stands
+                usage = self._remote(job).metrics().get("usage") or {}
                 if usage.get("status", "pending") != "pending":
-                    job.billed_seconds = usage.get("qpu_charge_time_seconds")
+                    job.billed_units, job.billed_seconds = (
+                        usage.get("value"),
+                        usage.get("qpu_charge_time_seconds"),
+                    )
+                    if job.billed_units == 0:  # nothing is the same in any unit
+                        job.billed_seconds = job.billed_seconds or 0
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: QpuJob) -> None:
         purpose = f"cancel job {job.id}"
         with talking_to(self._service, purpose), suppress(RuntimeInvalidStateError, RuntimeJobNotFound):
             self._remote(job).cancel()  # one that has just finished cannot be cancelled
 
-    def counts(self, job: Job) -> Counts | None:
+    def counts(self, job: QpuJob, plan: Plan) -> Counts | None:
         """None if the service has no complete result."""
         with talking_to(self._service, f"fetch the result of job {job.id}"):
             try:
                 result = self._remote(job).result()
             except ValueError:  # the client cannot decode it
                 return None
-        tiles, rounds, width = len(self._plan.layout), self._plan.chunks[job.chunk].rounds, self._plan.width
-        parts = []
+        tiles, rounds, parts = len(plan.layout), plan.chunks[job.chunk].rounds, []
         for tile in range(tiles):
             bits = getattr(result[0].data, f"tile{tile}", None) if result else None
             if bits is None or bits.shape != (rounds,) or not bits.num_shots:
                 return None
-            seen = np.arange(rounds)[:, None] << width
-            for place, byte in enumerate(np.moveaxis(bits.array, -1, 0)[::-1]):
-                seen = seen | byte.astype(np.int64) << 8 * place
-            distinct, times = np.unique(seen, return_counts=True)
-            parts.append(Counts((distinct >> width) * tiles + tile, distinct % 2**width, times))
+            tally = (_each_qubit if plan.method.name == "projected" else _each_outcome)(bits)
+            parts.append(tally._replace(cell=tally.cell * tiles + tile))
         return Counts.joined(parts)
+
+
+def _each_outcome(bits: Any) -> Counts:
+    seen = np.arange(bits.size)[:, None] << bits.num_bits
+    for place, byte in enumerate(np.moveaxis(bits.array, -1, 0)[::-1]):
+        seen = seen | byte.astype(np.int64) << 8 * place
+    distinct, times = np.unique(seen, return_counts=True)
+    return Counts(distinct >> bits.num_bits, distinct % 2**bits.num_bits, times)
+
+
+def _each_qubit(bits: Any) -> Counts:
+    ones = bits.to_bool_array(order="little").sum(axis=1)
+    table = np.stack([bits.num_shots - ones, ones], axis=-1).reshape(len(ones), -1)
+    return Counts(*np.nonzero(table), table[table > 0])

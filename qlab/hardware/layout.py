@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
+from typing import Any
 
 from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, generate_preset_pass_manager
 from qiskit.circuit import ParameterVector
 from qiskit.transpiler import Target
 from qiskit.transpiler.exceptions import TranspilerError
 
-from qlab.hardware.errors import OnlyNoise
-from qlab.hardware.mitigation import MIN_SIGNAL
+from qlab._base.workers import check_stop
+from qlab.hardware.methods import MIN_SIGNAL, OnlyNoise
 
 # Fractional gates are left out: they are experimental, and take only some angles.
-ONE_QUBIT = ("rz", "sx", "x", "u1", "u2", "u3", "measure")
+ONE_QUBIT = ("rz", "sx", "x", "u1", "u2", "u3", "u", "p", "h", "measure")
 TWO_QUBIT = ("cz", "ecr", "cx")
 SEEDS = 6
-WORST_TILE = 0.75  # a further tile is used while its chance of no error is this share of the best one's
+WORST_TILE = 0.75  # a tile is used while it keeps this share of the best one's signal, and of its own
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Placement:
     circuit: QuantumCircuit  # in the chip's gates, on qubits numbered from 0
     qubits: list[int]  # the chip's number for each of them
     survival: float  # the chance that no gate or readout fails
+    readout: list[float]  # the error of each measured bit
 
 
 def _cut_target(
@@ -56,15 +58,24 @@ def used_target(target: Target, placement: Placement) -> Target:
 
 
 def place(
-    candidates: Sequence[QuantumCircuit], target: Target, pool: Sequence[int] | None, tiles: int, name: str
+    candidates: Sequence[QuantumCircuit],
+    backend: Any,
+    pool: Sequence[int] | None,
+    tiles: int,
+    signal: Callable[[float], float],
 ) -> list[Placement]:
-    """At most `tiles` placements, best first, with an idle qubit between any two."""
-    width = candidates[0].num_qubits
+    """At most `tiles` placements, best first, with an idle qubit between any two.
+
+    `signal` gives the share of the ideal signal that a chance of no error leaves.
+    """
+    target, name, width = backend.target, backend.name, candidates[0].num_qubits
+    if pool and max(pool) >= target.num_qubits:
+        raise ValueError(f"{name} has qubits 0 to {target.num_qubits - 1}; got {max(pool)}.")
     basics = [gate for gate in ONE_QUBIT if gate in target]
     free = [
         qubit
         for qubit in (range(target.num_qubits) if pool is None else pool)
-        if all((qubit,) in target[gate] and _error(target, gate, (qubit,)) < 1 for gate in basics)
+        if all(_error(target, gate, (qubit,)) < 1 for gate in basics)
     ]
     tried = list(_placements(candidates, target, free, [0]))
     if not tried:
@@ -72,13 +83,13 @@ def place(
     if all(two_qubit_gates(found.circuit) > two_qubit_gates(source) for found, source in tried):
         tried += _placements(candidates, target, free, range(1, SEEDS))  # routing depends on luck
     best, template = max(tried, key=lambda attempt: attempt[0].survival)
-    if best.survival < MIN_SIGNAL:
+    if signal(best.survival) < MIN_SIGNAL:
         raise OnlyNoise(
             f"{name} would return only noise: by its calibration, {best.survival:.1%} of shots get through "
             f"the circuit's {two_qubit_gates(best.circuit)} two-qubit gates and readout without an error. "
             "Use fewer qubits, fewer reps, linear entanglement or another backend."
         )
-    placed = [best]
+    placed, least = [best], max(WORST_TILE * signal(best.survival), MIN_SIGNAL)
     edges = [on for gate in TWO_QUBIT if gate in target for on in target[gate]]
     while len(placed) < tiles:
         taken = set(placed[-1].qubits)
@@ -86,7 +97,7 @@ def place(
         free = [qubit for qubit in free if qubit not in taken]
         found = [placement for placement, _ in _placements([template], target, free, [0])]
         following = max(found, key=lambda placement: placement.survival, default=None)
-        if following is None or following.survival < max(WORST_TILE * best.survival, MIN_SIGNAL):
+        if following is None or signal(following.survival) < least:
             break
         placed.append(following)
     return placed
@@ -99,7 +110,9 @@ def side_by_side(placed: Sequence[Placement], chip_qubits: int, columns: int) ->
     for tile, placement in enumerate(placed):
         register = ClassicalRegister(placement.circuit.num_clbits, f"tile{tile}")
         whole.add_register(register)
-        own = [values[tile * columns + parameter.index] for parameter in placement.circuit.parameters]
+        own = [
+            values[tile * columns + parameter.index % columns] for parameter in placement.circuit.parameters
+        ]
         whole.compose(placement.circuit.assign_parameters(own), placement.qubits, register, inplace=True)
     whole.global_phase = 0
     return whole
@@ -110,6 +123,9 @@ def two_qubit_gates(circuit: QuantumCircuit) -> int:
 
 
 def _error(target: Target, gate: str, qubits: tuple[int, ...]) -> float:
+    """1 for a gate that the chip does not have, which is how a target shows a faulty one."""
+    if qubits not in target.get(gate, ()):
+        return 1.0
     return getattr(target[gate][qubits], "error", None) or 0.0
 
 
@@ -128,19 +144,24 @@ def _placements(
         for seed in seeds:
             manager = generate_preset_pass_manager(2, target=cut, seed_transpiler=seed)
             for candidate in candidates:
+                check_stop()
                 with suppress(TranspilerError):  # no connected set of qubits is large enough
-                    yield active_part(manager.run(candidate), cut, free), candidate
+                    found = tile_on(manager.run(candidate), range(len(free)), cut)
+                    yield replace(found, qubits=[free[qubit] for qubit in found.qubits]), candidate
 
 
-def active_part(circuit: QuantumCircuit, cut: Target, chip_numbers: Sequence[int]) -> Placement:
-    steps = [(step, tuple(circuit.find_bit(qubit).index for qubit in step.qubits)) for step in circuit.data]
+def tile_on(circuit: QuantumCircuit, qubits: Sequence[int], target: Target) -> Placement:
+    """What a chip's circuit does on some of its qubits, and how well by the target's calibration."""
+    number = {circuit.qubits[qubit]: qubit for qubit in qubits}
+    steps = [(step, tuple(map(number.get, step.qubits))) for step in circuit.data if step.qubits[0] in number]
     active = sorted({qubit for _, on in steps for qubit in on})
-    part = QuantumCircuit(len(active), circuit.num_clbits)
+    measured = sorted((circuit.find_bit(step.clbits[0]).index, on) for step, on in steps if step.clbits)
+    part = QuantumCircuit(len(active), len(measured))
     for step, on in steps:
-        bits = [circuit.find_bit(bit).index for bit in step.clbits]
+        bits = [circuit.find_bit(bit).index - measured[0][0] for bit in step.clbits]
         part.append(step.operation, [active.index(qubit) for qubit in on], bits, copy=False)
-    survival = prod(1 - _error(cut, step.name, on) for step, on in steps if step.name != "barrier")
-    return Placement(part, [chip_numbers[qubit] for qubit in active], survival)
+    survival = prod(1 - _error(target, step.name, on) for step, on in steps if step.name != "barrier")
+    return Placement(part, active, survival, [_error(target, "measure", on) for _, on in measured])
 
 
 def _why_unplaceable(target: Target, pool: Sequence[int] | None, width: int, name: str) -> ValueError:

@@ -1,36 +1,59 @@
 """A run's folder: the plan, the record of its jobs, and the counts that have come back.
 
-plan.npz      written once, before anything is sent
-ledger.json   replaced atomically before and after each submission
-counts/       one file a chunk
+plan.npz          written once, before anything is sent
+plan-<name>.npz   the same chunks on other qubits, if the first ones failed
+ledger.json       replaced atomically before and after each submission
+counts/           one file a chunk
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 from filelock import FileLock, Timeout
 
 from qlab._base.progress import progress
-from qlab._base.storage import content_hash, read_json, write_json
-from qlab.hardware.runplan import Plan
+from qlab._base.storage import content_hash, read_arrays, read_json, write_arrays, write_json
+from qlab.hardware.methods import Counts
+from qlab.hardware.planning import Plan
 
 PLAN_FILE, LEDGER_FILE = "plan.npz", "ledger.json"
-KIND, VERSION = "qlab hardware ledger", 1
+KIND, VERSION = "qlab hardware ledger", 2
 
 UNSENT = ("PLANNED", "SENDING")  # SENDING: the intent is recorded, and the answer is not
 WAITING = ("QUEUED", "RUNNING")
-FAILED = ("ERROR", "CANCELLED", "MISSING")  # MISSING: the service no longer has the job or its result
+FAILED = ("ERROR", "CANCELLED", "MISSING")  # MISSING: the service does not give the job or its result
 SETTLED = ("COLLECTED", "ERROR", "CANCELLED")
+STATES = ("COLLECTED", "DONE", "RUNNING", "QUEUED", "SENDING", "PLANNED", *FAILED)
+WORDS = {"SENDING": "unconfirmed", "PLANNED": "not sent", "ERROR": "failed"}
+
+
+class BudgetError(ValueError):
+    """The estimate does not fit the stated budget, or the quota that the account has left."""
+
+
+class ServiceError(RuntimeError):
+    """IBM's service could not be reached, or refused. `http_status` is None if it gave no answer."""
+
+    def __init__(self, message: str, http_status: int | None = None, retry_after: int | None = None) -> None:
+        super().__init__(message)
+        self.http_status, self.retry_after = http_status, retry_after
+
+    @property
+    def lasting(self) -> bool:
+        """Whether IBM refused the request itself, so that asking again would not help."""
+        return self.http_status in range(400, 500) and self.http_status not in (408, 429)
 
 
 @dataclass
-class Job:
-    """One attempt at one chunk of the pairs."""
+class QpuJob:
+    """One attempt at one chunk."""
 
     chunk: int
     attempt: int = 0
@@ -39,8 +62,10 @@ class Job:
     sent_at: float | None = None
     limit_seconds: int | None = None  # IBM stops the job there
     billed_seconds: float | None = None
+    billed_units: float | None = None  # IBM's resource units
     note: str = ""
     duplicates: dict[str, int] = field(default_factory=dict)  # other jobs with its tag, and their cost
+    revision: str = ""  # of the plan that it was sent on
 
 
 class Ledger:
@@ -51,8 +76,11 @@ class Ledger:
                 f"{folder} holds no hardware run: it has no {PLAN_FILE}. Submit one first."
             )
         self.plan = Plan.load(self.folder / PLAN_FILE)
+        self._revisions = {"": self.plan}
+        self.revision = ""  # of the plan for the jobs still to be sent
         self.session: str | None = None  # a batch or session that is still open
-        self.attempts = [Job(chunk) for chunk in range(self.plan.jobs)]
+        self.note = ""
+        self.attempts = [QpuJob(chunk) for chunk in range(self.plan.jobs)]
         if (path := self.folder / LEDGER_FILE).exists():
             self._read(path)
         for job in self.jobs:
@@ -63,55 +91,112 @@ class Ledger:
 
     def _read(self, path: Path) -> None:
         try:
-            stored = read_json(path, KIND, VERSION)
+            stored = {"revision": "", "note": ""} | read_json(path, KIND, VERSION)  # version 1 lacks these
             if stored["run_id"] != self.plan.run_id:
                 raise ValueError(f"{path} belongs to another run.")
-            self.session, self.attempts = stored["session"], [Job(**job) for job in stored["jobs"]]
+            self.session, self.revision, self.note = stored["session"], stored["revision"], stored["note"]
+            self.attempts = [QpuJob(**job) for job in stored["jobs"]]
         except (KeyError, TypeError, ValueError) as error:
             cause = error if isinstance(error, ValueError) else f"{path} is damaged."
             raise ValueError(
                 f"{cause} (If it is deleted, the jobs are found again by their tags.)"
             ) from error
 
+    def save(self) -> None:
+        content = {"run_id": self.plan.run_id, "session": self.session, "revision": self.revision}
+        content |= {"note": self.note, "jobs": [asdict(job) for job in self.attempts]}  # type: ignore[dict-item]
+        write_json(self.folder / LEDGER_FILE, KIND, VERSION, content)
+
     @property
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[QpuJob]:
         """The latest attempt at each chunk."""
         latest = {job.chunk: job for job in sorted(self.attempts, key=lambda job: (job.chunk, job.attempt))}
         return list(latest.values())
 
-    def having(self, *states: str) -> list[Job]:
+    def having(self, *states: str) -> list[QpuJob]:
         return [job for job in self.jobs if job.state in states]
 
-    def attempt(self, chunk: int, attempt: int) -> Job:
+    def attempt(self, chunk: int, attempt: int) -> QpuJob:
         """That attempt, added if it is new."""
         for job in self.attempts:
             if (job.chunk, job.attempt) == (chunk, attempt):
                 return job
-        self.attempts.append(Job(chunk, attempt))
+        self.attempts.append(QpuJob(chunk, attempt))
         return self.attempts[-1]
 
-    @property
-    def committed_seconds(self) -> float:
-        """What has been billed, plus the estimate of each job sent whose bill is not in."""
-        total = 0.0
-        for job in self.attempts:
-            if job.id is not None:
-                # A session bills its wall time, which no job reports, so it counts at its limit.
-                known = (
-                    job.limit_seconds if self.plan.inputs.options.mode == "session" else job.billed_seconds
+    def plan_at(self, revision: str) -> Plan:
+        if revision not in self._revisions:
+            if not (path := self.folder / f"plan-{revision}.npz").is_file():
+                raise FileNotFoundError(
+                    f"Some jobs were placed anew, by {path}, which is missing. "
+                    "Restore it from the folder that sent them."
                 )
-                total += (self.plan.seconds(job.chunk) if known is None else known) + sum(
-                    job.duplicates.values()
-                )
+            self._revisions[revision] = Plan.load(path)
+        return self._revisions[revision]
+
+    def switch_to(self, plan: Plan) -> None:
+        """Send the remaining jobs on this revision."""
+        if plan.revision != self.revision:
+            plan.save(self.folder / f"plan-{plan.revision}.npz")
+            self._revisions[plan.revision], self.revision = plan, plan.revision
+            self.save()
+
+    def spent_seconds(self, at_most: bool = False) -> float:
+        """What has been billed. A job without a bill counts at its estimate or, `at_most`, at its limit."""
+        # A session bills its wall time, which no job reports, so its jobs always count at their limits.
+        in_session, total = self.plan.inputs.options.mode == "session", 0.0
+        for job in (job for job in self.attempts if job.id is not None):
+            seconds = None if in_session else job.billed_seconds
+            if seconds is None and (at_most or in_session):
+                seconds = job.limit_seconds
+            total += self.plan_at(job.revision).seconds(job.chunk) if seconds is None else seconds
+            total += sum(job.duplicates.values())
         return total
 
     def counts_path(self, chunk: int) -> Path:
         return self.folder / "counts" / f"{self.plan.run_id}-{chunk:04}.npz"
 
-    def save(self) -> None:
-        jobs = [asdict(job) for job in self.attempts]
-        content = {"run_id": self.plan.run_id, "session": self.session, "jobs": jobs}
-        write_json(self.folder / LEDGER_FILE, KIND, VERSION, content)
+    def save_counts(self, job: QpuJob, counts: Counts) -> None:
+        columns = {name: v.astype(np.min_scalar_type(v.max())) for name, v in counts._asdict().items()}
+        write_arrays(self.counts_path(job.chunk), VERSION, revision=job.revision, **columns)
+
+    def load_counts(self, chunk: int) -> tuple[Plan, Counts]:
+        """With the plan that they were measured on."""
+        remedy = "Delete it and collect again, which fetches it anew at no cost."
+        stored = read_arrays(self.counts_path(chunk), VERSION, remedy)
+        columns = (stored[name].astype(np.int64) for name in Counts._fields)
+        return self.plan_at(str(stored.get("revision", ""))), Counts(*columns)
+
+
+class Status:
+    """A run's jobs (the latest attempt at each chunk), and what to do next."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.folder, self.plan, self.jobs, self._note = ledger.folder, ledger.plan, ledger.jobs, ledger.note
+        self.qpu_seconds = ledger.spent_seconds() if ledger.plan.on_device else 0.0
+        self.resource_units = sum(job.billed_units or 0 for job in ledger.attempts)
+        self.states = Counter(job.state for job in self.jobs)
+        self.complete = self.states["COLLECTED"] == len(self.jobs)
+
+    def __repr__(self) -> str:
+        tally = [f"{self.states[s]} {WORDS.get(s, s.lower())}" for s in STATES if self.states[s]]
+        lines = [f"Jobs on the {self.plan.origin}: {', '.join(tally) or 'none needed'}.", self._note]
+        if self.plan.on_device:
+            lines.append(f"QPU seconds billed or expected: {self.qpu_seconds:,.0f}.")
+        if self.resource_units:
+            lines.append(f"Resource units billed: {self.resource_units:.4g}.")
+        if moved := sum(bool(job.revision) for job in self.jobs):
+            lines.append(f"Placed anew, on other qubits than planned: {moved} of the jobs.")
+        lines += [f"Chunk {job.chunk}: {job.note}" for job in self.jobs if job.note]
+        for states, advice in (
+            (UNSENT, "To send the rest, submit again or use `qlab hardware resume`."),
+            (FAILED, "To send only the lost chunks again: `qlab hardware resume --retry-failed`."),
+            (("DONE",), "Collect to store the finished jobs."),
+            (WAITING, "Collect later; this process need not keep running."),
+        ):
+            if any(self.states[state] for state in states):
+                lines.append(advice)
+        return "\n".join(filter(None, lines))
 
 
 @contextmanager

@@ -1,132 +1,169 @@
-"""Aer's noise model of the active qubits, applied to many rows of parameter values at once.
+"""Jobs on a noise model: Aer's errors for the active qubits, applied to many rows of values at once.
 
 Aer simulates one binding after another. Here a block of density matrices goes through each gate in one
 matrix product. They are held in the Pauli basis, where states and channels are real.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from qiskit import QuantumCircuit, transpile
-from qiskit.quantum_info import PTM
-from qiskit.transpiler import Target
+from qiskit.circuit.library import PauliGate, UnitaryGate, get_standard_gate_name_mapping
+from qiskit.quantum_info import PTM, Kraus
 
-from qlab.hardware.layout import Placement, used_target
+from qlab._base.progress import progress
+from qlab._base.storage import content_hash
+from qlab._base.workers import check_stop
+from qlab.hardware.ledger import WAITING, QpuJob
+from qlab.hardware.methods import Counts
+from qlab.hardware.planning import Plan
 from qlab.quantum.angles import AngleTable
 
 MAX_SIMULATED_QUBITS = 12
 BLOCK_VALUES = 2**16  # half a megabyte of states stays in a core's cache
 ZERO_STATE = np.array([1.0, 0, 0, 1])  # the expectations of I, X, Y and Z
 MEASUREMENT = np.array([[1, 0, 0, 1], [1, 0, 0, -1]]) / 2
-TRACE = np.array([[1.0, 0, 0, 0]])
+TRACE = np.array([[[1.0, 0, 0, 0]]])
+ENDLESS_SHOTS = 1e12
 
 
-def channels(target: Target, placed: Sequence[Placement]) -> dict[str, np.ndarray]:
-    """The error that follows each gate, and each readout's confusion matrix, by keys such as 'cz 4 5'."""
-    from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
+class SimulatedJobs:
+    """Has the methods of `DeviceJobs`. Jobs wait in the ledger like any others, and run when collected."""
 
-    found = {}
-    for placement in placed:
-        cut = used_target(target, placement)
-        errors = basic_device_gate_errors(target=cut, thermal_relaxation=bool(cut.qubit_properties))
-        for name, on, error in errors:
-            found[_key(name, [placement.qubits[qubit] for qubit in on])] = _mixture(error)
-        for (qubit,), error in basic_device_readout_errors(target=cut):
-            found[_key("measure", [placement.qubits[qubit]])] = error.probabilities.T
-    return found
+    def send(self, job: QpuJob, plan: Plan) -> str:
+        return f"simulated-{job.chunk}-{job.attempt}"
+
+    def find(self) -> list[QpuJob]:
+        return []
+
+    def refresh(self, job: QpuJob) -> None:
+        if job.state in WAITING:
+            job.state = "DONE"
+
+    def cancel(self, job: QpuJob) -> None:
+        job.state = "CANCELLED"
+
+    def counts(self, job: QpuJob, plan: Plan) -> Counts | None:
+        return simulate(plan, job.chunk)
 
 
-def require_simulable(qubits: int) -> None:
-    if qubits > MAX_SIMULATED_QUBITS:
-        raise ValueError(
-            f"A noise model simulates at most {MAX_SIMULATED_QUBITS} qubits, and the circuit uses {qubits}."
-        )
+def simulate(plan: Plan, chunk: int, shot_noise: bool = True) -> Counts:
+    bindings, tiles, options, parts = plan.bindings(chunk), len(plan.layout), plan.inputs.options, []
+    # Other rows get other noise under one seed.
+    random = np.random.default_rng([options.seed, int(content_hash(chunk, bindings.round(6))[:16], 16)])
+    with progress(None, f"Simulating {plan.backend}", total=len(bindings) * tiles) as bar:
+        for tile, qubits in enumerate(plan.layout):
+            first, simulator = 0, NoisyTile(plan.circuit, qubits, plan.noise, options.method != "projected")
+            for chances in simulator.probabilities(bindings, plan.method.bases):
+                drawn = random.multinomial(options.shots, chances) if shot_noise else chances * ENDLESS_SHOTS
+                drawn = drawn.reshape(len(drawn), -1)
+                rounds, outcomes = np.nonzero(drawn)
+                parts.append(Counts((first + rounds) * tiles + tile, outcomes, drawn[rounds, outcomes]))
+                first += len(drawn)
+                bar.update(len(drawn))
+    return Counts.joined(parts)
+
+
+@dataclass(eq=False)
+class Step:
+    qubits: list[int]
+    action: np.ndarray | int  # a transfer matrix, or the column of an RZ angle
 
 
 class NoisyTile:
-    """The part of a transpiled circuit that acts on `qubits`, with its noise."""
+    """The part of a transpiled circuit that acts on `qubits`, with its noise.
+
+    The gates after the barrier choose the basis, so a state is simulated once for all its bases. Unless
+    outcomes are `joint`, each qubit is read and dropped after its last gate, which keeps a chain narrow.
+    """
 
     def __init__(
-        self, circuit: QuantumCircuit, qubits: Sequence[int], noise: Mapping[str, np.ndarray]
+        self,
+        circuit: QuantumCircuit,
+        qubits: Sequence[int],
+        noise: Mapping[str, np.ndarray],
+        joint: bool = True,
     ) -> None:
-        self._width = len(qubits)
-        self._table = AngleTable(circuit.parameters)
-        self._steps: list[list[Any]] = []  # [axes, a matrix or the column of an RZ angle]
-        self._latest: dict[int, list[Any]] = {}
-        readout, measured = dict.fromkeys(range(self._width), TRACE), {}
-        axis_of = {circuit.qubits[qubit]: axis for axis, qubit in enumerate(qubits)}
-        for step in circuit.data:
-            if step.qubits[0] not in axis_of or step.name == "barrier":
+        self._table, self._joint = AngleTable(circuit.parameters), joint
+        self._tails: dict[int, list[Step]] = {}
+        body: list[Step] = []
+        number, bits = {circuit.qubits[qubit]: qubit for qubit in qubits}, {}
+        for step in (step for step in circuit.data if step.qubits[0] in number):
+            on = [number[qubit] for qubit in step.qubits]
+            if step.name == "barrier":
+                self._tails |= {qubit: [] for qubit in on}
                 continue
-            axes = [axis_of[qubit] for qubit in step.qubits]
-            error = noise.get(_key(step.name, [qubits[axis] for axis in axes]))
+            steps, error = self._tails.get(on[0], body), noise.get(error_key(step.name, on))
             if step.name == "measure":
-                readout[axes[0]] = MEASUREMENT if error is None else error @ MEASUREMENT
-                measured[axes[0]] = circuit.find_bit(step.clbits[0]).index
+                bits[on[0]] = circuit.find_bit(step.clbits[0]).index
+                before = noise.get(error_key("before measure", on), np.eye(4))
+                steps.append(Step(on, (MEASUREMENT if error is None else error @ MEASUREMENT) @ before))
                 continue
-            self._add_gate(step.operation, axes)
+            self._add_gate(steps, step.operation, on)
             if error is not None:
-                self._add_matrix(error, axes)
-        self._steps += [[[axis], matrix] for axis, matrix in readout.items()]
-        self._bit_order = sorted(readout, key=lambda axis: -measured.get(axis, -1))
+                _add_matrix(steps, error, on)
+        self._measured = sorted(bits, key=bits.__getitem__)
+        self._stages = [(body, list(qubits))] if joint else list(_one_qubit_at_a_time(body, qubits))
+        self.width, live = 0, set[int]()  # the most qubits held at once
+        for steps, finished in self._stages:
+            live |= {*finished, *(qubit for step in steps for qubit in step.qubits)}
+            self.width, live = max(self.width, len(live)), live - set(finished)
 
-    def probabilities(self, bindings: np.ndarray) -> Iterator[np.ndarray]:
-        """For consecutive blocks of rows, the chance of each outcome (rows × 2^measured qubits)."""
-        start = reduce(np.multiply.outer, [ZERO_STATE] * self._width)
-        block = max(1, BLOCK_VALUES // start.size)
-        for first in range(0, len(bindings), block):
-            angles = self._table.evaluate(bindings[first : first + block]).T
-            cos, sin = np.cos(angles), np.sin(angles)
-            states = np.repeat(start[..., None], angles.shape[1], axis=-1)
-            for axes, action in self._steps:
-                if isinstance(action, int):
-                    _, x, y, _ = states.swapaxes(0, axes[0])
-                    x[...], y[...] = cos[action] * x - sin[action] * y, sin[action] * x + cos[action] * y
-                else:
-                    states = _apply(action, states, axes)
-            chances = states.transpose(-1, *self._bit_order).reshape(angles.shape[1], -1).clip(0)
-            yield chances / chances.sum(axis=1, keepdims=True)
+    def probabilities(self, bindings: np.ndarray, bases: int = 1) -> Iterator[np.ndarray]:
+        """For consecutive blocks of rounds: rounds × outcomes, or rounds × qubits × 2 if not joint.
 
-    def _add_gate(self, gate: Any, axes: list[int]) -> None:
+        The bindings are those of one state in its `bases`, then those of the next.
+        """
+        angles = self._table.evaluate(bindings[:bases]).T
+        identity = np.eye(4)[..., None].repeat(bases, axis=-1)
+        effects = {q: _evolve(identity.copy(), [q], self._tails[q], angles) for q in self._measured}
+        effects = {qubit: effect.transpose(2, 0, 1) for qubit, effect in effects.items()}  # bases × 2 × 4
+        block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[::bases]
+        for first in range(0, len(rows), block):
+            angles = self._table.evaluate(rows[first : first + block]).T
+            states, live, read = np.ones(angles.shape[1]), list[int](), {}
+            for steps, finished in self._stages:
+                for qubit in sorted({*finished, *(q for step in steps for q in step.qubits)} - set(live)):
+                    states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
+                states = _evolve(states, live, steps, angles)
+                if not self._joint:
+                    own = states.swapaxes(0, live.index(finished[0]))[(slice(None), *[0] * (len(live) - 1))]
+                    read[finished[0]] = _outcomes(own, [effects.get(finished[0], TRACE)])
+                    states = states.take(0, live.index(finished[0]))
+                    live.remove(finished[0])
+            if self._joint:
+                order = [qubit for qubit in live if qubit not in effects] + self._measured[::-1]
+                states = states.transpose(*map(live.index, order), -1)
+                yield _outcomes(states, [effects.get(qubit, TRACE) for qubit in order])
+            else:
+                yield np.stack([read[qubit] for qubit in self._measured], axis=1)
+
+    def _add_gate(self, steps: list[Step], gate: Any, qubits: list[int]) -> None:
         if not gate.is_parameterized():
-            self._add_matrix(_transfer_matrix(gate), axes)
+            _add_matrix(steps, _transfer_matrix(gate.name, gate.params), qubits)
         elif gate.name == "rz":
-            self._add_step(self._table.column(gate.params[0]), axes)
-        else:  # u1, u2 and u3 of the oldest models
+            steps.append(Step(qubits, self._table.column(gate.params[0])))
+        else:  # the U gates of the oldest models
             alone = QuantumCircuit(1).compose(gate)
             for step in transpile(alone, basis_gates=["rz", "sx"], optimization_level=0).data:
-                self._add_gate(step.operation, axes)
-
-    def _add_matrix(self, matrix: np.ndarray, axes: list[int]) -> None:
-        """Multiply it into the latest matrix on these qubits where there is one, to save a pass."""
-        latest = self._latest.get(axes[0])
-        if (
-            latest is None
-            or isinstance(latest[1], int)
-            or any(self._latest.get(a) is not latest for a in axes)
-        ):
-            self._add_step(matrix, axes)
-            return
-        shape = (4,) * len(latest[0]) + (-1,)
-        within = [latest[0][::-1].index(axis) for axis in axes]
-        latest[1] = _apply(matrix, latest[1].reshape(shape), within).reshape(latest[1].shape)
-
-    def _add_step(self, action: np.ndarray | int, axes: list[int]) -> None:
-        self._steps.append([axes, action])
-        self._latest |= dict.fromkeys(axes, self._steps[-1])
+                self._add_gate(steps, step.operation, qubits)
 
 
-def _mixture(error: Any) -> np.ndarray:
-    """The same as PTM(error), which takes ten times as long because it converts each operation anew."""
-    size = 4**error.num_qubits
+def error_key(gate: str, qubits: Sequence[int]) -> str:
+    return " ".join([gate, *map(str, qubits)])
+
+
+def error_matrix(error: Mapping[str, Any], qubits: int) -> np.ndarray:
+    """The transfer matrix of an Aer error's `to_dict()`. PTM(error) takes ten times as long."""
+    size = 4**qubits
     total = np.zeros((size, size))
-    for chance, circuit in zip(error.probabilities, error.circuits, strict=True):
-        term = np.eye(size).reshape(*[4] * error.num_qubits, size)
-        for step in circuit.data:
-            axes = [error.num_qubits - 1 - circuit.find_bit(qubit).index for qubit in step.qubits]
-            term = _apply(_transfer_matrix(step.operation), term, axes)
+    for chance, operations in zip(error["probabilities"], error["instructions"], strict=True):
+        term = np.eye(size).reshape(*[4] * qubits, size)
+        for step in operations:
+            matrix = _transfer_matrix(step["name"], step.get("params", ()))
+            term = _apply(matrix, term, [qubits - 1 - qubit for qubit in step["qubits"]])
         total += chance * term.reshape(size, size)
     return total
 
@@ -134,11 +171,73 @@ def _mixture(error: Any) -> np.ndarray:
 _KNOWN: dict[tuple[Any, ...], np.ndarray] = {}
 
 
-def _transfer_matrix(operation: Any) -> np.ndarray:
-    key = operation.name, *(np.asarray(value).tobytes() for value in operation.params)
+def _transfer_matrix(name: str, params: Sequence[Any]) -> np.ndarray:
+    key = name, *(np.asarray(value).tobytes() for value in params)
     if key not in _KNOWN:
-        _KNOWN[key] = PTM(operation).data.real
+        special: dict[str, Any] = {
+            "kraus": lambda *ops: Kraus(list(ops)),
+            "pauli": PauliGate,
+            "unitary": UnitaryGate,
+        }
+        make = special.get(name) or get_standard_gate_name_mapping()[name].base_class
+        _KNOWN[key] = PTM(make(*params)).data.real
     return _KNOWN[key]
+
+
+def _add_matrix(steps: list[Step], matrix: np.ndarray, qubits: list[int]) -> None:
+    """Multiply it into the latest matrix on these qubits where there is one, to save a pass."""
+    latest = next((step for step in reversed(steps) if not set(qubits).isdisjoint(step.qubits)), None)
+    if latest is None or isinstance(latest.action, int) or not set(qubits) <= set(latest.qubits):
+        steps.append(Step(qubits, matrix))
+        return
+    tensor = latest.action.reshape(*[4] * len(latest.qubits), -1)
+    within = [latest.qubits[::-1].index(qubit) for qubit in qubits]
+    latest.action = _apply(matrix, tensor, within).reshape(latest.action.shape)
+
+
+def _one_qubit_at_a_time(steps: list[Step], qubits: Sequence[int]) -> Iterator[tuple[list[Step], list[int]]]:
+    """The steps that finish each qubit, always taking the one that needs the fewest qubits brought in."""
+
+    def light_cone(qubit: int) -> tuple[set[int], list[Step], int]:
+        reached, needed = {qubit}, []
+        for step in reversed(steps):
+            if not reached.isdisjoint(step.qubits):
+                reached.update(step.qubits)
+                needed.append(step)
+        return reached, needed[::-1], qubit
+
+    unfinished, live = set(qubits), set[int]()
+    while unfinished:
+        cones = map(light_cone, sorted(live or unfinished))
+        reached, needed, qubit = min(cones, key=lambda cone: len(cone[0] - live))
+        yield needed, [qubit]
+        done = set(needed)
+        steps, live = [step for step in steps if step not in done], (live | reached) - {qubit}
+        unfinished.remove(qubit)
+
+
+def _evolve(states: np.ndarray, live: list[int], steps: list[Step], angles: np.ndarray) -> np.ndarray:
+    """`states` has an axis for each of the `live` qubits, and the rows last."""
+    for step in steps:
+        check_stop()
+        axes = [live.index(qubit) for qubit in step.qubits]
+        if isinstance(step.action, int):
+            cos, sin = np.cos(angles[step.action]), np.sin(angles[step.action])
+            _, x, y, _ = states.swapaxes(0, axes[0])
+            x[...], y[...] = cos * x - sin * y, sin * x + cos * y
+        else:
+            states = _apply(step.action, states, axes)
+    return states
+
+
+def _outcomes(states: np.ndarray, effects: list[np.ndarray]) -> np.ndarray:
+    """Read each axis in turn, the first as the highest bit: (rows × bases) × outcomes."""
+    rows, chances = states.shape[-1], states.reshape(1, 1, -1)
+    for effect in effects:
+        chances = effect[:, None] @ chances.reshape(*chances.shape[:2], 4, -1)
+        chances = chances.reshape(len(chances), -1, chances.shape[-1])
+    chances = chances.transpose(2, 0, 1).reshape(rows * len(chances), -1).clip(0)
+    return chances / chances.sum(axis=1, keepdims=True)
 
 
 def _apply(matrix: np.ndarray, tensor: np.ndarray, axes: Sequence[int]) -> np.ndarray:
@@ -147,7 +246,3 @@ def _apply(matrix: np.ndarray, tensor: np.ndarray, axes: Sequence[int]) -> np.nd
     moved = tensor.transpose(order)
     product = matrix @ moved.reshape(matrix.shape[1], -1)
     return product.reshape(-1, *moved.shape[1:]).transpose(np.argsort(order))
-
-
-def _key(gate: str, qubits: Sequence[int]) -> str:
-    return " ".join([gate, *map(str, qubits)])

@@ -1,24 +1,57 @@
-"""Send a run's jobs, each exactly once and within a budget, without waiting for them."""
+"""Price a run, and send its jobs, each exactly once and within a budget, without waiting for them."""
 
 import time
+from contextlib import suppress
+from dataclasses import replace
 from math import isfinite
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from qlab._base.advice import spell
 from qlab._base.progress import progress
-from qlab.hardware import tracking
-from qlab.hardware.errors import BudgetError, ServiceError
-from qlab.hardware.inputs import Inputs, check_inputs, check_options
-from qlab.hardware.ledger import FAILED, LEDGER_FILE, PLAN_FILE, UNSENT, Job, Ledger, locked
-from qlab.hardware.results import Status
-from qlab.hardware.runplan import MAX_JOB_SECONDS, Plan
+from qlab.hardware.collection import Result, Tracker, collect, pause, services
+from qlab.hardware.ledger import (
+    FAILED,
+    LEDGER_FILE,
+    PLAN_FILE,
+    UNSENT,
+    BudgetError,
+    Ledger,
+    QpuJob,
+    ServiceError,
+    Status,
+    locked,
+)
+from qlab.hardware.planning import MAX_JOB_SECONDS, Plan, make_plan, revised
+from qlab.hardware.request import ROUNDING, Inputs, Options, as_kernel, check_inputs, plain_name
 
-JOBS_PER_MINUTE = 5
-MINUTE = 61
+JOBS_PER_WINDOW, RATE_WINDOW_SECONDS = 5, 61  # IBM takes five submissions a minute
 PAUSES_AFTER_429 = (5, 20, 40)  # they outlast a minute in which another program used up the rate
+LONGEST_PAUSE_SECONDS = 300
+
+
+def plan(
+    circuit: Any,
+    X_train: ArrayLike,
+    X_test: ArrayLike | None = None,
+    *,
+    backend: Any = "fake_torino",
+    service: Any = None,
+    **options: Any,
+) -> Plan:
+    """What `submit` would run with the same arguments, and the price by each method. It spends nothing."""
+    kernel, inputs = _request(circuit, X_train, X_test, backend, service, **options)
+    backend, instance = _current_backend(backend, inputs, service)
+    chosen = make_plan(kernel.circuit, inputs, backend, instance)
+    prices = {chosen.method.name: chosen.qpu_seconds}
+    if other := {"pairs": "states", "states": "pairs"}.get(chosen.method.name):
+        with suppress(ValueError):  # too wide, too many rows or too deep for that method
+            prices[other] = make_plan(kernel.circuit, inputs.measured_by(other), backend).qpu_seconds
+    return replace(chosen, prices=prices)
 
 
 def submit(
@@ -28,28 +61,31 @@ def submit(
     *,
     folder: str | Path,
     backend: Any = "fake_torino",
-    shots: int = 1000,
     budget_seconds: float | None = None,
+    quota_seconds: float | None = None,
     service: Any = None,
     **options: Any,
 ) -> Status:
     """Send the jobs for the training and test matrices, and record them in `folder`.
 
-    A device needs `budget_seconds`, the most QPU time that the whole run may take. Called again with
-    the same inputs, it sends only what was never sent. `options` are those of `Options`.
+    `circuit` is a kernel, whose bandwidth and trained weights are used, or a bare feature map. A device
+    needs `budget_seconds`, the most QPU time that the whole run may take. Called again with the same
+    inputs, it sends only what was never sent. `options` are those of `Options`, and `reference`: the
+    folder or result of a run that has measured the states of the training rows already.
     """
-    _check_budget(budget_seconds)
-    inputs = check_inputs(circuit, X_train, X_test, backend, check_options(shots=shots, **options))
+    _check_seconds(budget_seconds=budget_seconds, quota_seconds=quota_seconds)
+    kernel, inputs = _request(circuit, X_train, X_test, backend, service, **options)
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         if not (folder / PLAN_FILE).exists():
-            backend = _begin(folder, circuit, inputs, backend, service, budget_seconds)
+            backend = _begin(folder, kernel.circuit, inputs, backend, service, budget_seconds)
         ledger = Ledger(folder)
         _require_same(ledger, inputs)
-        tracking.remember(ledger.plan, getattr(backend, "service", service))
+        if service := getattr(backend, "service", service):
+            services[ledger.plan.run_id] = service
         if ledger.having(*UNSENT) or ledger.session:
-            _send_unsent(ledger, tracking.jobs_of(ledger.plan), budget_seconds)
+            Sender(ledger, service, budget_seconds, quota_seconds).send_all()
         return Status(ledger)
 
 
@@ -58,48 +94,96 @@ def resume(
     *,
     retry_failed: bool = False,
     budget_seconds: float | None = None,
+    quota_seconds: float | None = None,
+    qubits: list[int] | None = None,
     service: Any = None,
 ) -> Status:
     """Send what an interrupted `submit` did not, and with `retry_failed` the failed or cancelled chunks.
 
-    `budget_seconds` is for the whole run, so it includes what earlier jobs took.
+    `budget_seconds` is for the whole run, so it includes what earlier jobs took. `qubits` are other
+    physical qubits to choose from, for when those named at first have failed.
     """
-    _check_budget(budget_seconds)
+    _check_seconds(budget_seconds=budget_seconds, quota_seconds=quota_seconds)
+    qubits = Options(qubits=qubits).qubits
     with locked(Ledger(folder).folder):
         ledger = Ledger(folder)
         if len(ledger.having("COLLECTED")) < ledger.plan.jobs:
-            _send_unsent(ledger, tracking.jobs_of(ledger.plan, service), budget_seconds, retry_failed)
+            Sender(ledger, service, budget_seconds, quota_seconds, qubits).send_all(retry_failed)
         return Status(ledger)
+
+
+def _request(
+    circuit: Any, X_train: Any, X_test: Any, backend: Any, service: Any, reference: Any = None, **options: Any
+) -> tuple[Any, Inputs]:
+    kernel = as_kernel(circuit, options.get("method"))
+    if reference is not None:
+        options = {"method": "states", **options, "test_only": True}
+    if not isinstance(backend, str) and not hasattr(backend, "name"):
+        from qlab.hardware.backends import get_backend
+
+        backend = get_backend(backend)
+    name = plain_name(backend) if isinstance(backend, str) else str(backend.name)
+    inputs = check_inputs(kernel, X_train, X_test, name, **options)
+    if reference is not None:
+        if inputs.options.method == "pairs":
+            raise ValueError(
+                f"A reference holds states, which pairs do not use. Pass {spell(method='states')}."
+            )
+        run = reference if isinstance(reference, Result) else collect(reference, service=service)
+        states = _stored_states(run, kernel, inputs.train)
+        return kernel, replace(inputs, reference=f"the run {run.plan.run_id}", known_states=states)
+    if inputs.options.test_only and inputs.options.method != "pairs":
+        states = np.asarray(kernel.states(inputs.train))
+        return kernel, replace(inputs, reference="the exact simulator", known_states=states)
+    return kernel, inputs
+
+
+def _stored_states(run: Result, kernel: Any, rows: np.ndarray) -> np.ndarray:
+    from scipy.spatial import KDTree
+
+    states, measured = run.states_of_train, run.plan.inputs
+    run.plan.require_for(kernel, measured.train, measured.test)
+    distances, positions = KDTree(measured.train).query(rows, p=np.inf)
+    for row in np.flatnonzero(distances > ROUNDING * (1 + np.abs(rows).max())):
+        raise ValueError(f"Row {row} of X_train is not among the training rows of the run in {run.folder}.")
+    return states[positions]
+
+
+def _current_backend(backend: Any, inputs: Inputs, service: Any) -> tuple[Any, str | None]:
+    """The backend object and, for a device, the instance that pays."""
+    from qlab.hardware.backends import IBMBackend, get_backend
+    from qlab.hardware.device import instance_of, recalibrated
+
+    backend = get_backend(backend, inputs.width, service)
+    return (
+        (recalibrated(backend), instance_of(backend)) if isinstance(backend, IBMBackend) else (backend, None)
+    )
 
 
 def _begin(
     folder: Path, circuit: Any, inputs: Inputs, backend: Any, service: Any, budget: float | None
 ) -> Any:
     """Write the plan, unless it is refused: the folder then stays free for a smaller one."""
-    from qlab.hardware.backends import get_backend
-    from qlab.hardware.noise import require_simulable
-    from qlab.hardware.planning import make_plan
+    from qlab.hardware.backends import with_noise
 
     if (folder / LEDGER_FILE).exists():
         raise ValueError(
             f"{folder} has a {LEDGER_FILE} but no {PLAN_FILE}, so its jobs may have been paid for already. "
             f"Restore {PLAN_FILE}, or use a new folder."
         )
-    backend = get_backend(backend, circuit.num_qubits, service)
-    plan = make_plan(circuit, inputs, backend)
-    if plan.on_device:
-        _allowance(plan, plan.qpu_seconds, 0, budget)
-    else:
-        require_simulable(max(map(len, plan.layout)))
-    plan.save(folder / PLAN_FILE)
+    backend, instance = _current_backend(backend, inputs, service)
+    planned = make_plan(circuit, inputs, backend, instance)
+    if planned.on_device:
+        _allowance(planned, list(range(planned.jobs)), 0, budget)
+    (planned if planned.on_device else with_noise(planned, backend)).save(folder / PLAN_FILE)
     return backend
 
 
 def _require_same(ledger: Ledger, inputs: Inputs) -> None:
-    plan = ledger.plan
-    differences = plan.inputs.differences(inputs)
-    if inputs.backend not in (plan.inputs.backend, plan.backend):
-        differences.insert(0, f"backend ({plan.backend} there, {inputs.backend} here)")
+    stored = ledger.plan
+    differences = stored.inputs.differences(inputs)
+    if inputs.backend not in (stored.inputs.backend, stored.backend):
+        differences.insert(0, f"backend ({stored.backend} there, {inputs.backend} here)")
     if differences:
         raise ValueError(
             f"{ledger.folder} holds a run with other inputs. They differ in: {'; '.join(differences)}. "
@@ -107,89 +191,129 @@ def _require_same(ledger: Ledger, inputs: Inputs) -> None:
         )
 
 
-def _check_budget(budget: Any) -> None:
-    if budget is not None and (
-        isinstance(budget, bool) or not isinstance(budget, Real) or not isfinite(budget) or budget < 0
-    ):
-        raise BudgetError(f"budget_seconds must be a finite number of QPU seconds; got {budget!r}.")
+def _check_seconds(**settings: Any) -> None:
+    for name, seconds in settings.items():
+        if seconds is not None and (
+            isinstance(seconds, bool) or not isinstance(seconds, Real) or not isfinite(seconds) or seconds < 0
+        ):
+            raise BudgetError(f"{name} must be a finite number of QPU seconds; got {seconds!r}.")
 
 
-def _allowance(plan: Plan, needed: int, committed: float, budget: float | None) -> float:
-    """What the jobs still to be sent may take between them."""
-    if not plan.on_device:
-        return needed
-    earlier = f", on top of {committed:,.0f} for jobs already sent" if committed else ""
-    price = f"about {needed:,} QPU seconds on {plan.backend}{earlier}"
-    if budget is None:
-        raise BudgetError(
-            f"This would spend {price}. Nothing was sent. To allow it, state budget_seconds "
-            "(--budget-seconds): the most that the whole run may take."
-        )
-    if needed + committed > budget:
-        raise BudgetError(
-            f"This would spend {price}, which is over the budget of {budget:g}. Nothing was sent. "
-            "Raise the budget, or use more tiles, fewer shots or fewer rows."
-        )
-    return budget - committed
+def _allowance(planned: Plan, chunks: list[int], committed: float, budget: float | None) -> float:
+    """What the jobs for these chunks may take between them, if the budget leaves each room to run over."""
+    least = int(np.ceil(committed + sum(map(planned.safe_seconds, chunks))))
+    if budget is not None and budget >= least:
+        return budget - committed
+    earlier = f", on top of at most {committed:,.0f} for jobs already sent" if committed else ""
+    fault = "A device needs a budget" if budget is None else f"The budget of {budget:g} is too small"
+    raise BudgetError(
+        f"This would spend about {sum(map(planned.seconds, chunks)):,} QPU seconds on {planned.backend}"
+        f"{earlier}. {fault}, so nothing{' more' * bool(committed)} was sent. IBM stops a job at its share "
+        "of the budget, bills it and returns nothing, so the budget must leave room: pass "
+        f"{spell(budget_seconds=least)} or more. More tiles, fewer shots or fewer rows cost less, and "
+        "`plan` prices the other method."
+    )
 
 
-def _send_unsent(ledger: Ledger, remote: tracking.Jobs, budget: float | None, retry: bool = False) -> None:
-    plan = ledger.plan
-    tracking.close_session(ledger, remote)
-    tracking.settle_doubts(ledger, remote)
-    tracking.refresh_states(ledger, remote)
-    if retry and plan.on_device:
-        tracking.store_counts(ledger, remote)  # a result that was missing may be there now
-    failed = ledger.having(*FAILED) if retry else []
-    needed = sum(plan.seconds(job.chunk) for job in ledger.having("PLANNED") + failed)
-    if not needed:
-        return
-    allowance = _allowance(plan, needed, ledger.committed_seconds, budget)
-    remote.require_quota(needed + sum(plan.seconds(job.chunk) for job in ledger.having("QUEUED")))
-    for job in failed:
-        ledger.attempt(job.chunk, job.attempt + 1)
-    ledger.session = remote.open_session(int(allowance))
-    ledger.save()
-    try:
-        for job in progress(ledger.having("PLANNED"), "Submitting"):
-            # The limits add up to the allowance, so IBM itself holds the run to its budget.
-            job.limit_seconds = min(int(plan.seconds(job.chunk) * allowance // needed), MAX_JOB_SECONDS)
-            _send_patiently(ledger, remote, job)
-    finally:
-        tracking.close_session(ledger, remote)
+class Sender(Tracker):
+    def __init__(
+        self, ledger: Ledger, service: Any, budget: float | None, quota: float | None, qubits: Any = None
+    ) -> None:
+        super().__init__(ledger, service)
+        self._budget, self._quota, self._qubits = budget, quota, qubits
 
-
-def _send_patiently(ledger: Ledger, remote: tracking.Jobs, job: Job) -> None:
-    recent = sorted(other.sent_at for other in ledger.attempts if other.sent_at)[-JOBS_PER_MINUTE:]
-    if ledger.plan.on_device and len(recent) == JOBS_PER_MINUTE:
-        early = min(recent[0] + MINUTE - time.time(), MINUTE)
-        tracking.pause(max(early, 0), f"Keeping to {JOBS_PER_MINUTE} submissions a minute")
-    for wait in (*PAUSES_AFTER_429, None):
-        try:
-            return _send(ledger, remote, job)
-        except ServiceError as error:
-            if error.http_status != 429 or wait is None:
-                sent = sum(other.id is not None for other in ledger.jobs)
-                raise ServiceError(
-                    f"{error}\n{sent} of {ledger.plan.jobs} jobs are known to be sent. "
-                    "Submit again, or resume, to send the rest: none will be sent twice.",
-                    error.http_status,
-                ) from None
-            tracking.pause(min(error.retry_after or wait, 5 * MINUTE), "IBM asks for a pause")
-    return None
-
-
-def _send(ledger: Ledger, remote: tracking.Jobs, job: Job) -> None:
-    remote.require_quota(ledger.plan.seconds(job.chunk))
-    job.state, job.sent_at = "SENDING", time.time()
-    ledger.save()
-    try:
-        job.id = remote.send(job)
-    except ServiceError as error:
-        # Only a refusal proves that no job was made. After any other failure the doubt stays on record.
-        if error.http_status is not None and 400 <= error.http_status < 500 and error.http_status != 408:
-            job.state, job.sent_at = "PLANNED", None
+    def send_all(self, retry_failed: bool = False) -> None:
+        ledger = self.ledger
+        self.close_session()
+        self.resolve_unconfirmed()
+        self.refresh_states()
+        if retry_failed and ledger.plan.on_device:
+            self.store_counts()  # a result that was missing may be there now
+        failed = ledger.having(*FAILED) if retry_failed else []
+        chunks = [job.chunk for job in ledger.having("PLANNED") + failed]
+        if chunks and ledger.plan.on_device:
+            current = self._placed_well()
+            _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
+            queued = [job.chunk for job in ledger.having("QUEUED")]
+            self.remote.require_quota(sum(map(current.safe_seconds, chunks + queued)), self._quota)
+        for job in failed:
+            ledger.attempt(job.chunk, job.attempt + 1)
+        if not ledger.plan.on_device:
+            for job in ledger.having("PLANNED"):
+                job.id, job.state = self.remote.send(job, ledger.plan), "QUEUED"
             ledger.save()
-        raise
-    job.state, job.sent_at = "QUEUED", time.time()
-    ledger.save()
+            return
+        with progress(None, "Submitting", total=len(chunks)) as bar:
+            while ledger.having("PLANNED"):
+                self._send_next_patiently()
+                bar.update(len(chunks) - len(ledger.having("PLANNED")) - bar.n)
+
+    def _send_next_patiently(self) -> None:
+        """Until a job is sent. Every pause falls outside a batch or session, whose clock never stops."""
+        unsent = len(self.ledger.having("PLANNED"))
+        for wait in (*PAUSES_AFTER_429, None):
+            try:
+                return self._send_group()
+            except ServiceError as error:
+                if error.http_status != 429 or wait is None:
+                    sent = sum(job.id is not None for job in self.ledger.jobs)
+                    raise ServiceError(
+                        f"{error}\n{sent} of {self.ledger.plan.jobs} jobs are known to be sent. "
+                        "Submit again, or resume, to send the rest: none will be sent twice.",
+                        error.http_status,
+                    ) from None
+                pause(min(error.retry_after or wait, LONGEST_PAUSE_SECONDS), "IBM asks for a pause")
+            if len(self.ledger.having("PLANNED")) < unsent:
+                break
+        return None
+
+    def _send_group(self) -> None:
+        """One job, or in one batch or session as many as can be sent without a pause."""
+        ledger, alone = self.ledger, self.ledger.plan.inputs.options.mode == "job"
+        group = ledger.having("PLANNED")[: 1 if alone else JOBS_PER_WINDOW]
+        latest = sorted((job.sent_at for job in ledger.attempts if job.sent_at), reverse=True)
+        for sent_at in latest[JOBS_PER_WINDOW - len(group) :][:1]:
+            early = min(sent_at + RATE_WINDOW_SECONDS - time.time(), RATE_WINDOW_SECONDS)
+            pause(max(early, 0), f"Keeping to {JOBS_PER_WINDOW} submissions a minute")
+        try:
+            for job in group:
+                current, chunks = self._placed_well(), [other.chunk for other in ledger.having("PLANNED")]
+                # The limits add up to the budget, so IBM itself holds the run to it.
+                allowance = _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
+                needed = sum(map(current.safe_seconds, chunks))
+                self.remote.require_quota(current.safe_seconds(job.chunk), self._quota)
+                if not alone and job is group[0]:
+                    share = sum(current.safe_seconds(other.chunk) for other in group)
+                    ledger.session = self.remote.open_session(int(share * allowance // needed))
+                limit = int(current.safe_seconds(job.chunk) * allowance // needed)
+                job.limit_seconds, job.revision = min(limit, MAX_JOB_SECONDS), current.revision
+                self._send(job, current)
+        finally:
+            self.close_session()
+
+    def _placed_well(self) -> Plan:
+        """The plan for the next job: on other qubits, if the calibration has turned against the last ones."""
+        current, device = self.ledger.plan_at(self.ledger.revision), self.remote.device_now()
+        try:
+            self.ledger.switch_to(current := revised(current, device, self._qubits))
+        except ValueError as error:
+            named = self._qubits or current.inputs.options.qubits
+            raise type(error)(
+                f"The run's qubits no longer work well, and no others were found. {error} What was sent is "
+                f"kept. Resume after the next calibration{', or with other qubits' * bool(named)}."
+            ) from None
+        return current
+
+    def _send(self, job: QpuJob, current: Plan) -> None:
+        job.state, job.sent_at = "SENDING", time.time()
+        self.ledger.save()
+        try:
+            job.id = self.remote.send(job, current)
+        except ServiceError as error:
+            # Only a refusal proves that no job was made. After any other failure, it stays unconfirmed.
+            if error.lasting or error.http_status == 429:
+                job.state, job.sent_at = "PLANNED", None
+                self.ledger.save()
+            raise
+        job.state, job.sent_at = "QUEUED", time.time()
+        self.ledger.save()

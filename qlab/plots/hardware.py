@@ -12,6 +12,8 @@ from scipy.sparse.csgraph import shortest_path
 from qlab.hardware.layout import TWO_QUBIT
 from qlab.plots.style import PALETTE
 
+__all__ = ["against_exact", "chip_layout"]
+
 MOST_POINTS = 3000
 
 

@@ -9,7 +9,7 @@ from qiskit_ibm_runtime.fake_provider import FakeTorino
 
 import qlab
 from qlab import hardware
-from qlab.hardware import collection, submission, tracking
+from qlab.hardware import collection, submission
 
 
 class Clock:
@@ -43,7 +43,7 @@ def server():
 @pytest.fixture
 def ibm(server, monkeypatch, no_account_and_no_network):
     server.reset(Clock())
-    for module in (collection, submission, tracking):
+    for module in (collection, submission):
         monkeypatch.setattr(module, "time", server.clock)
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)

@@ -19,7 +19,8 @@ from qiskit_ibm_runtime.quantum_program.params_converters import QUANTUM_PROGRAM
 TOKEN = "made-up-token-7f3a9c"
 INSTANCES = [f"crn:v1:bluemix:public:quantum-computing:us-east:a/acc0unt:{name}::" for name in ("one", "two")]
 CHIPS = {"ibm_manila": (FakeManilaV2, 9), "ibm_guadalupe": (FakeGuadalupeV2, 2)}  # and the queue's length
-BILL = 2
+BILL, SECONDS_A_UNIT = 2, 50
+INSTRUCTIONS = {"rz": 1, "sx": 2, "x": 2, "cx": 5, "cz": 5, "ecr": 5, "measure": 10, "barrier": 0}
 
 
 def loopback_only(resolve=socket.getaddrinfo):
@@ -56,6 +57,11 @@ class StandIn:
         self.on_accept = lambda: None
         self.listing_delay, self.refused_for_rate = 0, 0
         self.spoil = lambda bits: bits
+        self.pricing, self.bills_in_seconds = "free", True
+        self.faulty_qubits, self.dead_couplers = set(), set()  # marked as out of order; with an error of 1
+        self.refusals = {}  # a lasting HTTP status, by method and path
+        self.most_instructions = None  # for each qubit in a job
+        self.batch_seconds = 600  # the Open plan's
 
     def stop(self):
         self._server.shutdown()
@@ -64,6 +70,18 @@ class StandIn:
     def finish(self, *ids, status="Completed", reason=None):
         for id in ids or [id for id, job in self.jobs.items() if job["state"]["status"] == "Queued"]:
             self.jobs[id]["state"] = {"status": status, "reason": reason}
+
+    def run(self, seconds_for):
+        """Each queued job takes `seconds_for(rounds, shots)`, and is stopped at its time limit."""
+        for id, job in self.jobs.items():
+            program = self.program(id)
+            if seconds_for(len(program.items[0].circuit_arguments), program.shots) > job["cost"]:
+                job["state"] = {"status": "Cancelled", "reason": "Ran too long", "reason_code": 1305}
+        self.finish()
+
+    def qubits_used(self, id):
+        circuit = self.program(id).items[0].circuit
+        return {circuit.find_bit(qubit).index for step in circuit.data for qubit in step.qubits}
 
     def states(self):
         return [job["state"]["status"] for job in self.jobs.values()]
@@ -74,6 +92,8 @@ class StandIn:
 
     def answer(self, method, parts, query, body, instance):
         self.requests.append((method, *parts))
+        if status := self.refusals.get((method, *parts)):
+            return status, {"error": {"message": "Not allowed", "code": status}}
         match method, parts:
             case "POST", ["identity", "token"]:
                 claims = json.dumps({"iat": int(time.time()), "exp": int(time.time()) + 3600}).encode()
@@ -82,7 +102,7 @@ class StandIn:
                 found = {"service_plan_unique_id": "plan", "doc": {"extensions": {"a": 1}}, "tags": []}
                 return 200, {"items": [found | {"crn": crn, "name": crn[-5:-2]} for crn in INSTANCES]}
             case "GET", ["plan"]:
-                return 200, {"metadata": {"pricing": {"type": "free"}}}
+                return 200, {"metadata": {"pricing": {"type": self.pricing}}}
             case "GET", ["instances", "usage"]:
                 return 200, self.usage
             case "GET", ["backends"]:
@@ -95,7 +115,8 @@ class StandIn:
             case "GET", ["backends", name, part]:
                 chip = CHIPS[name][0]
                 file = chip.conf_filename if part == "configuration" else chip.props_filename
-                return 200, json.loads(Path(chip.dirname, file).read_text()) | {"backend_name": name}
+                stored = json.loads(Path(chip.dirname, file).read_text()) | {"backend_name": name}
+                return 200, stored if part == "configuration" else self._with_faults(stored)
             case "POST", ["sessions"]:
                 self.sessions[id := f"session{len(self.sessions)}"] = json.loads(body) | {
                     "accepting_jobs": True
@@ -112,6 +133,32 @@ class StandIn:
                 return self._job(id, rest)
         return 404, {"error": {"message": "Not found", "code": 404}}
 
+    def _with_faults(self, properties):
+        for qubit in self.faulty_qubits:
+            entries = properties["qubits"][qubit]
+            entries.append(entries[0] | {"name": "operational", "unit": "", "value": 0})
+        for gate in properties["gates"]:
+            for entry in gate["parameters"]:
+                if entry["name"] == "gate_error" and tuple(sorted(gate["qubits"])) in self.dead_couplers:
+                    entry["value"] = 1
+        return properties
+
+    def _validate(self, id):
+        """Fail a job that IBM's validation would, or one that comes after its batch's or session's end."""
+        job = self.jobs[id]
+        if session := self.sessions.get(job.get("session_id")):
+            started = session.setdefault("started", self.clock.time())  # the queue is empty
+            if self.clock.time() - started > (session.get("max_ttl") or self.batch_seconds):
+                self.finish(id, status="Failed", reason="The session has ended")
+        if self.most_instructions:
+            (item,) = self.program(id).items
+            busiest = max(
+                sum(INSTRUCTIONS[step.name] for step in item.circuit.data if qubit in step.qubits)
+                for qubit in item.circuit.qubits
+            )
+            if (busiest + 50 + 17) * len(item.circuit_arguments) > self.most_instructions:
+                self.finish(id, status="Failed", reason="Too many instructions")
+
     def _submit(self, job, instance):
         status, made = (self.answers.pop(0) if self.answers else None) or (200, True)
         if sum(self.clock.time() - other["at"] < 60 for other in self.jobs.values()) >= 5:
@@ -121,6 +168,7 @@ class StandIn:
             id = f"job{sum(request == ('POST', 'jobs') for request in self.requests)}"
             queued = {"id": id, "state": {"status": "Queued"}, "program": {"id": job["program_id"]}}
             self.jobs[id] = job | queued | {"instance": instance, "at": self.clock.time()}
+            self._validate(id)
             self.on_accept()
         if status == 200:
             return 200, {"id": id, "backend": job["backend"]}
@@ -146,8 +194,10 @@ class StandIn:
                     return 409, {}
                 self.finish(id, status="Cancelled")
             case ["metrics"]:
+                seconds = BILL * (status != "Cancelled")
+                bill = {"status": "complete", "unit": "resource_units", "value": seconds / SECONDS_A_UNIT}
                 return 200, {
-                    "usage": {"status": "complete", "qpu_charge_time_seconds": BILL * (status != "Cancelled")}
+                    "usage": bill | ({"qpu_charge_time_seconds": seconds} if self.bills_in_seconds else {})
                 }
             case ["results"]:
                 return 200, self._results(id) if status == "Completed" and not job.get("empty") else None

@@ -10,7 +10,7 @@ from qiskit_ibm_runtime import QiskitRuntimeService, Session
 
 import qlab
 from qlab import hardware
-from qlab.hardware.counts import Counts
+from qlab.hardware import collection
 from qlab.hardware.ledger import Ledger
 
 
@@ -52,17 +52,17 @@ def test_collect_can_wait(ibm, send, folder):
     assert ibm.clock.now - started == pytest.approx(40)
 
 
-@pytest.mark.parametrize("budget", [None, 0, 11.9, -1, float("nan"), float("inf"), True, "600"])
+@pytest.mark.parametrize("budget", [None, 0, 12, 20.9, -1, float("nan"), float("inf"), True, "600"])
 def test_a_device_needs_a_budget_that_fits(ibm, send, budget):
     with pytest.raises(hardware.BudgetError):
         send(budget_seconds=budget)
     assert not ibm.jobs
-    assert send(budget_seconds=12, shots=999).plan.qpu_seconds == 12  # the refusal left the folder free
+    assert send(budget_seconds=21, shots=999).plan.qpu_seconds == 12  # the refusal left the folder free
 
 
 def test_ibm_is_told_to_hold_the_jobs_to_the_budget(ibm, send):
-    send(budget_seconds=20)
-    assert [job["cost"] for job in ibm.jobs.values()] == [6, 6, 6]
+    send(budget_seconds=25)
+    assert [job["cost"] for job in ibm.jobs.values()] == [8, 8, 9]
 
 
 def test_the_default_backend_is_a_model_even_with_an_account(ibm, problem, folder):
@@ -72,7 +72,7 @@ def test_the_default_backend_is_a_model_even_with_an_account(ibm, problem, folde
     assert not ibm.requests
 
 
-@pytest.mark.parametrize("usage", [{"usage_limit_reached": True}, {"usage_consumed_seconds": 589}])
+@pytest.mark.parametrize("usage", [{"usage_limit_reached": True}, {"usage_consumed_seconds": 580}])
 def test_an_exhausted_quota_stops_the_run_before_it_starts(ibm, send, usage):
     plenty, ibm.usage = ibm.usage, ibm.usage | usage
     with pytest.raises(hardware.BudgetError, match="quota left"):
@@ -107,9 +107,9 @@ def test_a_429_is_waited_out_and_a_lasting_one_can_be_resumed(ibm, send, folder)
     ibm.answers = [(429, False), None] + [(429, False)] * 4
     with pytest.raises(hardware.ServiceError, match=r"(?s)429.*1 of 3"):
         send()
-    with pytest.raises(hardware.BudgetError, match="8 QPU seconds on ibm_manila, on top of 4"):
+    with pytest.raises(hardware.BudgetError, match="8 QPU seconds on ibm_manila, on top of at most 33"):
         hardware.resume(folder)
-    assert hardware.resume(folder, budget_seconds=12).states == {"QUEUED": 3} and len(ibm.jobs) == 3
+    assert hardware.resume(folder, budget_seconds=47).states == {"QUEUED": 3} and len(ibm.jobs) == 3
 
 
 @pytest.mark.parametrize("made", [True, False])
@@ -176,11 +176,11 @@ def test_only_failed_chunks_are_sent_again_and_only_on_request(ibm, send, folder
     assert not failed.complete and "The fridge warmed up" in str(failed)
     send()
     hardware.resume(folder, budget_seconds=100)
-    with pytest.raises(hardware.BudgetError, match=f"on top of {2 * BILL}"):
-        hardware.resume(folder, retry_failed=True, budget_seconds=11)
+    with pytest.raises(hardware.BudgetError, match=f"on top of at most {2 * BILL}"):
+        hardware.resume(folder, retry_failed=True, budget_seconds=17)
     assert len(ibm.jobs) == 3
     for _ in range(2):
-        hardware.resume(folder, retry_failed=True, budget_seconds=12)
+        hardware.resume(folder, retry_failed=True, budget_seconds=18)
     assert len(ibm.jobs) == 5
     ibm.finish()
     assert_exact(hardware.collect(folder))
@@ -252,7 +252,7 @@ def test_jobs_are_sent_to_and_found_in_the_instance_that_was_planned(ibm, send, 
     monkeypatch.delenv("QISKIT_IBM_INSTANCE")
     with pytest.raises(ValueError, match="another instance"):
         send(backend=QiskitRuntimeService().backend("ibm_manila", instance=INSTANCES[1]))
-    monkeypatch.setattr("qlab.hardware.tracking._services", {})
+    collection.services.clear()
     ibm.answers = [(502, True)]
     with pytest.raises(hardware.ServiceError):
         send()
@@ -295,7 +295,7 @@ def test_counts_wider_than_a_byte_are_stored_as_measured(ibm, folder):
     ibm.spoil = lambda bits: np.broadcast_to(np.arange(10) % 9 == 0, bits.shape)
     ibm.finish()
     hardware.collect(folder, mitigate=False)
-    counts = Counts.load(Ledger(folder).counts_path(0))
+    counts = Ledger(folder).load_counts(0)[1]
     assert counts.outcome.tolist() == [0b1000000001] * 2 and counts.times.tolist() == [1000] * 2
 
 
@@ -323,7 +323,7 @@ def test_random_bits_are_refused_with_the_cause_and_kept(ibm, send, folder):
     send()
     ibm.spoil = lambda bits: np.random.default_rng(0).random(bits.shape) < 0.5
     ibm.finish()
-    with pytest.raises(hardware.OnlyNoise, match=r"only noise on qubits.*random bits give 0\.250"):
+    with pytest.raises(hardware.OnlyNoise, match=r"only noise on qubits.*random bits give up to 0\.29"):
         hardware.collect(folder)
     np.testing.assert_allclose(hardware.collect(folder, mitigate=False).test, 0.25, atol=0.06)
 

@@ -16,6 +16,7 @@ import qlab
 from qlab import hardware
 from qlab.bench.hardware import benchmark
 from qlab.cli import app
+from qlab.hardware.backends import with_noise
 from qlab.hardware.noise import NoisyTile
 from qlab.plots.hardware import against_exact, chip_layout
 from qlab.svm.nystroem import LandmarkSVC, choose_landmarks
@@ -35,7 +36,7 @@ def run(folder, *problem, backend="fake_manila", **options):
 def test_noisy_probabilities_equal_aers_density_matrix(name):
     backend = hardware.get_backend(name)
     rows = np.random.default_rng(0).random((2, 3))
-    plan = hardware.plan(qlab.feature_map("pauli", 3), rows, backend=backend)
+    plan = with_noise(hardware.plan(qlab.feature_map("pauli", 3), rows, backend=backend), backend)
     bound = plan.circuit.assign_parameters(plan.bindings(0)[0])
     measures = sorted(
         (bound.find_bit(s.clbits[0]).index, bound.find_bit(s.qubits[0]).index)
@@ -83,7 +84,7 @@ def test_the_correction_inverts_depolarising_noise():
 def test_equal_rows_cost_nothing_and_a_square_test_matrix_is_its_own(problem, tmp_path):
     circuit, train, test = problem
     result = run(tmp_path / "a", circuit, train[[0, 1, 0]], np.vstack([train[1], test[:2]]))
-    assert len(result.plan.pairs) == 5 and result.test[0, 1] == 1 == result.raw_train[0, 2]
+    assert len(result.plan.method) == 5 and result.test[0, 1] == 1 == result.raw_train[0, 2]
     assert not np.allclose(result.test, result.test.T, atol=0.1)
     same = run(tmp_path / "b", circuit, train[[0, 0]])
     assert same.complete and not same.jobs and same.test.shape == (0, 2)
@@ -94,7 +95,7 @@ def test_test_only_skips_the_pairs_of_training_rows(problem, folder):
     circuit, train, test = problem
     test = np.vstack([test, train[1]])
     result = run(folder, circuit, train, test, test_only=True)
-    assert len(result.plan.pairs) == 9 + 2 and not hasattr(result, "train")
+    assert len(result.plan.method) == 9 + 2 and not hasattr(result, "train")
     np.testing.assert_allclose(result.test, qlab.FidelityKernel(circuit)(test, train), atol=0.06)
 
 
@@ -154,7 +155,7 @@ def test_landmarks_need_n_times_m_entries(folder):
     X, circuit = 2.5 + X / 2, qlab.feature_map("zz", 2)
     landmarks = X[choose_landmarks(X[:200], 12)]
     result = run(folder, circuit, landmarks, X)
-    assert len(result.plan.pairs) == 288 * 12 + 66
+    assert len(result.plan.method) == 288 * 12 + 66
     kernel = qlab.FidelityKernel(circuit)
     scores = [
         LandmarkSVC().fit(rows[:200], y[:200], among).score(rows[200:], y[200:])

@@ -3,9 +3,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from hardware.standin import TOKEN
+from qlab.runs.jobs import single_job
 
 from qlab.pe import write_corpus
-from qlab.runs.jobs import single_job
 from qlab.runs.runner import run
 
 PROFILES = sorted(Path(__file__).parents[2].glob("params/04_ibm_hardware/*.yaml"))

@@ -12,9 +12,10 @@ from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
 
 import qlab
 from qlab import hardware
+from qlab.hardware.circuits import pair_templates, row_templates
 from qlab.hardware.noise import NoisyTile
-from qlab.hardware.pairs import Pairs, cut_into_chunks
-from qlab.hardware.template import templates
+from qlab.hardware.request import Inputs, Options
+from qlab.hardware.tomography import basis_angles
 from qlab.quantum.maps import ENTANGLEMENTS, MAP_NAMES
 
 ROWS = np.random.default_rng(0).random((30, 4))
@@ -29,10 +30,21 @@ def fidelity(circuit, x, y):
 
 def assert_templates_are_exact(circuit):
     rows = np.random.default_rng(1).uniform(-3, 3, (2, circuit.num_parameters))
-    for template in templates(circuit):
+    for template in pair_templates(circuit):
         bound = template.assign_parameters([rows.flat[parameter.index] for parameter in template.parameters])
         bound.remove_final_measurements()
         assert Statevector(bound).probabilities()[0] == pytest.approx(fidelity(circuit, *rows), abs=1e-10)
+    bases = np.arange(circuit.num_qubits)[None] % 3
+    values = np.r_[rows[0], basis_angles(bases, bases % 2)[0]]
+    expected = circuit.assign_parameters(rows[0])
+    for qubit, basis in enumerate(bases[0]):
+        for gate in (["h"], ["sdg", "h", "x"], [])[basis]:
+            getattr(expected, gate)(qubit)
+    for template in row_templates(circuit):
+        bound = template.assign_parameters([values[parameter.index] for parameter in template.parameters])
+        wires = [bound.find_bit(step.qubits[0]).index for step in bound.get_instructions("measure")]
+        found = Statevector(bound.remove_final_measurements(inplace=False)).probabilities(wires)
+        np.testing.assert_allclose(found, Statevector(expected).probabilities(), atol=1e-10)
 
 
 @given(st.sampled_from(MAP_NAMES), st.integers(1, 6), st.integers(1, 4), st.sampled_from(ENTANGLEMENTS))
@@ -44,7 +56,7 @@ def test_templates_of_the_maps_are_exact(name, qubits, reps, entanglement):
 @pytest.mark.parametrize("reps", [1, 2, 3])
 def test_the_line_of_parities_is_exact(qubits, reps):
     circuit = qlab.feature_map("zz", qubits, reps)
-    assert len(templates(circuit)) == 2
+    assert len(pair_templates(circuit)) == len(row_templates(circuit)) == 2
     assert_templates_are_exact(circuit)
 
 
@@ -87,10 +99,11 @@ def test_every_map_is_valid_and_exact_on_each_family_of_chips(name):
 
 def test_the_papers_390_jobs_are_one(torino):
     plan = hardware.plan(*PAPER, backend=torino)
-    assert (plan.jobs, plan.paper_jobs, len(plan.pairs), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
+    assert (plan.jobs, plan.paper_jobs, len(plan.method), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
     assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) < plan.paper_seconds / 35
     assert plan.two_qubit_gates == plan.circuit.count_ops()["cz"] <= 36
-    assert "142 s" in str(plan) and "390 jobs" in str(plan)
+    assert "142 s" in str(plan) and "390 jobs: 916 s by the same formula, or 5,850 s" in str(plan)
+    assert plan.unbatched_seconds == round(390 * 2.35) and "retired" in str(plan)
 
 
 def test_tiles_are_300_times_cheaper_and_never_touch(torino):
@@ -125,11 +138,20 @@ def test_a_slow_repetition_rate_is_priced():
         ({"budget": 600}, "Unknown option 'budget'.*budget_seconds"),
         ({"shots": 0}, "shots must be"),
         ({"shots": 10.5}, "shots must be"),
-        ({"shots": 10**6}, "at most .* shots"),
+        ({"shots": 10**7}, "IBM's limit is 10,000,000"),
+        ({"method": "state"}, "pairs, states, projected"),
+        ({"method": "states", "max_executions": 8000}, "one row's 81 bases"),
+        ({"circuit": qlab.FidelityKernel(PAPER[0]), "method": "projected"}, "not measure a FidelityKernel"),
+        ({"circuit": qlab.ProjectedKernel(PAPER[0]), "method": "pairs"}, "not measure a ProjectedKernel"),
+        (
+            {"circuit": qlab.feature_map("z", 8), "X_train": np.eye(8), "X_test": None, "method": "states"},
+            'at most 7 qubits.*method="pairs"',
+        ),
+        ({"backend": 1.5}, "from 0 to 1"),
         ({"mode": "sessions"}, "job, batch, session"),
         ({"max_executions": 1999}, "one pair and one calibration"),
         ({"max_executions": 2000, "X_train": np.tile(ROWS, (2, 1)).cumsum(0)}, "jobs, and the limit"),
-        ({"X_train": np.zeros((5000, 4))}, "landmarks"),
+        ({"X_train": np.ones((5000, 4)).cumsum(0)}, 'landmarks.*method="states"'),
         ({"X_train": []}, "no rows"),
         ({"X_test": ROWS[:, :3]}, "X_test has 3 columns.*4 parameters"),
         ({"X_test": ROWS * np.nan}, "NaN"),
@@ -150,14 +172,15 @@ def test_bad_requests_are_refused_with_the_cause_and_leave_no_run(changes, cause
     st.integers(2, 30),
 )
 def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(train, test, tiles, most_rounds):
-    pairs = Pairs(np.array(train, float)[:, None], np.array(test, float)[:, None])
-    measured = []
-    for start, stop, rounds in cut_into_chunks(len(pairs), tiles, most_rounds):
-        cells = pairs.rows[pairs.schedule(start, stop, tiles, rounds), 0]
+    rows = np.array(train, float)[:, None], np.array(test, float)[:, None]
+    pairs, measured = Inputs("", Options(), 1, "", np.empty(0), *rows).method, []
+    for chunk in pairs.chunks(tiles, most_rounds):
+        cells, rounds = pairs.values(chunk, tiles), chunk.rounds
         equal = cells[..., 0] == cells[..., 1]
         assert rounds <= most_rounds and equal.any(axis=0).all()
         measured += cells[~equal].tolist()
     needed = {frozenset((a, b)) for a in train + test for b in train if a != b}
     assert len(measured) == len(needed) and set(map(frozenset, measured)) == needed
-    matrices = pairs.matrices(np.array([1 + abs(a - b) for a, b in measured]))
+    values = np.array([1 + abs(a - b) for a, b in measured])
+    matrices = pairs.matrix(values, test=False), pairs.matrix(values, test=True)
     assert np.array_equal(np.vstack(matrices), 1 + abs(np.subtract.outer(train + test, train)))

@@ -1,0 +1,317 @@
+"""Three ways to measure a kernel: what each round of a job runs, and how its counts become matrices.
+
+An *item* is a pair of rows, or one row. A *round* is one binding of the chip's circuit, with an item on
+each tile, and a *cell* is one tile in one round. Qiskit is not imported here, so that collecting is quick.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from math import ceil
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from qlab._base.progress import progress
+from qlab.hardware import tomography
+from qlab.quantum.repair import nearest_psd
+
+MIN_SIGNAL = 0.02  # below this share of the ideal signal, a correction would magnify noise 50 times
+MIN_STANDARD_ERRORS = 3
+MOST_CALIBRATIONS = 10
+BLOCK_OUTCOMES = 2**20
+
+
+class OnlyNoise(ValueError):
+    """The backend cannot tell equal rows from different ones."""
+
+
+class Chunk(NamedTuple):
+    """One job's items, and the rounds that they take."""
+
+    start: int
+    stop: int
+    rounds: int
+
+
+class Counts(NamedTuple):
+    """Outcome `outcome[k]` came `times[k]` times in `cell[k]`, which is round × tiles + tile."""
+
+    cell: np.ndarray
+    outcome: np.ndarray
+    times: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        return cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+class Estimate(NamedTuple):
+    """What one job says. Frequencies use the shots that came back, which need not be those asked for."""
+
+    raw: np.ndarray  # of each item, as measured
+    corrected: np.ndarray
+    quality: np.ndarray  # of each tile
+    only_noise: np.ndarray  # what `quality` would not exceed, if the tile gave random bits
+
+
+def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) -> np.ndarray:
+    """(p − u)/(d − u)·(1 − u) + u, clipped to [0, 1]. Pure noise gives u = 2⁻ⁿ, and equal rows gave d.
+
+    >>> correct_depolarising([0.85, 0.45, 0.25], 0.85, qubits=2).round(2).tolist()
+    [1.0, 0.5, 0.25]
+    """
+    uniform = 2.0**-qubits
+    signal = (np.asarray(diagonal) - uniform) / (1 - uniform)
+    if np.any(signal <= 0):
+        raise ValueError(
+            f"A diagonal of {np.asarray(diagonal).min():.3f} is no higher than pure noise gives."
+        )
+    return np.clip((np.asarray(measured) - uniform) / signal + uniform, 0, 1)
+
+
+class Method(ABC):
+    """Equal rows are measured once, and their entry is 1."""
+
+    name: str
+    quality: str  # what `Estimate.quality` is, in words
+    bases = 1  # rounds for each item
+    default_shots = 1000
+
+    def __init__(self, inputs: Any) -> None:
+        self.inputs, self.width = inputs, inputs.width
+        rows = np.vstack([inputs.train, inputs.test])
+        _, first, group = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+        # Numbered by first appearance, so that the training rows come first.
+        number = np.argsort(np.argsort(first))[group.ravel()]
+        self._first = np.sort(first)
+        self.rows = inputs.bandwidth * rows[self._first]
+        self._train, self._test = np.split(number, [len(inputs.train)])
+        self._trained = int(self._train.max()) + 1  # the number of distinct training rows
+
+    @property
+    def columns(self) -> int:
+        """The template's parameters."""
+        return self.rows.shape[1] + 2 * self.width
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of items."""
+
+    @abstractmethod
+    def rounds(self, items: int, tiles: int) -> int: ...
+
+    @abstractmethod
+    def capacity(self, most_rounds: int) -> int:
+        """The items that one tile takes in a job of at most so many rounds."""
+
+    @abstractmethod
+    def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
+        """The template's parameter values, rounds × tiles × columns."""
+
+    @abstractmethod
+    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
+        """`readout` has the calibration's readout errors, tiles × qubits."""
+
+    @abstractmethod
+    def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
+        """The training or the test matrix, from the estimated values of all items."""
+
+    def repaired(self, train: np.ndarray) -> np.ndarray:
+        return train
+
+    def signal(self, survival: float) -> float:
+        """The share of the ideal signal that is left, if this share of shots has no error."""
+        return survival
+
+    def chunks(self, tiles: int, most_rounds: int) -> Iterator[Chunk]:
+        step = self.capacity(most_rounds) * tiles
+        for start in range(0, len(self), step):
+            stop = min(start + step, len(self))
+            yield Chunk(start, stop, min(self.rounds(stop - start, tiles), most_rounds))
+
+
+class Pairs(Method):
+    """Compute-uncompute on each pair. Each job also runs equal rows, since jobs can run hours apart."""
+
+    name, quality = "pairs", "the diagonal that equal rows gave"
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.rows.shape[1]
+
+    @cached_property
+    def _wanted(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.rows)), self._test) | (not self.inputs.options.test_only)
+
+    def __len__(self) -> int:
+        unwanted = int(np.sum(~self._wanted[: self._trained]))
+        among_training = (self._trained * (self._trained - 1) - unwanted * (unwanted - 1)) // 2
+        return among_training + (len(self.rows) - self._trained) * self._trained
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        needed = np.tri(len(self.rows), self._trained, -1, bool)
+        return np.argwhere(needed & (self._wanted[:, None] | self._wanted[: self._trained]))
+
+    def rounds(self, items: int, tiles: int) -> int:
+        working = ceil(items / tiles)
+        return working + min(MOST_CALIBRATIONS, ceil(working / 4))
+
+    def capacity(self, most_rounds: int) -> int:
+        return most_rounds - min(MOST_CALIBRATIONS, ceil(most_rounds / 5))
+
+    def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
+        start, stop, rounds = chunk
+        equal = np.linspace(0, len(self.rows), rounds * tiles - (stop - start), endpoint=False).astype(int)
+        schedule = np.vstack([self.indices[start:stop], np.column_stack([equal, equal])])
+        return self.rows[schedule].reshape(rounds, tiles, -1)
+
+    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
+        zeros = np.bincount(counts.cell, counts.times * (counts.outcome == 0))
+        shots = np.bincount(counts.cell, counts.times)
+        pairs, tile_of = chunk.stop - chunk.start, np.arange(len(shots)) % len(readout)
+        taken = np.bincount(tile_of[pairs:], shots[pairs:])
+        diagonals, uniform = np.bincount(tile_of[pairs:], zeros[pairs:]) / taken, 2.0**-self.width
+        by_chance = MIN_STANDARD_ERRORS * np.sqrt(uniform * (1 - uniform) / taken)
+        only_noise = uniform + np.maximum(MIN_SIGNAL * (1 - uniform), by_chance)
+        raw = zeros[:pairs] / shots[:pairs]
+        corrected = correct_depolarising(raw, np.maximum(diagonals, only_noise)[tile_of[:pairs]], self.width)
+        return Estimate(raw, corrected, diagonals, only_noise)
+
+    def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
+        distinct = np.ones((len(self.rows), self._trained))
+        below, beside = self.indices.T
+        distinct[below, beside] = values
+        mirrored = below < self._trained
+        distinct[beside[mirrored], below[mirrored]] = values[mirrored]
+        return distinct[np.ix_(self._test if test else self._train, self._train)]
+
+    def repaired(self, train: np.ndarray) -> np.ndarray:
+        return nearest_psd(train)
+
+
+class Rows(Method):
+    """Each row's state is measured in some bases, and the estimates are compared classically."""
+
+    angles: np.ndarray  # of each basis
+
+    @property
+    def _known(self) -> int:
+        """The rows in front that need no measuring."""
+        return self._trained if self.inputs.options.test_only else 0
+
+    def __len__(self) -> int:
+        return len(self.rows) - self._known
+
+    def rounds(self, items: int, tiles: int) -> int:
+        return ceil(items / tiles) * self.bases
+
+    def capacity(self, most_rounds: int) -> int:
+        return most_rounds // self.bases
+
+    def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
+        own = self.rows[self._known :][chunk.start : chunk.stop]
+        rows = np.resize(own, (chunk.rounds // self.bases, tiles, own.shape[1]))  # spare tiles repeat rows
+        angles = np.tile(self.angles[:, None], (len(rows), tiles, 1))
+        return np.concatenate([rows.repeat(self.bases, axis=0), angles], axis=-1)
+
+    def _tables(self, counts: Counts, chunk: Chunk, tiles: int, outcomes: int) -> Iterator[np.ndarray]:
+        """The counts as rows × bases × outcomes, for consecutive blocks of rows."""
+        table = csr_array((counts.times, (counts.cell, counts.outcome)), (chunk.rounds * tiles, outcomes))
+        cells = np.arange(table.shape[0]).reshape(-1, self.bases, tiles).swapaxes(1, 2)
+        cells = cells.reshape(-1, self.bases)[: chunk.stop - chunk.start]
+        height = max(1, BLOCK_OUTCOMES // (self.bases * outcomes))
+        for first in progress(range(0, len(cells), height), "Estimating states"):
+            yield table[cells[first : first + height].ravel()].toarray().reshape(-1, self.bases, outcomes)
+
+    def states(self, values: np.ndarray, test: bool = False) -> np.ndarray:
+        """The state of each training or test row."""
+        if self._known:
+            known = self.inputs.known_states[self._first[: self._known]]
+            if values.ndim > known.ndim:  # pure states, beside raw density matrices
+                known = tomography.as_real(known[:, :, None] * known[:, None].conj())
+            values = np.concatenate([known, values.reshape(-1, *known.shape[1:])])
+        return values[self._test if test else self._train]
+
+
+class States(Rows):
+    name, quality = "states", "the share of a pure state in what was measured"
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__(inputs)
+        bases = tomography.pauli_bases(self.width)
+        self.bases, self._flips = len(bases), tomography.flipped(bases)
+        self.angles = tomography.basis_angles(bases, self._flips)
+        self.default_shots = (
+            tomography.SHOTS_A_ROW[max(self.width, 4)] // self.bases
+        )
+
+    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
+        size, tiles, parts = 2**self.width, len(readout), []
+        upright = np.arange(size) ^ (self._flips @ 2 ** np.arange(self.width))[:, None]
+        for table in self._tables(counts, chunk, tiles, size):
+            seen = np.take_along_axis(table, upright[None], axis=-1)
+            frequencies = (seen / seen.sum(axis=-1, keepdims=True)).astype(np.float32)
+            densities = tomography.density_matrices(frequencies)
+            parts.append((tomography.as_real(densities), *tomography.pure_states(frequencies, densities)))
+        raw, states, shares = map(np.concatenate, zip(*parts, strict=True))
+        shots = counts.times.sum() / (chunk.rounds * tiles) * self.bases
+        only_noise = np.full(tiles, max(MIN_SIGNAL, tomography.share_by_chance(self.width, shots)))
+        return Estimate(raw, states, _tile_means(shares, tiles), only_noise)
+
+    def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
+        from qlab.quantum.gram import fidelity_matrix
+
+        left, right = self.states(values, test), self.states(values)
+        if left.ndim == 2:
+            return fidelity_matrix(left, right) if test else fidelity_matrix(left)
+        left, right = (part.reshape(-1, 4**self.width).astype(float) for part in (left, right))
+        return np.where(np.equal.outer(self._test if test else self._train, self._train), 1.0, left @ right.T)
+
+
+class Projected(Rows):
+    """All qubits in X, in Y and in Z. Outcome 2q + b says that qubit q read b, so any width fits."""
+
+    name, quality = "projected", "the length of a typical Bloch vector"
+    bases = 3
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__(inputs)
+        self.angles = tomography.basis_angles(np.arange(3)[:, None].repeat(self.width, axis=1))
+
+    def signal(self, survival: float) -> float:
+        return float(survival ** min(1, 2 / self.width))  # an error spoils its neighbours, not the whole shot
+
+    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
+        tiles = len(readout)
+        table = np.concatenate(list(self._tables(counts, chunk, tiles, 2 * self.width))).astype(float)
+        zeros, ones = table[..., ::2].swapaxes(1, 2), table[..., 1::2].swapaxes(1, 2)
+        vectors = (zeros - ones) / (zeros + ones)
+        squares = np.sum(vectors**2, axis=2).mean(axis=1)
+        # Entanglement shortens the vectors too, so only a whole job of shot noise is refused.
+        by_chance = 3 / np.mean(zeros + ones) * (1 + MIN_STANDARD_ERRORS * np.sqrt(2 / vectors.size))
+        only_noise = np.full(tiles, np.sqrt(by_chance) * (squares.mean() <= by_chance))
+        lengths = np.sqrt(_tile_means(squares, tiles))
+        corrected = vectors / (1 - 2 * readout[np.arange(len(vectors)) % tiles, :, None]).clip(MIN_SIGNAL)
+        corrected /= np.linalg.norm(corrected, axis=2, keepdims=True).clip(1)
+        return Estimate(
+            vectors.reshape(len(table), -1), corrected.reshape(len(table), -1), lengths, only_noise
+        )
+
+    def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
+        from qlab.quantum.gram import gaussian_matrix
+
+        left, right = self.states(values, test), self.states(values) if test else None
+        return gaussian_matrix(left, right, self.inputs.gamma / 2)  # ‖ρ − σ‖² is half the Bloch vectors'
+
+
+METHODS: dict[str, type[Method]] = {"pairs": Pairs, "states": States, "projected": Projected}
+
+
+def _tile_means(values: np.ndarray, tiles: int) -> np.ndarray:
+    """NaN for a tile that had no row of its own."""
+    padded = np.append(values, [np.nan] * (-len(values) % tiles)).reshape(-1, tiles)
+    return np.ma.masked_invalid(padded).mean(axis=0).filled(np.nan)
