@@ -1,193 +1,320 @@
-"""Split text into cells, whichever separator it uses."""
+"""Delimited text, and where a table starts and ends among the titles, units and totals around it."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby, islice
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from qlab._base.progress import progress
-from qlab.tables.cells import matches
-from qlab.tables.layout import FOOT_ROWS, HEAD_ROWS, Header, find_header, tidy
+from qlab._base.advice import InputError
+from qlab.tables.cells import NO_VALUE, fold, matches
 
 SEPARATORS = "\t;|,"  # a comma loses a tie, since it is also a decimal mark
-BATCH_ROWS = 20_000
-LONGEST_CELL = 2**24
-PIECE_BYTES = 2**21
+HEAD_ROWS, FOOT_ROWS = 120, 5
+LONGEST_CELL, MOST_LINES_IN_A_CELL = 2**24, 50
+SKIPPED = "(skipped)"  # a column that says why a row is no record, in tables that have such rows
+EMPTY, TOO_LONG, NOTE = "empty", "more cells than the header", "units, totals or repeated header"
+_VALUE = (
+    r"(?i)^([-+−(\[$€£]*\.?\pN[-+−\pN\s\pZ.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
+    r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*)$"
+)
+_TOTAL = r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?"
 
 
-class _Head(NamedTuple):
+class Layout(TypedDict):
+    """What the first lines show, which is all that parsing the later ones needs."""
+
     separator: str
-    rows: list[list[str]]
-    starts: list[int]  # the byte at which each row starts, and the one after the last row
+    quote: str
+    padded: bool  # spaces follow the separators
+    decimal: str | None
+    names: list[str]
+    header: bool
+    ragged: bool  # rows may be longer than `names`
+    plain: list[int]  # columns of plain numbers or ISO times, which Arrow converts as it splits
 
-    def usual_width(self, first_row: int) -> int:
-        widths = Counter(len(row) for row in self.rows[first_row:] if len(row) > 1)
-        return max(widths, key=lambda width: (widths[width], width), default=1)
+
+class Header(NamedTuple):
+    names: list[str]  # as written; none in a file without a header
+    start: int  # the row after it
+    units: int = 0  # rows between it and the first record
 
 
-def read_delimited(blocks: Iterable[str], text: bool) -> pd.DataFrame:
-    """The cells in `blocks`, with NaN for an empty one. Unless `text`, plain numbers are floats."""
-    sink, quoted = pa.BufferOutputStream(), False
-    for block in blocks:
-        sink.write(block.encode())
-        quoted = quoted or '"' in block
-    content = sink.getvalue()
-    if (opening := content[:400].to_pybytes()).count(0) > len(opening) / 10:
-        raise ValueError('It is not UTF-8 text. In Excel, save it as "CSV UTF-8" or as xlsx.')
+def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> Header:
+    """The header is the row with the most names above the numbers and dates of the body."""
+    width = max(map(len, head))
+    cells = np.array([[cell.strip() for cell in row] + [""] * (width - len(row)) for row in head], object)
+    flat = pd.Series(cells.ravel(), dtype="str")
+    values = matches(pa.array(flat), _VALUE).reshape(cells.shape)
+    words = ~values & ~flat.str.lower().isin(NO_VALUE).to_numpy().reshape(cells.shape)
+    filled = (cells != "").sum(axis=1)
+    used = np.flatnonzero(filled >= min(filled.max(), 2))
+    body = used[len(used) // 2 :][-20:]
+    valued = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)
+    usual = np.median(filled[body])
+    full, fairly_full = filled >= usual, 2 * filled >= usual
+    has_values, has_words = values[:, valued].sum(axis=1), words[:, valued].sum(axis=1)
+    is_record = (has_values > 0) & (has_words <= has_values)
+
+    def recurs(row: int) -> np.ndarray:
+        """Which of a row's words come again in their columns, as categories do and names do not."""
+        below = cells[row + 1 :][(cells[row + 1 :] != cells[row]).any(axis=1) | (width == 1)]
+        return (below == cells[row]).any(axis=0)[words[row]]
+
+    # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record, or has a word too many.
+    first = next(
+        int(rows.argmax())
+        for rows in (full & is_record & (has_words == 0), full & is_record, full)
+        if rows.any()
+    )
+    above = np.flatnonzero((fairly_full & ~is_record)[:first]).tolist()
+    if valued.any() and above and header is not False:
+        # Group names and units repeat themselves, and an empty row cuts a title off from the table.
+        top = max(
+            above, key=lambda row: (len(set(cells[row][words[row]])), -sum(filled[row:first] == 0), -row)
+        )
+        units = next(row for row in range(top + 1, first + 1) if values[row].any() or recurs(row).any())
+        return Header(list(cells[top][: len(head[top])]), top + 1, units - top - 1)
+    top = next(
+        row
+        for row in range(first + 1)
+        if (filled[row]
+        and len(head[row]) >= len(head[first])
+        and (has_values[row] or fairly_full[row]))
+        or row == first
+    )
+    if header is None and valued.any():
+        header = bool(has_words[top]) or _are_names(cells[top], cells[top + 1 :], valued)
+    elif header is None:
+        header = recurs(top).sum() <= words[top].sum() / 2
+    return Header(list(cells[top][: len(head[top])]), top + 1) if header else Header([], top)
+
+
+def _are_names(row: np.ndarray, below: np.ndarray, valued: np.ndarray) -> bool:
+    """Whether a first row of numbers names the columns, as 0, 1, 2 and 400, 410, label do."""
+    if any(
+        fold(cell) in ("label", "class", "target", "id", "name", "y") and cell not in below for cell in row
+    ):
+        return True
+    numbers = [cell for cell in row[valued] if cell]
+    counting = numbers in ([str(n + start) for n in range(len(numbers))] for start in (0, 1))
+    return counting and (
+        len(numbers) > 3 or (not all(map(str.isdigit, below[:, row != ""].ravel())) and all(valued))
+    )
+
+
+def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int, int]:
+    """The layout of UTF-8 text, the byte after its header, and how many rows of units follow that."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    lines = list(islice(_lines(content), 4 * HEAD_ROWS))
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
-    heads = [_split_head(lines, separator) for separator in (declared[1] if declared else SEPARATORS)]
-    head = max(heads, key=_merit)
-    if head.usual_width(0) == 1 and len(set(map(len, map(str.split, lines[:HEAD_ROWS]))) - {0}) == 1:
-        head = _split_head(lines, " ")
-    if not any(cell.strip() for row in head.rows for cell in row):
+    lines = list(islice(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), HEAD_ROWS))
+    if not "".join(lines).strip(f'{SEPARATORS}" \r\n'):
         raise ValueError("It is empty.")
-    header = find_header(head.rows)
-    _check_width(head, header)
-    width = max(head.usual_width(header.first_row), len(header.names))
-    content = content[head.starts[header.first_row] :]
-    body = [row for row in head.rows[header.first_row :] if len(row) == width]
-    decimal = _decimal_mark(body, head.separator)
-    numeric = _plain_columns(body, decimal) if decimal and not text else []
-    split = partial(_split_regular, separator=head.separator, quoted=quoted, width=width)
-    table, too_long = split(content, numeric=numeric, decimal=decimal or "."), 0
-    if table is None:
-        parts = []
-        for piece in progress(list(_pieces(content)), "Reading irregular text"):
-            if (part := split(piece, numeric=[], decimal=".")) is None:
-                part, left_out = _split_irregular(piece, head.separator, width)
-                too_long += left_out
-            parts.append(part)
-        table = pa.concat_tables(parts)
-    if quoted and np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")) > len(table) + too_long:
-        _check_quotes(table, head.separator)
-    rows = tidy(table.to_pandas(), header)
-    dropped = {**rows.attrs.get("dropped", {}), "more cells than the header": too_long}
-    rows.attrs = {"dropped": dropped, "decimal": decimal}
+    if data.count(0, 0, 400) > 40:
+        raise InputError("It is not text, or is UTF-16 without its mark.", {"encoding": "utf-16-le"})
+    separator = _find_separator(lines)
+    spaced = [" ".join(line.split()) for line in lines] if separator == " " else lines
+    reader = csv.reader(spaced, delimiter=separator, skipinitialspace=True)
+    head, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
+    names, start, units = find_header(head, header)
+    body = [row for row in head[start + units :] if any(row)]
+    widths = Counter(len(row) for row in body if len(row) > 1)
+    width = max(len(names), max(widths, key=None if ragged and not names else widths.get, default=1))  # type: ignore[arg-type]
+    longer = [row for row in body if "".join(row[len(names) :]).strip()]
+    if names and 2 * len(longer) > len(body):
+        raise ValueError(
+            f"The header has {len(names)} names but the rows have {len(longer[0])} cells, as in "
+            f"{separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold {separator!r} in quotes."
+        )
+    columns = [
+        "\n".join(cells) + "\n" for cells in zip(*(row for row in body if len(row) == width), strict=True)
+    ]
+    marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", "".join(columns)))  # not 1,234
+    decimal = "." if separator == "," else marks.pop() if len(marks) == 1 else None
+    number = (
+        rf"-?(?:0|[1-9]\d{{0,14}})(?:[{decimal}]\d+(?:[eE][-+]?\d+)?)?"
+        if decimal
+        else r"-?(?:0|[1-9]\d{0,14})"
+    )
+    plain = re.compile(rf"(?:(?:{number})?\n)+|(?:\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")  # not 007, nor a long id
+    numbered = [f"column {index + 1}" for index in range(width)]
+    if columns and not columns[-1].strip() and not ragged:  # each row ends in a separator
+        numbered[-1] = ""
+    layout = Layout(
+        separator=separator,
+        quote='"',
+        padded=separator != " " and list(head) != list(csv.reader(lines, delimiter=separator)),
+        decimal=decimal,
+        names=[*names, *[""] * (width - len(names))] if names else numbered,
+        header=bool(names),
+        ragged=ragged and not names,
+        plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
+    )
+    return layout, len("".join(lines[: ends[start - 1] if start else 0]).encode()), units
+
+
+def _find_separator(lines: list[str]) -> str:
+    """The true separator splits the longest run of lines, since it splits the header too."""
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
+        return declared[1]
+    lines = [line for line in lines if line.strip()]
+    lines = lines[next((max(i - 1, 0) for i, line in enumerate(lines) if not line.startswith("#")), 0) :]
+
+    def longest_run(separator: str) -> int:
+        widths = [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+        least = max(2, np.median(widths[len(widths) // 2 :]) / 2)
+        return max((len(list(run)) for split, run in groupby(w >= least for w in widths) if split), default=0)
+
+    runs = {separator: longest_run(separator) for separator in SEPARATORS}
+    if max(runs.values()) < min(2, len(lines)):
+        return " " if len({len(line.split()) for line in lines}) == 1 and lines[0].split()[1:] else ","
+    return max(runs, key=runs.__getitem__)
+
+
+def whole_rows(data: bytes) -> int:
+    """How many of the bytes end on a complete row, rather than within one or within a quoted cell."""
+    last = end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
+    quotes = data.count(b'"', 0, end)
+    for _ in range(MOST_LINES_IN_A_CELL):
+        if quotes % 2 == 0:
+            return end
+        before = data.rfind(b"\n", 0, end - 1) + 1
+        quotes, end = quotes - data.count(b'"', before, end), before
+    return last  # the quote is a stray one, as in 5" disk
+
+
+def parse(
+    data: bytes, layout: Layout, text: Callable[[str], bool], start: int = 0, units: int = 0
+) -> pd.DataFrame:
+    """The rows from byte `start` on. Columns that are not plain, or for which `text` is true, stay text."""
+    separator, quote, names = layout["separator"].encode(), layout["quote"].encode(), layout["names"]
+    quoted = quote in data
+    if separator == b" ":
+        data, start = b"\n".join(b" ".join(line.split()) for line in data[start:].splitlines()), 0
+    elif quoted and layout["padded"]:
+        data, start = re.sub(re.escape(separator) + b" +" + quote, separator + quote, data[start:]), 0
+    if len(names) == 1:  # an empty line is then an empty cell, except at the end
+        data, start = data[start:].rstrip(), 0
+    table, long_rows = _split(pa.py_buffer(data)[start:], layout, quoted, text)
+    if quoted and data.count(b"\n", start) > len(table):
+        _check_quotes(table, layout["separator"])
+    rows = table.to_pandas(split_blocks=True, date_as_object=False)
+    if layout["padded"]:
+        rows = rows.apply(
+            lambda column: column.str.lstrip().replace("", None) if column.dtype == "str" else column
+        )
+    rows = mark_non_records(
+        rows, names, dict.fromkeys(range(units), NOTE) | dict.fromkeys(long_rows, TOO_LONG)
+    )
+    rows.attrs = {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
     return rows
 
 
-def _lines(content: pa.Buffer) -> Iterator[str]:
-    return io.TextIOWrapper(pa.BufferReader(content), "utf-8", newline="")
+def _split(
+    content: pa.Buffer, layout: Layout, quoted: bool, text: Callable[[str], bool]
+) -> tuple[pa.Table, list[int]]:
+    """The cells, and the places of rows with too many. Short rows are padded."""
+    keys = [str(index) for index in range(len(layout["names"]))]
+    schema = pa.schema((key, pa.large_string()) for key in keys)
+    uneven: dict[int, list[str]] = {}
 
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        cells = next(csv.reader([row.text], delimiter=layout["separator"], quotechar=layout["quote"]))
+        uneven[row.number - 1] = cells if row.text.strip() else []
+        return "skip"
 
-def _split_head(lines: list[str], separator: str) -> _Head:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows, starts, line = [], [0], 0
-    for row in islice(reader, HEAD_ROWS):
-        rows.append(row)
-        starts.append(starts[-1] + len("".join(lines[line : reader.line_num]).encode()))
-        line = reader.line_num
-    return _Head(separator, rows, starts)
-
-
-def _merit(head: _Head) -> tuple[bool, bool, int]:
-    """The true separator gives a header of names that hold no other, some numbers, and rows of one width."""
-    last_rows = [row for row in head.rows if "".join(row).strip()][-FOOT_ROWS - 1 :]
-    if not any(len(row) > 1 for row in last_rows):
-        return False, False, 0
-    header = find_header(head.rows)
-    width = head.usual_width(header.first_row)
-    others = set(SEPARATORS) - {","}  # a name may well hold a comma
-    names = [name for name in header.names if name and not set(name) & others]
-    named = header.named and len(names) > max(1, width / 2)
-    return named, header.has_values, sum(len(row) == width for row in head.rows)
-
-
-def _check_width(head: _Head, header: Header) -> None:
-    body = [row for row in head.rows[header.first_row :] if any(row)]
-    longer = [row for row in body if any(cell.strip() for cell in row[len(header.names) :])]
-    if 2 * len(longer) > len(body):
-        raise ValueError(
-            f"The header has {len(header.names)} names but the rows have {len(longer[0])} cells, as in "
-            f"{head.separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold "
-            f"{head.separator!r} in quotes."
-        )
-
-
-def _decimal_mark(body: list[list[str]], separator: str) -> str | None:
-    """The mark that the first rows show beyond doubt, if they show just one."""
-    if separator == ",":
-        return "."
-    cells = "\n".join(map("\n".join, body))
-    marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", cells))
-    return marks.pop() if len(marks) == 1 else None
-
-
-def _plain_columns(body: list[list[str]], decimal: str) -> list[int]:
-    """Columns that start with plain numbers, which are read much faster as floats than by way of text."""
-    plain = re.compile(rf"(?:(?:-?(?:0|[1-9]\d{{0,14}})(?:[{decimal}]\d+)?)?\n)+")  # not 007, nor a long id
-    columns = enumerate(zip(*body, strict=True))
-    return [index for index, cells in columns if any(cells) and plain.fullmatch("\n".join(cells) + "\n")]
-
-
-def _pieces(content: pa.Buffer) -> Iterator[pa.Buffer]:
-    """The text in runs of whole rows, so that one ragged row slows down only its own run."""
-    data, start, size = np.frombuffer(content, np.uint8), 0, PIECE_BYTES
-    while start + size < len(data):
-        window = data[start : start + size]
-        line_ends, quotes = np.flatnonzero(window == ord("\n")), np.flatnonzero(window == ord('"'))
-        row_ends = line_ends[np.searchsorted(quotes, line_ends) % 2 == 0]
-        if len(row_ends):
-            end = start + int(row_ends[-1]) + 1
-            yield content[start:end]
-            start = end
-        size = PIECE_BYTES if len(row_ends) else 2 * size
-    yield content[start:]
-
-
-def _split_regular(
-    content: pa.Buffer, separator: str, quoted: bool, width: int, numeric: list[int], decimal: str
-) -> pa.Table | None:
-    """Arrow's parallel reader, or None at a ragged row, a space before a quote or a word among numbers."""
-    if separator == " " or f'{separator} "'.encode() in content[: 2**16].to_pybytes():
-        return None
-    names = list(map(str, range(width)))
-    try:
+    def read(converted: set[str], handler: Callable[..., str] | None) -> pa.Table:
         return pyarrow.csv.read_csv(
             pa.BufferReader(content),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=2**20),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=quoted),
+            # Only a single thread knows the numbers of rows. A row must fit in a block.
+            pyarrow.csv.ReadOptions(not handler, LONGEST_CELL if handler else 2**20, column_names=keys),
+            pyarrow.csv.ParseOptions(
+                layout["separator"],
+                layout["quote"],
+                escape_char=layout["quote"] == "'" and "\\",
+                newlines_in_values=quoted,
+                ignore_empty_lines=len(keys) > 1,
+                invalid_row_handler=handler,
+            ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.large_string())
-                | {str(i): pa.float64() for i in numeric},
-                null_values=["", " "],
-                strings_can_be_null=True,
                 check_utf8=False,
-                decimal_point=decimal,
+                column_types={key: pa.large_string() for key in keys if key not in converted},
+                null_values=["", " "],
+                true_values=[],
+                false_values=[],
+                decimal_point=layout["decimal"] or ".",
+                strings_can_be_null=True,
             ),
         )
-    except pa.ArrowInvalid:
-        return None
 
-
-def _split_irregular(content: pa.Buffer, separator: str, width: int) -> tuple[pa.Table, int]:
-    """Short rows are padded. Long ones are left out and counted, since their cells may have shifted."""
-    reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
-    schema = pa.schema((str(index), pa.large_string()) for index in range(width))
-    batches, too_long = [], 0
-    while batch := list(islice(reader, BATCH_ROWS)):
-        fitting = [row + [""] * (width - len(row)) for row in batch if not "".join(row[width:]).strip()]
-        too_long += len(batch) - len(fitting)
-        columns = [[row[index] or None for row in fitting] for index in range(width)]
-        batches.append(pa.record_batch(columns, schema=schema))
-    return pa.Table.from_batches(batches, schema), too_long
+    if not content.size:
+        return schema.empty_table(), []
+    with suppress(pa.ArrowInvalid):
+        return read({keys[index] for index in layout["plain"] if not text(layout["names"][index])}, None), []
+    table = read(set(), set_aside)
+    even = np.delete(np.arange(len(table) + len(uneven)), list(uneven))
+    uneven = {place: cells for place, cells in uneven.items() if cells}
+    padded = [
+        {key: cell or None for key, cell in zip(keys, cells, strict=False)} for cells in uneven.values()
+    ]
+    order = np.argsort(np.concatenate([even, list(uneven)]), kind="stable")
+    long = [len(table) + i for i, cells in enumerate(uneven.values()) if "".join(cells[len(keys) :]).strip()]
+    table = pa.concat_tables([table, pa.Table.from_pylist(padded, schema)]).take(order)
+    return table, [] if layout["ragged"] else np.flatnonzero(np.isin(order, long)).tolist()
 
 
 def _check_quotes(table: pa.Table, separator: str) -> None:
     """A quote that is never closed swallows the rows after it, and no parser complains."""
-    whole_row = rf"\n([^\n]*{re.escape(separator)}){{{min(max(table.num_columns - 1, 2), 20)}}}"
+    whole_row = rf"\n([^\n]*{re.escape(separator)}){{{min(max(table.num_columns - 1, 1), 20)}}}[^\n]*\n"
     for column in table.columns:
         if column.type == pa.large_string() and (swallowed := matches(column, whole_row)).any():
             opening = column[int(swallowed.argmax())].as_py().splitlines()[0][:60]
             raise ValueError(f"The quote before {opening!r} is not closed, so it hides the rows after it.")
+
+
+def unique_names(names: Sequence[object]) -> list[str]:
+    seen: Counter[str] = Counter()
+    result = []
+    for index, given in enumerate(names):
+        name = " ".join(str(given).split()) or f"Unnamed: {index}"
+        result.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return result
+
+
+def mark_non_records(rows: pd.DataFrame, names: list[str], skipped: dict[int, str]) -> pd.DataFrame:
+    """Name the columns, and add to the reasons in `skipped`, which become the column SKIPPED."""
+    rows.columns = unique_names(names)
+    rows = rows.drop(
+        columns=[key for key, name in zip(rows, names, strict=True) if not name and rows[key].isna().all()]
+    )
+    if rows.empty:
+        return rows
+    if all(dtype.kind == "O" for dtype in rows.dtypes):
+        echoes = np.logical_and.reduce([(rows[name] == name).to_numpy() for name in rows.columns[-2:]])
+        skipped |= dict.fromkeys(np.flatnonzero(echoes).tolist(), NOTE)
+    if rows.iloc[:, 0].hasnans:
+        skipped |= dict.fromkeys(np.flatnonzero(rows.isna().all(axis=1)).tolist(), EMPTY)
+    places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))
+    last_rows = rows.iloc[places].to_numpy(object)
+    for index, place in enumerate(places[:-1][:FOOT_ROWS]):
+        if not _is_footer(last_rows[index], last_rows[index + 1 :]):
+            break
+        skipped[place] = NOTE
+    return rows.assign(**{SKIPPED: pd.Series(skipped, dtype="str")}) if skipped else rows
+
+
+def _is_footer(row: np.ndarray, above: np.ndarray) -> bool:
+    """A lone note, or a row that starts with a "Total" that its column does not repeat."""
+    filled = np.flatnonzero(~pd.isna(row))
+    first = row[filled[0]]
+    if len(filled) == 1 and len(row) > 2:
+        return not matches(pa.array([fold(first)]), _VALUE)[0]
+    return bool(re.fullmatch(_TOTAL, fold(first))) and first not in above[:, filled[0]].tolist()

@@ -1,75 +1,140 @@
-"""A table of features with a label for each row."""
+"""Tables of features: whole with their labels, or in batches without."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from qlab._base.checks import require_memory
+from qlab._base.advice import InputError, spell
 from qlab._base.progress import progress
-from qlab.tables.cells import cell_codes, find_column, listing, sample, written
-from qlab.tables.dates import DateOrderError
-from qlab.tables.features import (
-    FEWEST_FOR_A_PATTERN,
-    Feature,
-    as_columns,
-    is_date,
-    read_feature,
-    why_no_feature,
+from qlab._base.storage import content_hash
+from qlab.tables import labels as labelling
+from qlab.tables.cells import (
+    NO_VALUE,
+    cell_keys,
+    decimal_mark,
+    find_column,
+    listing,
+    number_share,
+    sample,
+    squash,
+    to_numbers,
+    written,
 )
-from qlab.tables.files import file_hash, origin, read_rows
-from qlab.tables.labels import ALONE, NO_LABEL, find_label, label_rank, read_labels
-from qlab.tables.numbers import decimal_mark, number_share, to_numbers
-from qlab.tables.times import microseconds, read_stamps
+from qlab.tables.delimited import SKIPPED
+from qlab.tables.files import about_file, drop_skipped, read_row_batches, read_rows
+from qlab.tables.times import holds_dates, read_times
+
+STRAY_SHARE = 0.1  # of words in a column that is still one of numbers
+_IDENTIFIER = (
+    r"id|idx|index|indice|unnamed\d*|level0|row(id|no|num|number|names?)?|[ug]uid|file(name|path)"
+    r"|(file|sample|flow|record)(id|no|number)|(file|sample)?(md5|sha(1|256|512)?|hash)(hash|sum)?"
+)
+_ADDRESS = r"(src|source|dst|dest|destination)?ip(v4|v6)?(src|dst)?(addr|address)?|id(orig|resp)h"
 
 
 @dataclass(frozen=True)
 class LabelledTable:
-    """Numeric features `X` (NaN where empty) and labels `y`, where code i stands for `classes[i]`."""
+    """Typed columns `X` (numbers, text and dates) and their labels `y`, with what was left out and why."""
 
     X: pd.DataFrame
-    y: np.ndarray
+    y: pd.Series
     name: str
     origin: str
     sha256: str
-    dropped: dict[str, int] = field(default_factory=dict)
-    classes: tuple[str, ...] = ("benign", "malware")
+    dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
+    positive: Any = None  # the class to detect; None among more than two
     dropped_columns: dict[str, str] = field(default_factory=dict)
-    label: str = "label"
-    conflicts: int = 0  # rows kept although another has the same features and a different label
     unreadable: dict[str, int] = field(default_factory=dict)  # cells of each column that became NaN
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
+    test: "LabelledTable | None" = None
+
+    def __post_init__(self) -> None:
+        y = pd.Series(self.y).reset_index(drop=True)
+        y.name = y.name or "label"
+        if self.positive is None or isinstance(self.positive, tuple):
+            object.__setattr__(self, "positive", labelling.positive_class(y))
+        y.attrs = {"positive": self.positive}  # so that `fit(table.X, table.y)` detects that class
+        object.__setattr__(self, "y", y)
 
     @property
-    def positive(self) -> str:
-        return self.classes[-1]
+    def label(self) -> str:
+        return str(self.y.name)
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """The labels that occur, with the positive one last."""
+        return tuple(sorted(labelling.sorted_classes(self.y), key=lambda label: label == self.positive))
+
+    def deduplicate(self) -> Self:
+        """Without the rows that repeat an earlier one in every feature and in the label."""
+        return self._keep(~pd.concat([self.X, self.y], axis=1).duplicated().to_numpy(), "duplicate")
+
+    def relabel(
+        self,
+        positive: object = None,
+        negative: object = None,
+        unlabelled: object = None,
+        classes: Sequence[Any] = (),
+    ) -> Self:
+        """The rows that have a label, under the options of `read_table` that have these names."""
+        y = labelling.clean_labels(self.y, unlabelled, classes)
+        if y.nunique() < (1 if classes else 2):
+            found = f"only the class {listing(y[:1])}" if len(y) else "no labels"
+            raise ValueError(f"Column {self.label!r} holds {found}; a classifier needs two classes or more.")
+        if (count := y.nunique()) > min(labelling.MOST_CLASSES, max(len(y) // 2, 10)):
+            problem = f"Column {self.label!r} has {count:,} values in {len(y):,} rows, which are not classes."
+            raise InputError(problem, {"label": "NAME"})
+        y.attrs = self.y.attrs
+        y = labelling.against_rest(y, positive, negative)
+        detected = classes[-1] if len(classes) == 2 else labelling.positive_class(y)
+        return replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
+
+    def _keep(self, kept: np.ndarray, reason: str) -> Self:
+        if kept.all():
+            return self
+        return replace(
+            self,
+            X=self.X[kept].reset_index(drop=True),
+            y=self.y[kept],
+            dropped=dict(Counter(self.dropped) + Counter({reason: int((~kept).sum())})),
+            groups=None if self.groups is None else self.groups[kept],
+            times=None if self.times is None else self.times[kept],
+        )
 
     def summary(self) -> str:
-        """What was read and what was left out, in plain text."""
-        counts = np.bincount(self.y, minlength=len(self.classes))
-        shares = ", ".join(f"{count:,} {name!r}" for name, count in zip(self.classes, counts, strict=True))
-        sentences = [f"{self.name}: {len(self.y):,} rows and {self.X.shape[1]:,} features."]
-        if len(self.classes) > 1:
-            sentences.append(f"Column {self.label!r} has {shares}.")
-        if len(self.classes) == 2:
-            sentences.append(f"The positive class is {self.positive!r}.")
+        """What was read, what was left out, and which columns give the label away, in plain text."""
+        classes, counts = self.classes, self.y.value_counts().to_dict()
+        said = [f"{self.name}: {len(self.y):,} rows and {self.X.shape[1]:,} features."]
+        if len(classes) > 1:
+            shares = ", ".join(f"{counts[label]:,} {str(label)!r}" for label in classes)
+            said.append(f"Column {self.label!r} has {shares}.")
+        if self.positive is not None:
+            said.append(f"The positive class is {str(self.positive)!r}.")
+        if classes == (-1, 0, 1):
+            said.append(f"If -1 means that a row has no label, pass {spell(unlabelled=-1)}.")
         if dropped := [f"{count:,} ({reason})" for reason, count in self.dropped.items() if count]:
-            sentences.append(f"Rows left out: {', '.join(dropped)}.")
-        if self.conflicts:
-            sentences.append(f"{self.conflicts:,} rows share their features with a row of another class.")
+            said.append(f"Rows left out: {', '.join(dropped)}.")
         for reason in dict.fromkeys(self.dropped_columns.values()):
             names = [name for name, why in self.dropped_columns.items() if why == reason]
-            sentences.append(f"Left out as {reason}: {listing(names, 6)}.")
-        if self.unreadable:
-            cells = sum(self.unreadable.values())
-            sentences.append(
-                f"Cells that are no finite number count as empty: {cells:,} in {listing(self.unreadable, 6)}."
-            )
-        return " ".join(sentences)
+            said.append(f"Left out as {reason}: {listing(names, 6)}.")
+        return " ".join(
+            filter(None, [*said, unreadable_note(self.unreadable), labelling.giveaway_note(self.X, self.y)])
+        )
+
+
+def unreadable_note(cells: dict[str, int]) -> str:
+    count = sum(cells.values())
+    return (
+        f"Cells that are no finite number count as empty: {count:,} in {listing(cells, 6)}." if count else ""
+    )
 
 
 def read_table(
@@ -77,170 +142,186 @@ def read_table(
     label: str | None = None,
     *,
     positive: object = None,
+    negative: object = None,
+    unlabelled: object = None,
+    labels: str | Path | None = None,
+    classes: Sequence[Any] = (),
     group: str | None = None,
     time: str | None = None,
     drop: Sequence[str] = (),
     keep: Sequence[str] = (),
+    encoding: str | None = None,
+    header: bool | None = None,
 ) -> LabelledTable:
-    """A CSV, xlsx or Parquet table, ready for a classifier, with duplicates and leaking columns left out.
+    """The typed columns and the labels of a CSV, workbook, Parquet, ARFF, NPZ or JSON Lines file.
 
-    `label` names the label column and `positive` the class to detect, where they are not evident. The
-    `group` and `time` columns are no features: they come back as `.groups` and `.times`, for making folds.
-    Columns in `drop` are left out, and those in `keep` stay even if they look like identifiers.
+    `label` names the label column, and `labels` a separate file that holds it. `positive` is the class to
+    detect, and `negative` the harmless one; among many classes, either is set against all the others. Rows
+    labelled `unlabelled` (a value or a list) are left out. `classes` are those of an earlier table, whose
+    spelling and positive class a test file then shares.
+
+    The `group` and `time` columns are no features: they come back as `.groups` and `.times`, for making folds.
+    Columns in `drop` are left out, and those in `keep` stay although their names are those of identifiers.
     """
-    path = Path(path).expanduser()
-    rows = read_rows(path)
-    try:
-        table = _label_rows(rows, label, positive, group, time, _named(rows, drop), _named(rows, keep))
-    except ValueError as error:
-        raise ValueError(f"{path.name}: {error}") from None
-    return replace(table, name=path.name, origin=origin([rows]), sha256=file_hash(path))
+    rows = read_rows(path, encoding=encoding, header=header, skipped="keep")
+    about, beside = rows.attrs, read_rows(labels, encoding=encoding, skipped="keep") if labels else None
+    with about_file(about["name"]):
+        left_out = dict(about.get("not_features", {}))
+        if beside is not None:
+            rows, added = _join(rows, beside)
+            label = label or (added[0] if len(added) == 1 else None)
+            left_out |= dict.fromkeys(added, "a column of the file of labels")
+        if (rows := drop_skipped(rows)).empty:
+            raise ValueError("It has a header but no rows.")
+        dropped, decimal, rows.attrs = rows.attrs["dropped"], decimal_mark(rows), {}
+        group, time = (find_column(rows, name) if name else None for name in (group, time))
+        asked = dict.fromkeys(_columns(rows, drop), "asked")
+        asked |= {name: "a key for folds" for name in (group, time) if name}
+        label = find_column(rows, label) if label else labelling.find_label(rows.drop(columns=list(asked)))
+        left_out = _not_features(rows, rows[label]) | left_out
+        kept = [label, *_columns(rows, keep)]
+        left_out = {name: why for name, why in left_out.items() if name not in kept} | asked
+        X, unreadable = typed_columns(rows.drop(columns=[label, *left_out]), decimal)
+        if X.columns.empty:
+            raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
+        table = LabelledTable(
+            X,
+            rows[label],
+            about["name"],
+            about["origin"],
+            about["sha256"] if beside is None else content_hash(about["sha256"], beside.attrs["sha256"]),
+            dropped,
+            dropped_columns=left_out,
+            unreadable=unreadable,
+            groups=_read_groups(rows[group]) if group else None,
+            times=_read_time(rows[time]) if time else None,
+        )
+        if table.times is not None:
+            table = table._keep(~np.isnan(table.times), "no time")
+        return table.relabel(positive, negative, unlabelled, classes)
 
 
-def _named(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
+def read_batches(
+    path: str | Path, columns: Sequence[str], *, encoding: str | None = None, header: bool | None = None
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """A table of any length, with or without labels, a few megabytes at a time.
+
+    Each pair describes all the rows of a batch (`row`, counted from 1; identifiers; why it is `skipped`),
+    and then holds the typed `columns` of those that are not skipped, under the same index.
+    """
+    start, found, identifiers = 0, [], []
+    for rows in read_row_batches(path, encoding=encoding, header=header):
+        with about_file(Path(path).name):
+            if not found:
+                found = _columns(rows, columns)
+                identifiers = [name for name in rows if _is_identifier(rows[name]) and name != "row"]
+            rows.index, start = pd.RangeIndex(start, start + len(rows)), start + len(rows)
+            skipped = rows[SKIPPED].fillna("") if SKIPPED in rows else pd.Series("", rows.index)
+            usable = rows.reindex(columns=found)[skipped == ""]  # JSON may leave a key out of a whole batch
+            X, unreadable = typed_columns(usable.set_axis(list(columns), axis=1), decimal_mark(rows))
+        X.attrs = {"unreadable": unreadable}
+        about = rows.reindex(columns=identifiers).convert_dtypes().assign(skipped=skipped)
+        about.insert(0, "row", rows.index + 1)
+        yield about, X
+
+
+def typed_columns(rows: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, dict[str, int]]:
+    """Numbers and dates out of their spellings, and the count of each column's cells that became NaN."""
+    X, unreadable = rows.copy(deep=False), Counter[str]()
+    for name in progress([name for name, dtype in rows.dtypes.items() if dtype.kind not in "iuf"], "Typing"):
+        X[name] = _typed(column := rows[name], decimal)
+        if X[name].dtype.kind == "f":
+            unreadable[name] = int((cell_keys(column[X[name].isna()])[0] >= 0).sum())
+    infinite = np.isinf(X.select_dtypes("floating")).sum()
+    for name, count in infinite[infinite > 0].items():
+        X[name] = X[name].replace([np.inf, -np.inf], np.nan)
+        unreadable[name] += int(count)
+    return X, dict(+unreadable)
+
+
+def _typed(column: pd.Series, decimal: str | None) -> pd.Series | np.ndarray:
+    if column.dtype.kind == "m":
+        return column.dt.total_seconds()
+    if column.dtype.kind == "M":
+        return column
+    few = written(sample(column))
+    is_word = np.isnan(to_numbers(few, grouped=False))
+    # Among many numbers, a few words or one word for "none" are stray. Beside 0 and 1, they are categories.
+    stray = few[~is_word].nunique() > 2 and (few[is_word].nunique() == 1 or is_word.mean() <= STRAY_SHARE)
+    if stray or not is_word.any():
+        return to_numbers(column, decimal)
+    if holds_dates(column):
+        with suppress(ValueError):  # dates that do not show their order of day and month stay as written
+            return read_times(column)
+    text = column.astype("str").str.strip()
+    return text.mask(text.str.lower().isin(NO_VALUE))
+
+
+def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
     return [find_column(rows, name) for name in ([names] if isinstance(names, str) else names)]
 
 
-def _label_rows(
-    rows: pd.DataFrame,
-    label: str | None,
-    positive: object,
-    group: str | None,
-    time: str | None,
-    drop: list[str],
-    keep: list[str],
-) -> LabelledTable:
-    if rows.empty:
-        raise ValueError("It has a header but no rows.")
-    group, time = (find_column(rows, name) if name else None for name in (group, time))
-    aside = dict.fromkeys(drop, "asked") | {name: "a key for folds" for name in (group, time) if name}
-    label = find_column(rows, label) if label else find_label(rows.drop(columns=list(aside)))
-    y, classes = read_labels(rows[label], positive)
-    features, left_out = _read_features(rows.drop(columns=[label, *aside]), y, keep, decimal_mark(rows))
-    times = _read_times(rows[time]) if time else None
-
-    dropped = Counter(rows.attrs["dropped"])
-    dropped["no label"] = int((y == NO_LABEL).sum())
-    dropped["the only row of its class"] = int((y == ALONE).sum())
-    usable = np.flatnonzero(y >= 0)
-    if times is not None:
-        timed = usable[~np.isnan(times[usable])]
-        dropped["no time"] = len(usable) - len(timed)
-        usable = timed[np.argsort(times[timed], kind="stable")]  # so that of duplicates, the earliest stays
-    kept, conflicts = _distinct_rows(features, y, usable)
-    dropped["duplicate"] = len(usable) - len(kept)
-    present = np.bincount(y[kept], minlength=len(classes)) > 0
-    if not present.all():
-        raise ValueError(f"No row of class {classes[present.argmin()]!r} has a time in column {time!r}.")
-
-    return LabelledTable(
-        _matrix(features, kept, left_out),
-        y[kept],
-        "",
-        "real",
-        "",
-        dict(+dropped),
-        classes,
-        aside | left_out,
-        label,
-        conflicts,
-        {name: feature.unreadable for name, feature in features.items() if feature.unreadable},
-        _read_groups(rows[group])[kept] if group else None,
-        times[kept] if times is not None else None,
+def _is_identifier(column: pd.Series) -> bool:
+    """By its name, so that every file of one kind gives the same columns. An `index` of 0.7 is a measure."""
+    if re.fullmatch(_ADDRESS, name := squash(column.name)):
+        return column.dtype.kind == "O" and number_share(written(sample(column))) < 0.5
+    return (
+        bool(re.fullmatch(_IDENTIFIER, name))
+        and not (to_numbers(sample(column), grouped=False) % 1 > 0).any()
     )
 
 
-def _read_features(
-    rows: pd.DataFrame, y: np.ndarray, keep: list[str], decimal: str | None
-) -> tuple[dict[str, Feature], dict[str, str]]:
-    features, left_out = {}, {}
-    for name in progress(rows.columns, "Reading columns"):
-        if is_date(rows[name]):
-            left_out[name] = "a date"
-            continue
-        feature = read_feature(rows[name], decimal)
-        reason = why_no_feature(name, feature) or (
-            _gives_label(name, feature, y) and "another form of the label"
+def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
+    """Tables are often sorted by class, so whatever names the rows would give the label away."""
+    reasons = {}
+    for name, column in rows.items():
+        if _is_identifier(column):
+            reasons[name] = "an identifier"
+        elif name != y.name and labelling.is_other_label(column, y):
+            reasons[name] = "another form of the label"
+    return reasons
+
+
+def _join(rows: pd.DataFrame, labels: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The rows beside their labels, and the new columns. They pair by a shared column of ids, else by place."""
+    ours = {squash(name): name for name in rows}
+    records, file = drop_skipped(labels), labels.attrs["name"]
+    shared = [name for name in records if squash(name) in ours and labels.attrs["header"]]
+    keys = [name for name in shared if _is_identifier(records[name]) or records[name].is_unique]
+    if keys and records.shape[1] > 1:
+        key = max(keys, key=lambda name: squash(name) != "unnamed0")
+        records = records.dropna(subset=key).drop_duplicates()
+        codes = cell_keys(pd.concat([records[key], rows[ours[squash(key)]]]).astype(object))[0]
+        records = records.drop(columns=keys).set_axis(codes[: len(records)])
+        if not records.index.is_unique:
+            raise ValueError(f"{file} has several different rows for one {key!r}.")
+        records = records.reindex(codes[len(records) :])
+    elif len(labels) == len(rows):
+        records = labels.drop(columns=SKIPPED, errors="ignore")
+    else:
+        raise ValueError(
+            f"It has {len(rows):,} rows and {file} has {len(labels):,}. "
+            "They need a row each, in one order, or a column of ids with the same name."
         )
-        if reason and name not in keep:
-            left_out[name] = reason
-        else:
-            features[name] = feature
-    return features, left_out
-
-
-def _gives_label(name: str, feature: Feature, y: np.ndarray) -> bool:
-    """A copy of the label under any name, or a finer or coarser label such as a malware family."""
-    like_a_label = label_rank(name) is not None
-    if not like_a_label and len(pd.unique(feature.values[:1000][y[:1000] >= 0])) > y.max() + 1:
-        return False
-    values, labels = feature.values[y >= 0], y[y >= 0]
-    codes, levels = pd.factorize(values, use_na_sentinel=False)
-    if len(labels) < FEWEST_FOR_A_PATTERN or not 1 < len(levels) <= len(labels) / 2:
-        return False
-    counts = np.bincount(codes * (y.max() + 1) + labels, minlength=len(levels) * (y.max() + 1)).reshape(
-        len(levels), -1
-    )
-    # The share of errors left when one is predicted from the other, against predicting the commonest value.
-    finer = (len(labels) - counts.max(axis=1).sum()) / max(len(labels) - int(counts.sum(axis=0).max()), 1)
-    coarser = (len(labels) - counts.max(axis=0).sum()) / (len(labels) - counts.sum(axis=1).max())
-    return bool(min(finer, coarser) <= 0.02 if like_a_label else max(finer, coarser) == 0)
-
-
-def _distinct_rows(features: dict[str, Feature], y: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, int]:
-    """One row for each pair of features and label, and how many of those have a twin in another class.
-
-    Such twins stay: they are label noise, and removing it would flatter every model.
-    """
-    values = pd.DataFrame(
-        {name: feature.values for name, feature in features.items()}, pd.RangeIndex(len(y)), copy=False
-    )
-    if not features:
-        return np.sort(rows), 0
-    keys = pd.DataFrame({"features": pd.util.hash_pandas_object(values, index=False), "y": y})
-    distinct = keys.iloc[rows].drop_duplicates()
-    return np.sort(distinct.index), int(distinct["features"].duplicated(keep=False).sum())
-
-
-def _matrix(features: dict[str, Feature], rows: np.ndarray, left_out: dict[str, str]) -> pd.DataFrame:
-    """The columns that vary among `rows`. The others are added to `left_out`."""
-    columns = {}
-    require_memory(
-        16 * len(rows) * sum(min(len(f.levels or "1"), 32) for f in features.values()), "This table"
-    )
-    for name, feature in features.items():
-        made = as_columns(name, feature._replace(values=feature.values[rows]))
-        varying = {key: values for key, values in made.items() if _varies(values)}
-        if not varying:
-            empty = feature.levels == [] or np.isnan(feature.values).all()
-            left_out[name] = "empty" if empty else "constant" if made else "an identifier or free text"
-        columns.update(varying)
-    if not columns:
-        reasons = ", ".join(f"{name!r} is {reason}" for name, reason in list(left_out.items())[:8])
-        raise ValueError(f"No column is left to learn from: {reasons or 'there is only the label'}.")
-    return pd.DataFrame(columns)
-
-
-def _varies(values: np.ndarray) -> bool:
-    """Being empty in some rows is variation too."""
-    return not np.isnan(values).all() and bool((values != values[0]).any())
+    if not labels.attrs["header"]:
+        records = records.rename(columns=lambda name: "label" if records.shape[1] == 1 else f"label {name}")
+    return rows.assign(**{name: records[name].to_numpy() for name in records}), list(records)
 
 
 def _read_groups(column: pd.Series) -> np.ndarray:
     """A number for each group. A row without one is a group of its own."""
-    codes, names = cell_codes(column)
-    return np.where(codes >= 0, codes, len(names) + np.arange(len(codes)))
+    codes, keys = cell_keys(column)
+    return np.where(codes >= 0, codes, len(keys) + np.arange(len(codes)))
 
 
-def _read_times(column: pd.Series) -> np.ndarray:
-    """Numbers, such as years, as they are, and dates as datetime64."""
+def _read_time(column: pd.Series) -> np.ndarray:
+    """Numbers, such as years, as they are, and dates or months as datetime64."""
     if column.dtype.kind != "M" and number_share(written(sample(column))) > 0.5:
         return to_numbers(column)
     try:
-        stamps = read_stamps(column)
-    except DateOrderError as error:
-        raise ValueError(f"{error} Save the dates as year-month-day.") from None
-    times = stamps.day + np.where(np.isnat(stamps.clock), np.timedelta64(0, "us"), stamps.clock)
+        times = np.asarray(read_times(column))
+    except InputError as error:
+        raise ValueError(f"{error.problem} Save the dates as year-month-day.") from None
     if np.isnat(times).mean() > 0.5:
         raise ValueError(f"Column {column.name!r} holds neither dates nor numbers in most rows.")
-    return times if stamps.offset is None else times - microseconds(np.nan_to_num(stamps.offset))
+    return times

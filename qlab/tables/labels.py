@@ -1,147 +1,264 @@
-"""Which column is the label, which classes it holds, and which of them is the one to detect."""
+"""Which column is the label, which class is the one to detect, and which columns give it away."""
 
 import re
-from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from qlab.tables.cells import cell_codes, fold, listing, squash, words
-from qlab.tables.numbers import to_numbers
+from qlab._base.advice import InputError
+from qlab.tables.cells import cell_keys, listing, squash, words
 
 MOST_CLASSES = 200
-NO_LABEL, ALONE = -1, -2
-_YES = {"1", "true", "yes", "y", "t", "sí", "si", "verdadero"}
-_NO = {"0", "false", "no", "n", "f", "falso"}
-_UNLABELLED = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
+GIVEAWAY_ACCURACY = 0.97
+FEWEST_ROWS = 20  # in fewer, a column may match the label by chance
 _HARMLESS = (
     r"benign[oa]?|goodware|good|legit(imate|im[oa])?|normal|clean|limpio|safe|whitelist(ed)?|ham|genuine"
 )
 _HARMFUL = (
-    r"mal(ware|icious|icios[oa]|ign\w*)?|attack|ataque|anomal\w+|abnormal|bad|blacklist(ed)?|phish(ing|y)?|spam"
-    r"|fraud\w*|infected|virus|ransomware|botnet|intrusion|threat|suspicious"
+    r"mal(wares?|icious|icios[oa]|ign\w*)?|attacks?|ataque|danin[oa]|harmful|anomal\w+|abnormal|bad|evil"
+    r"|blacklist(ed)?|infected|intrusion|threat|suspicious"
 )
-# Names of label columns, the surest first.
+_KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|botnet|d?dos"
+_ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?")
+# The names of label columns, the surest first. Those of the last kind are often the names of features.
 _LABEL_NAMES = (
-    r"(class|binary|true|target)?labels?|etiqueta|class|clase|target|ground(truth)?|ytrue|classification",
-    rf"(is|es)?({_HARMLESS}|{_HARMFUL})(flag|label)?|verdict|veredicto|y",
-    r"result|resultado|outcome|diagnosis|status|.*label|class(name|id)|.+class",
-    rf"({_HARMFUL})?(sub)?(cat|category|categoria|family|familia|type|tipo|name)|species",
+    r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|class|clase|ground(truth)?|ytrue|classification",
+    r"target|verdict|veredicto|diagnosis|.+label|class(name|id)",
+    rf"(is|es)?({_ANY_WORD})(flag)?|y",
+    rf"result(ado)?|outcome|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
+    rf"|({_ANY_WORD})(type|name|class)",
 )
+_SURE, _LIKELY, _FLAG, _POSSIBLE, _NO_LABEL_NAME = range(5)
 
 
-def label_rank(name: str) -> int | None:
-    return next(
-        (rank for rank, pattern in enumerate(_LABEL_NAMES) if re.fullmatch(pattern, squash(name))), None
+def verdict(word: object) -> int | None:
+    """1 for a word such as "malware", 0 for one such as "benign", and None for any other, such as a family's."""
+    return 1 if re.fullmatch(_HARMFUL, squash(word)) else 0 if re.fullmatch(_HARMLESS, squash(word)) else None
+
+
+def harm(name: object) -> int:
+    """1 if the words of a class's name say that it is harmful, -1 if harmless, and 0 if neither."""
+    parts = words(name)
+    harmless = any(re.fullmatch(_HARMLESS, part) for part in parts) or parts in (["b"], ["none"], ["ok"])
+    harmful = any(re.fullmatch(f"{_HARMFUL}|{_KINDS_OF_HARM}", part) for part in parts)
+    if parts[1:] and parts[0] in ("not", "non", "no"):
+        return 1 if harmless or parts[1:] == ["0"] else -1
+    return harmful - harmless
+
+
+def harmless_class(classes: Iterable[Any]) -> Any:
+    """The one class with a name such as "normal", or None."""
+    harmless = [label for label in classes if harm(label) < 0]
+    return harmless[0] if len(harmless) == 1 else None
+
+
+def sorted_classes(y: ArrayLike) -> list[Any]:
+    """Harmless words first and harmful ones last, else by number or alphabet. Frequencies play no part."""
+    classes = pd.Series(y).dropna().unique().tolist()
+    numbers = pd.to_numeric(pd.Series(_keys(classes), dtype=object), errors="coerce").fillna(np.inf)
+    order = sorted(range(len(classes)), key=lambda i: (harm(classes[i]), numbers[i], str(classes[i]).lower()))
+    return [classes[i] for i in order]
+
+
+def positive_class(classes: ArrayLike, positive: object = None) -> Any:
+    """The class to detect: `positive` as `classes` spell it, or else the last of two `sorted_classes`.
+
+    A Series of labels tells more. In a column called `legitimate` it is 0, and a table's `y` knows its own.
+
+    >>> positive_class(["normal", "attack"]), positive_class([0, 1, 2], "2"), positive_class([0, 1, 2])
+    ('attack', 2, None)
+    """
+    ordered = sorted_classes(classes)
+    if positive is not None:
+        return _find_class(ordered, positive)
+    if len(ordered) != 2:
+        return None
+    if (chosen := getattr(classes, "attrs", {}).get("positive")) in ordered:
+        return chosen
+    is_flag = _keys(ordered) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
+    return ordered[0 if is_flag and harm(getattr(classes, "name", "")) < 0 else 1]
+
+
+def against_rest(y: ArrayLike, positive: object = None, negative: object = None) -> pd.Series:
+    """Two classes: the one that is named, and all the others as "not" that one."""
+    labels, classes = pd.Series(y), sorted_classes(y)
+    named = [_find_class(classes, label) for label in (positive, negative) if label is not None]
+    if named[1:] and (len(classes) > 2 or named[0] == named[1]):
+        raise ValueError("Name either the positive or the negative class. It is set against all the others.")
+    if not named:
+        return labels
+    one, rest = named[0], [label for label in classes if label != named[0]]
+    if len(rest) > 1:
+        rest = [f"not {one}"]
+        labels, one = labels.astype("str").where((labels == one) | labels.isna(), rest[0]), str(one)
+    labels.attrs = {"positive": one if positive is not None or not rest else rest[0]}
+    return labels
+
+
+def clean_labels(column: pd.Series, unlabelled: object = None, classes: Sequence[Any] = ()) -> pd.Series:
+    """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
+    codes, keys = cell_keys(column)
+    counts = pd.DataFrame({"code": codes, "cell": column.to_numpy()}).value_counts()
+    commonest = dict(reversed(counts.index.tolist()))
+    absent = set(_keys([] if unlabelled is None else np.atleast_1d(np.array(unlabelled, object)).tolist()))
+    if classes or len(set(keys) - {*_NO_CLASS, *absent}) > 1:  # beside one other word, "unknown" is a class
+        absent |= set(_NO_CLASS) - set(_keys(classes))
+    kept = [code for code, key in enumerate(keys) if key not in absent]
+    names = _typed([commonest[code] for code in kept])
+    known = dict(zip(_keys(classes), classes, strict=True))
+    rest = next(
+        (label for key, label in known.items() if key.removeprefix("not ") in known.keys() - {key}), None
     )
+    names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
+    labelled = np.isin(codes, kept)
+    labels = pd.Series(names, kept).reindex(codes[labelled])
+    return labels.set_axis(column.index[labelled]).rename(column.name)
+
+
+def _typed(names: list[Any]) -> list[Any]:
+    """Labels as pandas would read them from a clean file: whole numbers, truth values or text."""
+    texts = [str(name).replace("\0", "").strip() for name in names]
+    if {text.lower() for text in texts} <= {"true", "false"}:
+        return [text.lower() == "true" for text in texts]
+    with suppress(ValueError):
+        numbers = [float(text.replace(",", ".").replace("−", "-")) for text in texts]
+        return [int(number) if number.is_integer() else number for number in numbers]
+    return texts
+
+
+def _keys(labels: Sequence[Any]) -> list[str]:
+    codes, keys = cell_keys(pd.Series(list(labels), dtype=object))
+    return [keys[code] if code >= 0 else "" for code in codes]
+
+
+def _find_class(classes: list[Any], wanted: object) -> Any:
+    if wanted in classes:
+        return classes[classes.index(wanted)]
+    *keys, key = _keys([*classes, wanted])
+    if key not in keys:
+        raise ValueError(f"There is no class {wanted!r}, only {listing(classes)}.")
+    return classes[keys.index(key)]
+
+
+def _rank(name: str) -> int:
+    fitting = (rank for rank, pattern in enumerate(_LABEL_NAMES) if re.fullmatch(pattern, squash(name)))
+    return next(fitting, _NO_LABEL_NAME)
 
 
 def find_label(rows: pd.DataFrame) -> str:
-    """The column with the surest label name or, failing that, the only one with a few repeated values."""
+    """The one column whose name or words say that it is the label. With none or several, the caller is asked."""
+    few = rows.iloc[:: max(len(rows) // 2000, 1)]
+    ranks = {name: _rank(name) for name in rows}
+    plausible = []
+    for name, rank in ranks.items():
+        if rank == _NO_LABEL_NAME and rows[name].dtype.kind != "O":
+            continue
+        classes, last = few[name].dropna().unique(), name == rows.columns[-1]
+        if rank != _SURE and len(classes) > min(MOST_CLASSES, max(len(few) // 2, 2)):
+            continue
+        by_place = last and _SURE not in ranks.values() and (rank == _POSSIBLE or squash(name) == "y")
+        by_words = {-1, 1} <= {harm(label) for label in classes if len(str(label)) > 2}
+        if rank <= _LIKELY or (rank == _FLAG and len(classes) <= 3) or by_place or by_words:
+            plausible.append(name)
+    if not plausible:
+        offered = [name for name in rows.columns[::-1] if 1 < few[name].nunique() <= max(len(few) // 2, 2)]
+        problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
+        raise InputError(problem, *({"label": name} for name in offered[:3] or ["NAME"]))
+    surest, *others = sorted(plausible, key=ranks.__getitem__)
+    for other in others:
+        # A finer form of the label under a less sure name, such as `attack_cat`, is no rival.
+        one_way = ranks[surest] < ranks[other] and _determines(rows[other], rows[surest])
+        if not one_way and not (
+            _determines(rows[other], rows[surest]) and _determines(rows[surest], rows[other])
+        ):
+            problem = f"Each of {listing(plausible)} could be the label."
+            raise InputError(problem, *({"label": name} for name in plausible))
+    return surest
 
-    def has_classes(name: str, most: int) -> bool:
-        return rows[name].nunique() <= min(most, max(len(rows) // 2, 2))
 
-    ranks = {name: rank for name in rows if (rank := label_rank(name)) is not None}
-    ranks = {name: rank for name, rank in ranks.items() if rank == 0 or has_classes(name, MOST_CLASSES)}
-    best = min(ranks.values(), default=len(_LABEL_NAMES))
-    options = [name for name in ranks if ranks[name] == best]
-    if best >= 2:
-        # "Type" or "Status" may as well be a feature, so such a name needs its place or its values to agree.
-        few = [name for name in rows if has_classes(name, 20) and rows[name].nunique() > 1]
-        telling = [name for name in few if _names_classes(rows[name])]
-        options = telling or [name for name in options if name == rows.columns[-1]] or few
-    # In a table without labels, the only column with few values may be a count.
-    evident = any(
-        name in ranks or rows[name].dtype.kind == "O" or rows[name].nunique() == 2 for name in options
+def is_other_label(column: pd.Series, y: pd.Series) -> bool:
+    """Whether a column with a label's name is a finer or coarser form of `y`, as a malware family is."""
+    if _rank(str(column.name)) == _NO_LABEL_NAME or not 1 < column.nunique(dropna=False) <= len(y) / 2:
+        return False
+    return len(y) >= FEWEST_ROWS and y.nunique() > 1 and (_determines(column, y) or _determines(y, column))
+
+
+def _determines(column: pd.Series, other: pd.Series) -> bool:
+    """Whether knowing `column` removes nearly all the errors of always guessing the commonest `other`."""
+    pairs = pd.DataFrame({"known": cell_keys(column)[0], "guessed": cell_keys(other)[0]})
+    errors = len(pairs) - pairs.value_counts().groupby("known").max().sum()
+    return bool(errors <= 0.02 * (len(pairs) - pairs["guessed"].value_counts().max()))
+
+
+def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000) -> pd.Series:
+    """How well each varying column predicts `y` alone, best first: balanced accuracy, leaving one row out.
+
+    A row gets the class that most favours the rows with its value or, if those are few, its neighbours in
+    order. At most `rows` rows take part, with an equal share for each class.
+    """
+    labels = pd.Series(pd.factorize(np.asarray(y))[0]).sample(frac=1, random_state=seed)
+    labels = labels[(labels >= 0) & labels.duplicated(keep=False)]
+    if (classes := labels.nunique()) < 2:
+        raise ValueError("Scoring single columns needs at least 2 rows of each class.")
+    labels = labels.groupby(labels).head(max(rows // classes, 5))
+    frame = X.iloc[labels.index] if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X)[labels.index])
+    members = np.eye(classes)[pd.factorize(labels)[0]]
+    scores = {}
+    for name, column in frame.items():
+        is_text = column.dtype.kind == "O"
+        values = cell_keys(column)[0] if is_text else column.to_numpy(float, na_value=np.inf)
+        if (values != values[0]).any():
+            scores[name] = _left_out_accuracy(
+                values, members, 0 if is_text else round(len(values) ** 0.5 / 4)
+            )
+    return pd.Series(scores, dtype=float, name="balanced accuracy").sort_values(
+        ascending=False, kind="stable"
     )
-    if evident and all(_same_classes(rows[options[0]], rows[other]) for other in options[1:]):
-        return options[0]
-    found = (
-        f"it may be {listing(options[::-1])}" if options else f"the columns are {listing(rows.columns, 40)}"
+
+
+def _left_out_accuracy(values: np.ndarray, members: np.ndarray, reach: int) -> float:
+    """`members` is the one-hot class of each row, and `reach` the number of neighbours on each side."""
+    order, place = values.argsort(), np.arange(len(values))
+    values, members = values[order], members[order]
+    start, end = values.searchsorted(values), values.searchsorted(values, "right")
+    few = end - start <= reach
+    start = np.where(few, np.maximum(place - reach, 0), start)
+    end = np.where(few, np.minimum(place + reach + 1, len(values)), end)
+    running = np.concatenate([0 * members[:1], members.cumsum(axis=0)])
+    shares = (running[end] - running[start] - members) / (running[-1] - members)
+    right = members[place, shares.argmax(axis=1)]
+    return max(float(np.mean(right @ members / running[-1])), 1 / members.shape[1])
+
+
+def giveaways(X: Any, y: ArrayLike) -> dict[Any, float]:
+    """The columns that alone give the label away, each with its `single_column_accuracy`."""
+    sizes = pd.Series(np.asarray(y)).value_counts()
+    if sizes.sum() < FEWEST_ROWS or (sizes > 1).sum() < 2:
+        return {}
+    rough = single_column_accuracy(X, y, rows=200)  # of thousands of pixels, most need no closer look
+    suspects = rough.index[rough >= 0.9]
+    frame = X[suspects] if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X))[suspects]
+    scores = single_column_accuracy(frame, y, rows=2000)
+    return dict(scores[scores >= GIVEAWAY_ACCURACY].items())
+
+
+def giveaway_note(X: Any, y: ArrayLike) -> str:
+    """What to say beside a score that one column reaches by itself, or nothing."""
+    if not (found := giveaways(X, y)):
+        return ""
+    subject = f"Each of the columns {listing(found, 6)}" if len(found) > 1 else f"Column {listing(found)}"
+    return (
+        f"{subject} alone gives the label away (balanced accuracy {max(found.values()):.0%}). If that comes "
+        "from how the rows were collected, leave it out: no score with it will hold on new data."
     )
-    raise ValueError(f'The label column is not evident: {found}. Name it, as in label="class".')
-
-
-def _names_classes(column: pd.Series) -> bool:
-    names = [fold(name) for name in cell_codes(column)[1]]
-    return all(any(re.fullmatch(kind, name) for name in names) for kind in (_HARMLESS, _HARMFUL))
-
-
-def _same_classes(first: pd.Series, second: pd.Series) -> bool:
-    """Whether one column is the other under different names."""
-    one, other = pd.factorize(first)[0], pd.factorize(second)[0]
-    return bool((one == other).all())
 
 
 def read_labels(column: pd.Series, positive: object = None) -> tuple[np.ndarray, tuple[str, ...]]:
-    """A code for each row, or NO_LABEL or ALONE, and the classes with the positive one last.
-
-    Naming `positive` among more than two classes sets it against all the others.
-    """
-    codes, names = cell_codes(column)
-    names = _plain_numbers(names)
-    keys = list(map(fold, names))
-    if set(keys) & _YES and set(keys) & _NO:
-        keys = ["1" if key in _YES else "0" if key in _NO else key for key in keys]
-    spelling = dict(zip(reversed(keys), reversed(names), strict=True))
-    counts: Counter[str] = Counter()
-    for key, count in zip(keys, np.bincount(codes + 1)[1:].tolist(), strict=True):
-        counts[key] += count
-    known = counts.keys() - _UNLABELLED if len(counts.keys() - _UNLABELLED) > 1 else set(counts)
-    _check_classes(column, [spelling[key] for key in known], counts.total())
-    # A class of one row is usually a slip or a total, and could not be in both halves of a split anyway.
-    repeated = {key for key in known if counts[key] > 1}
-    classes = repeated if len(repeated) > 1 else known
-
-    ordered = sorted(classes, key=lambda key: _suspicion(key, -counts[key] if len(classes) == 2 else 0))
-    if ordered in (["0", "1"], ["-1", "1"]) and _means_harmless(str(column.name)):
-        ordered.reverse()
-    code_of = dict.fromkeys(known, ALONE) | {key: code for code, key in enumerate(ordered)}
-    result = [spelling[key] for key in ordered]
-    if positive is not None:
-        asked = fold(_plain_numbers([str(positive)])[0])
-        wanted = "1" if asked in _YES - classes else "0" if asked in _NO - classes else asked
-        if wanted not in classes:
-            raise ValueError(f"Column {column.name!r} has no class {positive!r}, only {listing(result)}.")
-        rest = [spelling[key] for key in ordered if key != wanted]
-        code_of |= {key: int(key == wanted) for key in ordered}
-        result = [rest[0] if len(rest) == 1 else f"not {spelling[wanted]}", spelling[wanted]]
-    return np.array([*(code_of.get(key, NO_LABEL) for key in keys), NO_LABEL])[codes], tuple(result)
-
-
-def _plain_numbers(names: list[str]) -> list[str]:
-    """1.0 and 1,00 are the class 1."""
-    numbers = to_numbers(pd.Series(names, dtype="str"), grouped=False)
-    return [
-        name if np.isnan(number) else f"{number:.15g}" for name, number in zip(names, numbers, strict=True)
-    ]
-
-
-def _check_classes(column: pd.Series, classes: list[str], labelled: int) -> None:
-    if len(classes) < 2:
-        found = f"only the class {classes[0]!r}" if classes else "no labels"
-        raise ValueError(f"Column {column.name!r} holds {found}; a classifier needs two classes or more.")
-    if len(classes) > min(MOST_CLASSES, max(labelled // 2, 10)):
-        raise ValueError(
-            f"Column {column.name!r} has {len(classes):,} different values in {labelled:,} rows, so it holds "
-            'measurements or names and not classes. Name the label column, as in label="class".'
-        )
-
-
-def _means_harmless(name: str) -> bool:
-    """In a column called `legitimate`, the class to detect is 0."""
-    parts = words(name)
-    return any(re.fullmatch(_HARMLESS, part) for part in parts) and not {"not", "non"} & set(parts)
-
-
-def _suspicion(key: str, rarity: int) -> tuple[int, float, str]:
-    """Harmless words sort first and harmful ones last. Numbers go by size, two other words by rarity."""
-    if re.fullmatch(r"-?\d+(\.\d+)?", key):
-        return 0, float(key), key
-    parts = words(key)
-    harmless = any(re.fullmatch(f"{_HARMLESS}|b|none|negative|ok", part) for part in parts)
-    harmful = any(re.fullmatch(f"{_HARMFUL}|m|positive", part) for part in parts)
-    if parts[:1] in (["not"], ["non"], ["no"]):
-        return (1 if harmless else -1), 0, key
-    return harmful - harmless, rarity, key
+    y = against_rest(clean_labels(column), positive)
+    classes = sorted(sorted_classes(y), key=lambda label: label == positive_class(y))
+    return pd.Index(classes).get_indexer(y.reindex(column.index)), tuple(map(str, classes))
