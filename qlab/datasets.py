@@ -1,7 +1,7 @@
 """Named data sets: from the folder `QLAB_DATA` if they are there, else downloaded and checked."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ import pandas as pd
 from qlab._base.checks import suggestion
 from qlab._base.progress import progress
 from qlab._base.storage import cache_folder, content_hash
-from qlab.tables.calls import Paths, clean_calls, read_calls
-from qlab.tables.cells import as_text, extract, listing
-from qlab.tables.files import file_hash, read_rows
+from qlab.tables.calls import Paths, deduplicate, read_calls
+from qlab.tables.cells import listing
+from qlab.tables.files import read_rows
 from qlab.tables.labelled import LabelledTable, read_table
 
 TIMEOUT_SECONDS = 30
+_GENERATED = {"table": ["generated", "clusters"], "calls": ["generated"]}
+_CLASS_OPTIONS = ("positive", "negative", "unlabelled", "classes")
 
 
 @dataclass(frozen=True)
@@ -99,17 +101,16 @@ def fetch(name: str) -> Path:
         ) from error
 
 
-def _named(source: object, kind: str) -> Dataset | None:
-    """The data set that `source` names, or None for a path."""
+def _name(source: object, kind: str) -> str | None:
+    """The data set or generated data that `source` names, or None for a path."""
     if not isinstance(source, str):
         return None
     names = [name for name, dataset in DATASETS.items() if dataset.kind == kind]
-    if source.lower() in names:
-        return DATASETS[source.lower()]
+    if source.lower() in names or source in _GENERATED[kind]:
+        return source.lower()
     if not source or (source.isidentifier() and not Path(source).exists()):
-        known = [*names, *(["generated"] if source != "generated" else [])]
-        here = [path.name for path in Path().iterdir()]
-        hint = suggestion(source, [*here, *known], f"Give a path, or one of {listing(known)}.")
+        known, here = names + _GENERATED[kind], [path.name for path in Path().iterdir()]
+        hint = suggestion(source, here + known, f"Give a path, or one of {listing(known)}.")
         what = "labelled table" if kind == "table" else "call log"
         raise FileNotFoundError(f"There is no file or {what} called {source!r}. {hint}")
     return None
@@ -132,39 +133,68 @@ def generate_table(rows: int = 2000, seed: int = 0) -> LabelledTable:
     hidden = centres[y, random.integers(3, size=rows)] + random.normal(size=(rows, 5))
     values = hidden @ random.normal(size=(5, 16)) + random.normal(size=(rows, 16))
     X = pd.DataFrame(values, columns=[f"x{i}" for i in range(16)])
-    return LabelledTable(X, y, "generated table", "generated", content_hash(values, y), {}, ("0", "1"))
+    return LabelledTable(X, y, "generated clusters", "generated", content_hash(values, y))
+
+
+def relabelled(table: LabelledTable, options: Mapping[str, Any]) -> LabelledTable:
+    """A table that came from no file of columns, under those of `read_table`'s options that still apply."""
+    given = {name: value for name, value in options.items() if value not in (None, "", (), [])}
+    if others := [name for name in given if name not in _CLASS_OPTIONS]:
+        raise ValueError(f"{others[0]} is for reading a file of columns, and {table.name} is not one.")
+    return table.relabel(**given) if given else table
 
 
 def load_table(
     source: str | Path, label: str | None = None, rows: int = 2000, seed: int = 0, **options: Any
 ) -> LabelledTable:
-    """`source` is "generated" (which takes `rows` and `seed`), "clamp" or a file. See `read_table`."""
-    if source == "generated":
-        return generate_table(rows, seed)
-    if not (dataset := _named(source, "table")):
+    """`source` is "clamp", a file for `read_table` and its `options`, or generated data of `rows` rows.
+
+    "generated" is the header fields of inert PE files, and "clusters" is `generate_table`.
+    """
+    if not (name := _name(source, "table")):
         return read_table(source, label, **options)
-    table = read_table(fetch(str(source).lower()), label, **options)
-    meaning = {"0": "benign", "1": "malware"} if table.label == "class" else {}
-    return replace(
-        table, name=dataset.title, classes=tuple(meaning.get(name, name) for name in table.classes)
-    )
+    if name == "clusters":
+        return relabelled(generate_table(rows, seed), options)
+    if name == "generated":
+        from qlab.pe import load_corpus
+
+        return relabelled(load_corpus(name, rows, seed).table("headers"), options)
+    about_classes = {key: options.pop(key) for key in _CLASS_OPTIONS if key in options}
+    table = replace(read_table(fetch(name), label, **options), name=DATASETS[name].title)
+    if table.label == "class":
+        table = replace(table, y=table.y.map({0: "benign", 1: "malware"}), positive="malware")
+    return relabelled(table.deduplicate(), about_classes)  # as the malware paper does before it splits
 
 
 def load_calls(
-    source: Paths, columns: Mapping[str, str] | None = None, timezone: str | None = None, **options: Any
+    source: Paths,
+    columns: Mapping[str, str] | None = None,
+    timezone: str | None = None,
+    *,
+    years: Iterable[int] | None = None,
+    calls_per_year: int = 20_000,
+    days: int | None = None,
+    calls_per_day: float = 1500,
+    seed: int = 0,
+    **options: Any,
 ) -> pd.DataFrame:
-    """`source` is "montgomery", "seattle", "san_francisco" or whatever `read_calls` takes."""
-    if not (dataset := _named(source, "calls")):
+    """`source` is "montgomery", "seattle", "san_francisco", "generated" or whatever `read_calls` takes.
+
+    The named logs are deduplicated. Generated calls fill `days` days or else the `years`, by default 2011 to
+    2021; a real log ignores those keywords.
+    """
+    if not (name := _name(source, "calls")):
         return read_calls(source, columns=columns, timezone=timezone, **options)
-    path = fetch(str(source).lower())
-    if dataset is DATASETS["montgomery"]:
+    if name == "generated":
+        from qlab.tdos import history
+
+        if days is not None:
+            return history.generate_calls("2019-01-07", days, calls_per_day, seed=seed)
+        return history.generate_history(history.YEARS if years is None else years, calls_per_year, seed=seed)
+    rows = read_rows(fetch(name), encoding=options.pop("encoding", None))
+    if name == "montgomery":
         # timeStamp is when the feed was polled, which makes false bursts. The call's own time is in desc.
-        rows = read_rows(path)
-        own_time = extract(as_text(rows["desc"]), r"(?P<time>\d{4}-\d\d-\d\d @ \d\d:\d\d:\d\d)")["time"]
-        rows = rows.drop(columns="timeStamp").assign(**{"time in desc": own_time.to_pandas()})
-        rows.attrs["sha256"] = file_hash(path)
-        calls = clean_calls(rows, columns=columns, timezone=timezone, **options)
-    else:
-        calls = read_calls(path, columns=columns, timezone=timezone, **options)
-    calls.attrs["name"] = dataset.title
-    return calls
+        rows["time in desc"] = rows["desc"].str.extract(r"(\d{4}-\d\d-\d\d @ \d\d:\d\d:\d\d)")[0]
+        del rows["timeStamp"]
+    rows.attrs["name"] = DATASETS[name].title
+    return read_calls(deduplicate(rows), columns=columns, timezone=timezone, **options)

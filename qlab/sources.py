@@ -1,34 +1,65 @@
-"""One way in for labelled data, whether a table or executables."""
+"""The one way from a name or a path to labelled data, whether a table or executables."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qlab.datasets import load_table
-from qlab.pe import is_corpus, load_corpus
+from qlab.datasets import load_table, relabelled
+from qlab.pe import Corpus, is_corpus, load_corpus
 from qlab.tables.labelled import LabelledTable
+
+
+def holds_files(source: str | Path) -> bool:
+    """Whether `source` is executables or pictures. A data set's name wins over a folder of that name."""
+    return source not in ("clamp", "clusters") and is_corpus(source)
+
+
+def load_collection(
+    source: str | Path, label: str | None = None, sample: int | None = None, seed: int = 0, **options: Any
+) -> Corpus | LabelledTable:
+    """The files themselves, with the `options` of `load_corpus`, or a table, which takes only `encoding`."""
+    if holds_files(source):
+        return load_corpus(source, sample, seed, **options)
+    return load_table(source, label or None, sample or 2000, seed, encoding=options.get("encoding"))
 
 
 def load_labelled(
     source: str | Path,
     label: str | None = None,
-    features: str = "images",
-    rows: int = 2000,
+    features: str | None = "images",
+    rows: int | None = 2000,
     seed: int = 0,
     *,
+    test: str | Path | None = None,
+    test_labels: str | Path | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     allow_unlabelled: bool = False,
-    **table_options: Any,
+    **options: Any,
 ) -> LabelledTable:
-    """`source` is "generated" (inert PE files), "clamp", a table with a `label` column, or a PE corpus.
+    """`source` is "generated" (inert PE files), "clusters", "clamp", a table, or a corpus of files.
 
-    A table is read whole, with the options of `read_table`. Of a corpus, a balanced sample of `rows`
-    files is read, as `features`: "images", "histogram" or "headers". `allow_unlabelled` is for work that
+    A table is read whole, with the `options` of `read_table`. Of a corpus, a balanced sample of `rows` files
+    (or with None, all) is read, as `features`: "images", "histogram" or "headers". `test` is a second source
+    of the same kind, which comes back as `.test` with the same classes. `allow_unlabelled` is for work that
     needs no labels: a corpus without both classes then gives a table of one class.
     """
-    if source == "clamp" or not is_corpus(source):
-        return load_table(source, label or None, **table_options)
-    if given := [name for name, value in (table_options | {"label": label}).items() if value]:
-        raise ValueError(f"{given[0]} is for the columns of a table, but {source} is a corpus of PE files.")
-    corpus = load_corpus(source, sample=rows + rows % 2, seed=seed, workers=workers, scheduler=scheduler)
-    return corpus.table(features, allow_unlabelled=allow_unlabelled)
+
+    def load(source: str | Path, label: str | None, seed: int, options: dict[str, Any]) -> LabelledTable:
+        if not holds_files(source):
+            return load_table(source, label, rows or 2000, seed, **options)
+        reading = {name: options.pop(name) for name in ("labels", "encoding") if options.get(name)}
+        sample = rows and rows + rows % 2
+        corpus = load_corpus(source, sample, seed, workers=workers, scheduler=scheduler, **reading)
+        return relabelled(
+            corpus.table(features, allow_unlabelled=allow_unlabelled), options | {"label": label}
+        )
+
+    if test_labels and not test:
+        raise ValueError("The labels of a test file were given without the test file.")
+    table = load(source, label or None, seed, dict(options))
+    if not test:
+        return table
+    alike = {"positive": None, "negative": None, "classes": table.classes, "labels": test_labels}
+    same_label = None if test_labels or holds_files(test) else table.label
+    return replace(table, test=load(test, same_label, seed + 1, options | alike))

@@ -3,5 +3,10 @@
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"calls": ["read_calls"], "labelled": ["LabelledTable", "read_table"]}
+    __name__,
+    submod_attrs={
+        "calls": ["check_calls", "deduplicate", "read_calls"],
+        "labelled": ["LabelledTable", "read_batches", "read_table"],
+        "labels": ["giveaway_note", "giveaways", "single_column_accuracy"],
+    },
 )

@@ -86,13 +86,12 @@ def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> He
     top = next(
         row
         for row in range(first + 1)
-        if (filled[row]
-        and len(head[row]) >= len(head[first])
-        and (has_values[row] or fairly_full[row]))
+        if (filled[row] and len(head[row]) >= len(head[first]) and (has_values[row] or fairly_full[row]))
         or row == first
     )
     if header is None and valued.any():
-        header = bool(has_words[top]) or _are_names(cells[top], cells[top + 1 :], valued)
+        stray = is_record[top] and recurs(top).any()
+        header = bool(has_words[top] and not stray) or _are_names(cells[top], cells[top + 1 :], valued)
     elif header is None:
         header = recurs(top).sum() <= words[top].sum() / 2
     return Header(list(cells[top][: len(head[top])]), top + 1) if header else Header([], top)
@@ -234,10 +233,12 @@ def _split(
         return pyarrow.csv.read_csv(
             pa.BufferReader(content),
             # Only a single thread knows the numbers of rows. A row must fit in a block.
-            pyarrow.csv.ReadOptions(not handler, LONGEST_CELL if handler else 2**20, column_names=keys),
+            pyarrow.csv.ReadOptions(
+                use_threads=not handler, block_size=LONGEST_CELL if handler else 2**20, column_names=keys
+            ),
             pyarrow.csv.ParseOptions(
-                layout["separator"],
-                layout["quote"],
+                delimiter=layout["separator"],
+                quote_char=layout["quote"],
                 escape_char=layout["quote"] == "'" and "\\",
                 newlines_in_values=quoted,
                 ignore_empty_lines=len(keys) > 1,

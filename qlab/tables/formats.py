@@ -1,6 +1,6 @@
 """Workbooks, NPZ, JSON Lines and ARFF as rows, and the names of columns that a well-known file leaves out."""
 
-import io
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -91,16 +91,18 @@ def arrays(stream: IO[bytes]) -> pd.DataFrame:
 
 def records(block: bytes) -> pd.DataFrame:
     """JSON Lines of flat records, or one JSON array of them."""
-    lines = not block.lstrip().startswith(b"[")
-    text = io.StringIO(block.decode(), newline=None)
-    try:
-        rows = pd.read_json(
-            text, lines=lines, dtype=False, convert_dates=False, convert_axes=False, precise_float=True
-        )
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"It is not JSON Lines, which has one object on each line: {error}") from None
-    if rows.empty:
-        raise ValueError("It is empty.")
+    found = []
+    for line in filter(bytes.strip, [block] if block.lstrip().startswith(b"[") else block.splitlines()):
+        try:
+            found.append(json.loads(line))
+        except ValueError as error:
+            raise ValueError(
+                f"JSON Lines has one object a line, but {line[:60].decode(errors='ignore')!r} is none."
+            ) from error
+    found = found[0] if len(found) == 1 and isinstance(found[0], list) else found
+    if not any(found) or not all(isinstance(record, dict) for record in found):
+        raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
+    rows = pd.DataFrame(found)
     for name in rows.columns[rows.dtypes == np.dtype(object)]:
         if any(isinstance(cell, dict | list) for cell in rows[name]):
             raise ValueError(f"The records must be flat, but {name!r} holds a list or an object.")

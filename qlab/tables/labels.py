@@ -37,7 +37,7 @@ _SURE, _LIKELY, _FLAG, _POSSIBLE, _NO_LABEL_NAME = range(5)
 
 
 def verdict(word: object) -> int | None:
-    """1 for a word such as "malware", 0 for one such as "benign", and None for any other, such as a family's."""
+    """1 for a word such as "malware", 0 for one such as "benign", and None for others, such as families."""
     return 1 if re.fullmatch(_HARMFUL, squash(word)) else 0 if re.fullmatch(_HARMLESS, squash(word)) else None
 
 
@@ -81,7 +81,7 @@ def positive_class(classes: ArrayLike, positive: object = None) -> Any:
     if (chosen := getattr(classes, "attrs", {}).get("positive")) in ordered:
         return chosen
     is_flag = _keys(ordered) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
-    return ordered[0 if is_flag and harm(getattr(classes, "name", "")) < 0 else 1]
+    return ordered[0 if is_flag and harm(getattr(classes, "name", None) or "") < 0 else 1]
 
 
 def against_rest(y: ArrayLike, positive: object = None, negative: object = None) -> pd.Series:

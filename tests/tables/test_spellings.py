@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qlab.tables.numbers import decimal_mark, to_numbers
+from qlab.tables.cells import decimal_mark, to_numbers
 from qlab.tables.times import read_stamps
 
 FORMATS = [
