@@ -9,6 +9,7 @@ from qiskit_machine_learning.algorithms import QSVC
 from qiskit_machine_learning.kernels import FidelityStatevectorKernel
 from sklearn.kernel_approximation import Nystroem
 from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from qlab._base.progress import progress
@@ -19,17 +20,18 @@ from qlab.quantum.gram import row_blocks
 from qlab.quantum.maps import feature_map
 from qlab.svm.classifier import make_classifier
 from qlab.svm.comparison import compare
-from qlab.svm.encoding import TableEncoder
-from qlab.svm.folds import stratified_folds
+from qlab.svm.encoding import TableEncoder, Width
+from qlab.svm.folds import INNER_FOLDS, stratified_folds
 from qlab.svm.nystroem import choose_landmarks
 from qlab.svm.qsvm import QSVM
-from qlab.svm.tuning import C_GRID, INNER_FOLDS
+from qlab.svm.tuning import C_GRID
 
 BANDWIDTH = 0.2
 BANDWIDTHS = (0.05, 0.1, 0.2, 0.4, 1.0)
 LANDMARKS = 300
-QSVC_ROWS = 200  # it loops over entries in Python, so it races on small cases only
+QSVC_ROWS = 200  # it loops over entries in Python, so it runs on small cases only
 PEER_LANDMARK_ROWS = 20_000
+PEER_SCORED_ROWS = 10_000
 
 # (qubits, rows)
 FULL = {
@@ -39,7 +41,12 @@ FULL = {
 }
 TUNED = {"quick": [], "usual": [(7, 1000)], "large": [(7, 2000)]}
 NYSTROEM = {"quick": [], "usual": [(7, 20_000)], "large": [(7, 200_000)]}
-WHOLE_TABLE = {"quick": [], "usual": [], "large": [(7, 200_000)]}
+WHOLE_TABLE = {"quick": [], "usual": [("all", 2000)], "large": [(7, 200_000), ("all", 20_000)]}
+SCORED = {
+    "quick": [(4, 1000)],
+    "usual": [(7, 100_000), ("all", 100_000)],
+    "large": [(7, 1_000_000), ("all", 1_000_000)],
+}
 COMPARED = {"quick": [], "usual": [(3, 400)], "large": []}
 
 Rows = list[dict[str, Any]]
@@ -47,9 +54,16 @@ States = Callable[[np.ndarray], np.ndarray]
 
 
 def benchmark(scale: str) -> Rows:
-    kinds = (_full, FULL), (_tuned, TUNED), (_nystroem, NYSTROEM), (_table, WHOLE_TABLE), (_compare, COMPARED)
-    jobs = [partial(races, *case) for races, cases in kinds for case in cases[scale]]
-    return [row for job in progress(jobs, "SVM races") for row in job()]
+    kinds: dict[Callable[..., Rows], Any] = {
+        _full: FULL,
+        _tuned: TUNED,
+        _nystroem: NYSTROEM,
+        _table: WHOLE_TABLE,
+        _scored: SCORED,
+        _compare: COMPARED,
+    }
+    jobs = [partial(measure, *case) for measure, cases in kinds.items() for case in cases[scale]]
+    return [row for job in progress(jobs, "SVM benchmarks") for row in job()]
 
 
 class _PennyLaneSVC:
@@ -70,7 +84,7 @@ def _angles(qubits: int, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     table = generate_table(2 * rows)
     encoder = TableEncoder(qubits).fit(table.X[: min(rows, 500)], table.y[: min(rows, 500)])
     angles = encoder.transform(table.X)
-    return angles[:rows], table.y[:rows], angles[rows:]
+    return angles[:rows], np.asarray(table.y[:rows]), angles[rows:]
 
 
 def _alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -166,7 +180,7 @@ def _similar_models(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return bool(np.mean(ours == theirs) >= 0.9)
 
 
-def _table(qubits: int, rows: int) -> Rows:
+def _table(qubits: Width, rows: int) -> Rows:
     table = generate_table(rows + 1000)
 
     def ours(count: int = rows) -> np.ndarray:
@@ -176,6 +190,28 @@ def _table(qubits: int, rows: int) -> Rows:
     results = time_peers(
         "make_classifier fit", f"{qubits} qubits, {rows:,} rows", ours, tenth, _similar_models, 1
     )
+    return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
+
+
+def _scored(qubits: Width, rows: int) -> Rows:
+    """All of `detect` from raw columns, against the decision function alone of an RBF `SVC`."""
+    training, part = min(2000, rows // 5), min(rows, PEER_SCORED_ROWS)
+    table = generate_table(training + rows)
+    X, y, fresh = table.X[:training], np.asarray(table.y[:training]), table.X[training:]
+    model = make_classifier(qubits, bandwidth=2, C=10).fit(X, y)
+    scaler, support = StandardScaler().fit(X), model.svm_.support_
+    peer, scaled = SVC().fit(scaler.transform(X), y), scaler.transform(fresh[:part])
+    # Its time is proportional to rows × support vectors.
+    factor = rows / part * len(support) / len(peer.support_)
+
+    def ours() -> np.ndarray:
+        return model.detect(fresh)["flagged"].to_numpy()[:part]
+
+    rivals = {
+        "SVC with as many support vectors": Extrapolated(lambda: peer.decision_function(scaled) > 0, factor)
+    }
+    case = f"{qubits} qubits, {rows:,} rows of {X.shape[1]} columns, {len(support):,} support vectors"
+    results = time_peers("Scoring a table", case, ours, rivals, _similar_models, repeats=1)
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
 
 

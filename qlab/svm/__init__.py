@@ -3,5 +3,15 @@
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"classifier": ["make_classifier"], "encoding": ["TableEncoder"], "qsvm": ["QSVM"]}
+    __name__,
+    submod_attrs={
+        "classifier": ["make_classifier"],
+        "columns": ["ColumnEncoder"],
+        "encoding": ["TableEncoder"],
+        "folds": ["copy_groups"],
+        "nystroem": ["LandmarkSVC", "choose_landmarks"],
+        "paper": ["balanced_split", "paper_encoder", "published_scores"],
+        "qsvm": ["QSVM"],
+        "saving": ["load"],
+    },
 )

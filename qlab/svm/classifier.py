@@ -1,55 +1,97 @@
 """A classifier from raw columns: the table encoder, then a QSVM that tunes itself."""
 
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
-from qiskit import QuantumCircuit
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_scalar
+from qiskit.circuit import Parameter
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from qlab.quantum.maps import feature_map
+from qlab._base.advice import InputError
+from qlab._base.checks import require_count
+from qlab._base.progress import progress
+from qlab._base.workers import run_tasks
 from qlab.svm.columns import as_frame
-from qlab.svm.encoding import TableEncoder
-from qlab.svm.folds import never_tested, stratified_folds, stratified_sample
-from qlab.svm.labels import ClassWeight, encode_labels
-from qlab.svm.packed import packed_map
-from qlab.svm.qsvm import QSVM, Grid
-from qlab.svm.tuning import INNER_FOLDS, TUNING_ROWS, TuningSet
+from qlab.svm.detection import (
+    REFERENCE_ROWS,
+    Familiarity,
+    choose_threshold,
+    name_reasons,
+    require_benign_rows,
+)
+from qlab.svm.encoding import TableEncoder, Thermometer, Width, row_batches
+from qlab.svm.folds import ClassWeight, Splitter, encode_labels, stratified_sample
+from qlab.svm.nystroem import winners
+from qlab.svm.qsvm import (
+    QSVM,
+    FeatureMap,
+    Grid,
+    data_width,
+    make_kernel,
+    require_named_weights,
+)
+from qlab.svm.tuning import Loss
+from qlab.tables.labels import harmless_class, positive_class
 
 FULL_KERNEL_ROWS = 10_000
-AUTO_LANDMARKS = 1000
+AUTO_LANDMARKS = {"hinge": 1000, "squared": 3000}
+SCORED_ROWS = 1100
+THRESHOLD_FOLDS = 5
+ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
 
 
 class QuantumClassifier(ClassifierMixin, BaseEstimator):
     """Takes numbers, text, dates and empty cells, and any labels. After `fit`, see `encoder_` and `svm_`.
 
-    `feature_map` is "packed" (n(n + 1)/2 angles on n qubits), one of the paper's maps (n angles) or a
-    circuit. `landmarks="auto"` uses the full kernel up to 10,000 rows and 1,000 landmarks above that. The
-    other settings are those of `QSVM`.
+    qubits: a number, onto which the columns are projected, or "all", which gives every useful column
+        qubits of its own (see `Thermometer`).
+    feature_map: as for `QSVM`. "auto" is "packed" on a number of qubits and "z" on "all", where a named map
+        has one repetition and entangles neighbours only. "rbf" is the classical twin of either.
+    loss: "auto" is "hinge" on a number of qubits and "squared" on "all".
+    landmarks: "auto" uses the full kernel up to 10,000 rows, and Nyström's approximation above that.
+    false_positive_rate: if given, `threshold_` is set so that this share of held-out benign rows exceeds it.
+        Otherwise the threshold is 0, which aims at accuracy.
+
+    The other settings are those of `QSVM`.
     """
 
     def __init__(
         self,
-        qubits: int = 7,
+        qubits: Width = 7,
         *,
-        feature_map: str | QuantumCircuit = "packed",
+        feature_map: FeatureMap = "auto",
+        weights: Iterable[Parameter] | None = None,
+        initial: ArrayLike | None = None,
+        steps: int = 50,
         bandwidth: Grid = "auto",
         C: Grid = "auto",
+        loss: Loss | Literal["auto"] = "auto",
         shots: int | None = None,
         landmarks: int | Literal["auto"] | None = "auto",
         class_weight: ClassWeight = "auto",
+        positive: object = None,
+        false_positive_rate: float | None = None,
         seed: int | None = 0,
     ) -> None:
         self.qubits = qubits
         self.feature_map = feature_map
+        self.weights = weights
+        self.initial = initial
+        self.steps = steps
         self.bandwidth = bandwidth
         self.C = C
+        self.loss = loss
         self.shots = shots
         self.landmarks = landmarks
         self.class_weight = class_weight
+        self.positive = positive
+        self.false_positive_rate = false_positive_rate
         self.seed = seed
 
     def __sklearn_tags__(self) -> Tags:
@@ -57,55 +99,223 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def fit(self, X: Any, y: ArrayLike) -> Self:
-        check_scalar(self.qubits, "qubits", (int, np.integer), min_val=1)
-        circuit = self.feature_map
-        if isinstance(circuit, str):
-            circuit = packed_map(self.qubits) if circuit == "packed" else feature_map(circuit, self.qubits)
-        encoder = TableEncoder(circuit.num_parameters, mix=True, seed=self.seed)
-        angles = encoder.fit_transform(X, y)
-        landmarks = self.landmarks
-        if landmarks == "auto":
-            landmarks = AUTO_LANDMARKS if len(angles) > FULL_KERNEL_ROWS else None
-        self.svm_ = QSVM(
-            circuit,
-            bandwidth=self.bandwidth,
-            C=self.C,
-            shots=self.shots,
-            landmarks=landmarks,
-            class_weight=self.class_weight,
-            seed=self.seed,
-        ).fit(angles, y, partial(self._tuning_set, X, y, circuit.num_parameters))
-        self.encoder_, self.classes_, self.n_features_in_ = (
-            encoder,
-            self.svm_.classes_,
-            encoder.n_features_in_,
+    def fit(
+        self, X: Any, y: ArrayLike, groups: ArrayLike | None = None, times: ArrayLike | None = None
+    ) -> Self:
+        """Rows that are held out, for tuning or the threshold, follow `groups` or `times` as in `compare`."""
+        frame = as_frame(X)
+        classes, codes = encode_labels(y, len(frame))
+        labels = y if isinstance(y, pd.Series) else pd.Series(classes[codes])
+        splitter = Splitter.of(frame, codes, groups, times, self.seed)
+        positive = positive_class(labels, self.positive)
+        benign = classes == harmless_class(classes) if positive is None else classes != positive
+        folds = [] if self.false_positive_rate is None else self._threshold_folds(splitter, benign)
+
+        self._fit_scores(frame, labels, splitter)
+        self.positive_, self.benign_ = positive, benign
+        self._learn_what_is_usual(frame, codes)
+        self.threshold_, self.calibration_, self.origin_ = 0.0, None, {}
+        if folds:
+            self._set_threshold(self._held_out_scores(frame, labels, codes, folds), "held-out rows")
+        return self
+
+    def calibrate(self, known_good: Any, false_positive_rate: float = 0.01) -> Self:
+        """Set `threshold_` from benign rows of your own, on which the model was not trained."""
+        self._set_threshold(
+            self.detect(known_good)["score"].to_numpy(), "known-good rows", false_positive_rate
         )
         return self
 
-    def _tuning_set(self, X: Any, y: ArrayLike, components: int) -> TuningSet:
-        """Angles from a second encoder, which learns only from rows that no tuning fold tests."""
-        frame = as_frame(X)
-        codes = encode_labels(y, len(frame))[1]
-        rows = stratified_sample(codes, TUNING_ROWS, self.seed)
-        folds = stratified_folds(codes[rows], INNER_FOLDS + 1, self.seed)[1:]
-        encoder = TableEncoder(components, mix=True, seed=self.seed)
-        angles = encoder.learn_from(frame.iloc[rows], codes[rows], never_tested(folds))
-        return TuningSet(angles, codes[rows], folds)
+    def detect(self, X: Any, reasons: int = 0) -> pd.DataFrame:
+        """A row for each row of X: its `score`, and whether it is `flagged` and `unfamiliar`.
 
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        return self.encoder_.feature_names_in_
+        A higher score speaks for the class to detect. Of more than two classes, one is also `predicted`.
+        `reasons` asks for so many of the columns that raised a flagged row's score most.
+        """
+        check_is_fitted(self, "threshold_")
+        require_count("reasons", reasons, 0)
+        frame = as_frame(X)
+        blocks = self._in_blocks(frame, partial(self._detect, self._decider(), reasons))
+        found = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+        return pd.DataFrame(found, frame.index)
 
     def decision_function(self, X: Any) -> np.ndarray:
+        """As in scikit-learn, so higher for `classes_[1]`, which need not be the class to detect."""
         check_is_fitted(self, "svm_")
-        return self.svm_.decision_function(self.encoder_.transform(X))
+        return np.concatenate(self._in_blocks(X, self._decider()))
 
     def predict(self, X: Any) -> np.ndarray:
+        """With two classes, the class to detect is predicted for the rows that `detect` flags."""
+        decisions = self.decision_function(X)
+        if self.calibration_ and len(self.classes_) == 2:
+            return np.where(
+                self._scores(decisions) > self.threshold_, *self.classes_[np.argsort(self.benign_)]
+            )
+        return self.classes_[winners(decisions)]
+
+    def angles(self, X: Any) -> np.ndarray:
+        """The rows as `kernel_` takes them."""
         check_is_fitted(self, "svm_")
-        return self.svm_.predict(self.encoder_.transform(X))
+        return self.encoder_.transform(X)
+
+    def save(self, path: str | Path, origin: Mapping[str, Any] | None = None) -> None:
+        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
+        from qlab.svm.saving import save
+
+        save(self, path, origin)
+
+    feature_names_in_ = property(lambda self: self.encoder_.feature_names_in_)
+    n_features_in_ = property(lambda self: self.encoder_.n_features_in_)
+    classes_ = property(lambda self: self.svm_.classes_)
+    kernel_ = property(lambda self: self.svm_.kernel_)
+    C_ = property(lambda self: self.svm_.C_)
+    class_weight_ = property(lambda self: self.svm_.class_weight_)
+
+    def _fit_scores(self, frame: pd.DataFrame, labels: pd.Series, splitter: Splitter) -> None:
+        wide, codes = self.qubits == "all", splitter.codes
+        width, circuit = self._circuit()
+        encoder = TableEncoder(width, mix=True, seed=self.seed)
+        angles = encoder.learn_from(frame, codes, np.arange(len(frame)))
+
+        def encode(rows: np.ndarray, learning: np.ndarray) -> np.ndarray:
+            return clone(encoder).learn_from(frame.iloc[rows], codes[rows], learning)
+
+        loss = ("squared" if wide else "hinge") if self.loss == "auto" else self.loss
+        landmarks = self.landmarks
+        if landmarks == "auto":
+            landmarks = AUTO_LANDMARKS.get(loss) if len(frame) > FULL_KERNEL_ROWS else None
+        shared = "weights", "initial", "steps", "bandwidth", "C", "shots", "class_weight", "positive", "seed"
+        svm = QSVM(
+            loss=loss, landmarks=landmarks, **circuit, **{name: getattr(self, name) for name in shared}
+        )
+        self.svm_ = svm.fit_encoded(angles, labels, None, splitter, encode)
+        self.encoder_ = encoder
+
+    def _circuit(self) -> tuple[Width, dict[str, Any]]:
+        """How many angles to encode, and the settings by which `QSVM` builds a circuit for them."""
+        choice = self.feature_map
+        if isinstance(self.qubits, str):
+            if self.qubits != "all":
+                raise ValueError(f'qubits must be a whole number or "all"; got {self.qubits!r}.')
+            if not isinstance(choice, str) or choice.lower() == "packed":
+                raise ValueError(
+                    'With qubits="all" the table decides the width, so feature_map must name a map with one '
+                    'angle a qubit, such as "z" or "zz".'
+                )
+            return "all", {
+                "feature_map": "z" if choice == "auto" else choice,
+                "reps": 1,
+                "entanglement": "linear",
+            }
+        width = require_count("qubits", self.qubits)
+        if isinstance(choice, str):
+            choice = "packed" if choice == "auto" else choice.lower()
+            return width * (width + 1) // 2 if choice in ("packed", "rbf") else width, {"feature_map": choice}
+        kernel = make_kernel(choice, width)
+        if self.weights is None:
+            require_named_weights(kernel.circuit)
+        return data_width(kernel, self.weights), {"feature_map": choice}
+
+    def _threshold_folds(self, splitter: Splitter, benign: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Training rows, and the benign rows held out from them. In time order, the latest periods."""
+        rate, codes = self.false_positive_rate, splitter.codes
+        _require_benign_class(benign)
+        folds, held_out = [], 0
+        splits = splitter.split(np.arange(len(codes)), THRESHOLD_FOLDS)
+        for train, test in reversed(splits if splitter.times is None else splits[-3:]):
+            test = test[benign[codes[test]]]
+            if len(test) and len(set(benign[codes[train]])) == 2:
+                folds.append((train, test))
+                held_out += len(test)
+                if held_out * rate >= ENOUGH_FALSE_POSITIVES:
+                    break
+        require_benign_rows(held_out, rate)
+        return folds
+
+    def _held_out_scores(
+        self, frame: pd.DataFrame, labels: pd.Series, codes: np.ndarray, folds: list[Any]
+    ) -> np.ndarray:
+        """Each fold's benign rows, as scored by a model with our settings that never saw them."""
+        scores = []
+        settings = {"bandwidth": self.svm_.bandwidth_, "C": self.C_, "landmarks": self.svm_.landmarks}
+        for train, test in progress(folds, "Setting the threshold"):
+            model = clone(self).set_params(**settings)
+            own_codes = np.unique(codes[train], return_inverse=True)[1]
+            model._fit_scores(frame.iloc[train], labels.iloc[train], Splitter(own_codes))
+            model.benign_ = self.benign_[np.unique(codes[train])]
+            scores.append(model._scores(model.decision_function(frame.iloc[test])))
+        return np.concatenate(scores)
+
+    def _set_threshold(self, scores: np.ndarray, source: str, rate: float | None = None) -> None:
+        _require_benign_class(self.benign_)
+        self.threshold_, about = choose_threshold(scores, self.false_positive_rate if rate is None else rate)
+        self.calibration_ = about | {"source": source}
+
+    def _learn_what_is_usual(self, frame: pd.DataFrame, codes: np.ndarray) -> None:
+        columns, rows = self.encoder_.columns_, stratified_sample(codes, 3 * REFERENCE_ROWS, self.seed)
+        numbers = columns.read(frame.iloc[rows])
+        timeless = ~np.isin(columns.sources_, columns.numeric_[columns.dates_])  # every later date is new
+        self.familiarity_ = Familiarity.learn(
+            numbers, np.flatnonzero(timeless & ~np.isnan(numbers).all(0)), self.seed
+        )
+        usual = numbers[self.benign_[codes[rows]]] if self.benign_.any() else numbers
+        self.typical_benign_ = pd.DataFrame(usual).quantile(0.5, interpolation="lower").to_numpy(float)
+
+    def _decider(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The decision function on the numbers that `ColumnEncoder.read` gives."""
+        code, expansion = self.encoder_.to_angles_, self.svm_.expansion_
+        outputs = expansion.outputs
+        if isinstance(code, Thermometer) and self.svm_.feature_map == "z" and not self.kernel_.shots:
+            outputs = expansion.on_thermometer(code.columns, code.angles)
+        return lambda numbers: self.svm_.decide(outputs(code(numbers)))
+
+    def _in_blocks(self, X: Any, work: Callable[[np.ndarray], Any]) -> list[Any]:
+        """`work` on the numbers of one block of rows after another, on all cores and in flat memory."""
+        results: list[Any] = []
+        for batch in progress(row_batches(as_frame(X)), "Scoring"):
+            numbers = self.encoder_.columns_.read(batch)
+            blocks = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
+            done = (
+                dict(run_tasks(work, blocks, "Scoring", prefer="threads")) if blocks[1:] else [work(numbers)]
+            )
+            results += [done[place] for place in range(len(blocks))]
+        return results
+
+    def _scores(self, decisions: np.ndarray) -> np.ndarray:
+        """The best harmful class's lead over the best benign one; with none benign, over the runner-up."""
+        if decisions.ndim == 1:
+            return decisions if self.benign_[0] else -decisions
+        if not self.benign_.any():
+            return np.ptp(np.sort(decisions, axis=1)[:, -2:], axis=1)
+        return decisions[:, ~self.benign_].max(axis=1) - decisions[:, self.benign_].max(axis=1)
+
+    def _detect(self, decide: Callable[..., Any], reasons: int, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        decisions = decide(numbers)
+        scores = self._scores(decisions)
+        flagged = (scores > self.threshold_) & self.benign_.any()
+        found = {"score": scores, "flagged": flagged, "unfamiliar": self.familiarity_.unfamiliar(numbers)}
+        if len(self.classes_) > 2:
+            found["predicted"] = self.classes_[winners(decisions)]
+        if reasons:
+            found["reasons"] = np.full(len(numbers), "", object)
+        if reasons and flagged.any():
+            found["reasons"][flagged] = name_reasons(
+                lambda rows: self._scores(decide(rows)),
+                numbers[flagged],
+                self.typical_benign_,
+                self.encoder_.columns_,
+                reasons,
+            )
+        return found
 
 
-def make_classifier(qubits: int = 7, **settings: Any) -> QuantumClassifier:
+def _require_benign_class(benign: np.ndarray) -> None:
+    if not benign.any():
+        raise InputError(
+            "A false-positive rate needs a class to detect, or a benign one.", {"positive": "CLASS"}
+        )
+
+
+def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
     """A scikit-learn classifier for any labelled table; `QuantumClassifier` lists the settings."""
     return QuantumClassifier(qubits, **settings)

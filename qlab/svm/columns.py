@@ -1,17 +1,23 @@
-"""Turn the columns of any table (numbers, dates, flags, text) into one matrix of numbers."""
+"""Turn the columns of any table (numbers, dates, text, empty cells) into one matrix of numbers."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
-from sklearn.preprocessing import TargetEncoder
-from sklearn.utils import check_array
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+from sklearn.utils import Tags, check_array
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab.svm.folds import stratified_folds
+from qlab.svm.folds import one_a_row, stratified_folds
+from qlab.tables.cells import cell_keys, listing, squash, to_numbers
 
-FLAGGED_LEVELS = 24
+ONE_HOT_VALUES = 24
 NUMERIC_SHARE = 0.9
+MOST_CLASSES = 50  # a numeric target with more values is a measurement
+TARGET_BINS = 5
 
 
 def as_frame(X: Any) -> pd.DataFrame:
@@ -22,78 +28,201 @@ def as_frame(X: Any) -> pd.DataFrame:
     return X
 
 
-def _parse(column: pd.Series) -> np.ndarray:
-    """The column as floats, with NaN for whatever is not a number. Times count seconds."""
-    if types.is_datetime64_any_dtype(column):
-        column = column - pd.Timestamp(0, tz=column.dt.tz)
+def target_codes(y: Any, rows: int) -> np.ndarray:
+    """What an encoder may learn from: classes, the quintiles of a regression target, or zeros for no y."""
+    if y is None:
+        return np.zeros(rows, int)
+    target = pd.Series(one_a_row(y, "y", rows)).infer_objects()
+    if missing := int(target.isna().sum()):
+        raise ValueError(f"{missing} of {rows} labels are empty (NaN). Drop those rows or label them.")
+    if target.dtype.kind in "iuf" and (target.nunique() > MOST_CLASSES or (target % 1).any()):
+        target = np.ceil(TARGET_BINS * target.rank(pct=True))
+    return pd.factorize(target, sort=True)[0]
+
+
+@dataclass
+class Categories:
+    """What a text column becomes. `table` has a row for each of `keys`, and a last one for any other."""
+
+    position: int
+    keys: list[str]
+    table: np.ndarray
+    names: list[str]
+
+    def rows(self, column: pd.Series) -> np.ndarray:
+        codes, keys = cell_keys(column)
+        return pd.Index(self.keys).get_indexer([*keys, ""])[codes] % len(self.table)
+
+
+class ColumnEncoder(TransformerMixin, BaseEstimator):
+    """Learns what each column holds, and treats the next table alike. Labels are optional.
+
+    Numbers stay as they are, dates count seconds, and a column with empty cells (NaN) gains an indicator of
+    them. Text is one-hot encoded; with many values and labels, it is target encoded too. Constant columns
+    and text that never repeats are left out. Later tables are matched by column name, if both have names.
+
+    >>> week1 = pd.DataFrame({"port": ["80", "80", "dns", "dns", "ssh"], "bytes": [5, 9, 2, 1, 7], "v": 4})
+    >>> encoder = ColumnEncoder().fit(week1)
+    >>> encoder.get_feature_names_out().tolist()
+    ['bytes', 'port=80', 'port=dns', 'port is other']
+    >>> encoder.transform(pd.DataFrame({"v": 4, "bytes": [3], "port": [80.0]})).tolist()
+    [[3.0, 1.0, 0.0, 0.0]]
+    """
+
+    def __init__(self, seed: int | None = 0) -> None:
+        self.seed = seed
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.fit_transform(X, y)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        frame = as_frame(X)
+        return self._varying(self.fit_read(frame, target_codes(y, len(frame))))
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "varying_")
+        return self._varying(self.read(as_frame(X)))
+
+    def fit_read(self, frame: pd.DataFrame, codes: np.ndarray) -> np.ndarray:
+        """Like `fit_transform`, on class codes, and with the constant columns still in."""
+        validate_data(self, frame, skip_check_array=True)
+        kinds = np.array([dtype.kind for dtype in frame.dtypes.tolist()])
+        text = np.flatnonzero(np.isin(kinds, list("OSU"))).tolist()
+        text = [place for place in text if _holds_text(frame.iloc[:, place])]
+        numeric = np.setdiff1d(np.arange(len(kinds)), text)
+        numbers = _numbers(frame, numeric, kinds[numeric] == "M")
+        finite = np.isfinite(numbers)
+        filled = finite.any(axis=0)
+        self.numeric_, self.dates_ = numeric[filled], kinds[numeric[filled]] == "M"
+        self.low_ = numbers.min(axis=0, where=finite, initial=np.inf)[filled]
+        self.high_ = numbers.max(axis=0, where=finite, initial=-np.inf)[filled]
+        self.with_gaps_ = np.flatnonzero(~finite.all(axis=0)[filled])
+        learnt = [found for place in text if (found := self._learn_text(frame.iloc[:, place], place, codes))]
+        self.categories_ = [categories for categories, _ in learnt]
+        matrix = self._joined(numbers if filled.all() else numbers[:, filled], [part for _, part in learnt])
+        self.varying_ = np.append(self.low_ < self.high_, np.ptp(matrix[:, len(self.low_) :], axis=0) > 0)
+        return matrix
+
+    def read(self, frame: pd.DataFrame) -> np.ndarray:
+        """Like `transform`, with the constant columns still in."""
+        places = self._places(frame)
+        parts = [text.table[text.rows(frame.iloc[:, places[text.position]])] for text in self.categories_]
+        return self._joined(_numbers(frame, places[self.numeric_], self.dates_), parts)
+
+    @property
+    def sources_(self) -> np.ndarray:
+        """For each column that `read` gives, the position of the table's column that it comes from."""
+        text = [np.full(len(categories.names), categories.position) for categories in self.categories_]
+        return np.concatenate([self.numeric_, self.numeric_[self.with_gaps_], *text])
+
+    @property
+    def names_(self) -> np.ndarray:
+        """The table's column names, or x0, x1 and so on."""
+        unnamed = [f"x{place}" for place in range(self.n_features_in_)]
+        return np.array(getattr(self, "feature_names_in_", unnamed), object)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        endings = [""] * len(self.numeric_) + [" is empty"] * len(self.with_gaps_)
+        endings += [name for categories in self.categories_ for name in categories.names]
+        names = self.names_ if input_features is None else np.array(input_features, object)
+        return (names[self.sources_] + np.array(endings, object))[self.varying_]
+
+    def _varying(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix if self.varying_.all() else matrix[:, self.varying_]
+
+    def _joined(self, numbers: np.ndarray, text: list[np.ndarray]) -> np.ndarray:
+        parts = [~np.isfinite(numbers[:, self.with_gaps_]), *text]
+        if (infinite := np.isinf(numbers)).any():
+            numbers = np.where(infinite, np.clip(numbers, self.low_, self.high_), numbers)
+        return np.hstack([numbers, *parts]) if text or len(self.with_gaps_) else numbers
+
+    def _learn_text(
+        self, column: pd.Series, place: int, codes: np.ndarray
+    ) -> tuple[Categories, np.ndarray] | None:
+        """The lookup table, and the training rows' values. None for a column such as a file's hash."""
+        cells, keys = cell_keys(column)
+        counts = pd.Series(np.array([*keys, ""], object)[cells]).value_counts()
+        repeated = sorted(counts.index[counts > 1], key=lambda key: (-counts[key], key))
+        if not set(repeated) - {""}:
+            return None
+        every_row = np.arange(len(repeated) + 1)[:, None]
+        common = [*range(len(repeated))][:ONE_HOT_VALUES]
+        one_hot = OneHotEncoder(categories=[[*common, len(repeated)]], handle_unknown="ignore")
+        names = [*(f"={repeated[row]}" for row in common), " is other"]
+        learnt = Categories(place, repeated, one_hot.fit_transform(every_row).toarray(), names)
+        rows = learnt.rows(column)
+        values = learnt.table[rows]
+        if len(repeated) > ONE_HOT_VALUES and codes.any() and np.bincount(codes).min() > 1:
+            # A training row's rates come from other folds, or they would carry the row's own label.
+            rates = TargetEncoder(cv=stratified_folds(codes, 5, self.seed))
+            values = np.hstack([values, rates.fit_transform(rows[:, None], codes)])
+            learnt.table = np.hstack([learnt.table, rates.transform(every_row)])
+            names += [f" class rate {number}" for number in range(values.shape[1] - len(names))]
+        return learnt, values
+
+    def _places(self, frame: pd.DataFrame) -> np.ndarray:
+        """Where each training column is in `frame`. Only those that were of no use may be absent."""
+        if not hasattr(self, "feature_names_in_") or not isinstance(frame.columns[0], str):
+            validate_data(self, frame, skip_check_array=True, reset=False)
+            return np.arange(self.n_features_in_)
+        names, found = self.feature_names_in_, frame.columns
+        if repeated := set(found[found.duplicated()]) & set(names):
+            raise ValueError(f"The table has more than one column named {listing(sorted(repeated))}.")
+        exact = {name: place for place, name in enumerate(found.tolist())}
+        places = np.array([exact.get(name, -1) for name in names])
+        if absent := [place for place in np.unique(self.sources_) if places[place] < 0]:
+            spare = {place: squash(found[place]) for place in np.setdiff1d(range(len(found)), places)}
+            for place in absent:
+                alike = [other for other, name in spare.items() if name == squash(names[place])]
+                if len(alike) == 1:
+                    places[place] = alike[0]
+                    del spare[alike[0]]
+            if missing := [names[place] for place in absent if places[place] < 0]:
+                raise ValueError(f"Columns that the model was trained on are missing: {listing(missing)}.")
+        return places
+
+
+def _numbers(frame: pd.DataFrame, places: np.ndarray, dates: np.ndarray) -> np.ndarray:
+    """These columns as floats, with NaN for whatever is no number."""
+    if not np.array_equal(places, np.arange(frame.shape[1])):
+        frame = frame.iloc[:, places]
+    dtypes = set(frame.dtypes.tolist())
+    if all(dtype.kind in "biuf" for dtype in dtypes):
+        if dtypes in ({np.dtype(np.float32)}, {np.dtype(float)}):
+            return frame.to_numpy()  # thousands of pixel columns are neither copied nor widened
+        return frame.to_numpy(float, na_value=np.nan)
+    numbers = np.column_stack([_parse(frame.iloc[:, place], date) for place, date in enumerate(dates)])
+    for place in np.flatnonzero(np.isnan(numbers).all(axis=0)):
+        if len(words := cell_keys(frame.iloc[:, place])[1]) > 1:
+            raise ValueError(
+                f"Column {frame.columns[place]!r} held {'dates' if dates[place] else 'numbers'} in training, "
+                f"but holds text such as {min(words)!r} here."
+            )
+    return numbers
+
+
+def _parse(column: pd.Series, date: bool = False) -> np.ndarray:
+    if date or types.is_datetime64_any_dtype(column):
+        column = pd.to_datetime(column, errors="coerce", format="ISO8601", utc=True) - pd.Timestamp(
+            0, tz="UTC"
+        )
     if types.is_timedelta64_dtype(column):
         column = column.dt.total_seconds()
-    if not types.is_numeric_dtype(column):
-        column = pd.to_numeric(column.astype(object), errors="coerce")
-    return column.to_numpy(float, na_value=np.nan)
-
-
-def _words(column: pd.Series) -> np.ndarray:
-    return np.array(["" if pd.isna(cell) is True else str(cell).strip() for cell in column.tolist()], object)
+    if types.is_numeric_dtype(column):
+        return column.to_numpy(float, na_value=np.nan)
+    return to_numbers(column)
 
 
 def _holds_text(column: pd.Series) -> bool:
-    """Numbers with one marker such as "?" among them, or with a few stray words, are still numbers."""
+    """Numbers with one marker such as "none" among them, or with a few stray words, are still numbers."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return True
-    if column.dtype.kind in "biufMm":
-        return False
-    parsed = ~np.isnan(_parse(column))
-    words = _words(column)
-    others = words[~parsed & (words != "")]
-    return not parsed.any() or (len(set(others)) > 1 and parsed.sum() < NUMERIC_SHARE * (words != "").sum())
-
-
-class ColumnReader:
-    """Learns what each column holds.
-
-    Numbers stay as they are, and a column with empty cells gains a flag for them. A text column becomes
-    a flag for each common value and, when it has more values than that, the class rates of each value.
-    """
-
-    def fit_read(self, frame: pd.DataFrame, codes: np.ndarray, seed: int | None) -> np.ndarray:
-        text = np.array([_holds_text(column) for _, column in frame.items()])
-        self.numeric = np.flatnonzero(~text)
-        self.gappy = np.flatnonzero(np.isnan(self._numbers(frame)).any(axis=0))
-        self.levels: dict[int, np.ndarray] = {}
-        self.rates: dict[int, TargetEncoder] = {}
-        held_out_rates = {}
-        for position in np.flatnonzero(text).tolist():
-            words = _words(frame.iloc[:, position])
-            counts = pd.Series(words).value_counts()
-            repeated = counts.index[counts > 1]  # a value seen once, such as a file's hash, teaches nothing
-            self.levels[position] = repeated[:FLAGGED_LEVELS].to_numpy(object)
-            if len(repeated) > FLAGGED_LEVELS and np.bincount(codes).min() > 1:
-                # A training row's rate comes from other folds, or it would carry the row's own label.
-                self.rates[position] = TargetEncoder(cv=stratified_folds(codes, 5, seed))
-                held_out_rates[position] = self.rates[position].fit_transform(words[:, None], codes)
-        return self.read(frame, held_out_rates)
-
-    def read(self, frame: pd.DataFrame, rates: dict[int, np.ndarray] | None = None) -> np.ndarray:
-        numbers = self._numbers(frame)
-        parts = [numbers, np.isnan(numbers[:, self.gappy])]
-        for position, levels in self.levels.items():
-            words = _words(frame.iloc[:, position])[:, None]
-            parts.append(words == levels)
-            if position in self.rates:
-                parts.append(rates[position] if rates else self.rates[position].transform(words))
-        return np.hstack(parts)
-
-    def _numbers(self, frame: pd.DataFrame) -> np.ndarray:
-        if len(self.numeric) < frame.shape[1]:
-            frame = frame.iloc[:, self.numeric]
-        if all(dtype.kind in "biuf" for dtype in frame.dtypes.tolist()):
-            return frame.to_numpy(float, na_value=np.nan)
-        numbers = np.column_stack([_parse(column) for _, column in frame.items()])
-        for position in np.flatnonzero(np.isnan(numbers).all(axis=0)):
-            if len(words := set(_words(frame.iloc[:, position])) - {""}) > 1:
-                raise ValueError(
-                    f"Column {frame.columns[position]!r} held numbers in training, "
-                    f"but holds text such as {min(words)!r} here."
-                )
-        return numbers
+    parsed, cells = ~np.isnan(_parse(column)), cell_keys(column)[0]
+    words = np.unique(cells[~parsed & (cells >= 0)])
+    return not parsed.any() or (len(words) > 1 and parsed.sum() < NUMERIC_SHARE * (cells >= 0).sum())

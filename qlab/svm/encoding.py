@@ -1,99 +1,298 @@
-"""From the raw columns of a labelled table to a few angles."""
+"""From the raw columns of a table to angles: a few by projection, or several for every column."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import Tags, check_scalar
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
-from qlab.svm.columns import as_frame
+from qlab._base.checks import require_count
+from qlab._base.workers import check_stop
+from qlab.svm.columns import ColumnEncoder, as_frame, target_codes
 from qlab.svm.folds import stratified_sample
-from qlab.svm.labels import encode_labels
-from qlab.svm.scaling import ColumnScaler
 
 LEARNING_ROWS = 10_000
-BLOCK_ROWS = 8192
+BLOCK_ROWS = 16_384
+KEPT_COLUMNS = 512
+KNOTS = 256
+LIGHT_TAILS = 6  # the middle 98% of a column over its middle half; 3.4 for a normal distribution
+THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
+
+Width = int | Literal["all"]
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):
-    """At most `components` angles a row (with `mix`, exactly as many), in [0, 1] on the training rows.
+    """Angles for any table: numbers, text, dates and empty cells. Labels are optional, and help.
 
-    Text, dates and empty cells become numbers (`ColumnReader`), which are tamed and weighted
-    (`ColumnScaler`) and then reduced (`Projection`). It learns from labels: fit it on training rows only.
+    A number of `components` gives at most so many angles (with `mix`, exactly so many), in [0, 1] on the
+    training rows: see `Projection`. "all" gives every useful column angles of its own: see `Thermometer`.
+    With labels, fit it on training rows only.
     """
 
-    def __init__(self, components: int = 7, *, mix: bool = False, seed: int | None = 0) -> None:
+    def __init__(self, components: Width = 7, *, mix: bool = False, seed: int | None = 0) -> None:
         self.components = components
         self.mix = mix
         self.seed = seed
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.required = True
+        tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def fit(self, X: Any, y: ArrayLike) -> Self:
+    def fit(self, X: Any, y: Any = None) -> Self:
         self.fit_transform(X, y)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
-        check_scalar(self.components, "components", (int, np.integer), min_val=1)
         frame = as_frame(X)
-        validate_data(self, frame, skip_check_array=True)
-        codes = encode_labels(y, len(frame))[1]
-        return self.learn_from(frame, codes, stratified_sample(codes, LEARNING_ROWS, self.seed))
+        return self.learn_from(frame, target_codes(y, len(frame)), np.arange(len(frame)))
 
     def learn_from(self, frame: pd.DataFrame, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Fit on `rows` alone, and give the angles of the whole frame."""
-        self.scaler_ = ColumnScaler()
-        columns = self.scaler_.fit_read(frame.iloc[rows], codes[rows], self.seed)
-        self.projection_ = Projection(columns, codes[rows], self.components, self.mix, self.seed)
+        """Fit on (a sample of) `rows` alone, and give the angles of the whole frame."""
+        rows = rows[stratified_sample(codes[rows], LEARNING_ROWS, self.seed)]
+        self.columns_ = ColumnEncoder(self.seed)
+        numbers = self.columns_.fit_read(frame.iloc[rows], codes[rows])
+        self.to_angles_: Projection | Thermometer
+        if self.components == "all":
+            self.to_angles_ = Thermometer.learn(numbers, codes[rows], self.seed)
+        else:
+            count = require_count("components", self.components)
+            scaler = Scaler.learn(numbers, codes[rows], self.seed)
+            self.to_angles_ = Projection.learn(scaler, numbers, codes[rows], count, self.mix, self.seed)
         if len(rows) == len(frame):
-            return self.projection_(columns)
-        angles = self._apply(frame)
-        angles[rows] = self.projection_(columns)
+            return self.to_angles_(numbers)
+        angles = self.transform(frame)
+        angles[rows] = self.to_angles_(numbers)
         return angles
 
     def transform(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "projection_")
-        frame = as_frame(X)
-        validate_data(self, frame, skip_check_array=True, reset=False)
-        return self._apply(frame)
+        check_is_fitted(self, "to_angles_")
+        return np.vstack([self.to_angles_(self.columns_.read(block)) for block in row_batches(as_frame(X))])
 
-    def _apply(self, frame: pd.DataFrame) -> np.ndarray:
-        if len(frame) <= BLOCK_ROWS:
-            return self.projection_(self.scaler_.read(frame))
-        starts = range(0, len(frame), BLOCK_ROWS)
-        return np.vstack([self._apply(frame.iloc[start : start + BLOCK_ROWS]) for start in starts])
+    @property
+    def n_features_in_(self) -> int:
+        return self.columns_.n_features_in_
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        return self.columns_.feature_names_in_
 
 
+def row_batches(frame: pd.DataFrame) -> list[pd.DataFrame]:
+    if len(frame) <= BLOCK_ROWS:
+        return [frame]
+    return [frame.iloc[start : start + BLOCK_ROWS] for start in range(0, len(frame), BLOCK_ROWS)]
+
+
+def encode_views(
+    frame: pd.DataFrame,
+    codes: np.ndarray,
+    learning: np.ndarray,
+    widths: Mapping[str, tuple[Width, bool]],
+    seed: int | None,
+) -> dict[str, np.ndarray]:
+    """Several encodings (components, mix) of one frame, and its scaled "columns", learnt from `learning`.
+
+    Each has exactly the width asked for: where columns are too few, the remaining angles are 0.
+    """
+    columns, known = ColumnEncoder(seed), codes[learning]
+    learnt = columns.fit_read(frame.iloc[learning], known)
+    numbers = np.array(columns.read(frame))
+    numbers[learning] = learnt
+    scaler = Scaler.learn(learnt, known, seed)
+    views = {"columns": scaler(numbers) if len(scaler.columns) else np.zeros((len(frame), 1))}
+    for name, (width, mix) in widths.items():
+        if width == "all":
+            views[name] = Thermometer.learn(learnt, known, seed)(numbers).astype(float)
+        else:
+            angles = Projection.learn(scaler, learnt, known, width, mix, seed)(numbers)
+            views[name] = np.pad(angles, [(0, 0), (0, width - angles.shape[1])])
+    return views
+
+
+@dataclass
+class Scaler:
+    """Puts columns on one scale: each is interpolated between its `knots` and their `ranks`, and weighted.
+
+    Ranks make heavy tails harmless. They would distort a measurement with light tails and few ties, so that
+    keeps most of its own shape. An empty cell takes the middle rank.
+    """
+
+    columns: np.ndarray
+    knots: list[np.ndarray]
+    ranks: list[np.ndarray]
+    weights: np.ndarray
+
+    @classmethod
+    def unweighted(cls, numbers: np.ndarray, columns: np.ndarray) -> Self:
+        curves = [_rank_curve(numbers[:, column].astype(float)) for column in columns]
+        return cls(
+            columns, [knots for knots, _ in curves], [ranks for _, ranks in curves], np.ones(len(curves))
+        )
+
+    @classmethod
+    def learn(cls, numbers: np.ndarray, codes: np.ndarray, seed: int | None) -> Self:
+        """A column's variance is its importance to a small forest. Of very many, the most important stay."""
+        varying = _varying(numbers)
+        scaled = cls.unweighted(numbers, varying)(numbers)
+        importance = scaled.var(axis=0) / max(len(varying), 1)
+        if codes.any() and len(varying):
+            importance, by_chance = np.split(_forest(scaled, codes, 3, seed).feature_importances_, 2)
+            # Many useless columns would drown a few useful ones, so there the credit due to chance goes.
+            if np.median(importance - 1.3 * by_chance) < 0 and importance.max() > 2 * by_chance.max():
+                importance = np.maximum(importance - by_chance, importance / 10)
+            importance = importance + 1e-6  # a table can be too small for any tree to split
+        kept = np.sort(np.argsort(-importance, kind="stable")[:KEPT_COLUMNS])
+        scaler = cls.unweighted(numbers, varying[kept])
+        scaler.weights = np.sqrt(importance[kept]) / scaled[:, kept].std(axis=0)
+        return scaler
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        scaled = np.empty((len(self.columns), len(numbers)))
+        for row, column in enumerate(self.columns):
+            scaled[row] = np.interp(numbers[:, column], self.knots[row], self.ranks[row])
+        scaled[np.isnan(scaled)] = 0.5
+        return scaled.T * self.weights
+
+
+@dataclass
 class Projection:
     """A linear map from scaled columns to angles.
 
-    If columns outnumber `components`, the directions that separate the class means come first and
-    principal components of the remainder follow. With `mix`, a random rotation spreads the result over
-    exactly `components` angles, so that none wraps round the circle while the others have hardly moved.
+    If columns outnumber angles, the directions that separate the class means come first, and principal
+    components of the remainder follow. With `mix`, a random rotation spreads the result over all the angles,
+    so that none wraps round the circle while the others have hardly moved.
     """
 
-    def __init__(
-        self, columns: np.ndarray, codes: np.ndarray, components: int, mix: bool, seed: int | None
-    ) -> None:
-        if not columns.shape[1]:  # nothing tells the rows apart, so they all get the same angles
-            self.matrix = np.zeros((0, components if mix else 1))
-        else:
-            matrix = _directions(columns, codes, components)
-            if mix:
-                noise = np.random.default_rng(seed).normal(size=(components, matrix.shape[1]))
-                matrix = matrix @ np.linalg.qr(noise)[0].T
-            # One divisor for all components keeps the columns' weights.
-            self.matrix = matrix / np.ptp(columns @ matrix, axis=0).max()
-        self.offset = (columns @ self.matrix).min(axis=0)
+    scaler: Scaler
+    matrix: np.ndarray
+    offset: np.ndarray
 
-    def __call__(self, columns: np.ndarray) -> np.ndarray:
-        return columns @ self.matrix - self.offset
+    @classmethod
+    def learn(
+        cls, scaler: Scaler, numbers: np.ndarray, codes: np.ndarray, count: int, mix: bool, seed: int | None
+    ) -> Self:
+        scaled = scaler(numbers)
+        if not scaled.shape[1]:  # nothing tells the rows apart, so they all get the same angles
+            return cls(scaler, np.zeros((0, count if mix else 1)), np.zeros(1))
+        matrix = _directions(scaled, codes, count)
+        if mix:
+            noise = np.random.default_rng(seed).normal(size=(count, matrix.shape[1]))
+            matrix = matrix @ np.linalg.qr(noise)[0].T
+        matrix = matrix / np.ptp(scaled @ matrix, axis=0).max()  # one divisor keeps the columns' weights
+        return cls(scaler, matrix, (scaled @ matrix).min(axis=0))
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        return self.scaler(numbers) @ self.matrix - self.offset
+
+
+@dataclass
+class Thermometer:
+    """A thermometer code: qubit q turns by `angles[q]` if its column exceeds its threshold, else not at all.
+
+    Two rows then differ on the qubits whose thresholds lie between their values, and each of those multiplies
+    the fidelity by a constant. So the kernel falls off exponentially with a weighted distance in every
+    column, which lets a model follow sharp steps as trees do.
+    """
+
+    columns: np.ndarray
+    thresholds: np.ndarray
+    angles: np.ndarray
+    empty_is_above: np.ndarray
+
+    @classmethod
+    def learn(cls, numbers: np.ndarray, codes: np.ndarray, seed: int | None) -> Self:
+        """Half of the steps are spread evenly over each column's ranks, and half where a forest splits."""
+        varying = _varying(numbers)
+        if not len(varying):
+            return cls(np.zeros(0, int), np.zeros(0), np.zeros(0, np.float32), np.zeros(0, bool))
+        medians = np.nanmedian(numbers[:, varying].astype(float), axis=0)
+        filled = np.where(np.isnan(numbers[:, varying]), medians, numbers[:, varying])
+        values, places, counts = zip(*(np.unique(c, False, True, True) for c in filled.T), strict=True)
+        # Each column has a weight for each gap between two neighbouring values.
+        by_rank = [(count[:-1] + count[1:]) / 2 for count in counts]
+        weights = _forest_weights(np.column_stack(places), codes, by_rank, seed) if codes.any() else by_rank
+        totals = np.array([gaps.sum() for gaps in weights])
+        kept = np.sort(np.argsort(-totals, kind="stable")[:KEPT_COLUMNS])
+        qubits = []
+        for column in kept:
+            share = totals[column] / totals[kept].sum()
+            steps = max(1, round(THERMOMETER_STEPS * share))
+            quantiles = totals[column] * (np.arange(steps) + 0.5) / steps
+            gaps, merged = np.unique(
+                np.searchsorted(np.cumsum(weights[column]), quantiles), return_counts=True
+            )
+            thresholds = values[column][gaps] / 2 + values[column][gaps + 1] / 2
+            angles = np.sqrt(merged * share / steps).astype(np.float32)
+            qubits.append(
+                (np.full(len(gaps), varying[column]), thresholds, angles, medians[column] > thresholds)
+            )
+        return cls(*map(np.concatenate, zip(*qubits, strict=True)))
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        if not len(self.columns):  # nothing tells the rows apart
+            return np.zeros((len(numbers), 1), np.float32)
+        values = numbers[:, self.columns]
+        return ((values > self.thresholds) | (np.isnan(values) & self.empty_is_above)) * self.angles
+
+
+def _varying(numbers: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.fmin.reduce(numbers) < np.fmax.reduce(numbers))
+
+
+def _rank_curve(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Knots and their images in [0, 1]. Equal values share their middle rank, where a quantile would jump."""
+    values = np.sort(column[~np.isnan(column)])
+    knots = np.unique(np.concatenate([values[:: len(values) // KNOTS + 1], values[-1:]]))
+    below, up_to = np.searchsorted(values, knots), np.searchsorted(values, knots, side="right")
+    ranks = (below + up_to) / (2 * len(values))
+    low, lower_quartile, upper_quartile, high = values[len(values) * np.array([1, 25, 75, 99]) // 100]
+    few_ties = (up_to - below).max() <= len(values) / 10
+    if few_ties and 0 < high - low <= LIGHT_TAILS * (upper_quartile - lower_quartile):
+        return knots, (ranks + 2 * (np.clip(knots, low, high) - low) / (high - low)) / 3
+    return knots, ranks
+
+
+def _forest(columns: np.ndarray, codes: np.ndarray, leaf_rows: int, seed: int | None) -> Any:
+    """A small forest on the columns and, after them, shuffled copies, which show the credit due to chance.
+
+    It only says which columns and thresholds matter. Its predictions are never used.
+    """
+    from sklearn.ensemble import RandomForestClassifier
+
+    both = np.hstack([columns, np.random.default_rng(seed).permutation(columns)], dtype=np.float32)
+    tried = max(1, int(min(0.3 * both.shape[1], 2 * np.sqrt(both.shape[1]))))
+    forest = RandomForestClassifier(
+        max_features=tried, min_samples_leaf=leaf_rows, warm_start=True, random_state=seed
+    )
+    for trees in range(10, 41, 10) if both.size > 2e5 else [40]:
+        check_stop()
+        forest.set_params(n_estimators=trees).fit(both, codes)
+    return forest
+
+
+def _forest_weights(
+    places: np.ndarray, codes: np.ndarray, by_rank: list[np.ndarray], seed: int | None
+) -> list[np.ndarray]:
+    """`places` holds each cell's place among its column's values, so a threshold of k.5 splits gap k."""
+    forest = _forest(places, codes, 1, seed)
+    importance, by_chance = np.split(forest.feature_importances_ + 1e-6, 2)
+    genuine = np.maximum(1 - by_chance / importance, 0.1)
+    starts = np.cumsum([0, *map(len, by_rank)])
+    by_splits = np.zeros(starts[-1])
+    for tree in (estimator.tree_ for estimator in forest.estimators_):
+        nodes = np.flatnonzero((tree.children_left >= 0) & (tree.feature < len(by_rank)))
+        impurity, columns = tree.impurity * tree.weighted_n_node_samples, tree.feature[nodes]
+        gains = impurity[nodes] - impurity[tree.children_left[nodes]] - impurity[tree.children_right[nodes]]
+        gaps = starts[columns] + tree.threshold[nodes].astype(int)
+        np.add.at(by_splits, gaps, genuine[columns] * np.sqrt(np.maximum(gains, 0)))
+    # The powers below 1 keep weak columns and late splits in play.
+    spread = np.concatenate(by_rank) * np.repeat((genuine * importance) ** 0.7, np.diff(starts))
+    return np.split(spread / spread.sum() + by_splits / (by_splits.sum() or 1), starts[1:-1])
 
 
 def _directions(columns: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:

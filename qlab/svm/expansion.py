@@ -1,67 +1,108 @@
-"""A trained SVM as a weighted sum of fidelities, evaluated in blocks."""
+"""A trained SVM as a weighted sum of kernel entries, and two exact short cuts to that sum."""
 
-from itertools import combinations
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from sklearn.svm import SVC
 
+from qlab._base.compiled import compiled
 from qlab._base.progress import progress
 from qlab.quantum.gram import row_blocks
 from qlab.quantum.kernel import FidelityKernel
+from qlab.svm.tuning import Solution
 
 FEW_ROWS = 8
+LANES = 128  # support vectors side by side, whose columns then stay in a core's cache
+LARGEST_EXPONENT = 300
 
 
+def state_blocks(kernel: Any, rows: int, width: int) -> list[slice]:
+    """Slices of rows whose states, and whose `width` numbers each, take little memory."""
+    return row_blocks(rows, max(width, kernel.state_bytes(1) // 16))
+
+
+@dataclass
 class Expansion:
-    """scores(x) = Σ weights[i] · k(anchor i, x) + intercept, one column an output."""
+    """A trained SVM as a weighted sum of kernel entries with the angles of its support vectors."""
 
-    def __init__(
-        self, kernel: FidelityKernel, anchors: np.ndarray, weights: np.ndarray, intercept: np.ndarray
-    ) -> None:
-        self.kernel, self.intercept = kernel, intercept
-        self.width = max(anchors.shape)
-        # Without shots the sum is the expectation of one observable, Σ w |a⟩⟨a|, however many the anchors.
-        self.collapsed = kernel.shots is None and anchors.shape[1] * weights.shape[1] < len(anchors)
-        if self.collapsed:
-            self.observables = np.stack([(anchors.conj().T * column) @ anchors for column in weights.T])
-            self.width = anchors.shape[1] * (weights.shape[1] + 1) * 16  # small blocks stay in the cache
-        else:
-            self.anchors, self.weights = anchors, weights
+    kernel: Any
+    anchors: np.ndarray
+    solution: Solution
 
-    def scores(self, angles: np.ndarray) -> np.ndarray:
-        blocks = row_blocks(len(angles), self.width)
+    @cached_property
+    def _states(self) -> Any:
+        return self.kernel.states(self.anchors)
+
+    @cached_property
+    def observables(self) -> np.ndarray | None:
+        """Exact fidelities sum to the expectation of one observable, Σ w |a⟩⟨a|, which may be the smaller."""
+        states, weights = self._states, self.solution.weights
+        vectors = isinstance(self.kernel, FidelityKernel) and isinstance(states, np.ndarray)
+        if not vectors or self.kernel.shots or states.shape[1] * weights.shape[1] >= len(states):
+            return None
+        return np.stack([(states.conj().T * column) @ states for column in weights.T])
+
+    def outputs(self, angles: np.ndarray) -> np.ndarray:
+        # Small blocks of images stay in the cache.
+        width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
+        blocks = state_blocks(self.kernel, len(angles), width) if len(angles) > FEW_ROWS else [slice(None)]
         if len(blocks) == 1:
-            return self._block(angles)
-        return np.vstack([self._block(angles[rows]) for rows in progress(blocks, "Predicting")])
+            return self._sums(angles) + self.solution.intercept
+        sums = [self._sums(angles[rows]) for rows in progress(blocks, "Predicting")]
+        return np.vstack(sums) + self.solution.intercept
 
-    def _block(self, angles: np.ndarray) -> np.ndarray:
+    def on_thermometer(self, columns: np.ndarray, turns: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """`outputs` for the exact Z map on a thermometer code, at the cost of its columns, not its qubits.
+
+        A qubit that turns in just one of two rows multiplies their fidelity by cos². So the fidelity is
+        exp(−Σ |a − b|), where a and b add up −log cos² over the turned qubits of a column. As
+        |a − b| = a + b − 2 min(a, b), it is also a product of minima, with no exponential for each pair.
+        """
+        lengths = -np.log(np.cos(self.kernel.bandwidth * turns.astype(float)) ** 2)
+        if not 0 < lengths.sum() < LARGEST_EXPONENT:
+            return self.outputs
+        places = np.unique(columns, return_inverse=True)[1]
+        add_up = np.eye(places.max() // 4 * 4 + 4)[places] * lengths[:, None]
+        spare = [(0, -len(self.anchors) % LANES), (0, 0)]
+        anchors = np.pad((self.anchors > 0) @ add_up, spare)
+        weights = np.pad(self.solution.weights, spare) * np.exp(-anchors.sum(axis=1, keepdims=True))
+        lanes = [part.reshape(-1, LANES, part.shape[1]).mT.copy() for part in (np.exp(2 * anchors), weights)]
+
+        def outputs(angles: np.ndarray) -> np.ndarray:
+            rows = (angles > 0).astype(float) @ add_up
+            sums = _sum_products_of_minima(np.exp(2 * rows), *lanes)
+            return sums * np.exp(-rows.sum(axis=1, keepdims=True)) + self.solution.intercept
+
+        return outputs
+
+    def _sums(self, angles: np.ndarray) -> np.ndarray:
         states = self.kernel.states(angles)
-        if not self.collapsed:
-            return self.kernel.from_states(states, self.anchors) @ self.weights + self.intercept
+        if self.observables is None:
+            return self.kernel.from_states(states, self._states) @ self.solution.weights
         if len(states) < FEW_ROWS:  # a matrix product would wake BLAS threads, which can take milliseconds
             images = np.vecdot(self.observables[:, None], states[:, None])
         else:
             images = states @ self.observables
-        return np.vecdot(images.view(float), states.view(float)).T + self.intercept
+        return np.vecdot(images.view(float), states.view(float)).T
 
 
-def pair_weights(svm: SVC) -> np.ndarray:
-    """libsvm's packed coefficients as support vectors × class pairs."""
-    if len(svm.classes_) == 2:
-        return svm.dual_coef_.T
-    owner = np.repeat(np.arange(len(svm.classes_)), svm.n_support_)
-    return np.column_stack(
-        [
-            svm.dual_coef_[second - 1] * (owner == first) + svm.dual_coef_[first] * (owner == second)
-            for first, second in combinations(range(len(svm.classes_)), 2)
-        ]
-    )
-
-
-def class_scores(pair_scores: np.ndarray, classes: int) -> np.ndarray:
-    """Each class's wins against the others, with its summed margin to break ties, as in `SVC`."""
-    if classes == 2:
-        return np.hstack([-pair_scores, pair_scores])
-    first, second = (np.eye(classes)[side] for side in np.triu_indices(classes, 1))
-    margin = pair_scores @ (first - second)
-    return (pair_scores >= 0) @ first + (pair_scores < 0) @ second + margin / (3 * (np.abs(margin) + 1))
+@compiled(fastmath=True)
+def _sum_products_of_minima(rows: np.ndarray, anchors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`anchors` is blocks × columns × lanes, in fours of columns, and `weights` blocks × outputs × lanes."""
+    sums, products = np.zeros((len(rows), weights.shape[1])), np.empty(LANES)
+    for block in range(len(anchors)):
+        for i in range(len(rows)):
+            products[:] = 1.0
+            for k in range(0, rows.shape[1], 4):
+                a, b, c, d = rows[i, k], rows[i, k + 1], rows[i, k + 2], rows[i, k + 3]
+                for j in range(LANES):
+                    first = min(a, anchors[block, k, j]) * min(b, anchors[block, k + 1, j])
+                    products[j] *= first * min(c, anchors[block, k + 2, j]) * min(d, anchors[block, k + 3, j])
+            for output in range(weights.shape[1]):
+                total = 0.0
+                for j in range(LANES):
+                    total += products[j] * weights[block, output, j]
+                sums[i, output] += total
+    return sums

@@ -1,11 +1,56 @@
-"""Samples and cross-validation folds that respect class shares, groups or time order."""
+"""Labels as codes, and samples and cross-validation folds that respect classes, copies, groups or time."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.model_selection import StratifiedGroupKFold
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
 
+HARMLESS_RATIO = 3
+INNER_FOLDS = 3
+TUNING_ROWS = 2000
+MANY_GROUPS = 500  # scikit-learn balances groups one by one, which is slow and needless for so many
+
+ClassWeight = dict[Any, float] | Literal["auto", "balanced"] | None
 Fold = tuple[np.ndarray, np.ndarray]
+
+
+def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's position among them."""
+    if y is None:
+        raise ValueError("Training requires y to be passed, but the target y is None.")
+    labels = column_or_1d(y, warn=True)
+    if len(labels) != rows:
+        raise ValueError(f"X has {rows} rows, but y has {len(labels)} labels.")
+    if missing := int(pd.isna(labels).sum()):
+        raise ValueError(f"{missing} of {rows} labels are empty (NaN). Drop those rows or label them.")
+    if labels.dtype == object and not isinstance(labels[0], str):
+        labels = np.array(labels.tolist())
+    assert_all_finite(labels, input_name="y")
+    check_classification_targets(labels)
+    classes, codes = np.unique(labels, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"y holds 1 class ({classes[0]}); a classifier needs at least two.")
+    return classes, codes
+
+
+def class_weights(choice: ClassWeight, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """A weight for each class code.
+
+    Unweighted, an SVM may never predict a rare class; fully balanced, it raises many false alarms. So "auto"
+    lifts a class that is outnumbered more than three to one, by the square root of the excess.
+    """
+    if choice is None:
+        return np.ones(len(classes))
+    if choice == "auto":
+        counts = np.bincount(codes)
+        return np.sqrt(np.maximum(counts.max() / (HARMLESS_RATIO * counts), 1))
+    return compute_class_weight(choice, classes=classes, y=classes[codes])
 
 
 def _class_by_class(codes: np.ndarray, seed: int | None) -> np.ndarray:
@@ -33,9 +78,51 @@ def stratified_folds(codes: np.ndarray, count: int, seed: int | None) -> list[Fo
     return [(np.setdiff1d(rows, test), test) for test in tests]
 
 
-def never_tested(folds: list[Fold]) -> np.ndarray:
-    """The rows that train in every fold. What is learnt from their labels cannot leak into a score."""
-    return np.setdiff1d(folds[0][0], np.concatenate([test for _, test in folds]))
+def copy_groups(X: Any) -> np.ndarray | None:
+    """A code a row that equal rows share, because a copy in training would give a test row's answer away.
+
+    None if no row repeats, or if rows would repeat by chance, as in a table of a few yes/no columns. There,
+    equal rows are different samples, and how often each occurs is what a model has to learn.
+    """
+    frame = pd.DataFrame(X)
+    groups = pd.factorize(pd.util.hash_pandas_object(frame, index=False))[0]
+    if groups.max() + 1 == len(frame):
+        return None
+    copies_by_chance = float(len(frame))  # of one row, if the columns were independent
+    for _, column in frame.items():
+        counts = np.bincount(pd.factorize(column)[0] + 1)
+        copies_by_chance *= counts @ (counts - 1) / (len(frame) * (len(frame) - 1))
+        if copies_by_chance < 0.1:
+            return groups
+    return None
+
+
+def group_codes(groups: ArrayLike, rows: int) -> np.ndarray:
+    """A row without a group is a group of its own."""
+    codes = pd.factorize(one_a_row(groups, "groups", rows))[0]
+    return np.where(codes < 0, rows + np.arange(rows), codes)
+
+
+def time_codes(times: ArrayLike, rows: int) -> np.ndarray:
+    """Each row's place in time order."""
+    instants = pd.Series(one_a_row(times, "times", rows)).infer_objects()
+    if missing := int(instants.isna().sum()):
+        raise ValueError(f"{missing:,} of {rows:,} times are empty. Drop those rows or date them.")
+    if instants.dtype.kind not in "iufMm":
+        try:  # any other spelling would sort wrongly as text, or be ambiguous
+            instants = pd.to_datetime(instants, format="ISO8601", utc=True)
+        except ValueError:
+            raise ValueError("times must be numbers or dates; text must be year-month-day.") from None
+    return pd.factorize(instants, sort=True)[0]
+
+
+def one_a_row(values: Any, name: str, rows: int) -> np.ndarray:
+    if values is None or isinstance(values, str):
+        raise ValueError(f"{name} must hold one value for each row, such as a column; got {values!r}.")
+    column = values.to_numpy() if isinstance(values, pd.Series) else column_or_1d(values)
+    if len(column) != rows:
+        raise ValueError(f"X has {rows:,} rows, but {name} has {len(column):,} values.")
+    return column
 
 
 @dataclass(frozen=True)
@@ -47,6 +134,15 @@ class Splitter:
     times: np.ndarray | None = None
     seed: int | None = 0
 
+    @classmethod
+    def of(cls, X: Any, codes: np.ndarray, groups: Any, times: Any, seed: int | None) -> "Splitter":
+        """Follows the user's groups or times, and otherwise keeps copies of a row together."""
+        if groups is not None and times is not None:
+            raise ValueError("Folds follow either groups or time order. Give one of them.")
+        if times is not None:
+            return cls(codes, None, time_codes(times, len(codes)), seed)
+        return cls(codes, copy_groups(X) if groups is None else group_codes(groups, len(codes)), None, seed)
+
     def split(self, rows: np.ndarray, count: int) -> list[Fold]:
         """At most `count` folds, as positions within `rows`."""
         if self.times is not None:
@@ -55,12 +151,28 @@ class Splitter:
             return _group_folds(self.codes[rows], self.groups[rows], count, self.seed)
         return stratified_folds(self.codes[rows], count, self.seed)
 
+    def for_tuning(self, rows: np.ndarray, learns: bool) -> tuple[np.ndarray, list[Fold], np.ndarray]:
+        """A sample of `rows` to tune on, its folds, and the part of it that no fold tests.
+
+        An encoder or a circuit that `learns` from labels must learn again from that part alone, or its
+        knowledge of the tested labels would favour the settings that overfit.
+        """
+        tuned = rows[stratified_sample(self.codes[rows], TUNING_ROWS, self.seed)]
+        spare = learns and self.times is None  # in time order, the first period is never tested anyway
+        folds = self.split(tuned, INNER_FOLDS + spare)[int(spare) :]
+        tested = np.concatenate([np.empty(0, int), *(test for _, test in folds)])
+        return tuned, folds, np.setdiff1d(np.arange(len(tuned)), tested)
+
 
 def _group_folds(codes: np.ndarray, groups: np.ndarray, count: int, seed: int | None) -> list[Fold]:
-    count = min(count, len(np.unique(groups)), int(np.bincount(codes).max()))
+    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
+    count = min(count, len(first), int(np.bincount(codes).max()))
     if count < 2:
         return []
-    renamed = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+    if len(first) > MANY_GROUPS:
+        tested = [np.isin(members, test) for _, test in stratified_folds(codes[first], count, seed)]
+        return [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tested]
+    renamed = np.random.default_rng(seed).permutation(len(first))[members]
     # Classes too small for every fold are balanced along with the largest, or the splitter would warn.
     sizes = np.bincount(codes)
     strata = np.where(sizes[codes] < count, sizes.argmax(), codes)

@@ -7,18 +7,21 @@ So both steps are done here, and the tests hold them to scikit-learn's on exact 
 """
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import solve
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_array, check_scalar
+from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from qlab._base.checks import require_memory
+from qlab._base.checks import require_count, require_memory
 from qlab._base.progress import progress
-from qlab.svm.labels import encode_labels
+from qlab._base.workers import check_stop
+from qlab.svm.folds import encode_labels
+from qlab.svm.tuning import Loss, class_targets
 
 BLOCK_ROWS = 4096
 CLUSTERED_ROWS = 20_000
@@ -29,7 +32,7 @@ def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarr
     """The positions of at most `count` distinct rows that cover X evenly. It needs no kernel entry."""
     from sklearn.cluster import kmeans_plusplus
 
-    check_scalar(count, "the number of landmarks", (int, np.integer), min_val=1)
+    require_count("The number of landmarks", count)
     points = check_array(X, input_name="X")
     rows = np.random.default_rng(seed).permutation(len(points))[: max(CLUSTERED_ROWS, count)]
     rows = rows[np.unique(points[rows], axis=0, return_index=True)[1]]
@@ -52,13 +55,19 @@ def whitening(among_landmarks: np.ndarray) -> np.ndarray:
 
 
 def fit_on_landmarks(
-    blocks: Iterable[np.ndarray], among_landmarks: np.ndarray, codes: np.ndarray, penalties: np.ndarray
+    blocks: Iterable[np.ndarray],
+    among_landmarks: np.ndarray,
+    codes: np.ndarray,
+    penalties: np.ndarray,
+    loss: Loss = "hinge",
 ) -> tuple[np.ndarray, np.ndarray]:
     """Weights (landmarks × outputs) and intercepts, from consecutive blocks of the rows × landmarks matrix.
 
     `penalties` is each row's C. Two classes give one output, and more give one a class, against the rest.
     """
-    whiten = whitening(among_landmarks)
+    whiten, targets = whitening(among_landmarks), class_targets(codes)[1]
+    if loss == "squared":
+        return _least_squares(blocks, whiten, targets, penalties)
     shape = len(codes), whiten.shape[1] + 1
     require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
     features = np.ones(shape, np.float32)  # the last column stays 1, for the intercept
@@ -66,11 +75,23 @@ def fit_on_landmarks(
     for block in blocks:
         features[start : start + len(block), :-1] = block @ whiten
         start += len(block)
-    positives = [1] if codes.max() == 1 else range(codes.max() + 1)
-    solution = np.column_stack(
-        [_linear_svm(features, np.where(codes == code, 1.0, -1.0), penalties) for code in positives]
-    )
+    solution = np.column_stack([_linear_svm(features, signs, penalties) for signs in targets.T])
     return whiten @ solution[:-1], solution[-1]
+
+
+def _least_squares(
+    blocks: Iterable[np.ndarray], whiten: np.ndarray, targets: np.ndarray, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
+    mean = np.average(targets, axis=0, weights=penalties)
+    normal, pull, start = np.eye(whiten.shape[1]), np.zeros((whiten.shape[1], len(mean))), 0
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
+        root = np.sqrt(penalties[rows])[:, None]
+        features = root * (block @ whiten)
+        normal += features.T @ features
+        pull += features.T @ (root * (targets[rows] - mean))
+    return whiten @ solve(normal, pull, assume_a="pos"), mean
 
 
 def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:
@@ -87,6 +108,7 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
     pull, weights = np.zeros(len(hessian)), np.zeros(len(hessian))
     margins, counted = np.zeros(len(signs)), np.zeros(len(signs), bool)
     for _ in progress(iter(range(NEWTON_STEPS)), "Solving"):
+        check_stop()
         active = margins < 1
         for change, rows in (1, np.flatnonzero(active & ~counted)), (-1, np.flatnonzero(counted & ~active)):
             for start in range(0, len(rows), BLOCK_ROWS):
@@ -115,7 +137,8 @@ class LandmarkSVC(ClassifierMixin, BaseEstimator):
         self.C = C
 
     def fit(self, rows_by_landmarks: ArrayLike, y: ArrayLike, among_landmarks: ArrayLike) -> Self:
-        check_scalar(self.C, "C", (int, float, np.number), min_val=0, include_boundaries="neither")
+        if not (isinstance(self.C, Real) and 0 < float(self.C) < np.inf):
+            raise ValueError(f"C must be a positive number; got {self.C!r}.")
         square = check_array(among_landmarks, input_name="among_landmarks")
         if square.shape[0] != square.shape[1]:
             raise ValueError(f"The landmarks × landmarks matrix must be square; its shape is {square.shape}.")

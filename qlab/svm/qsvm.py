@@ -1,118 +1,166 @@
-"""A support vector classifier on a quantum fidelity kernel."""
+"""A support vector classifier on a quantum kernel."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
+from qiskit.circuit import Parameter
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab._base.checks import require_memory
+import qlab.quantum
+from qlab._base.checks import require_memory, suggestion
 from qlab._base.progress import progress
 from qlab._base.workers import run_in_threads
-from qlab.quantum.gram import fidelity_matrix, row_blocks
-from qlab.quantum.kernel import FidelityKernel
-from qlab.quantum.maps import feature_map
-from qlab.quantum.states import check_angles, state_bytes
+from qlab.quantum.gram import gaussian_matrix
+from qlab.quantum.kernel import FidelityKernel, Kernel
+from qlab.quantum.maps import ALL_MAP_NAMES, feature_map
+from qlab.quantum.projected import ProjectedKernel
+from qlab.quantum.repair import nearest_psd
+from qlab.quantum.states import check_angles
 from qlab.svm import tuning
-from qlab.svm.expansion import Expansion, class_scores, pair_weights
-from qlab.svm.folds import stratified_folds, stratified_sample
-from qlab.svm.labels import ClassWeight, class_weights, encode_labels
+from qlab.svm.expansion import Expansion, state_blocks
+from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
+from qlab.svm.tuning import Loss, Solution, TuningSet
+from qlab.tables.cells import listing
+from qlab.tables.labels import positive_class
 
+KERNEL_NAMES = (*ALL_MAP_NAMES, "projected", "rbf")
 SECONDS_PER_TRIAL_ENTRY = 3e-8
 
 Grid = float | Sequence[float] | Literal["auto"]
+FeatureMap = str | QuantumCircuit | Kernel
+Encode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class QSVM(ClassifierMixin, BaseEstimator):
     """An SVM whose columns are a circuit's angles. For raw columns, use `make_classifier`.
 
-    feature_map: "zz", "pauli", "zzphi" or "z" on one qubit a column, or any parameterised circuit.
+    feature_map: a name that `qlab.feature_map` knows, "projected" (on the ZZ map), "rbf" (the classical
+        twin), any parameterised circuit, or a kernel, whose shots and bandwidth are kept if it has any.
+    weights: those parameters of the circuit that take no data. `train_kernel` trains them on the training
+        rows, from `initial` and for at most `steps` gradients.
     bandwidth, C: a number, a list to choose from, or "auto". The choice is made by three-fold
         cross-validation on at most 2,000 training rows. The malware paper fixes both at 1.
-    shots: None for exact fidelities.
+    loss: "hinge" as in `SVC`, or "squared" for a least-squares SVM, which keeps every training row and is
+        tuned by one less the Brier score.
+    shots: None for an exact kernel.
     landmarks: None for the full kernel, or m for Nyström's approximation from N·m entries.
     class_weight: as in `SVC`, or "auto" to lift rare classes. It also weights the accuracy that is tuned.
+    positive: the class to detect, if its name does not say so.
 
-    After `fit`: `bandwidth_`, `C_`, `class_weight_`, `kernel_`, `trials_` (the accuracy of each setting
-    tried) and `support_` (the training rows that a prediction is compared with).
+    After `fit`: `bandwidth_`, `C_`, `class_weight_`, `positive_`, `kernel_`, `trials_` (the accuracy of each
+    setting tried) and `support_` (the training rows that a prediction is compared with).
     """
 
     def __init__(
         self,
-        feature_map: str | QuantumCircuit = "zz",
+        feature_map: FeatureMap = "zz",
         *,
-        reps: int = 2,
+        reps: int | None = None,
         entanglement: str = "full",
+        weights: Iterable[Parameter] | None = None,
+        initial: ArrayLike | None = None,
+        steps: int = 50,
         bandwidth: Grid = "auto",
         C: Grid = "auto",
+        loss: Loss = "hinge",
         shots: int | None = None,
         landmarks: int | None = None,
         class_weight: ClassWeight = None,
+        positive: object = None,
         seed: int | None = 0,
     ) -> None:
         self.feature_map = feature_map
         self.reps = reps
         self.entanglement = entanglement
+        self.weights = weights
+        self.initial = initial
+        self.steps = steps
         self.bandwidth = bandwidth
         self.C = C
+        self.loss = loss
         self.shots = shots
         self.landmarks = landmarks
         self.class_weight = class_weight
+        self.positive = positive
         self.seed = seed
 
-    def fit(
-        self, X: ArrayLike, y: ArrayLike, tuning_set: Callable[[], tuning.TuningSet] | None = None
-    ) -> Self:
-        """`tuning_set` makes other rows to tune on, for angles that were themselves learnt from `y`."""
-        angles = validate_data(self, X, dtype=float)
-        classes, codes = encode_labels(y, len(angles))
-        kernel = FidelityKernel(self._circuit(*angles.shape), shots=self.shots, seed=self.seed)
-        check_angles(angles, kernel.num_features)
-        weights = class_weights(self.class_weight, classes, codes)
-        marks = None if self.landmarks is None else choose_landmarks(angles, self.landmarks, self.seed)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """`sample_weight` scales each row's C, as in `SVC`, and its part in the accuracy that is tuned."""
+        return self.fit_encoded(X, y, sample_weight)
 
-        self._tune(kernel, angles, weights, tuning_set or partial(self._own_tuning_set, angles, codes))
-        self.kernel_, kernel.bandwidth = kernel, self.bandwidth_
-        if marks is None:
-            states = kernel.states(angles)
-            svm = tuning.fit_svm(kernel.from_states(states), codes, self.C_, weights)
-            self.support_ = svm.support_
-            self.expansion_ = Expansion(kernel, states[svm.support_], pair_weights(svm), svm.intercept_)
-        else:
-            anchors = kernel.states(angles[marks])
-            slices = progress(row_blocks(len(angles), max(anchors.shape)), "Comparing with landmarks")
-            blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
-            solution = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, self.C_ * weights[codes])
-            self.support_ = marks
-            self.expansion_ = Expansion(kernel, anchors, *solution)
+    def fit_encoded(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        splitter: Splitter | None = None,
+        encode: Encode | None = None,
+    ) -> Self:
+        """`fit`, for angles that were themselves learnt from `y`.
+
+        For tuning, `encode(rows, learning)` gives those rows' angles again, learnt from `rows[learning]`.
+        """
+        if self.loss not in tuning.PENALTIES:
+            raise ValueError(f"Unknown loss {self.loss!r}. {suggestion(self.loss, tuning.PENALTIES)}")
+        angles = given = validate_data(self, X, dtype=[float, np.float32])
+        classes, codes = encode_labels(y, len(angles))
+        weights = class_weights(self.class_weight, classes, codes)
+        row_weights = _checked_weights(sample_weight, len(codes))
+        rows = np.flatnonzero(row_weights * weights[codes])
+        if np.ptp(codes[rows]) == 0:
+            raise ValueError("Only 1 class has rows with a weight above zero; a classifier needs two.")
+        if len(rows) < len(codes):
+            angles = angles[rows]
+        untrained = self._kernel(*angles.shape)
+        kernel = self._trained(untrained, angles, codes[rows])
+
+        def tuning_set() -> tuple[Any, TuningSet]:
+            folding = splitter or Splitter.of(given, codes, None, None, self.seed)
+            tuned, folds, learning = folding.for_tuning(rows, bool(encode) or kernel is not untrained)
+            again = encode(tuned, learning) if encode else angles[np.searchsorted(rows, tuned)]
+            # A thermometer code that is learnt again has a width of its own.
+            fresh = untrained if again.shape[1] == angles.shape[1] else self._kernel(*again.shape)
+            retrained = self._trained(fresh, again[learning], codes[tuned][learning])
+            return retrained, TuningSet(again, codes[tuned], folds, row_weights[tuned])
+
+        self._tune(kernel, angles, weights, tuning_set)
+        self.kernel_ = kernel.replace(bandwidth=self.bandwidth_)
+        solution = self._solve(angles, codes[rows], weights, row_weights[rows])
+        self.expansion_ = Expansion(self.kernel_, angles[solution.support], solution)
+        self.support_ = rows[solution.support]
         self.class_weight_ = dict(zip(classes.tolist(), weights.tolist(), strict=True))
-        self.classes_, self._one_score_a_pair = classes, marks is None
+        # Reading the classes' names costs as much as a small fit, so it waits unless more is known than they.
+        named = isinstance(y, pd.Series) or self.positive is not None
+        self.classes_, self._positive = classes, positive_class(y, self.positive) if named else None
         return self
 
-    def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """Positive for `classes_[1]` with two classes; one column a class with more."""
-        angles = self._angles(X)
-        scores = self.expansion_.scores(angles)
-        if len(self.classes_) == 2:
-            return scores[:, 0]
-        return class_scores(scores, len(self.classes_)) if self._one_score_a_pair else scores
+    @property
+    def positive_(self) -> Any:
+        """The class to detect. Among more than two there is none, unless `positive` names it."""
+        return positive_class(self.classes_, self._positive)
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        codes = winners(self.decision_function(X))
-        return self.classes_[codes]
+    @property
+    def trials_(self) -> pd.DataFrame:
+        scores, bandwidths, penalties = self._trials
+        index, columns = pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
+        return pd.DataFrame(scores, index, columns).sort_index()
 
-    def _angles(self, X: Any) -> np.ndarray:
+    def angles(self, X: Any) -> np.ndarray:
+        """The rows as `kernel_` takes them."""
         # scikit-learn's checks take longer than one row's prediction; the kernel checks plain arrays itself.
         if (
             type(X) is np.ndarray
             and X.size
-            and X.dtype == float
+            and X.dtype.kind == "f"
             and hasattr(self, "expansion_")
             and X.shape[1:] == (self.n_features_in_,)
             and not hasattr(self, "feature_names_in_")
@@ -121,53 +169,87 @@ class QSVM(ClassifierMixin, BaseEstimator):
         check_is_fitted(self, "expansion_")
         return validate_data(self, X, dtype=float, reset=False)
 
-    def _circuit(self, rows: int, columns: int) -> QuantumCircuit:
-        """The feature map, once it is known that training on it can fit in memory."""
-        qubits = getattr(self.feature_map, "num_qubits", columns)
-        held = rows if self.landmarks is None else min(rows, tuning.TUNING_ROWS + self.landmarks)
-        try:
-            require_memory(
-                8 * held**2 + state_bytes(held, min(qubits, 64)), f"{rows:,} rows on {qubits} qubits"
-            )
-        except MemoryError as error:
-            hint = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
-            raise MemoryError(f"{error} {hint}") from None
-        if isinstance(self.feature_map, str):
-            return feature_map(self.feature_map, columns, self.reps, self.entanglement)
-        return self.feature_map
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """Above 0 for `classes_[1]` with two classes; one column a class with more."""
+        angles = self.angles(X)
+        return self.decide(self.expansion_.outputs(angles))
 
-    def _own_tuning_set(self, angles: np.ndarray, codes: np.ndarray) -> tuning.TuningSet:
-        rows = stratified_sample(codes, tuning.TUNING_ROWS, self.seed)
-        folds = stratified_folds(codes[rows], tuning.INNER_FOLDS, self.seed)
-        return tuning.TuningSet(angles[rows], codes[rows], folds)
+    def decide(self, outputs: np.ndarray) -> np.ndarray:
+        """The decision function, from the outputs of `expansion_`."""
+        if len(self.classes_) == 2:
+            return outputs[:, 0]
+        solution = self.expansion_.solution
+        scores = np.full((len(outputs), len(self.classes_)), tuning.NEVER)
+        scores[:, solution.classes] = solution.class_scores(outputs)
+        return scores
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        codes = winners(self.decision_function(X))
+        return self.classes_[codes]
+
+    def _kernel(self, rows: int, columns: int) -> Any:
+        """The kernel, once it is known that training on it can fit in memory."""
+        kernel = make_kernel(self.feature_map, columns, self.reps, self.entanglement)
+        if isinstance(kernel, Kernel):
+            kernel = kernel.replace(
+                shots=kernel.shots if self.shots is None else self.shots,
+                seed=self.seed if kernel.seed is None else kernel.seed,
+            )
+        elif self.shots is not None:
+            raise ValueError("The RBF kernel is classical, so it takes no shots.")
+        if columns != (width := data_width(kernel, self.weights)):
+            own = columns < width and not isinstance(self.feature_map, str)
+            hint = " List those that take no data in `weights`." if own else ""
+            which = "parameters besides its weights" if self.weights else "parameters"
+            raise ValueError(f"X has {columns} columns, but the circuit has {width} {which}.{hint}")
+        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
+        remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
+        try:
+            matrices = 8 * held**2 * (2 if self.loss == "squared" else 1)
+            require_memory(matrices + kernel.state_bytes(held), f"{rows:,} rows of {columns} angles", "")
+        except MemoryError as error:
+            raise MemoryError(f"{str(error).strip()} {remedy}") from None
+        return kernel
+
+    def _trained(self, kernel: Any, angles: np.ndarray, codes: np.ndarray) -> Any:
+        if not self.weights:
+            return kernel
+        bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
+        settings = {"steps": self.steps, "initial": self.initial, "bandwidth": bandwidth, "seed": self.seed}
+        trained = qlab.quantum.train_kernel(kernel.circuit, self.weights, angles, codes, **settings)
+        if isinstance(kernel, FidelityKernel):  # it keeps `weights_` and `history_`
+            return trained.replace(bandwidth=kernel.bandwidth, shots=kernel.shots, seed=kernel.seed)
+        return kernel.replace(circuit=trained.circuit)
 
     def _tune(
         self,
-        kernel: FidelityKernel,
+        kernel: Any,
         angles: np.ndarray,
         weights: np.ndarray,
-        tuning_set: Callable[[], tuning.TuningSet],
+        tuning_set: Callable[[], tuple[Any, TuningSet]],
     ) -> None:
-        penalties = _candidates(self.C, "C") or tuning.C_GRID
-        given = _candidates(self.bandwidth, "bandwidth")
+        penalties = _candidates(self.C, "C") or tuning.PENALTIES[self.loss]
+        given = _candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth] * (kernel.bandwidth != 1)
 
-        def grid(rows: np.ndarray) -> list[float]:
-            return given or [*tuning.bandwidth_grid(lambda X: fidelity_matrix(kernel.states(X)), rows), 1.0]
+        def grid(kernel: Any, rows: np.ndarray) -> list[float]:
+            return given or [*tuning.bandwidth_grid(kernel.replace(shots=None), rows, self.loss), 1.0]
 
-        bandwidths = grid(angles)
+        bandwidths = grid(kernel, angles)
         scores = np.full((len(bandwidths), len(penalties)), np.nan)
         row = column = 0
         if scores.size > 1:
-            rows = tuning_set()
+            kernel, rows = tuning_set()
+            # The tuning angles have a scale of their own, so what carries over is the place in the grid.
+            tried = grid(kernel, rows.angles)
             marks = (
                 None if self.landmarks is None else choose_landmarks(rows.angles, self.landmarks, self.seed)
             )
-            # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-            tried = grid(rows.angles)
 
             def score(index: int) -> None:
-                gram = _gram(kernel, tried[index] * rows.angles, marks)
-                scores[index] = tuning.score_penalties(gram, rows, penalties, weights)
+                gram = self._gram(kernel.replace(bandwidth=tried[index]), rows.angles, marks)
+                scores[index] = tuning.score_penalties(
+                    gram, rows, penalties, weights, loss=self.loss, brier=self.loss == "squared"
+                )
 
             # libsvm releases the GIL, but a small fit is mostly Python.
             seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * len(rows.codes) ** 2 * (len(rows.codes) > 300)
@@ -176,18 +258,98 @@ class QSVM(ClassifierMixin, BaseEstimator):
         self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
         self._trials = scores, bandwidths, penalties
 
-    @property
-    def trials_(self) -> pd.DataFrame:
-        scores, bandwidths, penalties = self._trials
-        index, columns = pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
-        return pd.DataFrame(scores, index, columns).sort_index()
+    def _gram(self, kernel: Any, angles: np.ndarray, marks: np.ndarray | None = None) -> np.ndarray:
+        if marks is not None and len(marks) < len(angles):
+            features = kernel(angles, angles[marks]) @ whitening(kernel(angles[marks]))
+            return features @ features.T
+        # libsvm bears the negative eigenvalues of shot noise, but least squares would magnify them.
+        return nearest_psd(kernel(angles)) if kernel.shots and self.loss == "squared" else kernel(angles)
+
+    def _solve(
+        self, angles: np.ndarray, codes: np.ndarray, weights: np.ndarray, row_weights: np.ndarray
+    ) -> Solution:
+        kernel = self.kernel_
+        if self.landmarks is None:
+            gram = self._gram(kernel, angles)
+            return tuning.fit_svm(gram, codes, self.C_, weights, loss=self.loss, row_weights=row_weights)
+        marks = choose_landmarks(angles, self.landmarks, self.seed)
+        anchors = kernel.states(angles[marks])
+        slices = progress(state_blocks(kernel, len(angles), len(marks)), "Comparing with landmarks")
+        blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
+        penalties = self.C_ * weights[codes] * row_weights
+        solved = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, penalties, self.loss)
+        return Solution(marks, *solved, np.unique(codes), pairwise=False)
 
 
-def _gram(kernel: FidelityKernel, angles: np.ndarray, marks: np.ndarray | None) -> np.ndarray:
-    if marks is None:
-        return kernel(angles)
-    features = kernel(angles, angles[marks]) @ whitening(kernel(angles[marks]))
-    return features @ features.T
+@dataclass
+class RBFKernel:
+    """exp(−‖b·x − b·y‖²), which the Z and packed maps give for near rows: their classical twin."""
+
+    num_features: int
+    bandwidth: float = 1.0
+    shots: None = None
+
+    def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
+        return self.from_states(self.states(X), None if Y is None else self.states(Y))
+
+    def states(self, X: ArrayLike) -> np.ndarray:
+        return self.bandwidth * check_angles(X, self.num_features)
+
+    def from_states(self, A: np.ndarray, B: np.ndarray | None = None) -> np.ndarray:
+        return gaussian_matrix(A, B, 1.0)
+
+    def state_bytes(self, rows: int) -> int:
+        return 8 * rows * self.num_features
+
+    def replace(self, **settings: Any) -> Self:
+        return replace(self, **settings)
+
+
+def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entanglement: str = "full") -> Any:
+    """The kernel that a name, a circuit or a kernel stands for. A named one takes `width` angles."""
+    if isinstance(choice, Kernel):
+        return choice
+    if not isinstance(choice, str):
+        return FidelityKernel(choice)
+    if (name := choice.lower()) not in KERNEL_NAMES:
+        raise ValueError(f"Unknown feature map {choice!r}. Choose from {', '.join(KERNEL_NAMES)}.")
+    if name == "rbf":
+        return RBFKernel(width)
+    if name == "projected":
+        return ProjectedKernel(feature_map("zz", width, reps, entanglement))
+    if name == "packed":  # n qubits take n(n + 1)/2 angles, or about 2n in a chain
+        width = int(np.ceil(np.sqrt(2 * width + 0.25) - 0.5)) if entanglement == "full" else (width + 1) // 2
+    return FidelityKernel(feature_map(name, width, reps, entanglement))
+
+
+def data_width(kernel: Any, weights: Any) -> int:
+    """How many of the kernel's parameters take data."""
+    if weights and not isinstance(kernel, Kernel):
+        raise ValueError("The RBF kernel is classical, so it has no weights to train.")
+    return int(kernel.num_features - len(weights or ()))
+
+
+def require_named_weights(circuit: QuantumCircuit) -> None:
+    """Refuse a circuit whose parameters may not all be data, before an encoder fills them all with data."""
+    names = [parameter.name for parameter in circuit.parameters]
+    families = sorted({re.sub(r"[\[\]_\d]+$", "", name) for name in names})
+    if (len(names) > circuit.num_qubits and families != ["x"]) or 1 < len(families) < len(names):
+        raise ValueError(
+            f"The circuit has {len(names)} parameters on {circuit.num_qubits} qubits, named "
+            f"{listing(families)}, so some may be weights. Pass those as `weights` to a classifier or to "
+            "`train_kernel`, or bind them. If all are data, make them one ParameterVector named 'x'."
+        )
+
+
+def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(rows)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ValueError(f"X has {rows:,} rows, but sample_weight has the shape {weights.shape}.")
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must hold no negative weight, and one that is not zero.")
+    return weights
 
 
 def _candidates(grid: Grid, name: str) -> list[float]:

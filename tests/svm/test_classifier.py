@@ -1,18 +1,20 @@
 import numpy as np
 import pandas as pd
 import pytest
+from qiskit import QuantumCircuit
+from qiskit.circuit import ParameterVector
+from qiskit.quantum_info import Statevector
 from sklearn.datasets import load_wine
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import recall_score
-from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_split
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
 from qlab.svm import classifier, encoding
-from qlab.svm.encoding import TableEncoder
-from qlab.svm.folds import never_tested, stratified_sample
-from qlab.svm.labels import class_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+both_kinds = pytest.mark.parametrize("qubits", [4, "all"])
 
 
 def held_out(model, X, y):
@@ -20,12 +22,15 @@ def held_out(model, X, y):
     return model.fit(X_train, y_train).score(X_test, y_test)
 
 
-@parametrize_with_checks([qlab.make_classifier(3, bandwidth=2, C=10), TableEncoder(2)])
+@parametrize_with_checks(
+    [qlab.make_classifier(3, bandwidth=2, C=10), qlab.make_classifier("all", bandwidth=2, C=10)]
+)
 def test_scikit_learn_accepts_it(estimator, check):
     check(estimator)
 
 
-def test_a_messy_table_is_learnt():
+@both_kinds
+def test_a_messy_table_is_learnt(qubits):
     random, rows = np.random.default_rng(0), 300
     y = random.integers(2, size=rows)
     X = pd.DataFrame(
@@ -41,11 +46,12 @@ def test_a_messy_table_is_learnt():
             "nullable": pd.array(random.choice([1, 2, None], rows), "Int64"),
         }
     )
-    assert held_out(qlab.make_classifier(), X, np.array(["normal", "attack"])[y]) > 0.96
+    assert held_out(qlab.make_classifier(qubits), X, np.array(["normal", "attack"])[y]) > 0.96
 
 
 @pytest.mark.parametrize("kind", ["text", "empty cells", "marked numbers", "many words", "date"])
-def test_each_kind_of_column_can_carry_the_signal(kind):
+@both_kinds
+def test_each_kind_of_column_can_carry_the_signal(kind, qubits):
     random = np.random.default_rng(0)
     y, noise = random.integers(2, size=600), random.random(600)
     column = {
@@ -55,7 +61,7 @@ def test_each_kind_of_column_can_carry_the_signal(kind):
         "many words": [f"host{number}" for number in 2 * random.integers(30, size=600) + y],
         "date": pd.Timestamp("2020") + pd.to_timedelta(y + noise, "D"),
     }[kind]
-    assert held_out(qlab.make_classifier(3), pd.DataFrame({"column": column}), y) > 0.93
+    assert held_out(qlab.make_classifier(qubits, C=10), pd.DataFrame({"column": column}), y) > 0.93
 
 
 def test_several_classes_and_more_angles_than_columns():
@@ -77,8 +83,6 @@ def test_a_rare_class_is_detected():
         for weight in ("auto", None)
     )
     assert lifted > plain + 0.1
-    codes = np.repeat([0, 1, 2], [120, 40, 10])
-    assert class_weights("auto", np.arange(3), codes).tolist() == [1, 1, 2]
 
 
 def test_tuning_scores_on_noise_are_at_chance_although_the_encoder_reads_labels():
@@ -90,16 +94,6 @@ def test_tuning_scores_on_noise_are_at_chance_although_the_encoder_reads_labels(
     assert model.svm_.trials_.max(axis=None) < 0.65
 
 
-def test_the_tuning_encoder_sees_no_label_that_is_tested(monkeypatch):
-    seen, learn = [], TableEncoder.learn_from
-    monkeypatch.setattr(TableEncoder, "learn_from", lambda *given: seen.append(given[3]) or learn(*given))
-    X, y = load_wine(return_X_y=True)
-    folds = qlab.make_classifier()._tuning_set(X, y, 5).folds
-    assert len(folds) == 3
-    assert len(never_tested(folds)) > 40
-    assert not any(np.isin(test, seen[0]).any() for _, test in folds)
-
-
 @pytest.mark.parametrize(
     ("X", "y"),
     [
@@ -108,34 +102,20 @@ def test_the_tuning_encoder_sees_no_label_that_is_tested(monkeypatch):
         ([[1, 1]] * 4, [1, 1, 1, 0]),
     ],
 )
-def test_tiny_and_constant_tables(X, y):
-    assert qlab.make_classifier().fit(X, y).predict(X[:1]) == y[:1]
+@both_kinds
+def test_tiny_and_constant_tables(X, y, qubits):
+    assert qlab.make_classifier(qubits).fit(X, y).predict(X[:1]) == y[:1]
 
 
-def test_long_tables_use_samples_blocks_and_landmarks(monkeypatch):
+@both_kinds
+def test_long_tables_use_samples_blocks_and_landmarks(monkeypatch, qubits):
     monkeypatch.setattr(classifier, "FULL_KERNEL_ROWS", 100)
-    monkeypatch.setattr(classifier, "AUTO_LANDMARKS", 40)
+    monkeypatch.setattr(classifier, "AUTO_LANDMARKS", {"hinge": 40, "squared": 40})
     monkeypatch.setattr(encoding, "LEARNING_ROWS", 80)
     monkeypatch.setattr(encoding, "BLOCK_ROWS", 32)
-    model = qlab.make_classifier()
+    model = qlab.make_classifier(qubits)
     assert held_out(model, *load_wine(return_X_y=True)) > 0.93
     assert len(model.svm_.support_) == 40
-
-
-def test_a_sample_keeps_enough_of_a_rare_class():
-    codes = np.repeat([0, 1, 2], [99_000, 995, 5])
-    assert np.bincount(codes[stratified_sample(codes, 3000, 0)]).tolist() == [2970, 100, 5]
-
-
-def test_a_row_is_encoded_alike_alone_and_with_unseen_values():
-    X, y = load_wine(return_X_y=True, as_frame=True)
-    encoder = TableEncoder(4)
-    angles = encoder.fit_transform(X.assign(kind=np.resize(["a", "b"], len(X))), y)
-    assert (angles.min(), angles.max()) == pytest.approx((0, 1))
-    np.testing.assert_allclose(encoder.transform(X[:1].assign(kind="a")), angles[:1], atol=1e-12)
-    assert np.abs(encoder.transform(X[:1].assign(kind="new", ash=np.nan, hue=1e300))).max() < 2
-    with pytest.raises(ValueError, match="'ash' held numbers"):
-        encoder.transform(X[:2].assign(kind="a", ash=["low", "high"]))
 
 
 def test_grid_search_over_maps():
@@ -147,12 +127,96 @@ def test_grid_search_over_maps():
 def test_clamp_accuracy_with_the_full_kernel_and_a_fifth_of_its_entries(public_data):
     from qlab.svm.paper import balanced_split
 
-    table, scores = qlab.datasets.load_table("clamp"), []
+    table, scores = qlab.datasets.load_table("clamp").deduplicate(), []
     for seed in range(2):
         train, test = balanced_split(table.y, 2000, 1000, seed)
         models = (qlab.make_classifier(landmarks=count) for count in (None, 190))
-        fitted = (model.fit(table.X.iloc[train], table.y[train]) for model in models)
-        scores.append([model.score(table.X.iloc[test], table.y[test]) for model in fitted])
+        fitted = (model.fit(table.X.iloc[train], table.y.iloc[train]) for model in models)
+        scores.append([model.score(table.X.iloc[test], table.y.iloc[test]) for model in fitted])
     full, landmarks = np.mean(scores, axis=0)
     assert full >= 0.96
     assert landmarks >= full - 0.01
+
+
+def test_all_columns_match_boosted_trees_on_clamp(public_data):
+    table = qlab.datasets.load_table("clamp").deduplicate()
+    X, X_test, y, y_test = train_test_split(table.X.dropna(axis=1), table.y, train_size=2000, random_state=0)
+    models = qlab.make_classifier("all"), HistGradientBoostingClassifier()
+    ours, trees = (model.fit(X, y).score(X_test, y_test) for model in models)
+    assert ours > trees - 0.002
+
+
+@both_kinds
+def test_a_table_of_a_few_flags_keeps_its_frequencies(qubits):
+    random = np.random.default_rng(0)
+    X = random.integers(2, size=(1000, 5))
+    y = (X[:, 0] & X[:, 1] | X[:, 2]) ^ (random.random(1000) < 0.06)
+    assert held_out(qlab.make_classifier(qubits), X, y) > 0.91
+
+
+def test_the_wide_model_is_its_circuit():
+    X = np.random.default_rng(0).integers(4, size=(60, 3))
+    model = qlab.make_classifier("all", bandwidth=1.5, C=10).fit(X, X.sum(axis=1) > 4)
+    assert model.kernel_.circuit.num_qubits == 9  # three steps in each column
+    bound = (model.kernel_.circuit.assign_parameters(1.5 * row) for row in model.angles(X).astype(float))
+    states = np.array([Statevector(circuit).data for circuit in bound])
+    solution = model.svm_.expansion_.solution
+    expected = np.abs(states.conj() @ states.T) ** 2 @ solution.weights + solution.intercept
+    np.testing.assert_allclose(model.decision_function(X), expected[:, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("qubits", [3, "all"])
+@pytest.mark.parametrize("feature_map", ["zz", "projected", "rbf"])
+def test_other_kernels_and_the_classical_twin(qubits, feature_map):
+    X, y = load_wine(return_X_y=True)
+    assert held_out(qlab.make_classifier(qubits, feature_map=feature_map, C=10), X[:, [0, 6, 9]], y) > 0.88
+
+
+def trainable():
+    x, w, circuit = ParameterVector("x", 2), ParameterVector("w", 4), QuantumCircuit(2)
+    for qubit in range(2):
+        circuit.ry(w[qubit] * x[qubit], qubit)
+        circuit.rz(w[2 + qubit] + x[qubit], qubit)
+    circuit.cx(0, 1)
+    return circuit, w
+
+
+def test_weights_never_silently_become_data():
+    X, y = load_wine(return_X_y=True)
+    circuit, _ = trainable()
+    for feature_map in circuit, qlab.FidelityKernel(circuit):
+        with pytest.raises(ValueError, match="some may be weights"):
+            qlab.make_classifier(2, feature_map=feature_map).fit(X, y)
+    model = qlab.make_classifier(feature_map=qlab.feature_map("packed", 3), bandwidth=1, C=1).fit(X, y)
+    assert model.angles(X).shape[1] == 6
+
+
+def test_weights_are_trained_on_no_row_that_is_tested(monkeypatch):
+    X, y = load_wine(return_X_y=True)
+    circuit, w = trainable()
+    sizes, train = [], qlab.quantum.train_kernel
+    monkeypatch.setattr(
+        qlab.quantum,
+        "train_kernel",
+        lambda *given, **named: sizes.append(len(given[2])) or train(*given, **named),
+    )
+    model = qlab.make_classifier(feature_map=circuit, weights=w, steps=5)
+    assert cross_val_score(model, X, y, cv=2).mean() > 0.85
+    assert sizes == [89, 23, 89, 23]  # a training fold, then its quarter that tuning never tests
+    assert model.fit(X, y).kernel_.num_features == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"qubits": "many"}, 'whole number or "all"'),
+        ({"qubits": 0}, "qubits must be"),
+        ({"qubits": "all", "feature_map": "packed"}, "one angle a qubit"),
+        ({"loss": "log"}, "Unknown loss"),
+        ({"positive": 7}, "7"),
+        ({"feature_map": "rbf", "shots": 10}, "no shots"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        qlab.make_classifier(**settings).fit(*load_wine(return_X_y=True))

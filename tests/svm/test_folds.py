@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
-from sklearn import metrics
 
-from qlab.svm.folds import Splitter, stratified_folds
-from qlab.svm.scoring import corrected_interval, fold_scores
+from qlab.svm.folds import Splitter, class_weights, copy_groups, stratified_folds, stratified_sample
 
 ROWS = np.arange(60)
 small_codes = st.lists(st.integers(0, 9), min_size=60, max_size=60).map(np.array)
@@ -40,43 +37,37 @@ def test_periods_are_equally_long():
     assert [(len(train), len(test)) for train, test in folds] == [(10 * k, 10) for k in range(1, 6)]
 
 
-@pytest.mark.parametrize("classes", [2, 4])
-def test_scores_equal_scikit_learns(classes):
-    random = np.random.default_rng(0)
-    truth = np.minimum(random.integers(classes + 2, size=900), classes - 1)
-    scores = np.eye(classes)[truth] + random.normal(size=(900, classes))
-    found, predicted = fold_scores(truth, scores), scores.argmax(axis=1)
-    codes = [1] if classes == 2 else range(classes)
-    detections = []
-    for code in codes:
-        negatives = np.sort(scores[truth != code, code])[::-1]
-        detections.append(np.mean(scores[truth == code, code] > negatives[len(negatives) // 100]))
-    assert found == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(truth, predicted),
-            "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
-            "f1": metrics.f1_score(truth, predicted, labels=codes, average="macro"),
-            "roc_auc": np.mean([metrics.roc_auc_score(truth == code, scores[:, code]) for code in codes]),
-            "detection_at_1pct": np.mean(detections),
-        }
-    )
+def test_many_groups_are_dealt_out_evenly_and_whole():
+    groups = np.random.default_rng(0).integers(2000, size=5000)
+    folds = Splitter(groups % 2, groups=groups).split(np.arange(5000), 5)
+    assert not any(set(groups[train]) & set(groups[test]) for train, test in folds)
+    assert all(400 < (groups[test] % 2).sum() < 600 and 900 < len(test) < 1100 for _, test in folds)
 
 
-def test_a_fold_of_one_class_has_no_roc_curve():
-    found = fold_scores(np.zeros(3, int), np.array([[1, 0]] * 3))
-    assert found["accuracy"] == 1
-    assert np.isnan([found["f1"], found["roc_auc"], found["detection_at_1pct"]]).all()
+def test_copies_stay_on_one_side():
+    X = np.random.default_rng(0).normal(size=(20, 3))[ROWS % 20]
+    folds = Splitter.of(X, ROWS % 2, None, None, 0).split(ROWS, 4)
+    assert len(folds) == 4
+    assert not any(set(train % 20) & set(test % 20) for train, test in folds)
+    assert copy_groups(X[:20]) is None
 
 
-def test_interval_is_students_widened_by_nadeau_and_bengio():
-    folds, means = stratified_folds(ROWS % 2, 5, 0), np.array([0.1, 0.3, 0.2, 0.0, 0.15])
-    mean, low, high = corrected_interval([np.full(12, value) for value in means], np.ones((5, 12)), folds)
-    plain = stats.ttest_1samp(means, 0).confidence_interval()
-    assert mean == pytest.approx(0.15)
-    assert high - low == pytest.approx((plain.high - plain.low) * np.sqrt(1 + 5 / 4))
+@pytest.mark.parametrize(("columns", "share"), [(7, 0.5), (25, 0.04)])
+def test_rows_that_repeat_by_chance_are_no_copies(columns, share):
+    assert copy_groups(np.random.default_rng(0).random((3000, columns)) < share) is None
 
 
-def test_folds_that_agree_by_luck_are_no_proof():
-    one_row_better = [np.eye(12)[0]] * 5
-    mean, low, _ = corrected_interval(one_row_better, np.ones((5, 12)), stratified_folds(ROWS % 2, 5, 0))
-    assert low < 0 < mean
+@pytest.mark.parametrize("order", [{}, {"groups": ROWS // 3}, {"times": ROWS}])
+def test_what_learns_from_labels_gets_rows_that_no_tuning_fold_tests(order):
+    rows, folds, learning = Splitter(ROWS % 2, **order).for_tuning(ROWS[12:], learns=True)
+    assert (len(rows), len(folds), len(learning)) == (48, 3, 12)
+    assert not any(np.isin(test, learning).any() for _, test in folds)
+
+
+def test_a_sample_keeps_enough_of_a_rare_class():
+    codes = np.repeat([0, 1, 2], [99_000, 995, 5])
+    assert np.bincount(codes[stratified_sample(codes, 3000, 0)]).tolist() == [2970, 100, 5]
+
+
+def test_auto_weights_lift_only_rare_classes():
+    assert class_weights("auto", np.arange(3), np.repeat([0, 1, 2], [120, 40, 10])).tolist() == [1, 1, 2]

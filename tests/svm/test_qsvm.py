@@ -9,14 +9,15 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import Statevector
 from sklearn.datasets import make_blobs
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
 from qlab.quantum.kernel import FidelityKernel
+from qlab.svm import tuning
 from qlab.svm.folds import stratified_folds
-from qlab.svm.packed import packed_map
 from qlab.svm.tuning import natural_bandwidth
 
 
@@ -30,7 +31,11 @@ def qiskit_gram(circuit, X, Y):
     return np.abs(left.conj() @ right.T) ** 2
 
 
-@parametrize_with_checks([qlab.QSVM(bandwidth=[0.1, 0.3], C=10)])
+@parametrize_with_checks(
+    [qlab.QSVM(bandwidth=[0.1, 0.3], C=10)],
+    # `SVC` fails this one too, as libsvm stops at a tolerance.
+    expected_failed_checks=lambda _: {"check_sample_weight_equivalence_on_dense_data": "as in SVC"},
+)
 def test_scikit_learn_accepts_it(estimator, check):
     check(estimator)
 
@@ -44,7 +49,7 @@ def test_equals_svc_on_qiskits_kernel(classes, columns, class_weight):
     reference = SVC(kernel="precomputed", C=2, break_ties=True, class_weight=class_weight)
     reference.fit(gram[:60], y[:60])
     model = qlab.QSVM(bandwidth=0.5, C=2, class_weight=class_weight).fit(X[:60], y[:60])
-    assert model.expansion_.collapsed == (columns == 2)
+    assert (model.expansion_.observables is not None) == (columns == 2)
     np.testing.assert_allclose(model.decision_function(X), reference.decision_function(gram), atol=5e-3)
     assert (model.predict(X) == reference.predict(gram)).all()
     np.testing.assert_allclose(model.decision_function(X[:3]), model.decision_function(X)[:3], atol=1e-9)
@@ -55,7 +60,7 @@ def test_tuning_equals_a_grid_search_and_builds_each_matrix_once(monkeypatch):
     built, evaluate = [], FidelityKernel.evaluate
     monkeypatch.setattr(FidelityKernel, "evaluate", lambda *given: built.append(1) or evaluate(*given))
     model = qlab.QSVM(bandwidth=[0.1, 1], C=[0.5, 50]).fit(X, y)
-    assert len(built) == 2
+    assert len(built) == 3  # one for each bandwidth, and one to train on
     for bandwidth in 0.1, 1:
         search = GridSearchCV(SVC(kernel="precomputed"), {"C": [0.5, 50]}, cv=stratified_folds(y, 3, 0))
         search.fit(FidelityKernel(qlab.feature_map("zz", 3), bandwidth=bandwidth)(X), y)
@@ -94,7 +99,7 @@ def test_own_circuit_and_seeded_shots():
 def test_packed_map_is_close_to_a_gaussian_for_near_rows():
     X = np.random.default_rng(0).normal(scale=0.03, size=(5, 10))
     gaussian = np.exp(-((X[:, None] - X) ** 2).sum(axis=2))
-    np.testing.assert_allclose(qiskit_gram(packed_map(4), X, X), gaussian, atol=1e-3)
+    np.testing.assert_allclose(qiskit_gram(qlab.feature_map("packed", 4), X, X), gaussian, atol=1e-3)
 
 
 def test_identical_rows_predict_the_commoner_class():
@@ -116,7 +121,7 @@ def test_a_saved_model_predicts_alike_in_a_new_process(tmp_path):
         ({"C": 0}, "C must be a positive"),
         ({"bandwidth": "wide"}, "bandwidth must be a positive"),
         ({"feature_map": "zzz"}, "Unknown feature map"),
-        ({"feature_map": packed_map(3)}, "3 columns, but the circuit has 6"),
+        ({"feature_map": qlab.feature_map("packed", 3)}, "3 columns, but the circuit has 6"),
         ({"landmarks": 0}, "number of landmarks"),
         ({"class_weight": "even"}, "class_weight"),
     ],
@@ -137,3 +142,65 @@ def test_bad_data_is_named():
         model.fit(X, pd.Series([None, *y[1:].astype(str)]))
     with pytest.raises(MemoryError, match="make_classifier"):
         model.fit(np.ones((90, 50)), y)
+
+
+def test_sample_weight_is_svcs():
+    X, y = blobs(spread=6)
+    weights = np.random.default_rng(0).integers(4, size=90)
+    gram, kept = qlab.FidelityKernel(qlab.feature_map("zz", 3), bandwidth=0.5)(X), weights > 0
+    reference = SVC(kernel="precomputed", C=2).fit(gram[kept][:, kept], y[kept], weights[kept])
+    model = qlab.QSVM(bandwidth=0.5, C=2).fit(X, y, weights)
+    np.testing.assert_allclose(
+        model.decision_function(X), reference.decision_function(gram[:, kept]), atol=5e-3
+    )
+    assert kept[model.support_].all()
+
+
+@pytest.mark.parametrize("landmarks", [None, 20])
+def test_tuning_follows_sample_weight(landmarks):
+    X, y = blobs(spread=0.5)
+    noisy = np.where(np.arange(90) < 50, 1 - y, y)
+    model = qlab.QSVM(landmarks=landmarks).fit(X, noisy, np.where(noisy == y, 1, 1e-4))
+    assert model.score(X, y) == 1
+    assert model.trials_.max(axis=None) > 0.99
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("landmarks", [None, 90])
+def test_squared_loss_is_kernel_ridge(classes, landmarks, monkeypatch):
+    monkeypatch.setattr(tuning, "CHOLESKY_ROWS", 32)
+    X, y = blobs(classes, spread=6)
+    weights, targets = np.linspace(0.5, 2, 90), 2 * np.eye(classes)[y] - 1
+    mean, gram = np.average(targets, 0, weights), qlab.FidelityKernel(qlab.feature_map("zz", 3))(X)
+    expected = (
+        KernelRidge(1 / 4, kernel="precomputed").fit(gram, targets - mean, weights).predict(gram) + mean
+    )
+    model = qlab.QSVM(bandwidth=1, C=4, loss="squared", landmarks=landmarks).fit(X, y, weights)
+    np.testing.assert_allclose(
+        model.decision_function(X), expected[:, 1] if classes == 2 else expected, atol=1e-5
+    )
+
+
+def test_squared_loss_bears_shot_noise():
+    X, y = blobs(spread=1)
+    assert qlab.QSVM(loss="squared", shots=100).fit(X[:60], y[:60]).score(X[60:], y[60:]) > 0.9
+
+
+@pytest.mark.parametrize("kind", [qlab.FidelityKernel, qlab.ProjectedKernel])
+def test_takes_either_kernel_with_its_settings(kind):
+    X, y = blobs(spread=6)
+    kernel = kind(qlab.feature_map("zz", 3), bandwidth=0.4)
+    model = qlab.QSVM(kernel, C=2).fit(X, y)
+    expected = SVC(kernel=kernel, C=2).fit(X, y).decision_function(X)
+    np.testing.assert_allclose(model.decision_function(X), expected, atol=5e-3)
+    search = GridSearchCV(qlab.QSVM(kernel, C=2), {"feature_map__bandwidth": [0.2, 30]}, cv=3).fit(X, y)
+    assert search.best_estimator_.bandwidth_ == 0.2
+    assert kernel.bandwidth == 0.4
+
+
+def test_the_class_to_detect_follows_names_and_not_their_order():
+    X, y = blobs()
+    model = qlab.QSVM(bandwidth=1, C=1)
+    assert model.fit(X, np.array(["normal", "attack"])[y]).positive_ == "attack"
+    assert model.fit(X, pd.Series(y, name="legitimate")).positive_ == 0
+    assert model.set_params(positive=0).fit(X, y).positive_ == 0

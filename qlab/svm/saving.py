@@ -1,0 +1,192 @@
+"""A fitted classifier in one NPZ file: its arrays, and JSON for all else. Nothing in a file is ever run."""
+
+import ast
+import json
+import operator
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from qiskit import QuantumCircuit, transpile
+from qiskit.circuit import ParameterExpression, ParameterVector
+from qiskit.circuit.library import get_standard_gate_name_mapping
+from qiskit.exceptions import QiskitError
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+import qlab
+from qlab._base.checks import require_count
+from qlab._base.storage import read_arrays, write_arrays
+from qlab.quantum.kernel import FidelityKernel, Kernel
+from qlab.quantum.projected import ProjectedKernel
+from qlab.svm.classifier import QuantumClassifier
+from qlab.svm.columns import Categories, ColumnEncoder
+from qlab.svm.detection import Familiarity
+from qlab.svm.encoding import Projection, Scaler, TableEncoder, Thermometer
+from qlab.svm.expansion import Expansion
+from qlab.svm.qsvm import QSVM, RBFKernel
+from qlab.svm.tuning import Solution
+
+VERSION = 1
+MOST_QUBITS = 100_000
+REMEDY = "Train the model again."
+# All that a file can ask to be built. Their attributes are the format: renaming one needs a new version.
+PARTS: dict[str, Any] = {
+    part.__name__: part
+    for part in (
+        *(QuantumClassifier, Familiarity, QSVM, Expansion, Solution),
+        *(TableEncoder, ColumnEncoder, Categories, Scaler, Projection, Thermometer),
+        *(FidelityKernel, ProjectedKernel, RBFKernel),
+    )
+}
+GATES = {
+    name: gate.base_class
+    for name, gate in get_standard_gate_name_mapping().items()
+    if name not in ("measure", "reset", "delay")
+}
+OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+}
+FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "abs", "sign")}
+FUNCTIONS |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "conj": "conjugate"}
+
+
+def save(model: QuantumClassifier, path: str | Path, origin: Mapping[str, Any] | None = None) -> None:
+    check_is_fitted(model, "threshold_")
+    if origin is not None:
+        model.origin_ = dict(origin)
+    arrays: dict[str, np.ndarray] = {}
+    content = {"format": "qlab model", "qlab": qlab.__version__, "model": _to_json(model, arrays)}
+    write_arrays(path, VERSION, json=np.frombuffer(json.dumps(content).encode(), np.uint8), **arrays)
+
+
+def load(path: str | Path) -> QuantumClassifier:
+    """The classifier that `model.save(path)` or `qlab train` stored."""
+    arrays = read_arrays(path, VERSION, REMEDY)
+    try:
+        model = _from_json(json.loads(arrays["json"].tobytes())["model"], arrays)
+        _try_out(model)
+    except (
+        *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
+        *(SyntaxError, RecursionError, QiskitError),
+    ) as error:
+        raise ValueError(f"{path} is damaged or is not a qlab model. {REMEDY}") from error
+    return model
+
+
+def _try_out(model: QuantumClassifier) -> None:
+    """Parts that do not fit together should fail here, and not halfway through a user's table."""
+    names = getattr(model, "feature_names_in_", range(model.n_features_in_))
+    if not np.isfinite([model.threshold_, *model.detect(pd.DataFrame(np.nan, [0], names))["score"]]).all():
+        raise ValueError("The model gives no score.")
+
+
+def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Plain values stay. Anything else becomes {its kind: its content}, and arrays go to `arrays`."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray):
+        if value.dtype == object:
+            return {"objects": _to_json(value.tolist(), arrays)}
+        arrays[name := f"array_{len(arrays)}"] = value
+        return {"array": name}
+    if isinstance(value, Mapping):
+        return {"mapping": _to_json(list(value.items()), arrays)}
+    if isinstance(value, QuantumCircuit):
+        return {"circuit": _circuit_to_json(value)}
+    if PARTS.get(kind := type(value).__name__) is type(value):
+        return {kind: {name: _to_json(item, arrays) for name, item in _attributes(value).items()}}
+    if isinstance(value, list | tuple | range):
+        return [_to_json(item, arrays) for item in value]
+    raise ValueError(f"A model that holds a {kind} cannot be stored as arrays and JSON.")
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    if isinstance(part, Kernel):
+        return part.get_params()
+    if is_dataclass(part):
+        return {field.name: getattr(part, field.name) for field in fields(part)}
+    if isinstance(part, Solution):
+        return part._asdict()
+    attributes = {name: item for name, item in vars(part).items() if not name.startswith(("_sk", "_meta"))}
+    if attributes.get("weights") is not None:  # the circuit is stored as trained
+        attributes |= {"feature_map": part.kernel_.circuit, "weights": None, "initial": None}
+    return attributes
+
+
+def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "array":
+        return arrays[content]
+    if kind == "objects":
+        return np.array(_from_json(content, arrays), object)
+    if kind == "mapping":
+        return dict(_from_json(content, arrays))
+    if kind == "circuit":
+        return _circuit_from_json(content)
+    part, attributes = PARTS[kind], {name: _from_json(item, arrays) for name, item in content.items()}
+    if not issubclass(part, BaseEstimator):
+        return part(**attributes)
+    if any(hasattr(part, name) for name in attributes):
+        raise ValueError("An attribute would hide a method.")
+    estimator = part()
+    vars(estimator).update(attributes)
+    return estimator
+
+
+def _circuit_to_json(circuit: QuantumCircuit) -> dict[str, Any]:
+    """Standard gates, with each angle as a formula in x[0], x[1] and so on."""
+    plain = circuit.assign_parameters(ParameterVector("x", circuit.num_parameters)[:])
+    if not all(step.is_standard_gate() or step.name == "barrier" for step in plain.data):
+        plain = transpile(plain, basis_gates=["u", "cx"], optimization_level=0)
+    gates = [
+        [step.name, [plain.find_bit(qubit).index for qubit in step.qubits], list(map(str, step.params))]
+        for step in plain.data
+        if step.name != "barrier"
+    ]
+    sizes = {"qubits": circuit.num_qubits, "parameters": circuit.num_parameters}
+    return {"name": circuit.name, **sizes, "phase": str(plain.global_phase), "gates": gates}
+
+
+def _circuit_from_json(stored: dict[str, Any]) -> QuantumCircuit:
+    qubits, parameters = (require_count(key, stored[key], 1, MOST_QUBITS) for key in ("qubits", "parameters"))
+    x = ParameterVector("x", parameters)
+
+    def angle(formula: str) -> Any:
+        return _evaluate(ast.parse(formula, mode="eval").body, x)
+
+    circuit = QuantumCircuit(qubits, name=stored["name"], global_phase=angle(stored["phase"]))
+    for name, wires, formulas in stored["gates"]:
+        circuit.append(GATES[name](*map(angle, formulas)), wires, copy=False)
+    return circuit
+
+
+def _evaluate(node: ast.expr, x: ParameterVector) -> ParameterExpression | float:
+    """Arithmetic on numbers and parameters, and nothing else."""
+    match node:
+        case ast.Constant(int() | float() as number):
+            return float(number)
+        case ast.Subscript(ast.Name("x"), ast.Constant(int() as position)):
+            return x[position]
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_evaluate(operand, x)
+        case ast.BinOp(left, operation, right):
+            return OPERATORS[type(operation)](_evaluate(left, x), _evaluate(right, x))
+        case ast.Call(ast.Name(name), [argument]):
+            inner = _evaluate(argument, x)
+            method = FUNCTIONS[name]
+            return getattr(np, method)(inner) if isinstance(inner, float) else getattr(inner, method)()
+    raise ValueError(f"An angle holds {ast.unparse(node)!r}.")

@@ -1,0 +1,123 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_diabetes, load_wine
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVR
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import qlab
+from qlab.svm import ColumnEncoder, TableEncoder
+from qlab.svm.encoding import encode_views
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+@pytest.fixture
+def week():
+    random = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "Src Bytes": random.lognormal(size=80),
+            "proto": random.choice(["tcp", "udp", "icmp"], 80),
+            "port": random.choice(["80", "443", "dns", "ssh"], 80),
+            "urgent": random.random(80) < 0.5,
+            "seen": pd.date_range("2024", periods=80),
+            "version": 4,
+            "hash": [f"{row:x}h" for row in range(80)],
+        }
+    )
+
+
+@parametrize_with_checks([ColumnEncoder(), TableEncoder(2)])
+def test_scikit_learn_accepts_it(estimator, check):
+    check(estimator)
+
+
+def test_one_hot_columns_are_pandas_dummies(week):
+    encoded = ColumnEncoder().set_output(transform="pandas").fit_transform(week[["proto", "version", "hash"]])
+    pd.testing.assert_frame_equal(
+        encoded.sort_index(axis=1),
+        pd.get_dummies(week[["proto"]], prefix_sep="=", dtype=float),
+        check_column_type=False,
+    )
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda rows: rows.iloc[:, ::-1],
+        lambda rows: rows.assign(label="x"),
+        lambda rows: rows.drop(columns="hash"),
+        lambda rows: rows.rename(columns={"Src Bytes": " src_bytes"}),
+        lambda rows: rows.assign(port=80.0),
+        lambda rows: rows.assign(port=80),
+        lambda rows: rows.assign(proto=rows["proto"].str.upper().astype("category")),
+        lambda rows: rows.astype(str),
+    ],
+)
+def test_the_next_file_may_be_spelled_otherwise(week, respell):
+    encoder, web = ColumnEncoder().fit(week), (week["port"] == "80").to_numpy()
+    np.testing.assert_allclose(encoder.transform(respell(week[web])), encoder.transform(week)[web])
+
+
+def test_a_new_category_is_none_of_the_old_ones(week):
+    encoder = ColumnEncoder().set_output(transform="pandas").fit(week)
+    assert not encoder.transform(week.assign(proto="gre")).filter(like="proto").any(axis=None)
+
+
+def test_unusable_columns_are_named(week):
+    encoder = ColumnEncoder().fit(week)
+    with pytest.raises(ValueError, match="missing: 'proto', 'urgent'"):
+        encoder.transform(week.drop(columns=["proto", "urgent"]))
+    with pytest.raises(ValueError, match="'Src Bytes' held numbers"):
+        encoder.transform(week.assign(**{"Src Bytes": week["proto"]}))
+    with pytest.raises(ValueError, match="more than one column named 'port'"):
+        encoder.transform(pd.concat([week, week["port"]], axis=1))
+
+
+def test_single_precision_arrays_pass_through_and_infinity_becomes_the_extreme():
+    X = np.random.default_rng(0).random((9, 3), np.float32)
+    encoder = ColumnEncoder()
+    assert np.shares_memory(encoder.fit_transform(X), X)
+    assert encoder.transform([[np.inf, -np.inf, 2]]).tolist() == [[X[:, 0].max(), X[:, 1].min(), 2]]
+
+
+@pytest.mark.parametrize("components", [4, "all"])
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_row_is_encoded_alike_alone_and_with_unseen_values(components, labelled):
+    X, y = load_wine(return_X_y=True, as_frame=True)
+    encoder = TableEncoder(components)
+    angles = encoder.fit_transform(X.assign(kind=np.resize(["a", "b"], len(X))), y if labelled else None)
+    assert angles.min() == 0
+    assert angles.max() <= 1 + 1e-12
+    np.testing.assert_allclose(encoder.transform(X[:1].assign(kind="a")), angles[:1], atol=1e-12)
+    assert np.abs(encoder.transform(X[:1].assign(kind="new", ash=np.nan, hue=1e300))).max() < 2
+
+
+def test_a_regression_target_guides_the_encoder():
+    kernel = qlab.FidelityKernel(qlab.feature_map("z", 3, reps=1))
+    model = make_pipeline(TableEncoder(3), SVR(kernel=kernel, C=100))
+    assert cross_val_score(model, *load_diabetes(return_X_y=True), cv=2).mean() > 0.4
+
+
+def test_a_thermometer_gives_each_column_its_own_qubits_and_most_weight_to_the_step():
+    X = np.random.default_rng(0).random((400, 5))
+    code = TableEncoder("all").fit(X, X[:, 2] > 0.3).to_angles_
+    assert set(code.columns) == set(range(5))
+    heaviest = code.angles.argmax()
+    assert (code.columns[heaviest], code.thresholds[heaviest]) == (2, pytest.approx(0.3, abs=0.01))
+    moved = X.copy()
+    moved[:, 0] = 2
+    assert set(code.columns[(code(moved) != code(X)).any(axis=0)]) == {0}
+
+
+def test_views_equal_the_encoder_and_read_only_the_labels_that_they_may():
+    X, y = load_wine(return_X_y=True, as_frame=True)
+    learning, widths = np.arange(0, len(y), 2), {"few": (3, True), "many": (20, False), "all": ("all", False)}
+    views = encode_views(X, np.where(np.arange(len(y)) % 2, 0, y), learning, widths, 0)
+    assert views["many"].shape == (len(y), 20)
+    for name in "few", "all":
+        encoder = TableEncoder(widths[name][0], mix=True).fit(X.iloc[learning], y.iloc[learning])
+        np.testing.assert_allclose(views[name], encoder.transform(X), atol=1e-12)
