@@ -14,12 +14,10 @@ import pefile
 import pyzipper
 from PIL import Image, ImageOps
 
-from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers
-from qlab.pe.corpus import Corpus, read_pe
+from qlab.bench.timing import Extrapolated, Yardstick, peak_megabytes, time_peers
+from qlab.pe.corpus import Corpus, installed_launchers, read_pe
+from qlab.pe.features import FIELDS, full_image
 from qlab.pe.generated import write_corpus
-from qlab.pe.headers import FIELDS
-from qlab.pe.image import full_image
-from qlab.pe.named import installed_launchers
 
 Features = dict[str, tuple[np.ndarray, list[int]]]  # by hash: the image and the header fields
 _LOOP = "hashlib, pefile fast_load and Pillow"
@@ -108,6 +106,26 @@ def _zip_rows(folder: Path, what: str) -> list[dict[str, Any]]:
         )
 
 
+def _picture_rows(folder: Path, what: str) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as pictures, tempfile.TemporaryDirectory() as scratch:
+        paths = [Path(pictures, f"{file.name}.png") for file in sorted(folder.iterdir())]
+        for path in paths:
+            Image.fromarray(full_image((folder / path.stem).read_bytes())).save(path, compress_level=1)
+
+        def theirs() -> np.ndarray:
+            return np.array(
+                [ImageOps.pad(Image.open(path), (64, 64), Image.Resampling.BOX) for path in sorted(paths)]
+            )
+
+        return time_peers(
+            "PE reading",
+            f"{len(paths):,} {what}, as PNG pictures",
+            partial(_first_read, Path(pictures), scratch),
+            {"Pillow alone, without hashes or histograms": Yardstick(theirs)},
+            lambda corpus, images: np.abs(corpus.images.astype(int) - images).max() <= 1,
+        )
+
+
 def _copy_launchers(folder: Path, files: int) -> Path:
     """Real programs, with real imports and resources to parse. A number at the end makes each distinct."""
     folder.mkdir()
@@ -123,5 +141,5 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         rows = folder_rows(write_corpus(Path(scratch, "generated"), generated), "generated files")
         if copies:
             folder, what = _copy_launchers(Path(scratch, "real"), copies), "copies of real launchers"
-            rows += folder_rows(folder, what) + _zip_rows(folder, what)
+            rows += folder_rows(folder, what) + _zip_rows(folder, what) + _picture_rows(folder, what)
     return rows

@@ -27,7 +27,7 @@ PEER_BLOCK = 128  # rows; as fast as any from 16 to 8,192, as a block then stays
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    """Rows of `time_peers`. In the task "quantum against harmonic" both sides are qlab, and the aim is 1 / 1.5."""
+    """In the task "quantum against harmonic" both sides are qlab, and the aim is a ratio of 1 / 1.5."""
     size, repeats = CALLS[scale], 3 if scale == "usual" else 1
     year, baseline = generate_year(2020, size), generate_year(2019, min(size, 50_000))
     case = f"{size:,} calls"
@@ -176,7 +176,7 @@ def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats:
     from qiskit_machine_learning.kernels import FidelityStatevectorKernel
 
     baseline = generate_year(2019, 2 * dictionary_size)
-    circuit = pauli_kernel().feature_map
+    circuit = pauli_kernel().circuit
     quantum, harmonic = (QKNN(kernel, dictionary_size).fit(baseline) for kernel in KERNELS)
 
     def one_by_one(angles: np.ndarray) -> np.ndarray:

@@ -1,8 +1,13 @@
-"""From Windows executables to features. Samples are only ever read as bytes."""
+"""From Windows executables, or pictures of them, to features. Samples are only ever read as bytes."""
 
-from qlab.pe.corpus import Corpus, read_pe
-from qlab.pe.generated import write_corpus
-from qlab.pe.named import is_corpus, load_corpus
-from qlab.pe.scoring import score_files
+import lazy_loader
 
-__all__ = ["Corpus", "is_corpus", "load_corpus", "read_pe", "score_files", "write_corpus"]
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "corpus": ["Corpus", "feature_batches", "load_corpus", "read_pe", "score_files"],
+        "features": ["full_image", "with_flags"],
+        "generated": ["write_corpus"],
+        "listing": ["is_corpus"],
+    },
+)

@@ -1,48 +1,62 @@
-"""`read_pe`, and the corpus that it returns."""
+"""`read_pe`, the corpus that it returns, and the scoring of files by trained models."""
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qlab._base.advice import InputError
 from qlab._base.checks import require_count, require_memory
+from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab.pe.archive import PASSWORD_VARIABLE, Archive
+from qlab.pe.features import EMPTY_IN_CLAMP, header_frame
 from qlab.pe.generated import Generated
-from qlab.pe.headers import CLAMP_COLUMNS, archive_kind, header_frame
-from qlab.pe.labels import CLASSES, LIST_NAME, UNLABELLED, list_files
-from qlab.pe.reading import Reader
-from qlab.pe.selection import select
-from qlab.pe.skip import CONFLICT, DUPLICATE
-from qlab.pe.sources import Folder, Source, printable
+from qlab.pe.listing import (
+    CLASSES,
+    CONFLICT,
+    DUPLICATE,
+    LIST_NAME,
+    Given,
+    Listing,
+    families,
+    holds_pictures,
+    list_files,
+    locate,
+)
+from qlab.pe.reading import MAX_BYTES, Reader, select
+from qlab.pe.sources import Source
 from qlab.tables.labelled import LabelledTable
+from qlab.tables.labels import positive_class
 
-Given = str | Path | Sequence[str | Path] | Generated
-
+UNLABELLED = "unlabelled"
 FEATURES = ("images", "histogram", "headers")
-MAX_BYTES = 2**28
-_BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
 MEASURES = ("size", "entropy", "max_section_entropy")
-_FACTS = (*MEASURES, "truncated", "generated")
+GENERATED_FILES, BATCH_FILES = 2000, 1024
+_BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
+_WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Corpus:
-    """Distinct PE files. Row i of `files`, `images`, `histograms` and `headers` is the same file."""
+    """Distinct PE files or pictures. Row i of `files`, `images`, `histograms` and `headers` is one file."""
 
     name: str
-    files: pd.DataFrame  # name, hash (SHA-256), label (1 malware, 0 benign, or empty), size, entropy...
+    files: (
+        pd.DataFrame
+    )  # name, hash (SHA-256), label (1 malware, 0 benign, or empty), family, size, entropy...
     images: np.ndarray  # (files, size, size) grey levels
     histograms: np.ndarray  # (files, 256) byte counts
     headers: pd.DataFrame  # pefile's field names, and CreationYear
     skipped: pd.DataFrame  # name, reason, detail
     listed: int  # files in the source, of which a sample reads only some
     opened: int  # files that this run opened, because the cache lacked them
+    pictures: bool
     _sections: np.ndarray
     _source: Source
     _handles: list[Any]
@@ -61,7 +75,7 @@ class Corpus:
     @cached_property
     def sha256(self) -> str:
         """Identifies the files and their labels, whatever their names and order."""
-        labels = self.files["label"].fillna(UNLABELLED).tolist()
+        labels = (self.classes if self._has_families else self.files["label"].fillna(-1)).tolist()
         return content_hash(sorted(zip(self.files["hash"].tolist(), labels, strict=True)))
 
     @cached_property
@@ -71,10 +85,21 @@ class Corpus:
         return frame.assign(name=[name.decode("ascii", "backslashreplace") for name in frame["name"]])
 
     @property
+    def _has_families(self) -> bool:
+        return bool(self.files["family"].notna().any())
+
+    @property
     def classes(self) -> pd.Series:
-        """Each file's label as a word: benign, malware or unlabelled."""
-        words = np.array([*CLASSES, "unlabelled"])
-        return pd.Series(words[self.files["label"].fillna(len(CLASSES)).to_numpy(int)], name="class")
+        """Each file's class as a word: its family, benign, malware or unlabelled."""
+        words = (
+            self.files["family"] if self._has_families else self.files["label"].map(dict(enumerate(CLASSES)))
+        )
+        return words.astype("str").fillna(UNLABELLED).rename("class")
+
+    @property
+    def fields(self) -> pd.DataFrame:
+        """Each file's size, entropies and header fields."""
+        return self.files[list(MEASURES)].join(self.headers)
 
     @property
     def duplicates(self) -> pd.DataFrame:
@@ -82,24 +107,29 @@ class Corpus:
 
     @property
     def conflicts(self) -> pd.DataFrame:
-        """Files that came under both labels. No copy of them is kept."""
+        """Files that came under two labels. No copy of them is kept."""
         return self.skipped[self.skipped["reason"] == CONFLICT]
 
     def summary(self) -> str:
         generated = int(self.files["generated"].sum())
         origin = f"real and {generated:,} generated" if 0 < generated < len(self) else self.origin
         count = len(self) - generated or generated
-        kept = f"{self.name}: {count:,} {origin} PE files{_tally(self.classes)} of {self.listed:,} listed"
+        unit = "pictures" if self.pictures else "PE files"
+        kept = f"{self.name}: {count:,} {origin} {unit}{_tally(self.classes)} of {self.listed:,} listed"
         return f"{kept}; {len(self.skipped):,} skipped{_tally(self.skipped['reason'])}."
 
     def content(self, row: int) -> bytes:
         """The bytes of one file, read again from the source."""
-        return self._source.load(self._handles[row], int(self.files["size"].iloc[row]))
+        return self._source.load(handle := self._handles[row], self._source.describe(handle)[0])
 
     def features(self, kind: str = "images") -> pd.DataFrame:
         """One row a file: pixels or byte shares in [0, 1], or the header fields that ClaMP fills."""
         if kind == "headers":
-            return self.headers[[name for name in CLAMP_COLUMNS if name in self.headers]].astype(float)
+            if self.pictures:
+                raise InputError(
+                    f"{self.name} holds pictures, which have no headers.", {"features": "images"}
+                )
+            return self.headers.drop(columns=["TimeDateStamp", "Reserved1"]).astype(float)
         if kind == "histogram":
             prefix, values = "byte", self.histograms / self.files[["size"]].to_numpy()
         elif kind == "images":
@@ -121,43 +151,45 @@ class Corpus:
                     f"{known.shape[1]:,}. Read both with the same image_size."
                 )
             return known
-        known = self.headers.join(self.files[list(MEASURES)])
-        if unknown := [str(name) for name in columns if name not in (*known, *CLAMP_COLUMNS)]:
+        known = self.fields
+        if unknown := [str(name) for name in columns if name not in (*known, *EMPTY_IN_CLAMP)]:
             raise ValueError(
-                f"The model was trained on {len(unknown):,} columns that qlab does not read from PE files, "
+                f"The model was trained on {len(unknown):,} columns that these files do not give, "
                 f"such as {', '.join(unknown[:3])}. Train on a corpus, or on pefile's field names."
             )
-        return known.reindex(columns=columns).astype(float)  # ClaMP leaves e_res and e_res2 empty
+        return known.reindex(columns=columns).astype(float)
 
-    def table(self, features: str = "images", *, allow_unlabelled: bool = False) -> LabelledTable:
-        """The labelled files, ready for a classifier.
+    def table(self, features: str | None = "images", *, allow_unlabelled: bool = False) -> LabelledTable:
+        """The labelled files, ready for a classifier: with their `classes` as `y`.
 
-        With `allow_unlabelled`, a corpus that lacks a class gives all its files as one class, "unlabelled".
+        `features=None` takes headers where there are any. With `allow_unlabelled`, a corpus without two
+        classes gives all its files as one class, "unlabelled".
         """
-        X, labelled = self.features(features), self.files["label"].notna().to_numpy()
-        name = f"{self.name} ({features})"
-        dropped = {str(reason): int(count) for reason, count in self.skipped["reason"].value_counts().items()}
-        if self.files["label"].nunique() < len(CLASSES):
-            if allow_unlabelled and len(self):
-                y = np.zeros(len(self), np.int64)
-                return LabelledTable(X, y, name, self.origin, self.sha256, dropped, ("unlabelled",))
+        features = features or ("images" if self.pictures else "headers")
+        X, y = self.features(features), self.classes
+        dropped, labelled = self.skipped["reason"].value_counts().to_dict(), y != UNLABELLED
+        if y[labelled].nunique() >= 2:
+            if not labelled.all():
+                dropped["no label"] = int((~labelled).sum())
+                X, y = X[labelled].reset_index(drop=True), y[labelled]
+        elif allow_unlabelled and len(self):
+            y = pd.Series(UNLABELLED, X.index)
+        else:
             raise ValueError(
-                f"Training needs both classes. {self.summary()} Put the files in benign/ and malware/ "
-                f"folders, or list them in a {LIST_NAME} with the columns id and list."
+                f"Training needs both classes, or two families. {self.summary()} Put the files in benign/ "
+                f"and malware/ folders or one folder a family, or list them in a {LIST_NAME} (id, label)."
             )
-        if not labelled.all():
-            X, dropped["no label"] = X[labelled].reset_index(drop=True), int((~labelled).sum())
-        y = self.files["label"][labelled].to_numpy(np.int64)
-        return LabelledTable(X, y, name, self.origin, self.sha256, dropped, CLASSES)
+        return LabelledTable(X, y, f"{self.name} ({features})", self.origin, self.sha256, dropped)
 
 
 def read_pe(
-    path: Given,
+    path: Given | Generated,
     *,
     sample: int | None = None,
     seed: int = 0,
     password: str | bytes | None = None,
     labels: str | Path | None = None,
+    encoding: str | None = None,
     image_size: int = 64,
     max_bytes: int = MAX_BYTES,
     cache: bool = True,
@@ -166,8 +198,10 @@ def read_pe(
 ) -> Corpus:
     """Read a folder, a zip, one executable or a list of them. Files need no extension, and are never run.
 
-    Labels come from `benign/` and `malware/` folders, from a `samples.csv`, or from the file `labels`.
-    `sample` keeps at most that many files, equally many of each class, and opens about that many.
+    A source with PNG files and no executable is read as pictures of bytes, one pixel each.
+    Labels come from `benign/` and `malware/` folders, from one folder a family, or from a list in `encoding`:
+    a `samples.csv` or the file `labels`.
+    `sample` keeps at most that many files, half of them benign if it can, and opens about that many.
     A zip's `password` defaults to the environment variable QLAB_ZIP_PASSWORD.
     Files and zip members above `max_bytes` are skipped. `scheduler` is the address of a Dask scheduler.
     """
@@ -175,77 +209,127 @@ def read_pe(
     require_count("max_bytes", max_bytes, 1, _BYTE_LIMIT)
     if sample is not None:
         require_count("sample", sample, 2, 10**9)
-    name, source, beside = _locate(path, password or os.environ.get(PASSWORD_VARIABLE))
-    listing = list_files(source, Path(labels).expanduser() if labels else beside)
-    reader = Reader(
-        source, image_size=image_size, max_bytes=max_bytes, cache=cache, workers=workers, scheduler=scheduler
+    name, source, beside = (
+        ("generated corpus", path, None) if isinstance(path, Generated) else locate(path, password)
     )
-    chosen = select(reader, listing, sample, seed)
-    records, sections = reader.keep(chosen.rows)
-    files = {
-        "name": pd.array([entry.name for entry in chosen.entries], "str"),
-        "hash": pd.array([digest.decode() for digest in records["hash"].tolist()], "str"),
-        "label": pd.arrays.IntegerArray(chosen.labels.astype(np.int64), chosen.labels == UNLABELLED),
-    }
+    listing = list_files(source, Path(labels).expanduser() if labels else beside, encoding)
+    reader = Reader(
+        source, holds_pictures(source, listing.entries), image_size, max_bytes, cache, workers, scheduler
+    )
+    return _corpus(
+        name, reader, *select(reader, listing, sample, seed), len(listing.entries) + len(listing.skipped)
+    )
+
+
+def load_corpus(
+    source: str | Path, sample: int | None = None, seed: int = 0, *, flaws: bool = False, **options: Any
+) -> Corpus:
+    """`source` is "generated", "launchers" or a path; `options` are those of `read_pe`.
+
+    The generated corpus is made in memory, with `sample` files. `flaws` adds copies and broken files to it.
+    """
+    if source == "generated":
+        files = GENERATED_FILES if sample is None else sample
+        require_count("sample", files, 2, 10**6)
+        return read_pe(Generated(files - files % 2, seed, flaws), **options)
+    if source == "launchers":
+        launchers = read_pe(installed_launchers(), sample=sample, seed=seed, **options)
+        return replace(launchers, name="installed launchers")
+    return read_pe(source, sample=sample, seed=seed, **options)
+
+
+def installed_launchers() -> list[Path]:
+    """Real benign files that need no download: the Windows programs that Python's packaging tools ship."""
+    specs = filter(None, map(find_spec, _WITH_LAUNCHERS))
+    folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".exe", ".dll"))
+
+
+def feature_batches(
+    path: Given, columns: Iterable[str], *, password: str | bytes | None = None, workers: int | None = None
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """Every file of a source, copies too, in the order of their names and a few at a time.
+
+    Each batch is the files (`name`, `hash`, and why one was `skipped`), and under the same index the
+    `columns` of those that were not. The columns are all that a model was trained on.
+    """
+    (name, source, _), columns = locate(path, password), list(columns)
+    if not (entries := source.entries()):
+        raise ValueError(f"{name} holds no files.")
+    kind = str(columns[0]).partition("_")[0]
+    pictures = kind in ("pixel", "byte") and holds_pictures(source, entries)
+    image_size = math.isqrt(len(columns)) if kind == "pixel" else 1
+    step = max(1, BATCH_FILES * 64**2 // max(64, image_size) ** 2)
+    for first in progress(range(0, len(entries), step), "Reading files, in batches"):
+        batch, reader = entries[first : first + step], Reader(source, pictures, image_size, workers=workers)
+        reader.read(batch)
+        files = pd.DataFrame(
+            {"name": [entry.name for entry in batch], "hash": reader.records["hash"].astype(str)}
+        )
+        files["skipped"] = [": ".join(reader.rejects.get(row, ())) for row in files.index]
+        rows = np.flatnonzero(files["skipped"] == "")
+        usable = _corpus(
+            name, reader, rows, Listing([batch[row] for row in rows], [""] * len(rows), []), len(batch)
+        )
+        yield files.set_axis(files.index + first), usable.features_like(columns).set_axis(rows + first)
+
+
+def score_files(
+    corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str], positive: object = None
+) -> pd.DataFrame:
+    """One row a file, with each model's score and verdict, from the first model's highest score down.
+
+    `models` are classifiers that were fitted on `columns`. A higher score is nearer the class to detect:
+    `positive`, or else the model's own, or else the harmful one by its name. The index is the corpus's row.
+    """
+    if not len(corpus):
+        raise ValueError(f"There is nothing to score. {corpus.summary()}")
+    X, scores = corpus.features_like(columns), corpus.files[["name"]].copy()
+    for name, model in models.items():
+        if hasattr(model, "detect") and positive is None:  # qlab's own, which may have a threshold
+            score, flags = (column.to_numpy() for _, column in model.detect(X)[["score", "flagged"]].items())
+        elif len(model.classes_) == 2:
+            wanted = positive_class(
+                model.classes_, getattr(model, "positive_", None) if positive is None else positive
+            )
+            has_margin = hasattr(model, "decision_function")
+            margin = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1] - 0.5
+            score, flags = margin if wanted == model.classes_[1] else -margin, model.predict(X) == wanted
+        else:
+            raise ValueError(f"Scoring needs a model of 2 classes, and {name} has {len(model.classes_)}.")
+        scores[f"{name} score"], scores[f"{name} flags"] = score, flags
+    scores = scores.join(corpus.files[["truncated", "hash"]])
+    return scores.sort_values(scores.columns[1], ascending=False, kind="stable")
+
+
+def _corpus(name: str, reader: Reader, rows: np.ndarray, chosen: Listing, listed: int) -> Corpus:
+    records, sections = reader.keep(rows)
+    skipped = pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str")
+    files = pd.DataFrame(
+        {"name": [entry.name for entry in chosen.entries], "hash": records["hash"].astype(str)}, dtype="str"
+    )
+    files["label"] = pd.Series(chosen.labels, dtype="str").map({"benign": 0, "malware": 1}).astype("Int64")
+    files["family"] = families(chosen)
+    files = files.assign(**{fact: records[fact] for fact in (*MEASURES, "truncated", "generated")})
+    headers = files[[]] if reader.pictures else header_frame(records["header"])
+    features = records["image"], records["histogram"], headers
+    handles = [entry.handle for entry in chosen.entries]
     return Corpus(
         name,
-        pd.DataFrame(files | {fact: records[fact] for fact in _FACTS}),
-        records["image"],
-        records["histogram"],
-        header_frame(records["header"]),
-        pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str"),
-        len(listing.entries) + len(listing.skipped),
+        files,
+        *features,
+        skipped,
+        listed,
         reader.opened,
+        reader.pictures,
         sections,
-        source,
-        [entry.handle for entry in chosen.entries],
+        reader.source,
+        handles,
     )
 
 
-def first_bytes(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(4)
-
-
-def _locate(given: Given, password: str | bytes | None) -> tuple[str, Source, Path | None]:
-    """The corpus's name, its source, and a list of labels that lies beside it."""
-    if isinstance(given, Generated):
-        return "generated corpus", given, None
-    if not isinstance(given, str | os.PathLike):
-        return "chosen files", _chosen_files(given), None
-    path = Path(given).expanduser()
-    if given == "" or not path.exists():
-        raise FileNotFoundError(f"There is no folder or file at {str(given)!r}.")
-    if path.name.lower() == LIST_NAME and path.is_file():
-        path = path.parent
-    beside = path.absolute().parent / LIST_NAME
-    labels = beside if path.absolute().stem.lower() == "samples" and beside.is_file() else None
-    path, kind = path.resolve(), archive_kind(first_bytes(path))
-    name = printable(path.name)
-    if path.is_dir():
-        return name, Folder(path), labels
-    if kind == "zip":
-        return name, Archive.at(path, password), labels
-    if kind:
-        raise ValueError(
-            f"{name} is a {kind} archive, and qlab reads only zips and folders. On a machine that is safe "
-            f'for malware, unpack it with `7z x -ocorpus "{name}"` and pass the folder corpus.'
-        )
-    return name, _chosen_files([path]), None
-
-
-def _chosen_files(given: Sequence[str | Path]) -> Folder:
-    paths = {Path(os.path.abspath(Path(path).expanduser())) for path in given}  # noqa: PTH100 (keeps links' names)
-    if not paths:
-        raise ValueError("The list of files to read is empty.")
-    root = Path(os.path.commonpath([path.parent for path in paths]))
-    return Folder(root, [path.relative_to(root).as_posix() for path in paths])
-
-
-def _tally(values: pd.Series) -> str:
-    counts = values.value_counts().sort_index()
+def _tally(values: pd.Series, most: int = 8) -> str:
+    counts = [f"{name}: {count:,}" for name, count in values.value_counts().sort_index().items()]
     return (
-        " (" + ", ".join(f"{name}: {count:,}" for name, count in counts.items()) + ")" if len(counts) else ""
+        f" ({len(counts):,} classes)" if len(counts) > most else f" ({', '.join(counts)})" if counts else ""
     )

@@ -13,13 +13,17 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from qlab._base.progress import progress
-from qlab.pe.inert import Section, inert_file
-from qlab.pe.labels import CLASSES
+from qlab.pe.features import DOS, FILE, GENERATED_MARK, OPTIONAL_32, OPTIONAL_64, PAGE, SECTION, SECTOR
+from qlab.pe.listing import CLASSES
 from qlab.pe.sources import Entry
 
 OVERLAP = 0.12
 _POOL = 2**20
 _YEAR = 31_556_952
+_TRAPS = b"\xcc" * 64
+_HEADERS, _DIRECTORIES = 1024, 16
+_CODE, _DATA = 0x40000020, 0x40000040  # both readable, neither executable
+_DOS_FIELDS = {"e_magic": 0x5A4D, "e_cblp": 144, "e_cp": 3, "e_cparhdr": 4, "e_maxalloc": 0xFFFF, "e_sp": 184}
 
 
 class Family(NamedTuple):
@@ -104,7 +108,7 @@ def generate_file(number: int, seed: int = 0) -> bytes:
     for (name, texture, share), noise, place in zip(plan, section_noise, rng.random(len(plan)), strict=True):
         length = int(size * int(share) / 100 * 1.3**noise) + 1
         start = int(place * (_POOL - length))
-        sections.append(Section(name.encode(), _textures()[texture][start : start + length]))
+        sections.append((name.encode(), _textures()[texture][start : start + length]))
 
     linker = family.linker if toolchain < 0.6 else (6, 8, 9, 10, 12, 14)[int((toolchain - 0.6) / 0.4 * 6)]
     system = 4 + (linker >= 9) + (linker >= 12)
@@ -119,6 +123,62 @@ def generate_file(number: int, seed: int = 0) -> bytes:
         "DllCharacteristics": 0x8140 if linker >= 9 else 0x100,
     }
     return inert_file(sections, fields, wide < family.wide, dll < family.dll)
+
+
+def inert_file(sections: list[tuple[bytes, bytes]], fields: dict[str, int], wide: bool, dll: bool) -> bytes:
+    """A valid PE32 file, or PE32+ if `wide`, of (name, content) sections, the first of them the code.
+
+    It can do nothing: it has no imports, no section may execute, and the entry point is a row of breakpoints.
+    """
+    table, bodies, address, offset = [], [], PAGE, _HEADERS
+    for number, (name, content) in enumerate(sections):
+        content = content if number else _TRAPS + content
+        bodies.append(content + bytes(-len(content) % SECTOR))
+        entry = {
+            "Misc_VirtualSize": len(content),
+            "VirtualAddress": address,
+            "SizeOfRawData": len(bodies[-1]),
+            "PointerToRawData": offset,
+            "Characteristics": _DATA if number else _CODE,
+        }
+        table.append(name.ljust(8, b"\0") + SECTION.pack(entry)[8:])
+        address += _whole_pages(len(content))
+        offset += len(bodies[-1])
+
+    optional = OPTIONAL_64 if wide else OPTIONAL_32
+    fields = {
+        **_DOS_FIELDS,
+        "e_lfarlc": 64,
+        "e_lfanew": 128,
+        "Machine": 0x8664 if wide else 0x14C,
+        "NumberOfSections": len(sections),
+        "SizeOfOptionalHeader": optional.size + 8 * _DIRECTORIES,
+        "Characteristics": (0x22 if wide else 0x102) | (0x2000 if dll else 0),
+        "Magic": 0x20B if wide else 0x10B,
+        "SizeOfCode": len(bodies[0]),
+        "SizeOfInitializedData": offset - _HEADERS - len(bodies[0]),
+        "AddressOfEntryPoint": PAGE,
+        "BaseOfCode": PAGE,
+        "BaseOfData": PAGE + _whole_pages(len(bodies[0])),
+        "ImageBase": (0x180000000 if dll else 0x140000000) if wide else (0x10000000 if dll else 0x400000),
+        "SectionAlignment": PAGE,
+        "FileAlignment": SECTOR,
+        "SizeOfImage": address,
+        "SizeOfHeaders": _HEADERS,
+        "SizeOfStackReserve": 2**20,
+        "SizeOfStackCommit": PAGE,
+        "SizeOfHeapReserve": 2**20,
+        "SizeOfHeapCommit": PAGE,
+        "NumberOfRvaAndSizes": _DIRECTORIES,
+        **fields,
+    }
+    dos = (DOS.pack(fields) + GENERATED_MARK).ljust(fields["e_lfanew"], b"\0")
+    headers = [dos, b"PE\0\0", FILE.pack(fields), optional.pack(fields), bytes(8 * _DIRECTORIES), *table]
+    return b"".join([b"".join(headers).ljust(_HEADERS, b"\0"), *bodies])
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % PAGE
 
 
 @dataclass(frozen=True)
@@ -139,7 +199,7 @@ class Generated:
     def describe(self, handle: tuple[int, int | None]) -> tuple[int, str]:
         return 40_000 if handle[1] is None else handle[1], ""  # the size only plans the batches
 
-    def load(self, handle: tuple[int, int | None], size: int = 0, only_pe: bool = True) -> bytes:
+    def load(self, handle: tuple[int, int | None], size: int = 0, signature: bytes = b"") -> bytes:
         number, length = handle
         return generate_file(number, self.seed)[:length]
 

@@ -1,16 +1,25 @@
 """Pictures of executables, of their features and of what those predict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from qlab.plots.style import COLOURS, PALETTE, colour
 
+__all__ = [
+    "byte_pictures",
+    "class_overview",
+    "field_ranking",
+    "gallery",
+    "principal_components",
+    "rate_intervals",
+]
 _NEUTRAL = "#777777"
-_MOST_CLASSES = len(PALETTE)
 
 
 def _literal(words: object) -> str:
@@ -18,111 +27,135 @@ def _literal(words: object) -> str:
     return " ".join(str(words).split())[:40].replace("$", r"\$")
 
 
-def _by_class(classes: pd.Series) -> Iterator[tuple[str, str, np.ndarray]]:
-    """The label, colour and rows of each of the largest classes."""
-    for place, name in enumerate(sorted(classes.value_counts().index[:_MOST_CLASSES])):
-        shade = _NEUTRAL if name == "unlabelled" else COLOURS.get(name, PALETTE[place])
-        yield _literal(name), shade, (classes == name).to_numpy()
+def _largest(classes: pd.Series) -> tuple[pd.Series, dict[str, str]]:
+    """The classes as labels to draw, and a colour for each of the largest."""
+    names = classes.map({name: _literal(name) for name in classes.unique()}).rename("Class")
+    shown = sorted(names.value_counts().index[: len(PALETTE)])
+    return names, {name: COLOURS.get(name, shade) for name, shade in zip(shown, PALETTE, strict=False)}
 
 
-def class_balance(ax: Axes, classes: pd.Series, unit: str = "Files") -> Axes:
-    for name, shade, rows in _by_class(classes):
-        ax.bar_label(ax.bar(name, rows.sum(), color=shade, width=0.6), fmt="{:,.0f}")
-    ax.set(xlabel="Class", ylabel=unit, title="Class balance")
-    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.margins(y=0.1)
-    return ax
+def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
+    """The size of each class, and how each measure is spread within it. Sizes get a logarithmic axis."""
+    names, palette = _largest(classes)
+    figure, axes = plt.subplots(
+        1, 1 + measures.shape[1], figsize=(3.2 + 2.6 * measures.shape[1], 3), squeeze=False
+    )
+    sns.countplot(
+        y=names, hue=names, order=list(palette), hue_order=list(palette), palette=palette, ax=axes[0, 0]
+    )
+    for ax, (name, values) in zip(axes[0, 1:], measures.items(), strict=True):
+        log = "size" in name.lower()
+        style = {"stat": "percent", "common_norm": False, "element": "step", "fill": False, "legend": False}
+        sns.histplot(
+            x=values[values > 0] if log else values,
+            hue=names,
+            hue_order=list(palette),
+            palette=palette,
+            bins=30,
+            log_scale=log,
+            ax=ax,
+            **style,
+        )
+        ax.set(
+            xlabel=f"{_literal(name)} ({'bytes' if log else 'bits a byte'})", ylabel="Share of the class (%)"
+        )
+    return figure
 
 
-def distribution(ax: Axes, values: pd.Series, classes: pd.Series, xlabel: str, log: bool = False) -> Axes:
-    """One outline a class, as shares of that class. Empty values, and with `log` zeros, are left out."""
-    numbers = values.to_numpy(float)
-    shown = np.isfinite(numbers) & ((numbers > 0) | (not log))
-    spaced = np.log10(numbers[shown]) if log else numbers[shown]
-    edges = np.histogram_bin_edges(spaced, 30)
-    for name, shade, rows in _by_class(classes):
-        shares = np.histogram(spaced[rows[shown]], edges)[0] / rows.sum()
-        ax.stairs(shares, 10**edges if log else edges, label=name, color=shade, linewidth=1.5)
-    ax.set(xlabel=_literal(xlabel), ylabel="Share of the class", xscale="log" if log else "linear")
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.margins(y=0.25)
-    ax.legend(ncols=2, loc="upper center", columnspacing=1, handlelength=1)
-    return ax
-
-
-def field_ranking(ax: Axes, audit: pd.DataFrame, chance: float, together: float, most: int = 12) -> Axes:
-    """The best rows of `single_field_accuracy`, between chance and a model of all the fields."""
-    best = audit.head(most)
-    bars = ax.barh(range(len(best)), best["balanced accuracy"] - chance, left=chance, color=_NEUTRAL)
-    ax.bar_label(bars, [f"{score:.0%}" for score in best["balanced accuracy"]], padding=3)
-    ax.set_yticks(range(len(best)), map(_literal, best["field"]))
+def field_ranking(alone: pd.Series, chance: float, together: float, most: int = 12) -> Figure:
+    """The best scores of `single_column_accuracy`, between chance and a model of all the fields."""
+    figure, ax = plt.subplots(figsize=(7.5, 3.8))
+    sns.barplot(
+        x=alone.to_numpy()[:most], y=alone.index[:most].map(_literal), color=_NEUTRAL, errorbar=None, ax=ax
+    )
+    ax.bar_label(ax.containers[0], fmt="{:.0%}", padding=3)
     ax.axvline(chance, color="black", linewidth=1, label="chance")
     ax.axvline(together, color=colour("classical"), linestyle="--", label="a forest on all fields")
     ax.set(xlim=(chance - 0.05, 1.04), xlabel="Balanced accuracy on held-out rows", ylabel="The one field")
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.invert_yaxis()
     ax.legend(ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
-    return ax
+    return figure
 
 
-def byte_picture(ax: Axes, image: np.ndarray, title: str, unit: str = "pixels") -> Axes:
-    ax.imshow(image, cmap="gray", vmin=0, vmax=255)
-    ax.set(title=title, xlabel=f"Column ({unit})", ylabel=f"Row ({unit})")
-    return ax
+def byte_pictures(pictures: Mapping[str, np.ndarray], counts: np.ndarray) -> Figure:
+    """Titled grey pictures of one file, and the histogram of its bytes."""
+    figure, axes = plt.subplots(1, len(pictures) + 1, figsize=(3.2 * len(pictures) + 3.2, 3.5))
+    for ax, (title, picture) in zip(axes, pictures.items(), strict=False):
+        ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
+        ax.set(title=title, xlabel="Column", ylabel="Row")
+    axes[-1].stairs(counts / counts.sum(), fill=True, color=_NEUTRAL)
+    axes[-1].set(yscale="log", title="Byte histogram", xlabel="Byte value", ylabel="Share of the file")
+    return figure
 
 
-def byte_shares(ax: Axes, counts: np.ndarray) -> Axes:
-    ax.stairs(counts / counts.sum(), np.arange(257), fill=True, color=_NEUTRAL)
-    ax.set(yscale="log", title="Byte histogram", xlabel="Byte value", ylabel="Share of the file")
-    return ax
+def principal_components(points: np.ndarray, classes: pd.Series, marked: int, rebuilt: np.ndarray) -> Figure:
+    """Files on the first two components, and the marked one as the components rebuild it."""
+    (names, palette), (figure, (left, right)) = (
+        _largest(classes),
+        plt.subplots(1, 2, figsize=(8.5, 3.4), width_ratios=[3, 2]),
+    )
+    sns.scatterplot(
+        x=points[:, 0],
+        y=points[:, 1],
+        hue=names,
+        hue_order=list(palette),
+        palette=palette,
+        s=9,
+        alpha=0.6,
+        lw=0,
+        ax=left,
+    )
+    left.scatter(*points[marked, :2], s=160, marker="*", color="black", edgecolors="white", label="our file")
+    left.set(xlabel="First component", ylabel="Second component")
+    left.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=0.8)
+    right.imshow(rebuilt, cmap="gray", vmin=0, vmax=255)
+    right.set(title=f"Rebuilt from {points.shape[1]} components", xlabel="Column", ylabel="Row")
+    return figure
 
 
-def gallery(axes: np.ndarray, images: np.ndarray, classes: pd.Series, seed: int = 0) -> np.ndarray:
-    """A row of `axes` for each class: files drawn at random, and in the last column the mean of all."""
-    random = np.random.default_rng(seed)
-    for row, (name, _, members) in zip(axes, _by_class(classes), strict=True):
-        drawn = random.permutation(np.flatnonzero(members))[: len(row) - 1]
-        mean = images.mean(axis=0, where=members[:, None, None])
-        for ax, image in [*zip(row, images[drawn], strict=False), (row[-1], mean)]:
-            ax.imshow(image, cmap="gray", vmin=0, vmax=255)
-        for ax in row:
+def gallery(images: np.ndarray, classes: pd.Series, seed: int = 0, drawn: int = 8) -> Figure:
+    """A row for each of the largest classes: files drawn at random, and last the mean of all."""
+    (names, palette), random = _largest(classes), np.random.default_rng(seed)
+    figure, axes = plt.subplots(
+        len(palette), 2, figsize=(10, 1.3 * len(palette)), width_ratios=[drawn, 1], squeeze=False
+    )
+    for (some, mean), name in zip(axes, palette, strict=True):
+        members = (names == name).to_numpy()
+        framed = np.pad(
+            images[random.permutation(np.flatnonzero(members))[:drawn]],
+            [(0, 0), (0, 0), (2, 2)],
+            constant_values=255,
+        )
+        for ax, picture in (
+            (some, np.hstack(framed)),
+            (mean, images.mean(axis=0, where=members[:, None, None])),
+        ):
+            ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
             ax.set(xticks=[], yticks=[], frame_on=False)
-        row[0].set_ylabel(name)
-    axes[0, -1].set_title("mean")
-    return axes
+        some.set_ylabel(name)
+    axes[0, 1].set_title("mean")
+    return figure
 
 
-def explained_variance(ax: Axes, ratios: Mapping[str, np.ndarray], qubits: int) -> Axes:
-    for (name, ratio), style in zip(ratios.items(), ("-", "--", ":"), strict=True):
-        ax.plot(np.arange(1, len(ratio) + 1), ratio.cumsum(), style, color="black", label=name)
-    ax.axvline(qubits, color=colour("quantum"), linewidth=1, label=f"{qubits} qubits")
-    ax.set(xlabel="Principal components kept", ylabel="Share of the variance", ylim=(0, 1.02))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(loc="lower right")
-    return ax
-
-
-def components(ax: Axes, points: np.ndarray, classes: pd.Series, marked: np.ndarray) -> Axes:
-    """Files on the first two principal components, with one of them marked."""
-    for name, shade, rows in _by_class(classes):
-        ax.scatter(points[rows, 0], points[rows, 1], s=8, alpha=0.5, linewidths=0, color=shade, label=name)
-    ax.scatter(marked[0], marked[1], s=160, marker="*", color="black", edgecolors="white", label="our file")
-    ax.set(xlabel="First component", ylabel="Second component")
-    ax.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=0.8, handletextpad=0.2)
-    return ax
-
-
-def rates(ax: Axes, frame: pd.DataFrame, by: str, colours: Mapping[str, str], xlabel: str) -> Axes:
-    """Each row's `value` from `low` to `high`, in a line for each `by` and a colour for each `model`."""
-    lines = {name: place for place, name in enumerate(frame[by].unique())}
-    for offset, (model, shade) in zip(np.linspace(-0.13, 0.13, len(colours)), colours.items(), strict=True):
-        rows = frame[frame["model"] == model]
-        heights = rows[by].map(lines) + offset
-        ax.hlines(heights, rows["low"], rows["high"], color=shade)
-        ax.plot(rows["value"], heights, "o", color=shade, label=model)
-    ax.set_yticks(range(len(lines)), map(_literal, lines))
-    ax.set(xlabel=xlabel, ylabel=by.capitalize(), ylim=(len(lines) - 0.5, -0.5))
+def rate_intervals(rates: pd.DataFrame, by: str, colours: Mapping[str, str], xlabel: str) -> Figure:
+    """Each row's `value` from `low` to `high`, on a line for each `by`. `colours` gives each model's kind."""
+    limits = rates.melt([by, "model"], ["low", "value", "high"], value_name="rate")
+    figure, ax = plt.subplots(figsize=(7, 1.3 + 0.22 * len(rates)))
+    palette = {name: colour(model) for name, model in colours.items()}
+    sns.pointplot(
+        limits,
+        x="rate",
+        y=by,
+        hue="model",
+        palette=palette,
+        estimator="median",
+        errorbar=("pi", 100),
+        dodge=0.3,
+        linestyle="none",
+        linewidth=1.5,
+        ax=ax,
+    )
+    ax.set(xlabel=f"{xlabel}, with its 95% interval", ylabel=by.capitalize())
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.legend(ncols=len(colours), loc="lower left", bbox_to_anchor=(0, 1))
-    return ax
+    ax.legend(ncols=len(palette), loc="lower left", bbox_to_anchor=(0, 1))
+    return figure

@@ -4,12 +4,22 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    ["evaluation", "reference"],
-    {
+    submod_attrs={
         "baselines": ["DETECTORS", "make_detector"],
+        "evaluation": [
+            "choose_baselines",
+            "error_rates",
+            "evaluate",
+            "fitting_sizes",
+            "readable_rates",
+            "separation",
+            "split_periods",
+            "threshold_sensitivity",
+        ],
         "history": ["generate_calls", "generate_history", "generate_year", "raw_year"],
         "qknn": ["QKNN"],
+        "reference": ["AttackSettings", "add_burst", "find_clusters", "first_stage"],
         "region": ["footprint", "load_region"],
-        "scenarios": ["SCENARIOS", "make_episode", "make_scenario", "validate"],
+        "scenarios": ["SCENARIOS", "burstiness", "make_episode", "make_scenario", "validate"],
     },
 )

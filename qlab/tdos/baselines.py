@@ -17,6 +17,7 @@ LOF_NEIGHBOURS = 20
 MIXTURE_COMPONENTS = 16
 CALLS_PER_COMPONENT = 30
 SVM_NU = 0.1
+SVM_CALLS = 10_000  # libsvm cannot be stopped, and would take minutes on the largest dictionary
 
 
 class Classical(Detector):
@@ -42,7 +43,8 @@ class Classical(Detector):
         }
         self._mean = dictionary.places.mean(axis=0)
         self._spread = max(float(np.sqrt(dictionary.places.var(axis=0).mean())), 0.01)
-        self.model_ = models[self.name].fit(self._features(dictionary))
+        used = SVM_CALLS if self.name == "one-class svm" else size
+        self.model_ = models[self.name].fit(self._features(dictionary)[:used])
 
     def _features(self, points: Points) -> np.ndarray:
         places = (points.places - self._mean) / self._spread

@@ -85,11 +85,6 @@ def choose_baselines(periods: Mapping[str, pd.DataFrame], chosen: Sequence[objec
     return [labels[-4], labels[-3], labels[-1]] if len(labels) >= FEWEST_PERIODS else labels[:1]
 
 
-def reference_period(baselines: Sequence[str]) -> str:
-    """The baseline that scenarios are built on: the middle one, as 2019 is in the paper."""
-    return baselines[len(baselines) // 2]
-
-
 def fitting_sizes(
     periods: Mapping[str, pd.DataFrame],
     baselines: Sequence[str],
@@ -179,15 +174,6 @@ def separation(verdicts: pd.DataFrame) -> pd.Series:
     groups = verdicts.groupby("detector", sort=False)
     areas = {name: roc_auc_score(rows["group"] == "attack", rows["z"]) for name, rows in groups}
     return pd.Series(areas, name="AUC")
-
-
-def scenario_table(verdicts: pd.DataFrame, threshold: float = THRESHOLD) -> pd.DataFrame:
-    """For each scenario and detector, the baselines under which the verdict fits the label (Table 6)."""
-    rows = verdicts[verdicts["group"] != "normal"]
-    rows = rows.assign(consistent=(rows["z"] > threshold) == (rows["group"] == "attack"))
-    return rows.groupby(["case", "group", "detector"], sort=False).agg(
-        consistent=("consistent", "sum"), baselines=("z", "size"), median_z=("z", "median")
-    )
 
 
 def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from qlab._base.checks import require_count
 from qlab._base.workers import thread_count
-from qlab.tdos.region import POINTS_AT_ONCE, Region, hour_of_day, middle, placed, positions, to_metres
+from qlab.tdos.region import POINTS_AT_ONCE, Region, hour_of_day, middle, positions, to_metres
 
 ONE_SECOND = np.timedelta64(1_000_000, "us")
 ONE_MINUTE, ONE_HOUR, ONE_DAY = 60 * ONE_SECOND, 3600 * ONE_SECOND, 86_400 * ONE_SECOND
@@ -71,7 +71,7 @@ def whole_days(calls: pd.DataFrame) -> np.ndarray:
     """The midnight of each day that has a call, so that a gap in a log stays a gap."""
     if len(calls) == 0:
         raise ValueError("There are no calls to build a scenario on.")
-    days = pd.unique(placed(calls)["time"].to_numpy().view(np.int64) // ONE_DAY.astype(np.int64))
+    days = pd.unique(calls["time"].to_numpy().view(np.int64) // ONE_DAY.astype(np.int64))
     return np.datetime64(0, "us") + np.sort(days) * ONE_DAY
 
 

@@ -1,16 +1,19 @@
 """Zips: passwords, bombs and damage."""
 
+import shutil
+import subprocess
 import tracemalloc
+import unicodedata
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
+import pyzipper
 from pe.zips import PASSWORD, contents, patch_directory, write_zip
 
 import qlab
 from qlab.pe import is_corpus
-from qlab.pe.archive import Archive
 from qlab.pe.generated import generate_file
 
 
@@ -59,12 +62,11 @@ def test_a_missing_or_wrong_password_is_named_even_with_a_full_cache(tmp_path, c
         assert "secret" not in str(refusal.value)
 
 
-def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path, monkeypatch):
+def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path):
     path = write_zip(tmp_path / "a.zip", contents(folder), "aes")
     first = qlab.read_pe(path, password=PASSWORD)
-    with monkeypatch.context() as patch:
-        patch.delattr(Archive, "load")
-        assert qlab.read_pe(path, password=PASSWORD).sha256 == first.sha256
+    second = qlab.read_pe(path, password=PASSWORD)
+    assert (second.sha256, second.opened) == (first.sha256, 0)
     write_zip(path, {"benign/000000": generate_file(77)})
     assert qlab.read_pe(path).files["hash"][0] not in set(first.files["hash"])
 
@@ -87,7 +89,7 @@ def test_a_member_that_expands_too_far_is_skipped_in_little_memory(tmp_path, com
 def test_an_unsupported_compression_says_what_to_do(tmp_path):
     path = write_zip(tmp_path / "a.zip", {"a": generate_file(0), "b": generate_file(1)})
     patch_directory(path, 10, b"\x09\0")
-    assert "deflate64); zip it again" in qlab.read_pe(path).skipped["detail"][0]
+    assert "type 9; zip it again" in qlab.read_pe(path).skipped["detail"][0]
 
 
 def test_odd_member_names_are_only_names(tmp_path):
@@ -126,5 +128,65 @@ def test_a_7z_and_a_cut_zip_get_advice(tmp_path):
         qlab.read_pe(path)
 
 
-def test_a_zipped_table_is_not_a_corpus(tmp_path):
-    assert not is_corpus(write_zip(tmp_path / "a.zip", {"table.csv": b"a,b\n1,2\n"}))
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        ([], False),
+        (["README.md"], False),
+        (
+            ["set/README", "set/LICENSE", "set/paper.pdf", "set/figure.png", "__MACOSX/set/._figure.png"],
+            False,
+        ),
+        (["README", "program"], True),
+        (["worm/1.png", "trojan/1.png"], True),
+    ],
+)
+def test_a_zip_with_a_table_is_a_corpus_only_if_it_has_samples(tmp_path, others, expected):
+    files = {name: generate_file(0) if name == "program" else b"Some words." for name in others}
+    assert is_corpus(write_zip(tmp_path / "a.zip", files | {"set/table.csv": b"a,b\n1,2\n"})) == expected
+
+
+@pytest.mark.parametrize(("encoding", "form"), [("utf-8", "NFC"), ("utf-8", "NFD"), ("cp437", "NFC")])
+def test_names_without_the_utf8_flag_keep_their_labels(tmp_path, encoding, form):
+    raw = unicodedata.normalize(form, "año").encode(encoding)
+    stand_in = "#" * len(raw)
+    files = {f"samples/{stand_in}": generate_file(1), "samples.csv": "id,list\naño,Blacklist\n".encode()}
+    path = write_zip(tmp_path / "a.zip", files)
+    path.write_bytes(path.read_bytes().replace(f"samples/{stand_in}".encode(), b"samples/" + raw))
+    corpus = qlab.read_pe(path)
+    assert (
+        corpus.files[["name", "label"]].to_numpy().tolist() == [["samples/año", 1]] and corpus.skipped.empty
+    )
+
+
+def test_every_part_of_a_split_zip_is_named_as_such(tmp_path):
+    whole = write_zip(tmp_path / "whole.zip", {"a": generate_file(0)}).read_bytes()
+    last = whole[2000:-18] + b"\x01\0\x01\0" + whole[-14:]  # the end record says "disk 1"
+    parts = {
+        "a.z01": b"PK\x07\x08" + whole[:2000],
+        "a.zip": last,
+        "b.zip.001": whole[:2000],
+        "b.zip.002": whole[2000:],
+    }
+    for name, content in parts.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ValueError, match="one part of a split zip"):
+            qlab.read_pe(tmp_path / name)
+        assert is_corpus(tmp_path / name)
+
+
+@pytest.mark.parametrize("bits", [128, 192, 256])
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_strength_and_version_of_aes(tmp_path, bits, version):
+    with pyzipper.AESZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.setpassword(b"infected")
+        archive.setencryption(pyzipper.WZ_AES, nbits=bits, force_wz_aes_version=version)
+        archive.writestr("a", generate_file(0))
+    assert qlab.read_pe(tmp_path / "a.zip", password="infected").content(0) == generate_file(0)
+
+
+@pytest.mark.skipif(not shutil.which("zip"), reason="needs Info-ZIP")
+@pytest.mark.parametrize("options", [["-P", "infected"], ["-P", "infected", "-fz", "-0"], ["-fd"]])
+def test_zips_that_info_zip_wrote(folder, tmp_path, options):
+    subprocess.run(["zip", "-qr", *options, tmp_path / "a.zip", "."], cwd=folder, check=True)
+    assert qlab.read_pe(tmp_path / "a.zip", password="infected").sha256 == qlab.read_pe(folder).sha256

@@ -1,8 +1,10 @@
 """The cache, resuming, and workers."""
 
+import errno
 import os
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -10,8 +12,7 @@ import qlab
 from qlab._base.storage import cache_folder
 from qlab.pe import reading
 from qlab.pe.features import extract
-from qlab.pe.skip import Skip
-from qlab.pe.sources import Folder
+from qlab.pe.sources import Folder, Skip
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def test_a_changed_file_is_read_again_even_with_its_size_and_date_restored(folde
 
 
 def test_an_interrupted_run_resumes(folder, small_batches, monkeypatch):
-    def stop_in_third_batch(source, size, jobs):
-        if jobs[0].handle.startswith("malware"):
+    def stop_in_third_batch(*arguments):
+        if arguments[-1][0].handle.startswith("malware"):
             raise KeyboardInterrupt
-        return extract(source, size, jobs)
+        return extract(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(reading, "extract", stop_in_third_batch)
@@ -91,9 +92,20 @@ def test_a_cache_that_cannot_be_written_costs_no_result(folder, monkeypatch):
         assert len(qlab.read_pe(folder)) == 12
 
 
+def test_a_disk_that_fills_up_costs_no_result_and_leaves_no_scrap(folder, small_batches, monkeypatch):
+    def fill(path, **arrays):
+        path.write_bytes(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill)
+    with pytest.warns(UserWarning, match="No space") as caught:
+        assert_same(qlab.read_pe(folder), qlab.read_pe(folder, cache=False))
+    assert len(caught) == 1 and not list(cache_folder("pe").rglob("*.npz"))
+
+
 def test_a_worker_that_cannot_see_the_corpus_fails_instead_of_skipping_it(tmp_path):
     with pytest.raises(FileNotFoundError, match="cannot see"):
-        extract(Folder(tmp_path / "not mounted"), 64, [])
+        extract(Folder(tmp_path / "not mounted"), 64, False, 1, [])
 
 
 def test_a_cluster_gives_the_local_result_for_a_folder_and_a_zip(folder, tmp_path, small_batches):

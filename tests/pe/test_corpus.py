@@ -52,6 +52,7 @@ def test_a_labelled_folder_gives_aligned_results_and_three_tables(folder):
         {"test/goodware/a": 0, "train/malicious/b": 1},
         {"malware/benign/a": 0, "malware/malware/b": 1},
         {"benign/scanner/malware/a": 0, "malware/b": 1},
+        {"normal/a": 0, "Attack/b": 1},
     ],
 )
 def test_labels_come_from_folders(tmp_path, expected):
@@ -91,6 +92,13 @@ def test_the_papers_layout(tmp_path, entry, listed):
 def test_a_bad_list_of_labels_is_named(tmp_path, listed, message):
     with pytest.raises(ValueError, match=message):
         qlab.read_pe(write(tmp_path, {"samples/1": 0, "samples.csv": listed.encode()}))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+def test_a_list_of_labels_as_windows_saves_it(tmp_path, encoding):
+    listed = "filename;label\r\ninstalación.exe;Benign\r\ndaño.exe;Malicious\r\n".encode(encoding)
+    corpus = qlab.read_pe(write(tmp_path, {"instalación.exe": 0, "daño.exe": 1, "samples.csv": listed}))
+    assert labels(corpus) == {"instalación.exe": 0, "daño.exe": 1}
 
 
 def test_an_unrelated_samples_csv_is_one_more_skipped_file(tmp_path):

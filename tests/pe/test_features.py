@@ -13,12 +13,17 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import qlab
-from qlab.pe.entropy import histogram_and_entropies
-from qlab.pe.generated import generate_file
-from qlab.pe.headers import CLAMP_COLUMNS, FIELDS
-from qlab.pe.image import byte_image, full_image, nataraj_width
-from qlab.pe.inert import Section, inert_file
-from qlab.pe.named import installed_launchers
+from qlab.pe.corpus import installed_launchers
+from qlab.pe.features import (
+    EMPTY_IN_CLAMP,
+    FIELDS,
+    byte_image,
+    full_image,
+    histogram_and_entropies,
+    nataraj_width,
+    with_flags,
+)
+from qlab.pe.generated import generate_file, inert_file
 
 
 def pefile_fields(pe):
@@ -46,7 +51,7 @@ def test_every_feature_equals_its_reference_on_generated_and_real_files(folder):
         assert file.max_section_entropy == sections["entropy"].max()
         assert file.entropy == pytest.approx(pe.sections[0].entropy_H(data))
         assert (corpus.histograms[row] == np.bincount(np.frombuffer(data, np.uint8), minlength=256)).all()
-        assert (corpus.images[row] == byte_image(data)).all()
+        assert (corpus.images[row] == byte_image(data, 64, nataraj_width(len(data)))).all()
 
 
 @pytest.mark.parametrize(
@@ -71,11 +76,14 @@ def test_image_equals_pillows_padded_box_resize(size):
     for length in np.geomspace(100, 3e6, 60).astype(int):
         data = rng.bytes(length)
         expected = ImageOps.pad(Image.fromarray(full_image(data)), (size, size), Image.Resampling.BOX)
-        assert np.abs(byte_image(data, size).astype(int) - np.asarray(expected)).max() <= 1, length
+        assert (
+            np.abs(byte_image(data, size, nataraj_width(length)).astype(int) - np.asarray(expected)).max()
+            <= 1
+        ), length
 
 
 def test_a_very_tall_picture_keeps_one_column():
-    image = byte_image(b"\xff" * 1024 * 5000, size=2)
+    image = byte_image(b"\xff" * 1024 * 5000, 2, 1024)
     assert image.sum(axis=0).tolist() == [510, 0]
 
 
@@ -126,7 +134,7 @@ def test_a_file_cut_to_2000_bytes_is_kept_and_marked(tmp_path):
 
 
 def test_a_table_of_65535_overlapping_sections_is_read_up_to_pefiles_limit(tmp_path):
-    data = bytearray(inert_file([Section(b".text", b"")], {"NumberOfSections": 65535}, False, False)[:376])
+    data = bytearray(inert_file([(b".text", b"")], {"NumberOfSections": 65535}, False, False)[:376])
     for number in range(65535):
         data += struct.pack("<8s4I16x", b"s", 0, 0, 2**21 - number, 512 * (number % 100))
     (tmp_path / "many").write_bytes(data)
@@ -135,7 +143,7 @@ def test_a_table_of_65535_overlapping_sections_is_read_up_to_pefiles_limit(tmp_p
 
 def test_extreme_fields_keep_their_values(tmp_path):
     fields = {"ImageBase": 0xFFFFF80000000000, "TimeDateStamp": 2**32 - 1}
-    (tmp_path / "driver").write_bytes(inert_file([Section(b"\xff=1", b"x")], fields, True, False))
+    (tmp_path / "driver").write_bytes(inert_file([(b"\xff=1", b"x")], fields, True, False))
     corpus = qlab.read_pe(tmp_path)
     assert int(corpus.headers["ImageBase"][0]) == 0xFFFFF80000000000
     assert corpus.headers["CreationYear"][0] == 2106
@@ -147,6 +155,9 @@ def test_a_model_trained_on_clamp_scores_a_folder(folder, public_data):
 
     clamp = pd.read_csv(public_data / "ClaMP_Raw-5184.csv")
     labels, corpus = clamp.pop("class"), qlab.read_pe(folder)
-    assert list(CLAMP_COLUMNS) == list(clamp)
+    assert tuple(clamp.columns[clamp.isna().all()]) == EMPTY_IN_CLAMP
+    flags = with_flags(clamp)
+    assert ((1 - flags["is a DLL"]) == labels).mean() == pytest.approx(0.78, abs=0.005)
+    assert flags["is 64-bit"][labels == 1].sum() == 0
     assert list(corpus.table("headers").X) == list(clamp.dropna(axis=1, how="all"))
     assert len(DecisionTreeClassifier().fit(clamp, labels).predict(corpus.features_like(clamp))) == 12

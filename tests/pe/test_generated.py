@@ -8,8 +8,8 @@ from sklearn.model_selection import cross_val_score
 
 import qlab
 from qlab.pe import load_corpus, write_corpus
-from qlab.pe.audit import single_field_accuracy
 from qlab.pe.generated import OVERLAP, generate_file
+from qlab.tables import single_column_accuracy
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_classes_can_be_learnt_but_overlap(corpus):
 
 def test_no_single_field_gives_the_label_away(corpus):
     fields = corpus.features("headers").join(corpus.files[["size", "entropy", "max_section_entropy"]])
-    assert single_field_accuracy(fields, corpus.table().y)["balanced accuracy"].max() < 0.72
+    assert single_column_accuracy(fields, corpus.table().y).max() < 0.72
 
 
 def test_launchers_are_real_files():

@@ -1,22 +1,34 @@
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
 
-from qlab.plots import pe as plots
+from qlab import plots
 
 
-def test_a_distribution_shows_shares_of_each_class_and_names_stay_text():
-    ax = Figure().subplots()
+@pytest.fixture(autouse=True)
+def closed():
+    yield
+    plt.close("all")
+
+
+def test_an_overview_shows_shares_of_each_class_and_names_stay_text():
     classes = pd.Series(["$a^$"] * 4 + ["benign"] * 2)
-    plots.distribution(ax, pd.Series([1, 10, 0, np.nan, 100, 100]), classes, r"$\bad{$", log=True)
-    ax.figure.draw_without_rendering()  # a formula would fail here
-    assert [patch.get_data().values.sum() for patch in ax.patches] == pytest.approx([0.5, 1])
-    assert ax.patches[0].get_data().edges[[0, -1]] == pytest.approx([1, 100])
+    figure = plots.class_overview(pd.DataFrame({r"size $\bad{$": [1, 10, 0, np.nan, 100, 100]}), classes)
+    figure.draw_without_rendering()  # a formula would fail here
+    assert sorted(bar.get_width() for bar in figure.axes[0].patches) == [2, 4]
+    assert [line.get_ydata()[:-1].sum() for line in figure.axes[1].lines] == pytest.approx([100, 100])
+    assert figure.axes[1].lines[0].get_xdata()[[0, -1]] == pytest.approx([1, 100])
 
 
 def test_a_gallery_keeps_the_classes_apart_and_ends_with_their_means():
     images = np.array([10, 200, 30, 100], np.uint8)[:, None, None] * np.ones((2, 2), np.uint8)
-    axes = plots.gallery(Figure().subplots(2, 4), images, pd.Series(["benign", "malware"] * 2))
-    shown = [[ax.images[0].get_array()[0, 0] for ax in row if ax.images] for row in axes]
-    assert [(sorted(row[:-1]), row[-1]) for row in shown] == [([10, 30], 20), ([100, 200], 150)]
+    figure = plots.gallery(images, pd.Series(["benign", "malware"] * 2))
+    shown = [set(ax.images[0].get_array().flat) - {255} for ax in figure.axes]
+    assert shown == [{10, 30}, {20}, {100, 200}, {150}]
+
+
+def test_an_interval_runs_from_low_to_high():
+    rates = pd.DataFrame({"files": "all", "model": ["a", "b"], "low": 0.1, "value": [0.2, 0.3], "high": 0.7})
+    ax = plots.rate_intervals(rates, "files", {"a": "zz", "b": "rbf"}, "Rate").axes[0]
+    assert [list(line.get_xdata()) for line in ax.lines[:4]] == [[0.2], [0.1, 0.7], [0.3], [0.1, 0.7]]

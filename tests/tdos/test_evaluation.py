@@ -5,7 +5,7 @@ from sklearn.metrics import confusion_matrix
 
 from qlab.bench import tdos as bench
 from qlab.tdos import evaluation
-from qlab.tdos.evaluation import choose_baselines, reference_period, split_periods
+from qlab.tdos.evaluation import choose_baselines, split_periods
 from qlab.tdos.history import generate_calls, generate_history
 from qlab.tdos.region import las_palmas
 from qlab.tdos.scenarios import SCENARIOS, make_scenario
@@ -25,7 +25,6 @@ def verdicts(years):
 def test_the_papers_years_are_the_default(years):
     assert list(years) == [str(year) for year in range(2011, 2022)]
     assert choose_baselines(years) == ["2018", "2019", "2021"]
-    assert reference_period(choose_baselines(years)) == "2019"
     assert choose_baselines(years, [2012, "2012"]) == ["2012"]
     with pytest.raises(ValueError, match="no period 2030"):
         choose_baselines(years, [2030])
@@ -108,7 +107,6 @@ def test_tables_on_known_verdicts():
     shown = evaluation.readable_rates(evaluation.error_rates(verdicts)).loc["quantum"]
     assert shown["FPR (95% interval)"] == "41.7% (19% to 68%)"
     assert shown["FNR (95% interval)"] == "0.0% (0% to 39%)"
-    assert evaluation.scenario_table(verdicts)["consistent"].tolist() == [6, 0]
     assert evaluation.separation(verdicts)["quantum"] == pytest.approx(10 / 12)
 
 
