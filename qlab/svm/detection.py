@@ -91,9 +91,8 @@ class Familiarity:
 
 def _squared_distances(points: np.ndarray, references: np.ndarray) -> np.ndarray:
     references = references.astype(float)
-    return (
-        points @ (-2 * references.T) + np.vecdot(references, references) + np.vecdot(points, points)[:, None]
-    )
+    lengths = np.vecdot(points, points)[:, None] + np.vecdot(references, references)
+    return lengths - 2 * points @ references.T
 
 
 def name_reasons(

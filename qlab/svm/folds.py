@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 HARMLESS_RATIO = 3
 INNER_FOLDS = 3
 TUNING_ROWS = 2000
+MANY_COLUMNS = 200  # pandas hashes column by column, which is slow for pixels
 MANY_GROUPS = 500  # scikit-learn balances groups one by one, which is slow and needless for so many
 
 ClassWeight = dict[Any, float] | Literal["auto", "balanced"] | None
@@ -84,8 +85,12 @@ def copy_groups(X: Any) -> np.ndarray | None:
     None if no row repeats, or if rows would repeat by chance, as in a table of a few yes/no columns. There,
     equal rows are different samples, and how often each occurs is what a model has to learn.
     """
-    frame = pd.DataFrame(X)
-    groups = pd.factorize(pd.util.hash_pandas_object(frame, index=False))[0]
+    frame = pd.DataFrame(X, copy=False)
+    if frame.shape[1] > MANY_COLUMNS and all(dtype.kind == "f" for dtype in frame.dtypes.tolist()):
+        rows = np.ascontiguousarray(frame.to_numpy())
+        groups = pd.factorize(np.array([hash(row.tobytes()) for row in rows]))[0]
+    else:
+        groups = pd.factorize(pd.util.hash_pandas_object(frame, index=False))[0]
     if groups.max() + 1 == len(frame):
         return None
     copies_by_chance = float(len(frame))  # of one row, if the columns were independent

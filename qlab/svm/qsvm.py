@@ -329,15 +329,17 @@ def data_width(kernel: Any, weights: Any) -> int:
     return int(kernel.num_features - len(weights or ()))
 
 
-def require_named_weights(circuit: QuantumCircuit) -> None:
+def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:
     """Refuse a circuit whose parameters may not all be data, before an encoder fills them all with data."""
     names = [parameter.name for parameter in circuit.parameters]
     families = sorted({re.sub(r"[\[\]_\d]+$", "", name) for name in names})
-    if (len(names) > circuit.num_qubits and families != ["x"]) or 1 < len(families) < len(names):
+    plainly_data = families == ["x"] or (one_family_is_data and len(families) == 1)
+    if (len(names) > circuit.num_qubits and not plainly_data) or 1 < len(families) < len(names):
         raise ValueError(
             f"The circuit has {len(names)} parameters on {circuit.num_qubits} qubits, named "
             f"{listing(families)}, so some may be weights. Pass those as `weights` to a classifier or to "
-            "`train_kernel`, or bind them. If all are data, make them one ParameterVector named 'x'."
+            "`train_kernel`, or bind them. If all are data, give a classifier weights=[], or make them one "
+            "ParameterVector named 'x'."
         )
 
 

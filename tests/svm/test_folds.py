@@ -44,8 +44,9 @@ def test_many_groups_are_dealt_out_evenly_and_whole():
     assert all(400 < (groups[test] % 2).sum() < 600 and 900 < len(test) < 1100 for _, test in folds)
 
 
-def test_copies_stay_on_one_side():
-    X = np.random.default_rng(0).normal(size=(20, 3))[ROWS % 20]
+@pytest.mark.parametrize("columns", [3, 300])
+def test_copies_stay_on_one_side(columns):
+    X = np.random.default_rng(0).normal(size=(20, columns))[ROWS % 20]
     folds = Splitter.of(X, ROWS % 2, None, None, 0).split(ROWS, 4)
     assert len(folds) == 4
     assert not any(set(train % 20) & set(test % 20) for train, test in folds)
