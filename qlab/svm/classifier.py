@@ -26,7 +26,7 @@ from qlab.svm.detection import (
     require_benign_rows,
 )
 from qlab.svm.encoding import TableEncoder, Thermometer, Width, row_batches
-from qlab.svm.folds import ClassWeight, Splitter, encode_labels, stratified_sample
+from qlab.svm.folds import ClassWeight, Fold, Splitter, encode_labels, stratified_sample
 from qlab.svm.nystroem import winners
 from qlab.svm.qsvm import (
     QSVM,
@@ -42,7 +42,7 @@ from qlab.tables.labels import harmless_class, positive_class
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 3000}
 SCORED_ROWS = 1100
-THRESHOLD_FOLDS = 5
+THRESHOLD_FOLDS, LATEST_PERIODS = 5, 3
 ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
 
 
@@ -109,14 +109,17 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         splitter = Splitter.of(frame, codes, groups, times, self.seed)
         positive = positive_class(labels, self.positive)
         benign = classes == harmless_class(classes) if positive is None else classes != positive
-        folds = [] if self.false_positive_rate is None else self._threshold_folds(splitter, benign)
+        rate = self.false_positive_rate
+        folds = [] if rate is None else _threshold_folds(splitter, benign, rate)
 
         self._fit_scores(frame, labels, splitter)
         self.positive_, self.benign_ = positive, benign
         self._learn_what_is_usual(frame, codes)
-        self.threshold_, self.calibration_, self.origin_ = 0.0, None, {}
-        if folds:
-            self._set_threshold(self._held_out_scores(frame, labels, codes, folds), "held-out rows")
+        self.threshold_ = 0.0
+        self.calibration_: dict[str, Any] | None = None
+        self.origin_: dict[str, Any] = {}
+        if rate is not None:
+            self._set_threshold(self._held_out_scores(frame, labels, codes, folds), "held-out rows", rate)
         return self
 
     def calibrate(self, known_good: Any, false_positive_rate: float = 0.01) -> Self:
@@ -216,24 +219,8 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
             require_named_weights(kernel.circuit)
         return data_width(kernel, self.weights), {"feature_map": choice}
 
-    def _threshold_folds(self, splitter: Splitter, benign: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Training rows, and the benign rows held out from them. In time order, the latest periods."""
-        rate, codes = self.false_positive_rate, splitter.codes
-        _require_benign_class(benign)
-        folds, held_out = [], 0
-        splits = splitter.split(np.arange(len(codes)), THRESHOLD_FOLDS)
-        for train, test in reversed(splits if splitter.times is None else splits[-3:]):
-            test = test[benign[codes[test]]]
-            if len(test) and len(set(benign[codes[train]])) == 2:
-                folds.append((train, test))
-                held_out += len(test)
-                if held_out * rate >= ENOUGH_FALSE_POSITIVES:
-                    break
-        require_benign_rows(held_out, rate)
-        return folds
-
     def _held_out_scores(
-        self, frame: pd.DataFrame, labels: pd.Series, codes: np.ndarray, folds: list[Any]
+        self, frame: pd.DataFrame, labels: pd.Series, codes: np.ndarray, folds: list[Fold]
     ) -> np.ndarray:
         """Each fold's benign rows, as scored by a model with our settings that never saw them."""
         scores = []
@@ -246,9 +233,9 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
             scores.append(model._scores(model.decision_function(frame.iloc[test])))
         return np.concatenate(scores)
 
-    def _set_threshold(self, scores: np.ndarray, source: str, rate: float | None = None) -> None:
+    def _set_threshold(self, scores: np.ndarray, source: str, rate: float) -> None:
         _require_benign_class(self.benign_)
-        self.threshold_, about = choose_threshold(scores, self.false_positive_rate if rate is None else rate)
+        self.threshold_, about = choose_threshold(scores, rate)
         self.calibration_ = about | {"source": source}
 
     def _learn_what_is_usual(self, frame: pd.DataFrame, codes: np.ndarray) -> None:
@@ -264,7 +251,7 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
     def _decider(self) -> Callable[[np.ndarray], np.ndarray]:
         """The decision function on the numbers that `ColumnEncoder.read` gives."""
         code, expansion = self.encoder_.to_angles_, self.svm_.expansion_
-        outputs = expansion.outputs
+        outputs: Callable[[np.ndarray], np.ndarray] = expansion.outputs
         if isinstance(code, Thermometer) and self.svm_.feature_map == "z" and not self.kernel_.shots:
             outputs = expansion.on_thermometer(code.columns, code.angles)
         return lambda numbers: self.svm_.decide(outputs(code(numbers)))
@@ -307,6 +294,21 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
                 reasons,
             )
         return found
+
+
+def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> list[Fold]:
+    """Training rows, and the benign rows held out from them. In time order, the latest periods."""
+    _require_benign_class(benign)
+    is_benign, folds, held_out = benign[splitter.codes], [], 0
+    splits = splitter.split(np.arange(len(is_benign)), THRESHOLD_FOLDS)
+    for train, test in reversed(splits if splitter.times is None else splits[-LATEST_PERIODS:]):
+        if is_benign[test].any() and len(set(is_benign[train])) == 2:
+            folds.append((train, test[is_benign[test]]))
+            held_out += int(is_benign[test].sum())
+            if held_out * rate >= ENOUGH_FALSE_POSITIVES:
+                break
+    require_benign_rows(held_out, rate)
+    return folds
 
 
 def _require_benign_class(benign: np.ndarray) -> None:

@@ -96,7 +96,7 @@ def copy_groups(X: Any) -> np.ndarray | None:
     copies_by_chance = float(len(frame))  # of one row, if the columns were independent
     for _, column in frame.items():
         counts = np.bincount(pd.factorize(column)[0] + 1)
-        copies_by_chance *= counts @ (counts - 1) / (len(frame) * (len(frame) - 1))
+        copies_by_chance *= float(counts @ (counts - 1)) / (len(frame) * (len(frame) - 1))
         if copies_by_chance < 0.1:
             return groups
     return None

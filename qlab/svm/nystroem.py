@@ -133,6 +133,10 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
 class LandmarkSVC(ClassifierMixin, BaseEstimator):
     """The Nyström SVM on precomputed matrices, exact or noisy, such as those of a hardware run."""
 
+    classes_: np.ndarray
+    weights_: np.ndarray
+    intercept_: np.ndarray
+
     def __init__(self, C: float = 1.0) -> None:
         self.C = C
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -36,7 +36,7 @@ KERNEL_NAMES = (*ALL_MAP_NAMES, "projected", "rbf")
 SECONDS_PER_TRIAL_ENTRY = 3e-8
 
 Grid = float | Sequence[float] | Literal["auto"]
-FeatureMap = str | QuantumCircuit | Kernel
+FeatureMap: TypeAlias = str | QuantumCircuit | Kernel
 Encode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
