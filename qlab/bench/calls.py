@@ -52,7 +52,7 @@ def _agree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    """qlab also finds the columns, checks and hashes the file, and looks for duplicates. pandas does not."""
+    """qlab also finds the columns, and checks and hashes the file. pandas does not."""
     cases = {"ISO times": (ISO, False), "AM/PM times": (AMERICAN, False), "WKT positions": (ISO, True)}
     calls = generate_calls(days=ROWS[scale] // CALLS_PER_DAY, calls_per_day=CALLS_PER_DAY)
     rows = []

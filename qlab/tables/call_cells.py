@@ -14,8 +14,18 @@ import pyarrow.compute as pc
 
 from qlab._base.advice import InputError
 from qlab.tables.call_columns import ABANDONED_WORDS, Layout, Roles, find_layout, find_roles, time_kind
-from qlab.tables.cells import NO_VALUE, as_text, listing, matches, sample, words, written
-from qlab.tables.numbers import decimal_mark, number_share
+from qlab.tables.cells import (
+    NO_VALUE,
+    as_text,
+    cell_codes,
+    decimal_mark,
+    listing,
+    matches,
+    number_share,
+    sample,
+    words,
+    written,
+)
 from qlab.tables.positions import PAIR_ROLES, read_positions
 from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, without
 from qlab.tables.times import DAY_SECONDS, DateOrderError, microseconds, read_clock, read_seconds, read_stamps
@@ -99,12 +109,18 @@ def read_names(column: pd.Series) -> pd.Series:
     return pd.Series(text, column.index, "str", column.name)
 
 
+def read_categories(column: pd.Series) -> pd.Series:
+    """Text with one spelling for each value, whatever its case and spacing."""
+    codes, names = cell_codes(column)
+    return pd.Series(pd.array(names, "str").take(codes, allow_fill=True), column.index)
+
+
 def read_numbers(column: pd.Series) -> pd.Series:
     """Telephone numbers without punctuation. Words, zeros and what Excel leaves of a long one are missing."""
     numbers = read_names(column)
     if not numbers.dropna().str.isdigit().all():
         numbers = numbers.mask(numbers.str.match(r"(?i)^(-1|[\d.,]+e\+\d+)$"))
-        numbers = numbers.str.replace(r"^.*<|>$|\.0$|[\s\pZ()./-]", "", regex=True)
+        numbers = numbers.str.replace(r"^.*<|>$|\.0$|[\s\pZ(),./-]", "", regex=True)
     return numbers.where(numbers.str.contains("[1-9]"))
 
 
@@ -125,10 +141,10 @@ def read_abandoned(column: pd.Series) -> pd.Series:
 
 
 CELL_READERS = {
-    "operator": read_names,
+    "operator": read_categories,
     "id": read_names,
     "number": read_numbers,
-    "trunk": read_names,
+    "trunk": read_categories,
     "abandoned": read_abandoned,
 }
 

@@ -9,8 +9,17 @@ import pandas as pd
 
 from qlab._base.advice import InputError
 from qlab._base.checks import suggestion
-from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, words, written
-from qlab.tables.numbers import number_share
+from qlab.tables.cells import (
+    as_text,
+    find_column,
+    listing,
+    matches,
+    number_share,
+    sample,
+    squash,
+    words,
+    written,
+)
 from qlab.tables.positions import PAIR_ROLES, holds_positions
 from qlab.tables.times import ANY_ORDER, ORDERS, read_clock, read_stamps
 
@@ -47,7 +56,7 @@ _NAMES = {
     ),
 }
 ABANDONED_WORDS = (
-    r"(?i)^\s*(aband|hang|hung|no ?answer|not answered|unanswered|missed|busy|failed|congestion|perdida)"
+    r"(?i)^\s*(aband|hang|hung|no\W?answer|not\Wanswered|unanswered|missed|busy|failed|congestion|perdida)"
 )
 ROLES = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES)
 SETTINGS = ("date_order", "crs")
@@ -82,6 +91,7 @@ _SPLIT_TIMES = {
     "-": ("year|ano|anio|any", "month|mes", "day(ofmonth)?|dia(del?mes|mes)?"),
     ":": ("hour|hora", "min(ute|uto)?", "sec(ond)?|segundo"),
 }
+_CHANNEL = r"^[A-Za-z]\w+/\S"  # such as SIP/trunk-0000002a
 _ASTERISK_FIELDS = (
     "accountcode src dst dcontext clid channel dstchannel lastapp lastdata start answer end duration billsec "
     "disposition amaflags"
@@ -117,11 +127,15 @@ def check_columns(columns: Mapping[str, str] | None) -> Roles:
     return given
 
 
+def stays_text(given: Roles, name: str) -> bool:
+    """Whether a column may hold telephone numbers or Asterisk's ids, whose zeros a number would lose."""
+    names = "|".join([*_NAMES["number"], r"src|(unique|linked)id|column(2|1[7-9]|2\d)"])
+    return name == given.get("number") or bool(re.fullmatch(names, squash(name)))
+
+
 def find_layout(rows: pd.DataFrame) -> Layout:
     """Asterisk's Master.csv, Cisco CUCM's call detail records, an ECaTS export, or any other table."""
-    if {"column 6", "column 10", "column 15"} <= set(rows) and _share(
-        rows["column 15"], "ANSWER|BUSY|FAILED|CONGESTION"
-    ) > 0.5:
+    if {"column 6", "column 16"} <= set(rows) and _share(rows["column 6"], _CHANNEL) > 0.5:
         fields = enumerate(_ASTERISK_FIELDS.split(), 1)
         rows = rows.rename(columns={f"column {place}": field for place, field in fields})
     named = {squash(name): name for name in rows}

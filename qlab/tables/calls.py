@@ -4,6 +4,7 @@ import glob
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -14,9 +15,9 @@ from qlab._base.advice import InputError
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab.tables.call_cells import CELL_READERS, NO_TIME, is_place, parse_calls
-from qlab.tables.call_columns import check_columns
+from qlab.tables.call_columns import check_columns, stays_text
 from qlab.tables.cells import listing, squash
-from qlab.tables.files import file_hash, is_table, read_rows, stack, with_plain_columns
+from qlab.tables.files import is_table, read_rows, stack, with_plain_columns
 from qlab.tables.repeats import DUPLICATE, overlap, without
 
 Paths = str | Path | Sequence[str | Path]
@@ -184,13 +185,20 @@ def _list_files(path: Paths) -> list[Path]:
             files.append(place)
             continue
         inside = place.iterdir() if place.is_dir() else map(Path, glob.glob(str(place)))  # noqa: PTH207
-        tables = sorted(file for file in inside if file.is_file() and is_table(file))
+        tables = sorted(file for file in inside if file.is_file() and _is_log(file))
         if not tables:
             raise FileNotFoundError(f"There is no CSV, xlsx or Parquet file at {place}.")
-        files += [file for file in tables if file.suffix.lower() != ".txt"] or tables  # .txt: a read-me
+        files += [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables  # notes
     if not files:
         raise ValueError("The list of call logs is empty.")
     return list({file.resolve(): file for file in files}.values())
+
+
+def _is_log(path: Path) -> bool:
+    """Also a rotated log, such as Master.csv.1, and CUCM's files, which have no suffix."""
+    return is_table(path.with_suffix("") if path.suffix[1:].isdigit() else path) or path.name.startswith(
+        "cdr_"
+    )
 
 
 def _read_files(
@@ -200,8 +208,7 @@ def _read_files(
     # Files of one layout are read as one table: a short file then borrows its order of day and month.
     layouts: dict[tuple[object, ...], dict[Path, pd.DataFrame]] = {}
     for file in progress(paths, "Reading files"):
-        if len(rows := read_rows(file)):
-            rows.attrs["sha256"] = file_hash(file)
+        if len(rows := read_rows(file, encoding=encoding, text=partial(stays_text, given), ragged=True)):
             layout = (*map(squash, rows.columns), *(dtype for dtype in rows.dtypes if dtype.kind == "M"))
             layouts.setdefault(layout, {})[file] = rows
     if not layouts:
@@ -218,7 +225,7 @@ def _read_files(
     calls = parts[0] if len(parts) == 1 else _joined(parts, name)
     sources = [rows.attrs for files in layouts.values() for rows in files.values()]
     hashes = sorted(source["sha256"] for source in sources)
-    generated = any(source.get("origin") == "generated" for source in sources)
+    generated = any(source["origin"] == "generated" for source in sources)
     calls.attrs |= {
         "name": name,
         "origin": "generated" if generated else "real",

@@ -10,8 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import as_text, extract, listing, matches, sample, squash, written
-from qlab.tables.numbers import to_numbers
+from qlab.tables.cells import (
+    as_text,
+    extract,
+    listing,
+    matches,
+    number_share,
+    sample,
+    squash,
+    to_numbers,
+    written,
+)
 
 PAIR_ROLES = ("position", "lat_lon", "lon_lat")
 INHABITED = (-60, 80)  # latitudes: no call centre lies beyond them
@@ -39,7 +48,9 @@ def holds_positions(column: pd.Series) -> bool:
     text = as_text(_from_wkb(written(sample(column))))
     found = np.any([matches(text, pattern) for pattern in _SPELLINGS], axis=0)
     precise = matches(text, r"(?s)(\d[.,]\d.*){2}|(?i)point|°")
-    return bool((found & precise).any() and 4 * found.sum() > len(text))
+    return bool(
+        (found & precise).any() and 4 * found.sum() > len(text) and number_share(text.to_pandas()) < 0.5
+    )
 
 
 def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) -> tuple[np.ndarray, ...]:

@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import as_text, extract, matches, sample, words, written
-from qlab.tables.numbers import number_share, to_numbers
+from qlab.tables.cells import as_text, extract, matches, number_share, sample, to_numbers, words, written
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 ANY_ORDER = "any"  # for asking whether cells are dates at all

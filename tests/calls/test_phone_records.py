@@ -76,8 +76,9 @@ def test_cucm_keeps_utc_unless_told_the_zone(tmp_path):
         start, connect, stop = (
             int(moment.timestamp()) if moment else 0 for moment in (call.time, answer, end)
         )
+        talk = stop - connect if answer else 0
         lines.append(
-            f'1,{node},77,{start},-113962,"{call.number}",{connect},{stop},{connect and stop - connect},"{call.trunk}"'
+            f'1,{node},77,{start},-113962,"{call.number}",{connect},{stop},{talk},"{call.trunk}"'
         )
     (tmp_path / "cdr.csv").write_text("\n".join(lines))
     assert same_calls(tmp_path / "cdr.csv").attrs["timezone"] == "UTC"
@@ -93,9 +94,10 @@ def test_cucm_keeps_utc_unless_told_the_zone(tmp_path):
 def test_ecats_dates_are_month_first(tmp_path):
     lines = ["Seizure Date,Seizure Time,Call Type,ANI,Trunk,Answer Secs,Talk Secs,Duration Secs,Abandoned"]
     for _, call, answer, _ in each_call():
+        gave_up = "No" if answer else "Yes"
         lengths = f"{call.wait:g},{call.duration - call.wait:g},{call.duration:g}"
         lines.append(
-            f"{call.time:%m/%d/%Y,%H:%M:%S},911,{call.number},{call.trunk},{lengths},{'No' if answer else 'Yes'}"
+            f"{call.time:%m/%d/%Y,%H:%M:%S},911,{call.number},{call.trunk},{lengths},{gave_up}"
         )
     (tmp_path / "ecats.csv").write_text("\n".join(lines))
     same_calls(tmp_path / "ecats.csv")

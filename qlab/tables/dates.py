@@ -1,3 +1,0 @@
-"""To be deleted."""
-
-from qlab.tables.times import ANY_ORDER, DateOrderError  # noqa: F401
