@@ -1,12 +1,15 @@
 """The one way from a name or a path to labelled data, whether a table or executables."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qlab.datasets import load_table, relabelled
-from qlab.pe import Corpus, is_corpus, load_corpus
-from qlab.tables.labelled import LabelledTable
+import pandas as pd
+
+from qlab.datasets import fetch, load_table, relabelled
+from qlab.pe import Corpus, feature_batches, is_corpus, load_corpus
+from qlab.tables.labelled import LabelledTable, read_batches
 
 
 def holds_files(source: str | Path) -> bool:
@@ -63,3 +66,31 @@ def load_labelled(
     alike = {"positive": None, "negative": None, "classes": table.classes, "labels": test_labels}
     same_label = None if test_labels or holds_files(test) else table.label
     return replace(table, test=load(test, same_label, seed + 1, options | alike))
+
+
+def load_batches(
+    source: str | Path, columns: Sequence[str] | None, **options: Any
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """Every row of a table or file of a corpus, in the pairs of `read_batches`, whose `options` these are."""
+    if not holds_files(source):
+        return read_batches(fetch(source) if source == "clamp" else source, columns, **options)
+    if columns is None:
+        raise ValueError("The model was trained on columns without names, so it cannot score files.")
+    return feature_batches(source, columns)
+
+
+def score_batches(model: Any, source: str | Path, reasons: int = 0, **options: Any) -> Iterator[pd.DataFrame]:
+    """`model.detect` in flat memory, with a row for every row or file of `source`, in its order.
+
+    One that could not be scored has no score, and says why in `skipped`.
+    """
+    columns = ["score", "flagged", "unfamiliar"]
+    columns += ["predicted"] * (len(model.classes_) > 2) + ["reasons"] * bool(reasons)
+    for about, X in load_batches(source, getattr(model, "feature_names_in_", None), **options):
+        found = model.detect(X, reasons) if len(X) else pd.DataFrame(columns=columns)
+        found = found.convert_dtypes(convert_floating=False, convert_integer="predicted" in found)
+        scored = pd.concat(
+            [about.drop(columns="skipped"), found.reindex(about.index), about["skipped"]], axis=1
+        )
+        scored.attrs = X.attrs
+        yield scored

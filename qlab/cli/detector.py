@@ -1,5 +1,150 @@
 """`qlab train` and `qlab score`."""
 
-import typer
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
+from typer import Argument, Option
+
+import qlab
+from qlab._base.advice import InputError, spell
+from qlab.cli import options
+
+DEFAULT_RATE = 0.01
 app = typer.Typer()
+
+
+@app.command()
+def train(
+    data: options.Data,
+    out: Annotated[Path, Option(dir_okay=False, help="The file to store the model in.")],
+    false_positive_rate: options.FalsePositiveRate = None,
+    known_good: Annotated[
+        str | None, Option(help="Your own benign files or rows, to set the threshold with.")
+    ] = None,
+    qubits: Annotated[int | None, Option(min=1, help="Project the columns onto this many qubits.")] = None,
+    seed: Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")] = False,
+    label: options.Label = None,
+    positive: options.Positive = None,
+    negative: options.Negative = None,
+    unlabelled: options.Unlabelled = None,
+    labels: options.Labels = None,
+    test: options.Test = None,
+    test_labels: options.TestLabels = None,
+    group: options.Group = None,
+    time: options.Time = None,
+    drop: options.Drop = None,
+    keep: options.Keep = None,
+    features: options.Features = None,
+    encoding: options.Encoding = None,
+    header: options.Header = None,
+) -> None:
+    """Train a detector and store it. By default it flags 1% of benign rows."""
+    reading = options.reading(locals())
+    if out.exists() and not overwrite:
+        raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
+    import pandas as pd
+
+    from qlab._base.provenance import source_phrase
+    from qlab.sources import load_batches, load_labelled
+    from qlab.tables.labels import giveaway_note, harmless_class
+
+    table = load_labelled(data, features=features, rows=None, seed=seed, **reading)
+    typer.echo(table.summary())
+    benign = None
+    if known_good:
+        batches = list(load_batches(known_good, list(table.X), encoding=encoding))
+        benign = pd.concat([X for _, X in batches])
+        typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
+    model = qlab.make_classifier(qubits or "all", positive=table.positive, seed=seed)
+
+    def fit(rate: float | None) -> None:
+        if benign is None:
+            model.set_params(false_positive_rate=rate).fit(table.X, table.y, table.groups, table.times)
+            return
+        from qlab.svm.detection import require_benign_rows
+
+        require_benign_rows(len(benign), rate)  # before the training, which may be long
+        model.fit(table.X, table.y, table.groups, table.times).calibrate(benign, rate)
+
+    if false_positive_rate is not None:
+        fit(false_positive_rate)
+    elif table.positive is None and harmless_class(table.classes) is None and benign is None:
+        fit(None)
+    else:
+        try:
+            fit(DEFAULT_RATE)
+        except InputError as error:
+            if not (lowest := error.advice and error.advice[0].get("false_positive_rate")):
+                raise
+            typer.echo(f"{error.problem} The lowest rate that they allow is used instead.")
+            fit(lowest)
+
+    about = {"name": table.name, "origin": table.origin, "sha256": table.sha256, "rows": len(table.y)}
+    model.save(out, about | {"label": table.label, "giveaway": giveaway_note(table.X, table.y)})
+    typer.echo(f"\n{_what_it_flags(model)}")
+    if table.test:
+        typer.echo(f"\n{table.test.summary()}\n{_test_scores(model, table.test)}")
+    source = source_phrase(table.name, table.origin)
+    typer.echo(f"\nSaved {out}: {model.kernel_.circuit.num_qubits} qubits, simulated exactly, from {source}.")
+
+
+@app.command()
+def score(
+    model: Annotated[Path, Argument(help="A file that `qlab train` or `model.save` wrote.")],
+    data: Annotated[str, Argument(help="A table, with or without labels, or a folder or zip of files.")],
+    reasons: Annotated[int, Option(min=0, help="Name this many columns that raised a flagged score.")] = 0,
+    encoding: options.Encoding = None,
+    header: options.Header = None,
+) -> None:
+    """Write CSV to standard output, with a score for each row or file, in order."""
+    from qlab._base.progress import progress
+    from qlab._base.storage import without_formulas
+    from qlab.sources import score_batches
+    from qlab.tables.labelled import unreadable_note
+
+    detector, counts, unreadable = qlab.load(model), Counter[str](), Counter[str]()
+    batches = score_batches(detector, data, reasons, encoding=encoding, header=header)
+    for number, rows in enumerate(progress(batches, "Scoring batches")):
+        without_formulas(rows).to_csv(sys.stdout, header=number == 0, index=False, lineterminator="\n")
+        counts["scored"] += rows["score"].count()
+        counts.update(rows[["flagged", "unfamiliar"]].sum().to_dict(), skipped=rows["score"].isna().sum())
+        unreadable.update(rows.attrs.get("unreadable", {}))
+    tally = ", ".join(f"{count:,.0f} {what}" for what, count in counts.items())
+    notes = [
+        f"{tally}.",
+        unreadable_note(unreadable),
+        _what_it_flags(detector),
+        detector.origin_.get("giveaway"),
+    ]
+    typer.echo(" ".join(filter(None, notes)), err=True)
+
+
+def _what_it_flags(model: Any) -> str:
+    if not model.benign_.any():
+        ways = f"{spell(negative='CLASS')} or {spell(positive='CLASS')}"
+        return f"No class is benign, so the model predicts a class and flags nothing. To flag, train with {ways}."
+    benign = model.classes_[model.benign_][0]
+    target = f"anything but {str(benign)!r}" if model.positive_ is None else repr(str(model.positive_))
+    if not (found := model.calibration_):
+        return f"The model flags {target} at a score above 0, since no false-positive rate was chosen."
+    return (
+        f"The model flags {target} at a score above {model.threshold_:.3g}, set on {found['rows']:,} "
+        f"{found['source']} for {100 * found['false_positive_rate']:.3g}% false positives "
+        f"(95% interval {found['low']:.2%} to {found['high']:.2%})."
+    )
+
+
+def _test_scores(model: Any, test: Any) -> str:
+    from qlab._base.metrics import rate
+
+    found, benign = model.detect(test.X), test.y.isin(model.classes_[model.benign_])
+    shares = {"Detected": found["flagged"][~benign], "False positives": found["flagged"][benign]}
+    shares = shares if model.benign_.any() else {}
+    shares["Right"] = found["flagged"] != benign if shares else found["predicted"] == test.y
+    shares["Unfamiliar"] = found["unfamiliar"]
+    line = "{}: {value:.1%} ({count:,} of {of:,}; 95% interval {low:.1%} to {high:.1%})"
+    return "\n".join(line.format(name, **rate(rows)) for name, rows in shares.items() if len(rows))

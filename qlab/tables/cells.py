@@ -97,23 +97,6 @@ def floats(text: pa.ChunkedArray | pa.Array) -> np.ndarray:
     return np.require(text.cast(pa.float64()), requirements="W")
 
 
-def cell_codes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """A code for each cell (-1 for no value), and the commonest spelling of each code."""
-    codes, spellings = pd.factorize(column if column.dtype != object else column.astype("str"))
-    counts = np.bincount(codes + 1, minlength=len(spellings) + 1)[1:]
-    texts = [spell(spelling).replace("\0", "").strip() for spelling in spellings.tolist()]
-    merged = np.full(len(texts) + 1, -1)
-    seen: dict[str, int] = {}
-    names: list[str] = []
-    for index in np.argsort(-counts, kind="stable").tolist():
-        if (key := fold(texts[index])) not in NO_VALUE:
-            if key not in seen:
-                seen[key] = len(names)
-                names.append(unicodedata.normalize("NFKC", texts[index]))
-            merged[index] = seen[key]
-    return merged[codes], names
-
-
 def cell_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """A code for each cell (-1 for no value) and a key for each code, which all spellings of a value share.
 
@@ -129,6 +112,16 @@ def cell_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     ]
     merged, distinct = pd.factorize(pd.Series([*keys, None], dtype=object))
     return merged[codes], distinct.tolist()
+
+
+def cell_codes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """The codes of `cell_keys`, with the commonest spelling of each."""
+    codes, cells = pd.factorize(column.astype("str") if column.dtype == object else column)
+    merged, keys = cell_keys(pd.Series(cells))
+    counts = np.bincount(codes + 1, minlength=len(cells) + 1)[1:]
+    spelling = {merged[index]: cells[index] for index in np.argsort(-counts, kind="stable")[::-1]}
+    names = [spell(spelling[code]).replace("\0", "").strip() for code in range(len(keys))]
+    return np.append(merged, -1)[codes], [unicodedata.normalize("NFKC", name) for name in names]
 
 
 def _evident_mark(text: pa.ChunkedArray) -> str | None:

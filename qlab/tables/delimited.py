@@ -26,6 +26,7 @@ _VALUE = (
     r"(?i)^([-+−(\[$€£]*\.?\pN[-+−\pN\s\pZ.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
     r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*)$"
 )
+_NAMES = ("label", "class", "target", "id", "name", "y")
 _TOTAL = r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?"
 
 
@@ -56,58 +57,50 @@ def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> He
     values = matches(pa.array(flat), _VALUE).reshape(cells.shape)
     words = ~values & ~flat.str.lower().isin(NO_VALUE).to_numpy().reshape(cells.shape)
     filled = (cells != "").sum(axis=1)
-    used = np.flatnonzero(filled >= min(filled.max(), 2))
+    used = np.flatnonzero(filled)
+    used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
     body = used[len(used) // 2 :][-20:]
-    valued = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)
-    usual = np.median(filled[body])
-    full, fairly_full = filled >= usual, 2 * filled >= usual
-    has_values, has_words = values[:, valued].sum(axis=1), words[:, valued].sum(axis=1)
-    is_record = (has_values > 0) & (has_words <= has_values)
+    valued = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)  # the columns of values
+    fullness = filled / np.median(filled[body])
+    own_values, stray_words = values[:, valued].sum(axis=1), words[:, valued].sum(axis=1)
+    is_record = own_values >= np.maximum(stray_words, 1)
 
-    def recurs(row: int) -> np.ndarray:
-        """Which of a row's words come again in their columns, as categories do and names do not."""
+    def recurring(row: int) -> float:
+        """The share of a row's words that come again in their columns, as categories do and names do not."""
         below = cells[row + 1 :][(cells[row + 1 :] != cells[row]).any(axis=1) | (width == 1)]
-        return (below == cells[row]).any(axis=0)[words[row]]
+        return float((below == cells[row]).any(axis=0)[words[row]].sum() / max(words[row].sum(), 1))
+
+    def merit(row: int) -> tuple[int, ...]:
+        """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
+        gaps, is_comment = sum(filled[row:first] == 0), cells[row, 0].startswith("#")
+        return len(set(cells[row][words[row]])), -gaps, not is_comment, -row
 
     # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record, or has a word too many.
-    first = next(
-        int(rows.argmax())
-        for rows in (full & is_record & (has_words == 0), full & is_record, full)
-        if rows.any()
-    )
-    above = np.flatnonzero((fairly_full & ~is_record)[:first]).tolist()
+    choices = (fullness >= 1) & [is_record & (stray_words == 0), is_record, filled > 0]
+    first = int(np.argwhere(choices)[0, 1])
+    above = [row for row in range(first) if fullness[row] >= 0.5 and not is_record[row]]
+    above = [row for row in above if words[row].any() and recurring(row) <= 0.5]
     if valued.any() and above and header is not False:
-        # Group names and units repeat themselves, and an empty row cuts a title off from the table.
-        top = max(
-            above, key=lambda row: (len(set(cells[row][words[row]])), -sum(filled[row:first] == 0), -row)
-        )
-        units = next(row for row in range(top + 1, first + 1) if values[row].any() or recurs(row).any())
-        return Header(list(cells[top][: len(head[top])]), top + 1, units - top - 1)
-    top = next(
-        row
-        for row in range(first + 1)
-        if (filled[row] and len(head[row]) >= len(head[first]) and (has_values[row] or fairly_full[row]))
-        or row == first
-    )
+        top = max(above, key=merit)
+        end = next(row for row in range(top + 1, first + 1) if values[row].any() or recurring(row))
+        return Header(list(cells[top][: len(head[top])]), top + 1, end - top - 1)
+    as_long = np.array(list(map(len, head))) >= len(head[first])
+    top = int((as_long & ((own_values > 0) | (fullness >= 0.5))).argmax())
     if header is None and valued.any():
-        stray = is_record[top] and recurs(top).any()
-        header = bool(has_words[top] and not stray) or _are_names(cells[top], cells[top + 1 :], valued)
+        header = bool(stray_words[top] and not recurring(top)) or _are_names(cells[top:], valued)
     elif header is None:
-        header = recurs(top).sum() <= words[top].sum() / 2
+        header = recurring(top) <= 0.5
     return Header(list(cells[top][: len(head[top])]), top + 1) if header else Header([], top)
 
 
-def _are_names(row: np.ndarray, below: np.ndarray, valued: np.ndarray) -> bool:
+def _are_names(cells: np.ndarray, valued: np.ndarray) -> bool:
     """Whether a first row of numbers names the columns, as 0, 1, 2 and 400, 410, label do."""
-    if any(
-        fold(cell) in ("label", "class", "target", "id", "name", "y") and cell not in below for cell in row
-    ):
+    if any(fold(cell) in _NAMES and cell not in cells[1:] for cell in cells[0]):
         return True
-    numbers = [cell for cell in row[valued] if cell]
-    counting = numbers in ([str(n + start) for n in range(len(numbers))] for start in (0, 1))
-    return counting and (
-        len(numbers) > 3 or (not all(map(str.isdigit, below[:, row != ""].ravel())) and all(valued))
-    )
+    numbers = [cell for cell in cells[0, valued] if cell]
+    counting = numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
+    over_fractions = valued.all() and not all(map(str.isdigit, cells[1:].ravel()))
+    return bool(counting and (len(numbers) > 3 or over_fractions))
 
 
 def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int, int]:
@@ -125,24 +118,22 @@ def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -
     names, start, units = find_header(head, header)
     body = [row for row in head[start + units :] if any(row)]
     widths = Counter(len(row) for row in body if len(row) > 1)
-    width = max(len(names), max(widths, key=None if ragged and not names else widths.get, default=1))  # type: ignore[arg-type]
+    ragged = ragged and not names
+    width = max(len(names), max(widths, key=lambda width: width if ragged else widths[width], default=1))
     longer = [row for row in body if "".join(row[len(names) :]).strip()]
     if names and 2 * len(longer) > len(body):
         raise ValueError(
             f"The header has {len(names)} names but the rows have {len(longer[0])} cells, as in "
-            f"{separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold {separator!r} in quotes."
+            f"{separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold "
+            f"{separator!r} in quotes."
         )
-    columns = [
-        "\n".join(cells) + "\n" for cells in zip(*(row for row in body if len(row) == width), strict=True)
-    ]
+    even = [row for row in body if len(row) == width]
+    columns = ["\n".join(cells) + "\n" for cells in zip(*even, strict=True)]
     marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", "".join(columns)))  # not 1,234
     decimal = "." if separator == "," else marks.pop() if len(marks) == 1 else None
-    number = (
-        rf"-?(?:0|[1-9]\d{{0,14}})(?:[{decimal}]\d+(?:[eE][-+]?\d+)?)?"
-        if decimal
-        else r"-?(?:0|[1-9]\d{0,14})"
-    )
-    plain = re.compile(rf"(?:(?:{number})?\n)+|(?:\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")  # not 007, nor a long id
+    fraction = rf"([{decimal}]\d+([eE][-+]?\d+)?)?" if decimal else ""
+    number = rf"-?(0|[1-9]\d{{0,14}}){fraction}"  # not 007, nor a long id
+    plain = re.compile(rf"(({number})?\n)+|(\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")
     numbered = [f"column {index + 1}" for index in range(width)]
     if columns and not columns[-1].strip() and not ragged:  # each row ends in a separator
         numbered[-1] = ""
@@ -153,7 +144,7 @@ def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -
         decimal=decimal,
         names=[*names, *[""] * (width - len(names))] if names else numbered,
         header=bool(names),
-        ragged=ragged and not names,
+        ragged=ragged,
         plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
     )
     return layout, len("".join(lines[: ends[start - 1] if start else 0]).encode()), units
@@ -168,8 +159,9 @@ def _find_separator(lines: list[str]) -> str:
 
     def longest_run(separator: str) -> int:
         widths = [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-        least = max(2, np.median(widths[len(widths) // 2 :]) / 2)
-        return max((len(list(run)) for split, run in groupby(w >= least for w in widths) if split), default=0)
+        body = widths[len(widths) // 2 :]
+        split = [max(body) > 1 and width >= max(2, np.median(body) / 2) for width in widths]
+        return max(sum(run) for _, run in groupby(split))
 
     runs = {separator: longest_run(separator) for separator in SEPARATORS}
     if max(runs.values()) < min(2, len(lines)):

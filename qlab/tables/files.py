@@ -108,7 +108,7 @@ def read_rows(
 def read_row_batches(
     path: str | Path, *, encoding: str | None = None, header: bool | None = None
 ) -> Iterator[pd.DataFrame]:
-    """`read_rows(skipped="keep")` in flat memory, except for workbooks and NPZ files, which are read whole."""
+    """`read_rows(skipped="keep")` in flat memory, except for workbooks and NPZ files."""
     path = Path(path).expanduser()
     with _open(path) as stream, about_file(path.name):
         yield from _tables(stream, path, _Options(encoding, header, batched=True))

@@ -27,7 +27,8 @@ _KDD_COLUMNS = """
     num_outbound_cmds is_host_login is_guest_login count srv_count serror_rate srv_serror_rate rerror_rate
     srv_rerror_rate same_srv_rate diff_srv_rate srv_diff_host_rate dst_host_count dst_host_srv_count
     dst_host_same_srv_rate dst_host_diff_srv_rate dst_host_same_src_port_rate dst_host_srv_diff_host_rate
-    dst_host_serror_rate dst_host_srv_serror_rate dst_host_rerror_rate dst_host_srv_rerror_rate class difficulty
+    dst_host_serror_rate dst_host_srv_serror_rate dst_host_rerror_rate dst_host_srv_rerror_rate
+    class difficulty
 """
 _ATTRIBUTE = r"""(?im)^\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(.*)"""
 
@@ -111,7 +112,7 @@ def records(block: bytes) -> pd.DataFrame:
 
 
 def arff(blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
-    """An ARFF file's rows as CSV, for Arrow. SciPy's and liac-arff's readers both refuse NSL-KDD's header."""
+    """An ARFF file's rows as CSV, for Arrow. SciPy's and liac-arff's readers both refuse NSL-KDD's."""
     head, *data = re.split(rb"(?im)^\s*@data\b.*", next(blocks), maxsplit=1)
     attributes = re.findall(_ATTRIBUTE, head.decode())
     if not data or not attributes:

@@ -41,7 +41,7 @@ _ADDRESS = r"(src|source|dst|dest|destination)?ip(v4|v6)?(src|dst)?(addr|address
 
 @dataclass(frozen=True)
 class LabelledTable:
-    """Typed columns `X` (numbers, text and dates) and their labels `y`, with what was left out and why."""
+    """Typed columns `X` and their labels `y`, with what was left out and why."""
 
     X: pd.DataFrame
     y: pd.Series
@@ -114,8 +114,9 @@ class LabelledTable:
         classes, counts = self.classes, self.y.value_counts().to_dict()
         said = [f"{self.name}: {len(self.y):,} rows and {self.X.shape[1]:,} features."]
         if len(classes) > 1:
-            shares = ", ".join(f"{counts[label]:,} {str(label)!r}" for label in classes)
-            said.append(f"Column {self.label!r} has {shares}.")
+            shares = ", ".join(f"{counts[label]:,} {str(label)!r}" for label in classes[:8])
+            more = f" and {len(classes) - 8} more classes" if classes[8:] else ""
+            said.append(f"Column {self.label!r} has {shares}{more}.")
         if self.positive is not None:
             said.append(f"The positive class is {str(self.positive)!r}.")
         if classes == (-1, 0, 1):
@@ -160,8 +161,8 @@ def read_table(
     labelled `unlabelled` (a value or a list) are left out. `classes` are those of an earlier table, whose
     spelling and positive class a test file then shares.
 
-    The `group` and `time` columns are no features: they come back as `.groups` and `.times`, for making folds.
-    Columns in `drop` are left out, and those in `keep` stay although their names are those of identifiers.
+    The `group` and `time` columns are no features: they come back as `.groups` and `.times`, for folds.
+    Columns in `drop` are left out, and those in `keep` stay although they are identifiers or dates.
     """
     rows = read_rows(path, encoding=encoding, header=header, skipped="keep")
     about, beside = rows.attrs, read_rows(labels, encoding=encoding, skipped="keep") if labels else None
@@ -181,7 +182,7 @@ def read_table(
         left_out = _not_features(rows, rows[label]) | left_out
         kept = [label, *_columns(rows, keep)]
         left_out = {name: why for name, why in left_out.items() if name not in kept} | asked
-        X, unreadable = typed_columns(rows.drop(columns=[label, *left_out]), decimal)
+        X, unreadable = _typed_columns(rows.drop(columns=[label, *left_out]), decimal)
         if X.columns.empty:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
         table = LabelledTable(
@@ -202,30 +203,40 @@ def read_table(
 
 
 def read_batches(
-    path: str | Path, columns: Sequence[str], *, encoding: str | None = None, header: bool | None = None
+    path: str | Path,
+    columns: Sequence[str] | None = None,
+    *,
+    encoding: str | None = None,
+    header: bool | None = None,
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """A table of any length, with or without labels, a few megabytes at a time.
 
     Each pair describes all the rows of a batch (`row`, counted from 1; identifiers; why it is `skipped`),
-    and then holds the typed `columns` of those that are not skipped, under the same index.
+    and then holds the typed features of those that are not skipped, under the same index. The features are
+    those of `columns` that the file has, in any spelling, or by default all but the identifiers.
     """
-    start, found, identifiers = 0, [], []
+    start, wanted = 0, {squash(name) for name in ([] if columns is None else columns)}
     for rows in read_row_batches(path, encoding=encoding, header=header):
+        rows.index = pd.RangeIndex(start, start + len(rows))
+        skipped = rows.pop(SKIPPED).fillna("") if SKIPPED in rows else pd.Series("", rows.index)
         with about_file(Path(path).name):
+            if not start:
+                identifiers = [name for name in rows if _is_identifier(rows[name])]
+                found = [
+                    name for name in rows if (squash(name) in wanted if wanted else name not in identifiers)
+                ]
             if not found:
-                found = _columns(rows, columns)
-                identifiers = [name for name in rows if _is_identifier(rows[name]) and name != "row"]
-            rows.index, start = pd.RangeIndex(start, start + len(rows)), start + len(rows)
-            skipped = rows[SKIPPED].fillna("") if SKIPPED in rows else pd.Series("", rows.index)
+                raise ValueError(
+                    f"It has none of the columns {listing(columns or ())}, only {listing(rows)}."
+                )
             usable = rows.reindex(columns=found)[skipped == ""]  # JSON may leave a key out of a whole batch
-            X, unreadable = typed_columns(usable.set_axis(list(columns), axis=1), decimal_mark(rows))
-        X.attrs = {"unreadable": unreadable}
-        about = rows.reindex(columns=identifiers).convert_dtypes().assign(skipped=skipped)
-        about.insert(0, "row", rows.index + 1)
-        yield about, X
+            X, X.attrs["unreadable"] = _typed_columns(usable, decimal_mark(rows))
+        about = rows.reindex(columns=identifiers).convert_dtypes().assign(row=rows.index + 1, skipped=skipped)
+        yield about[list(dict.fromkeys(["row", *about]))], X
+        start += len(rows)
 
 
-def typed_columns(rows: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, dict[str, int]]:
+def _typed_columns(rows: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, dict[str, int]]:
     """Numbers and dates out of their spellings, and the count of each column's cells that became NaN."""
     X, unreadable = rows.copy(deep=False), Counter[str]()
     for name in progress([name for name, dtype in rows.dtypes.items() if dtype.kind not in "iuf"], "Typing"):
@@ -272,18 +283,20 @@ def _is_identifier(column: pd.Series) -> bool:
 
 
 def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
-    """Tables are often sorted by class, so whatever names the rows would give the label away."""
+    """Tables are often sorted by class, so whatever names or dates the rows would give the label away."""
     reasons = {}
     for name, column in rows.items():
         if _is_identifier(column):
             reasons[name] = "an identifier"
+        elif holds_dates(column):
+            reasons[name] = "a date"
         elif name != y.name and labelling.is_other_label(column, y):
             reasons[name] = "another form of the label"
     return reasons
 
 
 def _join(rows: pd.DataFrame, labels: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """The rows beside their labels, and the new columns. They pair by a shared column of ids, else by place."""
+    """The rows beside their labels, and the new columns. They pair by shared ids, or else by place."""
     ours = {squash(name): name for name in rows}
     records, file = drop_skipped(labels), labels.attrs["name"]
     shared = [name for name in records if squash(name) in ours and labels.attrs["header"]]

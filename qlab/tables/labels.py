@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import cell_keys, listing, squash, words
+from qlab.tables.cells import cell_codes, cell_keys, listing, squash, words
 
 MOST_CLASSES = 200
 GIVEAWAY_ACCURACY = 0.97
@@ -102,9 +102,8 @@ def against_rest(y: ArrayLike, positive: object = None, negative: object = None)
 
 def clean_labels(column: pd.Series, unlabelled: object = None, classes: Sequence[Any] = ()) -> pd.Series:
     """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
-    codes, keys = cell_keys(column)
-    counts = pd.DataFrame({"code": codes, "cell": column.to_numpy()}).value_counts()
-    commonest = dict(reversed(counts.index.tolist()))
+    codes, commonest = cell_codes(column)
+    keys = _keys(commonest)
     absent = set(_keys([] if unlabelled is None else np.atleast_1d(np.array(unlabelled, object)).tolist()))
     if classes or len(set(keys) - {*_NO_CLASS, *absent}) > 1:  # beside one other word, "unknown" is a class
         absent |= set(_NO_CLASS) - set(_keys(classes))
@@ -120,15 +119,14 @@ def clean_labels(column: pd.Series, unlabelled: object = None, classes: Sequence
     return labels.set_axis(column.index[labelled]).rename(column.name)
 
 
-def _typed(names: list[Any]) -> list[Any]:
-    """Labels as pandas would read them from a clean file: whole numbers, truth values or text."""
-    texts = [str(name).replace("\0", "").strip() for name in names]
-    if {text.lower() for text in texts} <= {"true", "false"}:
-        return [text.lower() == "true" for text in texts]
+def _typed(names: list[str]) -> list[Any]:
+    """Labels as pandas would read them from a clean file: truth values, numbers or text."""
+    if {name.lower() for name in names} <= {"true", "false"}:
+        return [name.lower() == "true" for name in names]
     with suppress(ValueError):
-        numbers = [float(text.replace(",", ".").replace("−", "-")) for text in texts]
+        numbers = [float(name.replace(",", ".").replace("−", "-")) for name in names]
         return [int(number) if number.is_integer() else number for number in numbers]
-    return texts
+    return names
 
 
 def _keys(labels: Sequence[Any]) -> list[str]:
@@ -151,7 +149,7 @@ def _rank(name: str) -> int:
 
 
 def find_label(rows: pd.DataFrame) -> str:
-    """The one column whose name or words say that it is the label. With none or several, the caller is asked."""
+    """The one column whose name or words say that it is the label. None or several are a question."""
     few = rows.iloc[:: max(len(rows) // 2000, 1)]
     ranks = {name: _rank(name) for name in rows}
     plausible = []
