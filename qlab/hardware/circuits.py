@@ -56,7 +56,7 @@ def row_templates(circuit: QuantumCircuit) -> list[QuantumCircuit]:
     values = ParameterVector("v", columns + 2 * width)
     stages = [_bound(stage, circuit.parameters, values[:columns]) for stage in _stages(simple_gates(circuit))]
     templates = []
-    for form, wires in _forms(stages, width, uncomputes=False):
+    for form, wires in _forms([_in_layers(stage, width) for stage in stages], width, uncomputes=False):
         template = QuantumCircuit(width, width).compose(form)
         template.barrier()
         for qubit, wire in enumerate(wires):
@@ -158,6 +158,27 @@ def _diagonal_phases(block: Sequence[Gate], width: int) -> dict[int, Any] | None
         else:
             return None
     return phases if wires == inputs else None
+
+
+def _in_layers(block: Stage, width: int) -> Stage:
+    """The block with its couplings side by side. Qiskit's ladder along a chain is as deep as it is long."""
+    phases = _diagonal_phases(block, width) or {}
+    pairs = {
+        mask: ((mask & -mask).bit_length() - 1, mask.bit_length() - 1) for mask in phases if mask & mask - 1
+    }
+    cx_gates = sum(gate.name == "cx" for gate in block)
+    if not pairs or 2 * len(pairs) > cx_gates or any(mask.bit_count() > 2 for mask in pairs):
+        return block
+    gates = [Gate("rz", (mask.bit_length() - 1,), phases[mask]) for mask in phases if mask not in pairs]
+    while pairs:
+        busy, links, turns = 0, [], []
+        for mask in list(pairs):
+            if not busy & mask:
+                busy |= mask
+                links.append(Gate("cx", pairs.pop(mask)))
+                turns.append(Gate("rz", links[-1].qubits[1:], phases[mask]))
+        gates += [*links, *turns, *links]
+    return gates
 
 
 def _on_a_line(block: Sequence[Gate], width: int) -> tuple[list[Gate], list[int]] | None:

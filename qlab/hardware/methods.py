@@ -245,9 +245,7 @@ class States(Rows):
         bases = tomography.pauli_bases(self.width)
         self.bases, self._flips = len(bases), tomography.flipped(bases)
         self.angles = tomography.basis_angles(bases, self._flips)
-        self.default_shots = (
-            tomography.SHOTS_A_ROW[max(self.width, 4)] // self.bases
-        )
+        self.default_shots = tomography.SHOTS_A_ROW[max(self.width, 4)] // self.bases
 
     def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
         size, tiles, parts = 2**self.width, len(readout), []

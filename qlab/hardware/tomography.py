@@ -18,7 +18,7 @@ MAX_QUBITS = 7
 CHECKS = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 2, 2]])
 PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 EIGENVECTORS = np.array([[[1, 1], [1, -1]], [[1, 1j], [1, -1j]], [[2**0.5, 0], [0, 2**0.5]]]) / 2**0.5
-LIKELIHOOD_STEPS, STEP = 8, 0.5  # further steps change the kernel by under 0.0001
+MOST_STEPS, STEP, TOLERANCE = 50, 0.5, 1e-3  # of the likelihood's climb, which mostly takes about six steps
 MIN_SHARE, MAX_SHARE = 0.1, 0.98  # with some white noise allowed for, a stray outcome cannot pull far
 SHOTS_A_ROW = {4: 8100, 5: 12_150, 6: 19_440, 7: 29_160}  # a wider state has more amplitudes to estimate
 
@@ -73,14 +73,16 @@ def pure_states(frequencies: np.ndarray, densities: np.ndarray) -> tuple[np.ndar
     confusion = flip**distances * (1 - flip) ** (qubits - distances)
     share = ((np.sqrt(fidelity) * size - 1) / (size - 1)).clip(MIN_SHARE, MAX_SHARE)
     eigenvectors = _eigenvectors(qubits)
-    for _ in range(LIKELIHOOD_STEPS):
+    for _ in range(MOST_STEPS):
         check_stop()
         amplitudes = states.conj() @ eigenvectors.T
         ideal = (np.square(amplitudes.real) + np.square(amplitudes.imag)).reshape(frequencies.shape)
         excess = (frequencies / (share * (ideal @ confusion) + (1 - share) / size) - 1) @ confusion
         gradient = (excess.reshape(rows, -1) * amplitudes.conj()) @ eigenvectors
-        states = states + STEP * gradient / (bases * share[:, 0])
+        before, states = states, states + STEP * gradient / (bases * share[:, 0])
         states /= np.linalg.norm(states, axis=1, keepdims=True)
+        if np.linalg.norm(states - before, axis=1).max() < TOLERANCE:
+            break
     states = states.astype(complex)
     return states / np.linalg.norm(states, axis=1, keepdims=True), (fidelity.ravel() * size - 1) / (size - 1)
 

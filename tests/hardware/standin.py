@@ -196,9 +196,9 @@ class StandIn:
             case ["metrics"]:
                 seconds = BILL * (status != "Cancelled")
                 bill = {"status": "complete", "unit": "resource_units", "value": seconds / SECONDS_A_UNIT}
-                return 200, {
-                    "usage": bill | ({"qpu_charge_time_seconds": seconds} if self.bills_in_seconds else {})
-                }
+                if self.bills_in_seconds:
+                    bill["qpu_charge_time_seconds"] = seconds
+                return 200, {"usage": bill}
             case ["results"]:
                 return 200, self._results(id) if status == "Completed" and not job.get("empty") else None
         return 200, _without_inputs(job)

@@ -1,0 +1,115 @@
+"""A fitted classifier whose kernel is measured on a device or a noise model."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import ClassifierMixin, clone
+from sklearn.utils.validation import check_is_fitted
+
+from qlab import hardware
+from qlab._base.storage import content_hash
+from qlab.hardware.request import same_rows
+from qlab.quantum import Kernel
+from qlab.svm.folds import encode_labels
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, winners
+from qlab.svm.tuning import Solution, fit_svm
+
+
+class MeasuredClassifier(ClassifierMixin):
+    """Keeps a model's encoder, kernel and C, and fits its SVM again on measured values.
+
+    `model` is a fitted `QSVM` or `make_classifier`, and X and y are its training rows or some of them.
+    `options` are those of `hardware.submit`. Only `submit` spends quota: predicting collects what was
+    submitted. The runs are kept under `folder`, so the same line in a later process finds them again.
+    """
+
+    def __init__(self, model: Any, X: Any, y: ArrayLike, *, folder: str | Path, **options: Any) -> None:
+        self._svm = getattr(model, "svm_", model)
+        check_is_fitted(self._svm)
+        if not isinstance(getattr(self._svm, "kernel_", None), Kernel):
+            raise ValueError("Only a QSVM or a make_classifier with a quantum kernel can be measured.")
+        self.model, self.folder, self.options = model, Path(folder).expanduser(), options
+        self._angles = _training_angles(model, X, y)
+        self.classes_, self._codes = encode_labels(y, len(self._angles))
+        if self.classes_.tolist() != model.classes_.tolist():
+            raise ValueError(f"y has the classes {self.classes_}, but the model has {model.classes_}.")
+        count = self._svm.landmarks
+        self._landmarks = None if count is None else choose_landmarks(self._angles, count, self._svm.seed)
+
+    def plan(self, X_new: Any = None) -> hardware.Plan:
+        """The price of the training rows or, once those are collected, of new rows."""
+        options = {name: value for name, value in self.options.items() if not name.endswith("_seconds")}
+        return hardware.plan(**options | self._request(X_new)[1])
+
+    def submit(self, X_new: Any = None, **limits: float | None) -> hardware.Status:
+        """Send the training rows or, once those are collected, new rows. Each call has its own budget."""
+        folder, request = self._request(X_new)
+        return hardware.submit(folder=folder, **self.options | limits | request)
+
+    def collect(self, X_new: Any = None, wait: float = 0) -> hardware.Result:
+        """The run of the training rows, or of these new rows."""
+        folder, request = self._request(X_new)
+        if (saved := hardware.saved_plan(folder)) is None:
+            rows, call = ("The training rows", "submit()") if X_new is None else ("These rows", "submit(X)")
+            raise hardware.IncompleteRun(f"{rows} have not been measured. Only {call} sends them.")
+        saved.require_for(request["circuit"], request["X_train"], request["X_test"])
+        return hardware.collect(folder, wait=wait, service=self.options.get("service"))
+
+    @property
+    def support_(self) -> np.ndarray:
+        """The training rows that a new row is compared with."""
+        return self._refitted[1].support
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """As in scikit-learn, for rows that `submit` has sent."""
+        solution = self._refitted[1]
+        outputs = self.collect(X).test @ solution.weights + solution.intercept
+        return outputs[:, 0] if len(self.classes_) == 2 else solution.class_scores(outputs)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A model of two classes that has a threshold keeps it."""
+        scores = self.decision_function(X)
+        if getattr(self.model, "calibration_", None) and scores.ndim == 1:
+            scores = scores - self.model.threshold_ * (1 if self.model.benign_[0] else -1)
+        return self.classes_[winners(scores)]
+
+    @cached_property
+    def _refitted(self) -> tuple[hardware.Result, Solution]:
+        run, svm, codes = self.collect(), self._svm, self._codes
+        weights = np.array([svm.class_weight_[label] for label in self.classes_.tolist()])
+        if self._landmarks is None:
+            return run, fit_svm(run.train, codes, svm.C_, weights, loss=svm.loss)
+        solved = fit_on_landmarks([run.test], run.unrepaired_train, codes, svm.C_ * weights[codes], svm.loss)
+        return run, Solution(self._landmarks, *solved, np.unique(codes), pairwise=False)
+
+    def _request(self, X_new: Any) -> tuple[Path, dict[str, Any]]:
+        """The folder and the arguments of a run."""
+        request = {"circuit": self._svm.kernel_, "X_train": self._angles, "X_test": None}
+        if X_new is None:
+            if self._landmarks is not None:
+                request |= {"X_train": self._angles[self._landmarks], "X_test": self._angles}
+            return self.folder / "train", request
+        run, new = self._refitted[0], np.asarray(self.model.angles(X_new), float)
+        request |= {"X_train": self._angles[self.support_], "X_test": new, "test_only": True}
+        if run.plan.method.name != "pairs":
+            request["reference"] = run
+        # A hash alone would miss rows whose angles another machine rounds differently.
+        for folder in self.folder.glob(f"new-{len(new)}-*"):
+            if (saved := hardware.saved_plan(folder)) and same_rows(saved.inputs.test, new):
+                return folder, request
+        return self.folder / f"new-{len(new)}-{content_hash(new)[:8]}", request
+
+
+def _training_angles(model: Any, X: Any, y: ArrayLike) -> np.ndarray:
+    """An encoder gives its own training rows cross-fitted angles, which do not hold their labels."""
+    angles = np.asarray(model.angles(X), float)
+    if hasattr(model, "encoder_"):
+        with suppress(ValueError):  # too few rows to have been the encoder's own
+            cross_fitted = (encoder := clone(model.encoder_)).fit_transform(X, y)
+            if same_rows(encoder.transform(X), angles):
+                return np.asarray(cross_fitted, float)
+    return angles

@@ -1,0 +1,115 @@
+"""From a fitted classifier to its predictions on measured values."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import make_blobs, make_moons
+from sklearn.exceptions import NotFittedError
+from sklearn.svm import SVC
+
+import qlab
+from qlab import hardware
+from qlab.svm import MeasuredClassifier
+
+X, CODES = make_moons(70, noise=0.15, random_state=0)
+Y = np.array(["benign", "attack"])[CODES]
+TRAIN, NEW = slice(40), slice(40, None)
+
+
+def measure(model, folder, X=X, y=Y, **options):
+    model.fit(X[TRAIN], y[TRAIN])
+    measured = MeasuredClassifier(model, X[TRAIN], y[TRAIN], folder=folder, **{"backend": 0.002} | options)
+    measured.submit()
+    measured.submit(X[NEW])
+    return measured
+
+
+@pytest.mark.parametrize("method", ["pairs", "states"])
+def test_the_refitted_svm_is_scikit_learns_on_the_measured_matrices(folder, method):
+    model = qlab.QSVM(bandwidth=0.2, C=10, class_weight={"attack": 3, "benign": 1})
+    measured = measure(model, folder, method=method)
+    reference = SVC(kernel="precomputed", C=10, class_weight=model.class_weight)
+    reference.fit(measured.collect().train, Y[TRAIN])
+    new, entries = measured.collect(X[NEW]), np.zeros((30, 40))
+    entries[:, measured.support_] = new.test
+    np.testing.assert_allclose(
+        measured.decision_function(X[NEW]), reference.decision_function(entries), atol=0.01
+    )
+    assert measured.score(X[NEW], model.predict(X[NEW])) > 0.9
+    assert len(new.plan.method) == (30 * len(reference.support_) if method == "pairs" else 30) < 30 * 40
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (qlab.QSVM("projected", bandwidth=0.3, C=1), None),
+        (qlab.QSVM(bandwidth=0.2, C=1, landmarks=8), "pairs"),
+        (qlab.QSVM(bandwidth=0.2, C=1, loss="squared"), "states"),
+        (qlab.make_classifier(2), "states"),
+    ],
+)
+def test_each_kind_of_model_keeps_its_answers_among_three_classes(folder, model, method):
+    rows, y = make_blobs(70, centers=[[0, 0], [2, 0], [0, 2]], cluster_std=0.3, random_state=0)
+    measured = measure(model, folder, rows, y, method=method)
+    assert measured.score(rows[NEW], model.predict(rows[NEW])) > 0.9
+
+
+@pytest.mark.parametrize("names", [["benign", "attack"], ["benign", "malware"]])
+def test_a_threshold_is_kept(folder, names):
+    y = np.array(names)[CODES]
+    measured = measure(model := qlab.make_classifier(2), folder, y=y, method="states")
+    model.calibration_, model.threshold_ = {"source": "a test"}, 1e6
+    assert set(measured.predict(X[NEW])) == set(model.predict(X[NEW])) == {"benign"}
+
+
+def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"size": random.random(200), "host": [f"h{n}" for n in random.integers(40, size=200)]}
+    )
+    y = table["size"] + table.host.str[1:].astype(int) % 2 > 1
+    model = qlab.make_classifier(2, bandwidth=1, C=1).fit(table, y)
+    planned = MeasuredClassifier(model, table, y, folder=folder, backend=0.0, method="states").plan().inputs
+    np.testing.assert_allclose(planned.train[model.svm_.support_], model.svm_.expansion_.angles, atol=1e-6)
+    some = MeasuredClassifier(model, table[:50], y[:50], folder=folder, backend=0.0).plan().inputs
+    np.testing.assert_allclose(some.train, model.angles(table[:50]))
+
+
+def test_only_submit_spends_quota_and_a_later_process_finds_the_runs(ibm, folder):
+    model = qlab.QSVM(bandwidth=0.2, C=1).fit(X[:8], Y[:8])
+
+    def opened(rows=X[:8]):
+        options = {"backend": "ibm_manila", "method": "states", "shots": 200, "budget_seconds": 20}
+        return MeasuredClassifier(model, rows, Y[:8], folder=folder, **options)
+
+    assert opened().plan().jobs == 1
+    with pytest.raises(hardware.IncompleteRun, match=r"Only submit\(\) sends"):
+        opened().predict(X[NEW])
+    opened().submit()
+    with pytest.raises(hardware.IncompleteRun, match="1 queued"):
+        opened().submit(X[NEW])
+    ibm.finish()
+    with pytest.raises(hardware.IncompleteRun, match=r"Only submit\(X\) sends"):
+        opened().score(X[NEW], Y[NEW])
+    with pytest.raises(hardware.BudgetError):
+        opened().submit(X[NEW], budget_seconds=3)
+    assert len(ibm.jobs) == 1
+    opened().submit(X[NEW], budget_seconds=60)
+    opened().submit(X[NEW] + 1e-13, budget_seconds=60)
+    ibm.finish()
+    assert opened().score(X[NEW], model.predict(X[NEW])) > 0.85 and len(ibm.jobs) == 2
+    with pytest.raises(ValueError, match="the training rows"):
+        opened(X[:8][::-1]).predict(X[NEW])
+
+
+def test_what_cannot_be_measured_is_refused(folder):
+    with pytest.raises(NotFittedError):
+        MeasuredClassifier(qlab.QSVM(), X, Y, folder=folder)
+    for model in (qlab.QSVM("rbf", bandwidth=1, C=1), SVC()):
+        with pytest.raises(ValueError, match="with a quantum kernel"):
+            MeasuredClassifier(model.fit(X, Y), X, Y, folder=folder)
+    model = qlab.QSVM(bandwidth=1, C=1).fit(X, Y)
+    with pytest.raises(ValueError, match="but the model has"):
+        MeasuredClassifier(model, X, CODES, folder=folder)
+    with pytest.raises(TypeError, match="MeasuredClassifier"):
+        hardware.plan(model, X)
