@@ -38,10 +38,10 @@ def decode(data: bytes, name: object, encoding: str | None = None) -> str:
 
     if encoding:
         return data.decode(encoding).removeprefix("\ufeff")
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if match is None:
+    usual = ["utf_8", "utf_16", "cp1252"]
+    if not (matches := from_bytes(data, cp_isolation=usual, threshold=np.inf, preemptive_behaviour=False)):
         raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text.", {"encoding": "NAME"})
-    return str(match)
+    return str(min(matches, key=lambda match: match.encoding != "utf_8"))  # no text is valid UTF-8 by chance
 
 
 @contextmanager

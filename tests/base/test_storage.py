@@ -7,6 +7,7 @@ from qlab._base.metrics import wilson
 from qlab._base.storage import (
     atomic_path,
     content_hash,
+    decode,
     read_arrays,
     read_json,
     write_arrays,
@@ -71,3 +72,16 @@ def test_arrays_come_back_unless_damaged_or_newer(tmp_path):
     (tmp_path / "a.model").write_bytes((tmp_path / "a.model").read_bytes()[:-30])
     with pytest.raises(ValueError, match=r"damaged.* Save it again"):
         read_arrays(tmp_path / "a.model", 2, "Save it again.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "words", ["lon\n–15.4\n–15.5\n", "año;€\n", "url\ncharset=cp1252 ñ\n", "°±×", "é"]
+)
+def test_text_comes_back_from_each_usual_encoding(words, encoding):
+    assert decode(words.encode(encoding), "a.csv") == words
+
+
+def test_minus_signs_are_not_taken_for_windows_1252():
+    words = "time,lon\n" + "2022-01-13 10:00,−15.489\n" * 30
+    assert decode(words.encode(), "a.csv") == words
