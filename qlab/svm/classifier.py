@@ -40,7 +40,7 @@ from qlab.svm.tuning import Loss
 from qlab.tables.labels import harmless_class, positive_class
 
 FULL_KERNEL_ROWS = 10_000
-AUTO_LANDMARKS = {"hinge": 1000, "squared": 3000}
+AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
 SCORED_ROWS = 1100
 THRESHOLD_FOLDS, LATEST_PERIODS = 5, 3
 ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
@@ -124,9 +124,8 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
 
     def calibrate(self, known_good: Any, false_positive_rate: float = 0.01) -> Self:
         """Set `threshold_` from benign rows of your own, on which the model was not trained."""
-        self._set_threshold(
-            self.detect(known_good)["score"].to_numpy(), "known-good rows", false_positive_rate
-        )
+        scores = self._scores(self.decision_function(known_good))
+        self._set_threshold(scores, "known-good rows", false_positive_rate)
         return self
 
     def detect(self, X: Any, reasons: int = 0) -> pd.DataFrame:
@@ -151,9 +150,8 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         """With two classes, the class to detect is predicted for the rows that `detect` flags."""
         decisions = self.decision_function(X)
         if self.calibration_ and len(self.classes_) == 2:
-            return np.where(
-                self._scores(decisions) > self.threshold_, *self.classes_[np.argsort(self.benign_)]
-            )
+            flagged = self._scores(decisions) > self.threshold_
+            return self.classes_[(flagged == self.benign_[0]).astype(int)]
         return self.classes_[winners(decisions)]
 
     def angles(self, X: Any) -> np.ndarray:
@@ -205,11 +203,8 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
                     'With qubits="all" the table decides the width, so feature_map must name a map with one '
                     'angle a qubit, such as "z" or "zz".'
                 )
-            return "all", {
-                "feature_map": "z" if choice == "auto" else choice,
-                "reps": 1,
-                "entanglement": "linear",
-            }
+            name = "z" if choice == "auto" else choice.lower()
+            return "all", {"feature_map": name, "reps": 1, "entanglement": "linear"}
         width = require_count("qubits", self.qubits)
         if isinstance(choice, str):
             choice = "packed" if choice == "auto" else choice.lower()
@@ -262,10 +257,11 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         for batch in progress(row_batches(as_frame(X)), "Scoring"):
             numbers = self.encoder_.columns_.read(batch)
             blocks = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
-            done = (
-                dict(run_tasks(work, blocks, "Scoring", prefer="threads")) if blocks[1:] else [work(numbers)]
-            )
-            results += [done[place] for place in range(len(blocks))]
+            if len(blocks) == 1:  # starting threads would take longer than a few rows do
+                results.append(work(numbers))
+            else:
+                done = dict(run_tasks(work, blocks, "Scoring", prefer="threads"))
+                results += [done[place] for place in range(len(blocks))]
         return results
 
     def _scores(self, decisions: np.ndarray) -> np.ndarray:

@@ -54,7 +54,8 @@ class Familiarity:
     """How far a row is from the nearest of a sample of training rows, in standard deviations of rank.
 
     Every column counts alike, useful or not, since one that was constant in training says most about a new
-    kind of row. Beyond a column's range, where ranks stop, the distance goes on growing.
+    kind of row. Beyond a column's range, where ranks stop, the distance goes on growing. An empty cell
+    lies below the range.
     """
 
     scaler: Scaler
@@ -86,7 +87,7 @@ class Familiarity:
         low, high = (np.array([knots[end] for knots in self.scaler.knots]) for end in (0, -1))
         with np.errstate(over="ignore"):
             beyond = (values - np.clip(values, low, high)) / np.where(high > low, high - low, ROUNDING)
-        return self.scaler(numbers) + np.nan_to_num(np.clip(beyond, -10, 10)) * self.scaler.weights
+        return self.scaler(numbers) + np.nan_to_num(np.clip(beyond, -10, 10), nan=-1) * self.scaler.weights
 
 
 def _squared_distances(points: np.ndarray, references: np.ndarray) -> np.ndarray:

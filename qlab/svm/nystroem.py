@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import solve
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -39,6 +40,13 @@ def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarr
     if len(rows) > count:
         rows = rows[kmeans_plusplus(points[rows], count, random_state=seed)[1]]
     return np.unique(rows)
+
+
+def hard_landmarks(X: np.ndarray, errors: np.ndarray, count: int, seed: int | None) -> np.ndarray:
+    """At most `count` distinct rows, drawn with chances in proportion to a first model's `errors`."""
+    waits = np.random.default_rng(seed).exponential(size=len(X)) / (errors + 1e-9)
+    drawn = np.argsort(waits)[: 4 * count]
+    return np.sort(drawn[~pd.DataFrame(X[drawn]).duplicated()][:count])
 
 
 def whitening(among_landmarks: np.ndarray) -> np.ndarray:
@@ -84,14 +92,18 @@ def _least_squares(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
     mean = np.average(targets, axis=0, weights=penalties)
-    normal, pull, start = np.eye(whiten.shape[1]), np.zeros((whiten.shape[1], len(mean))), 0
+    products, pull, start = np.zeros((len(whiten), len(whiten))), np.zeros((len(whiten), len(mean))), 0
     for block in blocks:
+        check_stop()
         rows = slice(start, start := start + len(block))
         root = np.sqrt(penalties[rows])[:, None]
-        features = root * (block @ whiten)
-        normal += features.T @ features
-        pull += features.T @ (root * (targets[rows] - mean))
-    return whiten @ solve(normal, pull, assume_a="pos"), mean
+        scaled = root * block
+        products += scaled.T @ scaled
+        pull += scaled.T @ (root * (targets[rows] - mean))
+    # Whitening the sums is three times faster than whitening each block, but magnifies their rounding.
+    products += 1e-15 * products.trace() * np.eye(len(whiten))
+    normal = whiten.T @ products @ whiten + np.eye(whiten.shape[1])
+    return whiten @ np.linalg.solve(normal, whiten.T @ pull), mean
 
 
 def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import qlab.quantum
-from qlab._base.checks import require_memory, suggestion
+from qlab._base.checks import require_count, require_memory, suggestion
 from qlab._base.progress import progress
 from qlab._base.workers import run_in_threads
 from qlab.quantum.gram import gaussian_matrix
@@ -26,8 +26,8 @@ from qlab.quantum.repair import nearest_psd
 from qlab.quantum.states import check_angles
 from qlab.svm import tuning
 from qlab.svm.expansion import Expansion, state_blocks
-from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels
-from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening, winners
+from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, hard_landmarks, whitening, winners
 from qlab.svm.tuning import Loss, Solution, TuningSet
 from qlab.tables.cells import listing
 from qlab.tables.labels import positive_class
@@ -111,6 +111,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
         """
         if self.loss not in tuning.PENALTIES:
             raise ValueError(f"Unknown loss {self.loss!r}. {suggestion(self.loss, tuning.PENALTIES)}")
+        if self.landmarks is not None:
+            require_count("The number of landmarks", self.landmarks)
         angles = given = validate_data(self, X, dtype=[float, np.float32])
         classes, codes = encode_labels(y, len(angles))
         weights = class_weights(self.class_weight, classes, codes)
@@ -241,9 +243,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
             kernel, rows = tuning_set()
             # The tuning angles have a scale of their own, so what carries over is the place in the grid.
             tried = grid(kernel, rows.angles)
-            marks = (
-                None if self.landmarks is None else choose_landmarks(rows.angles, self.landmarks, self.seed)
-            )
+            few = self.landmarks is not None and self.landmarks < len(rows.codes)
+            marks = choose_landmarks(rows.angles, self.landmarks or 0, self.seed) if few else None
 
             def score(index: int) -> None:
                 gram = self._gram(kernel.replace(bandwidth=tried[index]), rows.angles, marks)
@@ -259,7 +260,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         self._trials = scores, bandwidths, penalties
 
     def _gram(self, kernel: Any, angles: np.ndarray, marks: np.ndarray | None = None) -> np.ndarray:
-        if marks is not None and len(marks) < len(angles):
+        if marks is not None:
             features = kernel(angles, angles[marks]) @ whitening(kernel(angles[marks]))
             return features @ features.T
         # libsvm bears the negative eigenvalues of shot noise, but least squares would magnify them.
@@ -272,7 +273,15 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if self.landmarks is None:
             gram = self._gram(kernel, angles)
             return tuning.fit_svm(gram, codes, self.C_, weights, loss=self.loss, row_weights=row_weights)
-        marks = choose_landmarks(angles, self.landmarks, self.seed)
+        if self.loss == "squared":  # landmarks do most good where a model of a small sample errs
+            sample = stratified_sample(codes, self.landmarks // 2 + 2, self.seed)
+            first = tuning.fit_svm(
+                self._gram(kernel, angles[sample]), codes[sample], self.C_, weights, loss="squared"
+            )
+            errors = Expansion(kernel, angles[sample], first).outputs(angles) - tuning.class_targets(codes)[1]
+            marks = hard_landmarks(angles, np.abs(errors).sum(axis=1), self.landmarks, self.seed)
+        else:
+            marks = choose_landmarks(angles, self.landmarks, self.seed)
         anchors = kernel.states(angles[marks])
         slices = progress(state_blocks(kernel, len(angles), len(marks)), "Comparing with landmarks")
         blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)

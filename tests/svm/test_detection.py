@@ -109,7 +109,9 @@ def test_few_fresh_rows_are_unfamiliar(model):
     assert model.detect(flows(2000, seed=3)[0])["unfamiliar"].mean() < 0.03
 
 
-@pytest.mark.parametrize("change", [{"bits": 64}, {"proto": "gre"}, {"idle": 50.0}, {"ttl": -1e308}])
+@pytest.mark.parametrize(
+    "change", [{"bits": 64}, {"proto": "gre"}, {"idle": 50.0}, {"ttl": np.nan}, {"ttl": -1e308}]
+)
 def test_rows_of_a_new_kind_are_unfamiliar(model, change):
     assert model.detect(flows(50, seed=4)[0].assign(**change))["unfamiliar"].all()
 
