@@ -9,6 +9,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "columns": ["ColumnEncoder"],
         "encoding": ["TableEncoder"],
         "folds": ["copy_groups"],
+        "measured": ["MeasuredClassifier"],
         "nystroem": ["LandmarkSVC", "choose_landmarks"],
         "paper": ["balanced_split", "paper_encoder", "published_scores"],
         "qsvm": ["QSVM"],

@@ -308,4 +308,6 @@ def _directions(columns: np.ndarray, codes: np.ndarray, count: int) -> np.ndarra
     first = np.linalg.svd(discriminants, full_matrices=False)[0][:, : min(len(classes) - 1, (count + 1) // 2)]
     remainder = identity - first @ first.T
     principal = np.linalg.eigh(remainder @ scatter @ remainder)[1][:, ::-1]
-    return np.hstack([first, principal])[:, :count]
+    directions = np.hstack([first, principal])[:, :count]
+    # LAPACK's signs may depend on its threads, and a paid hardware run must find the same angles again.
+    return directions * np.where(np.sqrt(np.arange(len(identity)) + 1) @ directions < 0, -1, 1)

@@ -69,7 +69,7 @@ def test_matrices_of_the_wrong_shape_are_named():
 
 def test_least_squares_puts_its_landmarks_near_the_boundary():
     X = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
-    model = qlab.QSVM("z", bandwidth=1, C=10, loss="squared", landmarks=100).fit(X, X[:, 0] > 0)
+    model = qlab.QSVM("z", reps=1, bandwidth=1, C=10, loss="squared", landmarks=100).fit(X, X[:, 0] > 0)
     assert len(model.support_) == 100
     assert np.mean(np.abs(X[model.support_]) < 0.1) > 0.2  # twice their share
     assert model.score(X, X[:, 0] > 0) > 0.97
