@@ -1,22 +1,24 @@
 """What every quantum kernel can do, and the fidelity kernel of any parameterised circuit."""
 
 import secrets
+import warnings
 from abc import abstractmethod
 from copy import copy
 from inspect import signature
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
-from qlab._base.checks import require_memory, suggestion
-from qlab.quantum.fusion import FusedCircuit
+from qlab._base.checks import require_count, require_memory, suggestion
 from qlab.quantum.gram import fidelity_matrix, sampled_matrix
 from qlab.quantum.shots import check_shots
-from qlab.quantum.states import check_angles, simulate, state_bytes, unitary_part
+from qlab.quantum.states import Method, Simulator, States, check_angles, unitary_part
+
+REMEMBERED_BYTES = 2**28
 
 
 class Kernel(BaseKernel):
@@ -24,20 +26,36 @@ class Kernel(BaseKernel):
 
     Column i binds `circuit.parameters[i]`, after it is multiplied by the bandwidth. The constructor's
     arguments are attributes, and are open to scikit-learn's grid search as `kernel__bandwidth` and so on.
+
+    simulator: "auto" picks the cheapest exact route, which `route` names. "vector" and "chain" insist on one.
+    max_bond: None for exact states, or a cap on the bonds of a chain. A warning then gives the error, and
+        `truncation_error` keeps it: an estimate of the largest trace distance from an exact state so far.
     """
 
     bandwidth: float
     shots: int | None
     seed: int | None
 
-    def __init__(self, circuit: QuantumCircuit, **settings: Any) -> None:
+    def __init__(
+        self, circuit: QuantumCircuit, simulator: Method, max_bond: int | None, **settings: Any
+    ) -> None:
+        if simulator not in get_args(Method):
+            raise ValueError(f"Unknown simulator {simulator!r}. {suggestion(simulator, get_args(Method))}")
+        if max_bond is not None:
+            require_count("max_bond", max_bond)
         super().__init__(feature_map=unitary_part(circuit), enforce_psd=False)
-        self._fused = FusedCircuit(self.circuit)
+        self.simulator, self.max_bond = simulator, max_bond
         self._configure(settings)
+        self._simulator = Simulator(self.circuit, simulator, max_bond)
 
     @property
     def circuit(self) -> QuantumCircuit:
         return self.feature_map
+
+    @property
+    def route(self) -> str:
+        """How the states are held, in words."""
+        return str(self._simulator)
 
     def evaluate(  # type: ignore[override]
         self, X: Any = None, Y: Any = None, *, x_vec: Any = None, y_vec: Any = None
@@ -52,15 +70,17 @@ class Kernel(BaseKernel):
         # scikit-learn asks for a training matrix by passing the same rows twice.
         symmetric = Y is None or np.array_equal(left, right)
         require_memory(
-            8 * len(left) * len(right) + self.state_bytes(len(left) + (0 if symmetric else len(right))),
+            8 * len(left) * len(right) + self._least_bytes(len(left) + (0 if symmetric else len(right))),
             f"A {len(left):,} × {len(right):,} kernel matrix on {self.circuit.num_qubits} qubits",
         )
         return self.from_states(self._states(left), None if symmetric else self._states(right))
 
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> Any:
         """`evaluate`, but a number for two flat rows, which is how `KernelRidge` and `KernelPCA` ask."""
-        matrix = self.evaluate(X, Y)
-        return float(matrix[0, 0]) if np.ndim(X) == 1 and Y is not None and np.ndim(Y) == 1 else matrix
+        if Y is None or np.ndim(X) != 1 or np.ndim(Y) != 1:
+            return self.evaluate(X, Y)
+        first, second = self._remembered_state(X), self._remembered_state(Y)
+        return 1.0 if first is second else self._pair(first, second)
 
     def states(self, X: ArrayLike) -> Any:
         """What the kernel needs of each row, indexable by rows. Keep it to compare rows many times."""
@@ -73,12 +93,45 @@ class Kernel(BaseKernel):
         `exact` is the same matrix without shots, if you have it. The result is the same, only sooner.
         """
 
-    @abstractmethod
     def state_bytes(self, rows: int) -> int:
-        """The memory that `states` takes for this many rows."""
+        """The memory that `states` takes for this many rows. Raises if the circuit is too entangled.
+
+        Where bonds depend on the row, they are those of a row of random numbers between 0 and 1.
+        """
+        example = np.random.default_rng(0).random((1, self.num_features))
+        return self._simulator.state_bytes(rows, self._parameter_values(example)[0])
+
+    def _least_bytes(self, rows: int) -> int:
+        return self._simulator.state_bytes(rows)
 
     @abstractmethod
     def _states(self, rows: np.ndarray) -> Any: ...
+
+    def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
+        return self.bandwidth * rows
+
+    def _remembered_state(self, row: ArrayLike) -> Any:
+        """Estimators that ask pair by pair would otherwise simulate each row once for every other."""
+        values = np.asarray(row)
+        key = self.bandwidth, values.dtype, values.tobytes() if values.dtype != object else tuple(values)
+        if (state := self._remembered.get(key)) is None:
+            state = self.states(values)
+            if len(self._remembered) * (state.nbytes + 1000) > REMEMBERED_BYTES:
+                self._remembered.clear()
+            self._remembered[key] = state
+        return state
+
+    def _pair(self, first: Any, second: Any) -> float:
+        return float(self.from_states(first, second)[0, 0])
+
+    def _report_truncation(self, error: float) -> None:
+        if error > max(self.truncation_error, 1e-12):
+            self.truncation_error = float(error)
+            warnings.warn(
+                f"max_bond={self.max_bond} moved a state by about {error:.1g} in trace distance, so a "
+                f"fidelity may be off by {min(2 * error, 1):.1g}.",
+                stacklevel=4,
+            )
 
     def _noise_key(self) -> int:
         return secrets.randbits(64) if self.seed is None else int(self.seed) % 2**64
@@ -90,14 +143,14 @@ class Kernel(BaseKernel):
         known = self.get_params()
         for name in settings.keys() - known:
             raise ValueError(f"{type(self).__name__} has no setting {name!r}. {suggestion(name, known)}")
-        if "circuit" in settings:
+        if settings.keys() & {"circuit", "simulator", "max_bond"}:
             vars(self).update(vars(type(self)(**known | settings)))
         else:
             self._configure(settings)
         return self
 
     def replace(self, **settings: Any) -> Self:
-        """A copy with other settings. It is instant, because the circuit is not analysed again."""
+        """A copy with other settings. It is instant unless the circuit must be analysed again."""
         return copy(self).set_params(**settings)
 
     def __sklearn_clone__(self) -> Self:
@@ -111,9 +164,18 @@ class Kernel(BaseKernel):
                 raise ValueError(f"seed must be None or a whole number; got {value!r}.")
         check_shots(settings.get("shots"))
         vars(self).update(settings)
+        self.truncation_error: float = 0.0
+        self._remembered: dict[Any, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_remembered": {}}
 
     def __repr__(self) -> str:
-        settings = [f"{name}={value}" for name, value in self.get_params().items() if name != "circuit"]
+        settings = [
+            f"{name}={value}"
+            for name, value in self.get_params().items()
+            if name != "circuit" and value not in (None, "auto")
+        ]
         circuit = f"{self.circuit.name} on {self.circuit.num_qubits} qubits"
         return f"{type(self).__name__}({circuit}, {', '.join(settings)})"
 
@@ -136,8 +198,10 @@ class FidelityKernel(Kernel):
         bandwidth: float = 1.0,
         shots: int | None = None,
         seed: int | None = None,
+        simulator: Method = "auto",
+        max_bond: int | None = None,
     ) -> None:
-        super().__init__(circuit, bandwidth=bandwidth, shots=shots, seed=seed)
+        super().__init__(circuit, simulator, max_bond, bandwidth=bandwidth, shots=shots, seed=seed)
 
     def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
         if exact is None:
@@ -146,8 +210,12 @@ class FidelityKernel(Kernel):
             raise ValueError(f"These states have a matrix of shape {shape}, but `exact` has {exact.shape}.")
         return sampled_matrix(exact, B is None, self.shots, self._noise_key()) if self.shots else exact
 
-    def state_bytes(self, rows: int) -> int:
-        return state_bytes(rows, self._fused.qubits)
+    def _states(self, rows: np.ndarray) -> States | np.ndarray:
+        states = self._simulator.states(self._parameter_values(rows))
+        self._report_truncation(getattr(states, "error", 0.0))
+        return states
 
-    def _states(self, rows: np.ndarray) -> Any:
-        return simulate(self._fused, self.bandwidth * rows)
+    def _pair(self, first: Any, second: Any) -> float:
+        if self.shots or isinstance(first, States):
+            return super()._pair(first, second)
+        return min(abs(complex(np.vdot(first, second))) ** 2, 1.0)

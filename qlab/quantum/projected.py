@@ -6,26 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 
-from qlab.quantum.gram import gaussian_matrix, row_blocks
+from qlab.quantum.gram import gaussian_matrix
 from qlab.quantum.kernel import Kernel
 from qlab.quantum.shots import sample_tile
-from qlab.quantum.states import simulate
-
-
-def bloch_vectors(states: np.ndarray) -> np.ndarray:
-    """⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit: rows × qubits × 3.
-
-    >>> bloch_vectors(np.array([[0.6, 0.8j]])).round(2).tolist()
-    [[[0.0, 0.96, -0.28]]]
-    """
-    qubits = states.shape[1].bit_length() - 1
-    vectors = np.empty((len(states), qubits, 3))
-    for qubit in range(qubits):
-        split = states.reshape(len(states), 2 ** (qubits - qubit - 1), 2, 2**qubit)
-        zero = split[:, :, 0].conj()
-        population, coherence = np.einsum("rhl,rhbl->br", zero, split)
-        vectors[:, qubit] = np.column_stack([2 * coherence.real, 2 * coherence.imag, 2 * population.real - 1])
-    return vectors
+from qlab.quantum.states import Method
 
 
 class ProjectedKernel(Kernel):
@@ -46,8 +30,12 @@ class ProjectedKernel(Kernel):
         gamma: float = 1.0,
         shots: int | None = None,
         seed: int | None = None,
+        simulator: Method = "auto",
+        max_bond: int | None = None,
     ) -> None:
-        super().__init__(circuit, bandwidth=bandwidth, gamma=gamma, shots=shots, seed=seed)
+        super().__init__(
+            circuit, simulator, max_bond, bandwidth=bandwidth, gamma=gamma, shots=shots, seed=seed
+        )
 
     def features(self, X: ArrayLike) -> np.ndarray:
         """Three numbers a qubit, whose squared distances are the sum in the exponent."""
@@ -60,15 +48,17 @@ class ProjectedKernel(Kernel):
         return gaussian_matrix(left, None if B is None else self._measured(B), self.gamma)
 
     def state_bytes(self, rows: int) -> int:
+        super().state_bytes(1)  # refuses a circuit that is too entangled
+        return self._least_bytes(rows)
+
+    def _least_bytes(self, rows: int) -> int:
         return 8 * 3 * self.circuit.num_qubits * rows
 
     def _states(self, rows: np.ndarray) -> np.ndarray:
         """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit."""
-        qubits = self.circuit.num_qubits
-        vectors = np.empty((len(rows), qubits, 3))
-        for block in row_blocks(len(rows), 2 * 2**qubits):
-            vectors[block] = bloch_vectors(simulate(self._fused, self.bandwidth * rows[block]))
-        return vectors.reshape(len(rows), 3 * qubits)
+        vectors, error = self._simulator.bloch_vectors(self._parameter_values(rows))
+        self._report_truncation(error)
+        return vectors.reshape(len(rows), 3 * self.circuit.num_qubits)
 
     def _measured(self, expectations: np.ndarray) -> np.ndarray:
         if self.shots:

@@ -53,7 +53,7 @@ def _sample_tile(
     for i in range(len(tile)):
         row, row_key = tile[i], _mix(_mix(key) + np.uint64(row_ids[i]) * _STEP)
         for j in range(width):
-            rare[j] = max(0.0, min(row[j], 1 - row[j]))
+            rare[j] = min(row[j], 1 - row[j]) if 0 < row[j] < 1 else 0.0
             value = np.uint64(np.int64(row[j] * 2**24 + 0.5))  # coarse, so that rounding errors do not matter
             streams[j] = _mix(row_key + (np.uint64(first_column + j) + (value << np.uint64(32))) * _STEP)
         if len(aliases):

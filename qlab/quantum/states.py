@@ -1,17 +1,34 @@
-"""Simulate one circuit for many rows of parameter values."""
+"""Simulate one circuit for many rows, by the cheapest exact route.
+
+Qubits fall into groups that never interact, and a state is the product of theirs. A group is a state vector,
+or part of a chain where that is cheaper.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
-from qiskit.circuit import AnnotatedOperation, Gate
+from qiskit.circuit import AnnotatedOperation
+from qiskit.circuit import Gate as QiskitGate
+from scipy.sparse import csgraph, csr_array
 
-from qlab._base.checks import require_memory
+from qlab._base.checks import ALWAYS_FITS, available_memory, readable_bytes, require_memory
 from qlab._base.workers import run_in_threads
-from qlab.quantum.fusion import NO_EFFECT, FusedCircuit
+from qlab.quantum.chain_circuit import MAX_BOND, ChainCircuit, TooEntangled
+from qlab.quantum.chains import Chain, chain_multiplications, chain_size
+from qlab.quantum.gates import AMPLITUDES, NO_EFFECT, Gate, GateList
+from qlab.quantum.layers import FusedCircuit
+from qlab.quantum.vectors import Vectors
 
-MAX_QUBITS = 30
-BLOCK_AMPLITUDES = 2**15  # half a megabyte of states stays in a core's cache through all layers
-ANGLE_ROWS = 4096
+Method = Literal["auto", "vector", "chain"]
+ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
+ALWAYS_VECTOR, EASY_VECTOR, WIDEST_VECTOR = 9, 20, 30  # qubits of a group
+TASK_ROWS, TASK_AMPLITUDES, TASK_CHAIN_NUMBERS = 2048, 2**17, 2**19
 SECONDS_PER_AMPLITUDE = 1e-8  # for each layer
 
 
@@ -48,7 +65,7 @@ def unitary_part(circuit: QuantumCircuit) -> QuantumCircuit:
 
 def _require_unitary(circuit: QuantumCircuit) -> None:
     for instruction in circuit.data:
-        if instruction.is_standard_gate() or instruction.name in NO_EFFECT:
+        if instruction.is_standard_gate() or instruction.name in (*NO_EFFECT, AMPLITUDES):
             continue
         operation = instruction.operation
         if instruction.name == "measure":
@@ -56,40 +73,256 @@ def _require_unitary(circuit: QuantumCircuit) -> None:
                 "The circuit has measurements, but a feature map must be unitary. "
                 "Drop them with circuit.remove_final_measurements()."
             )
-        if isinstance(operation, Gate | AnnotatedOperation) or hasattr(operation, "to_matrix"):
+        if isinstance(operation, QiskitGate | AnnotatedOperation) or hasattr(operation, "to_matrix"):
             continue
         if getattr(operation, "definition", None) is None:
             raise ValueError(f"The circuit has a {instruction.name!r}, but a feature map must be unitary.")
         _require_unitary(operation.definition)
 
 
+class States:
+    """The states of some rows, as factors. Index it by rows; `np.asarray` gives the full state vectors."""
+
+    def __init__(self, factors: Sequence[Vectors | Chain], phases: np.ndarray) -> None:
+        self.factors, self.phases = factors, phases
+
+    @classmethod
+    def of_vectors(cls, vectors: ArrayLike) -> "States":
+        amplitudes = np.ascontiguousarray(vectors, dtype=complex)
+        qubits = np.arange(amplitudes.shape[1].bit_length() - 1)
+        return cls([Vectors(qubits[None], amplitudes[:, None])], np.ones(len(amplitudes)))
+
+    def __len__(self) -> int:
+        return len(self.phases)
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, int | np.integer):
+            return np.asarray(self[[rows]])[0]
+        return States([factor[rows] for factor in self.factors], self.phases[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        order = self._qubit_order()
+        require_memory(
+            48 * len(self) * 2 ** len(order), f"{len(self):,} full vectors on {len(order):,} qubits"
+        )
+        vectors = [vector for factor in self.factors for vector in factor.vectors()]
+        product = self.phases[:, None]
+        for vector in vectors:
+            product = (vector[:, :, None] * product[:, None]).reshape(
+                len(self), vector.shape[1] * product.shape[1]
+            )
+        tensor = product.reshape(len(self), *[2] * len(order))
+        return np.moveaxis(tensor, -1 - np.arange(len(order)), -1 - order).reshape(product.shape)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the full state vectors."""
+        return len(self), 2 ** len(self._qubit_order())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(factor.nbytes for factor in self.factors)
+
+    @property
+    def error(self) -> float:
+        """An estimate of the largest trace distance from an exact state. It is 0 unless a cap cut a bond."""
+        return max((f.errors.max(initial=0) for f in self.factors if isinstance(f, Chain)), default=0.0)
+
+    def bloch_vectors(self) -> np.ndarray:
+        """⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit: rows × qubits × 3.
+
+        >>> States.of_vectors([[0.6, 0.8j]]).bloch_vectors().round(2).tolist()
+        [[[0.0, 0.96, -0.28]]]
+        """
+        columns = np.hstack([factor.densities() for factor in self.factors])[:, self._qubit_order().argsort()]
+        population, coherence = columns[..., 0].real, columns[..., 1]
+        return np.dstack([2 * coherence.real, 2 * coherence.imag, 2 * population - 1])
+
+    def _qubit_order(self) -> np.ndarray:
+        return np.concatenate([factor.qubits.ravel() for factor in self.factors])
+
+
+@dataclass
+class VectorCircuit:
+    """Groups with the same gates, simulated together. Each is a row of `qubits` and of `columns`."""
+
+    fused: FusedCircuit
+    qubits: np.ndarray
+    columns: np.ndarray
+
+    def own_angles(self, angles: np.ndarray) -> np.ndarray:
+        """One line for each row and group."""
+        return angles.take(self.columns, axis=1).reshape(-1, self.columns.shape[1])
+
+    def empty(self, rows: int) -> Vectors:
+        return Vectors(self.qubits, np.empty((rows, len(self.qubits), 2**self.fused.qubits), complex))
+
+    def simulate(self, angles: np.ndarray) -> Vectors:
+        amplitudes = self.fused.simulate(self.own_angles(angles))
+        return Vectors(self.qubits, amplitudes.reshape(len(angles), len(self.qubits), -1))
+
+
+class Simulator:
+    def __init__(self, circuit: QuantumCircuit, method: Method = "auto", max_bond: int | None = None) -> None:
+        listed = GateList(circuit)
+        self.qubits, self.angles, self._global_phase = circuit.num_qubits, listed.angles, listed.global_phase
+        alike, chained, chain_gates = defaultdict(list), [], []
+        for qubits, gates, shortest in _groups(listed.gates, self.qubits):
+            if order := _chain_order(gates, (qubits, shortest), method, max_bond):
+                chained += order
+                chain_gates += gates
+            else:
+                pattern, columns = _pattern(gates, qubits)
+                alike[pattern, len(qubits)].append((qubits, columns))
+        self.vectors = [
+            VectorCircuit(FusedCircuit(*shape), *map(np.array, zip(*groups, strict=True)))
+            for shape, groups in alike.items()
+        ]
+        self.chain = ChainCircuit(chain_gates, chained, max_bond) if chained else None
+        self._parts: list[Any] = [*self.vectors, *([self.chain] if self.chain else [])]
+        self._amplitudes = sum(len(part.qubits) * 2**part.fused.qubits for part in self.vectors)
+
+    def __str__(self) -> str:
+        sizes = Counter(len(group) for part in self.vectors for group in part.qubits)
+        parts = [
+            f"{f'{count:,} state vectors' if count > 1 else 'a state vector'} of {size} qubit{'s' * (size > 1)}"
+            for size, count in sorted(sizes.items())
+        ]
+        if self.chain:
+            bond = self.chain.largest_bonds.max()
+            bound = f" with bonds up to {bond:.0f}" if bond <= (self.chain.max_bond or MAX_BOND) else ""
+            parts.append(f"a chain of {len(self.chain.qubits):,} qubits{bound}")
+        return " and ".join(parts)
+
+    def state_bytes(self, rows: int, example: np.ndarray | None = None) -> int:
+        """Bonds that depend on the row are those of the row `example`, and are left out without one."""
+        numbers = self._amplitudes
+        if self.chain and self.chain.fixed_bonds is not None:
+            numbers += chain_size(self.chain.fixed_bonds)
+        elif self.chain and example is not None:
+            return rows * self._block(example[None], rows).nbytes
+        return 16 * rows * numbers
+
+    def states(self, rows: np.ndarray) -> States | np.ndarray:
+        """The state for each row of parameter values; a plain array if the route is one state vector."""
+        self._require_memory(len(rows) + 3, f"Simulating {len(rows):,} rows")
+        if len(rows) == 1:
+            states = self._block(rows, 1)
+        else:
+            states = States([part.empty(len(rows)) for part in self._parts], np.empty(len(rows), complex))
+
+            def keep(span: slice, block: States) -> None:
+                states.phases[span] = block.phases
+                for factor, part in zip(states.factors, block.factors, strict=True):
+                    factor[span] = part  # type: ignore[assignment]
+
+            self._in_blocks(rows, keep)
+        first = states.factors[0]
+        if isinstance(first, Vectors) and first.qubits.shape[1] == self.qubits:
+            first.amplitudes *= states.phases[:, None, None]
+            return first.amplitudes.reshape(len(rows), 2**self.qubits)
+        return states
+
+    def bloch_vectors(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
+        """Those of `States`, and its `error`, without ever holding all the states."""
+        self._require_memory(8, "Simulating a row")
+        vectors, errors = np.empty((len(rows), self.qubits, 3)), [0.0]
+
+        def keep(span: slice, block: States) -> None:
+            vectors[span] = block.bloch_vectors()
+            errors.append(block.error)
+
+        self._in_blocks(rows, keep)
+        return vectors, max(errors)
+
+    def _in_blocks(self, rows: np.ndarray, keep: Callable[[slice, States], None]) -> None:
+        # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
+        numbers = self.state_bytes(1, rows[0] if len(rows) > 1 else None) // 16 + 1
+        most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
+        height = max(1, min(most, TASK_ROWS, max(64, len(rows) // 2 + 1)))
+        spans = [slice(start, start + height) for start in range(0, len(rows), height)]
+        layers = max([len(part.fused.layers) for part in self.vectors] + [20 if self.chain else 1])
+        seconds = len(rows) * numbers * layers * SECONDS_PER_AMPLITUDE
+        run_in_threads(lambda span: keep(span, self._block(rows[span], len(rows))), spans, seconds, "States")
+
+    def _block(self, rows: np.ndarray, total: int) -> States:
+        angles = self.angles.evaluate(rows)
+        try:
+            factors = [part.simulate(angles) for part in self._parts]
+        except TooEntangled:
+            raise MemoryError(
+                f"The circuit is too entangled to simulate. On {self.qubits:,} qubits, a state vector takes "
+                f"{readable_bytes(16 * 2**self.qubits)} and a chain needs a bond above {MAX_BOND}. "
+                + _what_fits(total)
+            ) from None
+        return States(factors, np.exp(1j * (angles @ self._global_phase)))
+
+    def _require_memory(self, rows: int, what: str) -> None:
+        if (n_bytes := self.state_bytes(rows)) > ALWAYS_FITS:
+            require_memory(n_bytes, f"{what} on {self.qubits:,} qubits", _what_fits(rows))
+
+
+def _what_fits(rows: int) -> str:
+    qubits = min(WIDEST_VECTOR, max(1, available_memory() // (16 * (rows + 3))).bit_length() - 1)
+    return (
+        f"For these rows, any circuit fits up to {qubits} qubits, and a few layers of gates between "
+        'neighbours (entanglement="linear") fit on hundreds. max_bond gives an approximation and its error.'
+    )
+
+
+def _groups(gates: list[Gate], qubits: int) -> list[tuple[list[int], list[Gate], list[int]]]:
+    """For each group that never meets another: its qubits, its gates, and an order with short links."""
+    if qubits <= ALWAYS_WHOLE:
+        return [(list(range(qubits)), gates, list(range(qubits)))]
+    links = np.array([link for gate in gates for link in pairwise(sorted(gate.qubits))], np.int32).reshape(
+        -1, 2
+    )
+    graph = csr_array((np.ones(len(links)), links.T), (qubits, qubits))
+    count, labels = csgraph.connected_components(graph, directed=False)
+    groups: list[tuple[list[int], list[Gate], list[int]]] = [([], [], []) for _ in range(count)]
+    for qubit, reordered in enumerate(csgraph.reverse_cuthill_mckee(graph).tolist()):
+        groups[labels[qubit]][0].append(qubit)
+        groups[labels[reordered]][2].append(reordered)
+    for gate in gates:
+        groups[labels[gate.qubits[0]]][1].append(gate)
+    return groups
+
+
+def _chain_order(
+    gates: list[Gate], orders: tuple[list[int], ...], method: Method, max_bond: int | None
+) -> list[int] | None:
+    """The best of the orders for a group's qubits in a chain, or None if a state vector is cheaper."""
+    size = len(orders[0])
+    if method == "vector" and size > WIDEST_VECTOR:
+        raise MemoryError(f"A state vector takes at most {WIDEST_VECTOR} qubits, and {size:,} are entangled.")
+    if method == "vector" or (method == "auto" and size <= ALWAYS_VECTOR):
+        return None
+    chains = [ChainCircuit(gates, order, max_bond) for order in orders]
+    chain = min(chains, key=lambda chain: (chain.crossings.max(), chain.crossings.sum()))
+    if (
+        method == "chain"
+        or size > WIDEST_VECTOR
+        or chain_multiplications(chain.largest_bonds) < 3 * 2**size
+        or (size > EASY_VECTOR and chain_multiplications(chain.generic_bonds) < 3 * 2**size)
+    ):
+        return chain.qubits.tolist()
+    return None
+
+
+def _pattern(gates: list[Gate], qubits: list[int]) -> tuple[tuple[Gate, ...], list[int]]:
+    """A group's gates with its qubits and angles numbered from 0, and the columns of those angles."""
+    place, columns = {qubit: position for position, qubit in enumerate(qubits)}, {0: 0}
+    pattern = tuple(
+        Gate(
+            kind,
+            tuple([place[q] for q in on]),
+            tuple([columns.setdefault(c, len(columns)) for c in own]),
+            detail,
+        )
+        for kind, on, own, detail in gates
+    )
+    return pattern, list(columns)
+
+
 def state_bytes(rows: int, qubits: int) -> int:
     return 16 * rows * 2**qubits
-
-
-def simulate(circuit: FusedCircuit, rows: np.ndarray) -> np.ndarray:
-    """The state vector for each row of parameter values, in Qiskit's order of amplitudes."""
-    require_memory(
-        state_bytes(len(rows) + 2, circuit.qubits),
-        f"Simulating {len(rows):,} rows on {circuit.qubits} qubits",
-    )
-    if circuit.qubits > MAX_QUBITS:
-        raise ValueError(f"The simulator takes at most {MAX_QUBITS} qubits; got {circuit.qubits}.")
-    states = np.empty((len(rows), 2**circuit.qubits), dtype=complex)
-    block = max(1, BLOCK_AMPLITUDES >> circuit.qubits)
-    span = min(ANGLE_ROWS, 8 * block, max(block, len(rows) // 2 + 1))
-
-    def run(first: int) -> None:
-        angles = circuit.angles.evaluate(rows[first : first + span])
-        start_amplitudes = np.exp(1j * (angles @ circuit.global_phase))
-        for start in range(0, len(angles), block):
-            part = slice(start, start + block)
-            amplitudes = states[first : first + span][part]
-            amplitudes[:] = 0
-            amplitudes[:, 0] = start_amplitudes[part]
-            for layer in circuit.layers:
-                layer.apply(amplitudes, angles[part])
-
-    seconds = states.size * len(circuit.layers) * SECONDS_PER_AMPLITUDE
-    run_in_threads(run, range(0, len(rows), span), seconds, "States")
-    return states

@@ -7,8 +7,8 @@ from qiskit.circuit import Gate, Parameter, ParameterVector, library
 from qiskit.quantum_info import SparsePauliOp, Statevector, random_clifford, random_unitary
 
 from qlab import FidelityKernel, feature_map
-from qlab.quantum.fusion import FusedCircuit
 from qlab.quantum.maps import ENTANGLEMENTS, MAP_NAMES
+from qlab.quantum.states import Simulator
 
 GATES = [gate for gate in library.get_standard_gate_name_mapping().values() if isinstance(gate, Gate)]
 
@@ -124,7 +124,7 @@ def test_one_qubit_maps():
 
 @pytest.mark.parametrize(("name", "layers"), [("zz", 4), ("pauli", 4), ("zzphi", 4), ("z", 1)])
 def test_maps_fuse_into_few_layers(name, layers):
-    assert len(FusedCircuit(feature_map(name, 7)).layers) == layers
+    assert len(Simulator(feature_map(name, 7)).vectors[0].fused.layers) == layers
 
 
 def test_rows_do_not_depend_on_their_batch():

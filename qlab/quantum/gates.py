@@ -1,0 +1,169 @@
+"""Reduce a Qiskit circuit to the few kinds of gate that the simulators know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+from qiskit import QuantumCircuit
+from qiskit.circuit import CircuitInstruction
+from qiskit.circuit import Gate as QiskitGate
+from qiskit.circuit.library import HamiltonianGate, PauliEvolutionGate
+from qiskit.quantum_info import Operator
+
+from qlab.quantum.angles import AngleTable
+
+PAULIS = {"x": np.array([[0, 1], [1, 0]]), "y": np.array([[0, -1j], [1j, 0]]), "z": np.diag([1, -1])}
+CX = np.eye(4, dtype=complex)[[0, 3, 2, 1]].tobytes()
+NO_EFFECT = ("barrier", "delay")
+AMPLITUDES = "ParameterizedInitialize"  # the one operation of `raw_feature_vector`
+WIDEST_MATRIX = 5  # qubits; a wider gate is cheaper by its definition
+
+
+class Gate(NamedTuple):
+    """`columns` are its angles in an `AngleTable`. By kind, `detail` is:
+
+    "x", "y", "z": the weight w of the rotation exp(i·w·angle·P). Only Z…Z spans several qubits.
+    "matrix": the bytes of a fixed matrix, so that gates can be compared.
+    "other": an `OtherGate`, which needs a matrix for each row and so is slow.
+    "amplitudes": nothing. Fresh qubits take the angles, normalised, as their state.
+    """
+
+    kind: str
+    qubits: tuple[int, ...]
+    columns: tuple[int, ...] = ()
+    detail: Any = None
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.frombuffer(self.detail, complex).reshape(2 ** len(self.qubits), -1)
+
+    def matrices(self, angles: np.ndarray) -> np.ndarray:
+        """The matrix for each row of `angles`, or one for all. A rotation must be on one qubit."""
+        if self.kind == "matrix":
+            return self.matrix[None]
+        values = angles[:, self.columns]
+        if self.kind == "other":
+            return np.array([Operator(self.detail.circuit.assign_parameters(row)).data for row in values])
+        if self.kind == "amplitudes":
+            return normalised(values)[:, :, None] * (np.arange(values.shape[1]) == 0).astype(complex)
+        turn = self.detail * values[:, :, None]
+        return np.cos(turn) * np.eye(2) + 1j * np.sin(turn) * PAULIS[self.kind]
+
+
+@dataclass(eq=False)
+class OtherGate:
+    circuit: QuantumCircuit  # which cannot be hashed itself
+
+
+def normalised(amplitudes: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(amplitudes, axis=1, keepdims=True)
+    if not lengths.all():
+        raise ValueError("A row of zeros cannot be the amplitudes of a state. Add a constant column.")
+    return amplitudes / lengths
+
+
+class GateList:
+    """`gates` act on |0…0⟩ in order, with `angles`; `global_phase` holds a weight for each angle."""
+
+    def __init__(self, circuit: QuantumCircuit) -> None:
+        self.angles = AngleTable(circuit.parameters)
+        self._one = self.angles.column(1.0)
+        self._gates: dict[int, Gate] = {}
+        self._count = 0
+        self._on_qubit: list[list[int]] = [[] for _ in circuit.qubits]
+        self._global_terms: list[tuple[int, float]] = []
+        self._add_circuit(circuit, range(circuit.num_qubits))
+        columns, weights = zip(*self._global_terms, strict=True)
+        self.global_phase = np.bincount(columns, weights, minlength=len(self.angles))
+        self.gates = list(self._gates.values())
+
+    def _add_circuit(self, circuit: QuantumCircuit, qubits: Sequence[int]) -> None:
+        self._global_terms.append((self.angles.column(circuit.global_phase), 1.0))
+        position = dict(zip(circuit.qubits, qubits, strict=True))
+        for instruction in circuit.data:
+            self._add(instruction, tuple([position[qubit] for qubit in instruction.qubits]))
+
+    def _add(self, instruction: CircuitInstruction, qubits: tuple[int, ...]) -> None:
+        # A user's own gate may borrow a standard gate's name.
+        name = instruction.name if instruction.is_standard_gate() else None
+        if name == "cx":
+            self._add_cx(*qubits)
+        elif name in ("p", "rx", "ry", "rz", "rzz"):
+            self._add_rotation(name, qubits, instruction.params[0])
+        elif name == "u":
+            theta, phi, lam = instruction.params
+            for part, angle in (("p", lam), ("ry", theta), ("p", phi)):
+                self._add_rotation(part, qubits, angle)
+        elif name and qubits and not instruction.is_parameterized() and name != "swap":
+            self._add_matrix(instruction.matrix, qubits)
+        elif instruction.name == AMPLITUDES:
+            if any(self._on_qubit[qubit] for qubit in qubits):
+                raise ValueError("raw_feature_vector resets its qubits, so it must come first on them.")
+            self._append(Gate("amplitudes", qubits, tuple(map(self.angles.column, instruction.params))))
+        elif not (instruction.name in NO_EFFECT and not isinstance(instruction.operation, QiskitGate)):
+            self._add_composite(instruction.operation, qubits)
+
+    def _add_composite(self, operation: Any, qubits: tuple[int, ...]) -> None:
+        alone = QuantumCircuit(len(qubits))
+        alone.append(operation, alone.qubits)
+        narrow = 0 < len(qubits) <= WIDEST_MATRIX and operation.name != "swap"
+        if (alone.parameters or not narrow) and _definition_is_exact(operation):
+            self._add_circuit(operation.definition, qubits)
+        elif alone.parameters:
+            columns = tuple(map(self.angles.column, alone.parameters))
+            self._append(Gate("other", qubits, columns, OtherGate(alone)))
+        else:
+            self._add_matrix(Operator(alone).data, qubits)
+
+    def _add_rotation(self, name: str, qubits: tuple[int, ...], angle: Any) -> None:
+        column = self.angles.column(angle)
+        if name == "p":
+            self._global_terms.append((column, 0.5))
+        self._append(Gate("z" if name == "p" else name[-1], qubits, (column,), -0.5))
+
+    def _add_matrix(self, matrix: np.ndarray, qubits: tuple[int, ...]) -> None:
+        if len(qubits) == 1 or np.count_nonzero(matrix) > np.count_nonzero(matrix.diagonal()):
+            self._append(Gate("matrix", qubits, (), matrix.astype(complex).tobytes()))
+            return
+        indices, phases = np.arange(len(matrix)), np.angle(matrix.diagonal())
+        self._global_terms.append((self._one, phases.mean()))
+        for subset in indices[1:]:
+            if weight := np.mean(phases * (-1.0) ** np.bitwise_count(indices & subset)):
+                turned = tuple(qubit for bit, qubit in enumerate(qubits) if subset >> bit & 1)
+                self._append(Gate("z", turned, (self._one,), weight))
+
+    def _add_cx(self, control: int, target: int) -> None:
+        """Z rotations between two equal CX are rotations on both qubits, which need half the bond."""
+        gate = Gate("matrix", (control, target), (), CX)
+        on_control, on_target = self._on_qubit[control], self._on_qubit[target]
+        if on_control and self._gates[on_control[-1]] == gate:
+            between = list(takewhile(on_control[-1].__ne__, reversed(on_target)))[::-1]
+            if all(self._gates[index].kind == "z" for index in between):
+                del self._gates[on_control.pop()], on_target[-len(between) - 1]
+                for index in between:
+                    self._gates[index] = self._gates[index]._replace(
+                        qubits=(*self._gates[index].qubits, control)
+                    )
+                on_control += between
+                return
+        self._append(gate)
+
+    def _append(self, gate: Gate) -> None:
+        self._count += 1
+        self._gates[self._count] = gate
+        for qubit in gate.qubits:
+            self._on_qubit[qubit].append(self._count)
+
+
+def _definition_is_exact(operation: Any) -> bool:
+    if isinstance(operation, HamiltonianGate):
+        return False
+    if isinstance(operation, PauliEvolutionGate):  # defined by a product formula
+        parts = operation.operator if isinstance(operation.operator, list) else [operation.operator]
+        if not all(hasattr(part, "paulis") for part in parts):
+            return False
+        paulis = sum((part.paulis for part in parts[1:]), parts[0].paulis)
+        return len(paulis.commutes_with_all(paulis)) == len(paulis)
+    return getattr(operation, "definition", None) is not None
