@@ -23,19 +23,28 @@ from qlab.tables.cells import (
     matches,
     number_share,
     sample,
+    squash,
     words,
     written,
 )
 from qlab.tables.positions import PAIR_ROLES, read_positions
 from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, without
-from qlab.tables.times import DAY_SECONDS, DateOrderError, microseconds, read_clock, read_seconds, read_stamps
+from qlab.tables.times import (
+    DAY_SECONDS,
+    DateOrderError,
+    microseconds,
+    read_clock,
+    read_seconds,
+    read_stamps,
+    without_placeholders,
+)
 
 NO_TIME = "unusable time"
 COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator", "id", "number", "trunk", "abandoned")
-_YES, _NO = (
-    r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$",
-    r"(?i)^(n|no|f|false|0)$|answer|agent|complet|connect|atendida",
-)
+_YES, _NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
+LONGEST_CALL, _SECOND = 6 * 3600, np.timedelta64(1, "s")
+_GROUPS = (("date", "time"), ("lon", "lat", *PAIR_ROLES))
+_ANSWERED_WORDS = "(?i)answer|agent|complet|connect|atendida"
 
 
 def parse_calls(
@@ -46,32 +55,30 @@ def parse_calls(
     `file_sizes` are the numbers of rows of the files that the table was stacked from.
     """
     layout = find_layout(rows)
-    own = {role: name for role, name in layout.roles.items() if name not in given.values()}
-    roles = find_roles(layout.rows, own | given)
+    known = {role: name for role, name in layout.roles.items() if name not in given.values()} | given
+    roles = find_roles(layout.rows, known)
     column = {role: layout.rows[name] for role, name in roles.items()}
-    time, zone, order = _wall_clock(
-        column["time"], column.get("date"), given.get("date_order"), timezone, layout
-    )
-    _check_readable(
-        ~np.isnat(time), [column[role] for role in ("date", "time") if role in column], "a date and time"
-    )
-    cells = {"time": time, "lon": np.nan, "lat": np.nan}
-    if placing := [column[role] for role in ("lon", "lat", *PAIR_ROLES) if role in column]:
-        cells["lon"], cells["lat"] = lon, _ = read_positions(column, given)
-        _check_readable(~np.isnan(lon), placing, "a position", needed=False)
-    for role in ("duration", "wait"):
-        if role in column:
-            cells[role] = read_seconds(
-                column[role], decimal_mark(rows) if column[role].dtype.kind == "O" else "."
-            )
+    timing, placing = ([column[role] for role in group if role in column] for group in _GROUPS)
+    time, zone, order = _wall_clock(timing, given.get("date_order"), timezone, layout)
+    _check_readable(~np.isnat(time), timing, "a date and time")
+    lon, lat = read_positions(column, given) if placing else np.full((2, len(rows)), np.nan)
+    _check_readable(~np.isnan(lon), placing, "a position", {"columns": {"position": ""}})
 
-    if "id" in column and "id" not in own | given and holds_telephones(read_names(column["id"]), time):
-        roles.setdefault("number", roles.pop("id"))
-        column.setdefault("number", column.pop("id"))
-    if "incident" in column:
-        column.setdefault("id", column["incident"])
+    cells = {"time": time, "lon": lon, "lat": lat}
+    for role in column.keys() & {"duration", "wait"}:
+        cells[role] = read_seconds(
+            column[role], decimal_mark(rows) if column[role].dtype.kind == "O" else "."
+        )
+    kind = "id" if "id" in column else "incident"
+    if kind in column:
+        cells["id"] = read_names(column.pop(kind))
+        either = kind == "id" and "id" not in words(roles[kind])  # as "call number" is
+        if kind not in known and holds_telephones(cells["id"], time, either):
+            numbers, name = cells.pop("id"), roles.pop(kind)
+            if either and "number" not in roles:
+                column["number"], roles["number"] = numbers, name
     cells |= {role: read(column[role]) for role, read in CELL_READERS.items() if role in column}
-    cells = _with_answer_and_end(cells, column, order, zone, layout)
+    cells = _from_answer_and_end(cells, column, order, zone, layout) | cells
 
     calls = pd.DataFrame({name: cells[name] for name in COLUMNS if name in cells}, rows.index, copy=False)
     dropped = rows.attrs.get("dropped", {})
@@ -86,9 +93,7 @@ def parse_calls(
     calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
     if "id" not in calls:
         return calls
-    return fold_ids(
-        calls, rows, "incident" if "id" not in roles else "certain" if roles["id"] == own.get("id") else "id"
-    )
+    return fold_ids(calls, rows, "certain" if roles[kind] == layout.roles.get("id") else kind)
 
 
 def is_place(timezone: object) -> bool:
@@ -111,6 +116,9 @@ def read_names(column: pd.Series) -> pd.Series:
 
 def read_categories(column: pd.Series) -> pd.Series:
     """Text with one spelling for each value, whatever its case and spacing."""
+    distinct = pd.Series(column.unique()).dropna()
+    if column.dtype == "str" and cell_codes(distinct)[1] == distinct.tolist():
+        return column
     codes, names = cell_codes(column)
     return pd.Series(pd.array(names, "str").take(codes, allow_fill=True), column.index)
 
@@ -131,7 +139,7 @@ def read_abandoned(column: pd.Series) -> pd.Series:
     codes, outcomes = pd.factorize(read_names(column))
     text = as_text(pd.Series(outcomes))
     abandoned = matches(text, _YES) | matches(text, ABANDONED_WORDS)
-    if len(outcomes) and not (abandoned | matches(text, _NO)).any():
+    if len(outcomes) and not (abandoned | matches(text, f"{_NO}|{_ANSWERED_WORDS}")).any():
         raise InputError(
             f"Column {column.name!r} holds {listing(outcomes, 5)}, which do not say which calls were "
             "abandoned. Write them as yes and no, or do without.",
@@ -150,24 +158,28 @@ CELL_READERS = {
 
 
 def _wall_clock(
-    time: pd.Series, date: pd.Series | None, order: str | None, timezone: str | None, layout: Layout
+    timing: list[pd.Series], order: str | None, timezone: str | None, layout: Layout
 ) -> tuple[np.ndarray, str | None, str | None]:
     """Naive datetime64[us] values, the zone whose clock they are on if that is known, and the dates' order.
 
     Only times that carry an offset are converted. The others are already the wall clock and are never
     placed in a zone, which is why the hours that a clock change skips or repeats lose no calls.
     """
+    first, time = timing[0], timing[-1]  # one column, or a date and a time of day
+    in_utc = {"utc", "gmt"} & set(words(time.name))
+    if first is time and not in_utc and isinstance(time.dtype, np.dtypes.DateTime64DType):
+        return without_placeholders(time), timezone or None, None
     try:
-        stamps = read_stamps(time if date is None else date, order)
+        stamps = read_stamps(first, order)
     except DateOrderError as error:
         if not (layout.date_order and error.advice):
             raise
-        stamps = read_stamps(time if date is None else date, layout.date_order)
-    _, clock, offset, _ = stamps if date is None else read_clock(time)
+        stamps = read_stamps(first, layout.date_order)
+    _, clock, offset, _ = stamps if first is time else read_clock(time)
     moments = stamps.day + clock
     if timezone and time.dtype.kind == "O":
         _check_zone_letters(time, timezone)
-    if offset is None and {"utc", "gmt"} & set(words(time.name)):
+    if offset is None and in_utc:
         offset = np.zeros(len(moments))
     if offset is None or np.isnan(offset).all():
         return moments, timezone or None, stamps.order
@@ -198,45 +210,48 @@ def _check_zone_letters(time: pd.Series, timezone: str) -> None:
         )
 
 
-def _with_answer_and_end(
+def _from_answer_and_end(
     cells: dict[str, Any], column: dict[str, pd.Series], order: str | None, zone: str | None, layout: Layout
-) -> dict[str, Any]:
-    """Fill in the duration, the wait and who gave up from the times of the answer and of the hang-up."""
+) -> dict[str, np.ndarray]:
+    """The duration, the wait and who gave up, from what the log says of the answer and of the hang-up."""
 
     def seconds_until(later: pd.Series) -> np.ndarray:
-        kind = "moment" if layout.roles else time_kind(later.mask(later.isin([0, "0"])))
-        if kind is None or (kind == "clock" and number_share(sample(later)) > 0.5):
-            return read_seconds(later)
-        if kind == "clock":
+        """`later` holds moments, times of day, or lengths of time."""
+        filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
+        kind = "moment" if layout.roles else time_kind(filled)
+        if kind not in (None, "clock"):
+            seconds = (_wall_clock([filled], order, zone, layout)[0] - cells["time"]) / _SECOND
+            return np.where(seconds >= 0, seconds, np.nan)
+        if kind == "clock" and number_share(sample(later)) <= 0.5:
             start = cells["time"] - cells["time"].astype("datetime64[D]")
-            seconds = (read_clock(later).clock - start) / np.timedelta64(1, "s") % DAY_SECONDS
-            return np.where(seconds < DAY_SECONDS / 4, seconds, np.nan)
-        seconds = (_wall_clock(later, None, order, zone, layout)[0] - cells["time"]) / np.timedelta64(1, "s")
-        return np.where(seconds >= 0, seconds, np.nan)
+            seconds = (read_clock(later).clock - start) / _SECOND % DAY_SECONDS
+            if 2 * (seconds < LONGEST_CALL).sum() > filled.count():
+                return np.where(seconds < LONGEST_CALL, seconds, np.nan)
+        return read_seconds(later)
 
-    if "end" in column and "duration" not in cells:
-        cells["duration"] = seconds_until(column["end"])
-    if "answer" in column:
-        wait = seconds_until(column["answer"])
-        if "answer" in layout.roles or not np.isnan(wait).all():
-            cells.setdefault("wait", np.where(np.isnan(wait), cells.get("duration", np.nan), wait))
-            cells.setdefault("abandoned", np.isnan(wait))
-    return cells
+    found = {"duration": seconds_until(column["end"])} if "end" in column else {}
+    if "answer" not in column:
+        return found
+    answer = column["answer"]
+    if squash(answer.name).endswith("answered") and matches(as_text(sample(answer)), f"{_YES}|{_NO}").all():
+        return found | {"abandoned": matches(as_text(answer), _NO)}
+    wait = seconds_until(answer)
+    if layout.roles or not np.isnan(wait).all():
+        until_hang_up = (found | cells).get("duration", np.nan)
+        found |= {"wait": np.where(np.isnan(wait), until_hang_up, wait), "abandoned": np.isnan(wait)}
+    return found
 
 
-def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, needed: bool = True) -> None:
-    """Where most of the filled cells cannot be read, the fault is in the column and not in some rows."""
+def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, *way_out: Any) -> None:
+    """Where most filled cells cannot be read, the column is at fault. With a `way_out`, it may be empty."""
     if 2 * np.count_nonzero(readable) > len(readable):
         return
     for column in columns:
         failed = written(sample(column[~readable]))
         spelt = matches(as_text(failed), "[2-9]")  # as opposed to placeholders such as 0, -1 and REDACTED
-        if (needed and not readable.any()) or (
-            len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
-        ):
+        mostly = len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
+        if mostly or not (way_out or readable.any()):
             row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
             cells = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
-            raise InputError(
-                f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}.",
-                *([] if needed else [{"columns": {"position": ""}}]),
-            )
+            problem = f"Most rows do not hold {what} that can be used: record {row + 1} has {cells}."
+            raise InputError(problem, *way_out)

@@ -32,7 +32,7 @@ _INCIDENT = "(de|del)?(master|cad)?(incidente?|inc|evento?|evnt|case|expediente|
 # Each role's names, without case or spacing, the likeliest first.
 _NAMES = {
     "number": (
-        f"(ani|cli|clid|msisdn|cpn|callerid|calling(party)?|(caller|calling)?(tele)?phone|telefono){_NO}?",
+        f"(ani|src|cli|clid|msisdn|cpn|callerid|calling(party)?|(caller|calling)?(tele)?phone|telefono){_NO}?",
         f"(caller|llamante){_NO}?|{_NO}(de|del)?(telefono|llamante|origen)|(callback|from|source|a)number|number",
     ),
     "id": (f"{_CALL}{_NO}|{_NO}{_CALL}",),
@@ -72,6 +72,7 @@ _AXES = (  # north and east: in degrees, and on a map's grid
     ),
 )
 _TIME_WORDS = "date|time|stamp|fecha|hora|hour|dttm|epoch|unix|^(ts|dt|t|when|dia|day)$|(ed|_)at$"
+_TIME_LIKE = r"\d:\d\d|\d[-/.]\w+[-/.]\d|\d{8}T\d|\pL.* \d{4}\b"
 # Words that say nothing about which of a call's moments a column holds.
 _PLAIN_WORDS = "date|time|stamp|fecha|hora|dttm|local|utc|^(ts|dt|tm|of|de|del|la|y|and|at|dia|day)$"
 # A call's moments by their names, from the best stand-in for its arrival to the worst.
@@ -129,7 +130,7 @@ def check_columns(columns: Mapping[str, str] | None) -> Roles:
 
 def stays_text(given: Roles, name: str) -> bool:
     """Whether a column may hold telephone numbers or Asterisk's ids, whose zeros a number would lose."""
-    names = "|".join([*_NAMES["number"], r"src|(unique|linked)id|column(2|1[7-9]|2\d)"])
+    names = "|".join([*_NAMES["number"], r"(unique|linked)id|column(2|1[7-9]|2\d)"])
     return name == given.get("number") or bool(re.fullmatch(names, squash(name)))
 
 
@@ -250,9 +251,13 @@ def _axis_pairs(rows: pd.DataFrame, north: str, east: str, roles: Roles) -> list
 def time_kind(column: pd.Series) -> str | None:
     """What a column holds: a "moment", a "date", a "clock" (time of day), or "hourly" (date or moment)."""
     named = re.search(_TIME_WORDS, squash(column.name))
-    if (column.dtype.kind in "biuf" and not named) or (few := written(sample(column))).empty:
+    if not named and (
+        column.dtype.kind in "biuf" or (column.dtype.kind == "O" and not _share(column, _TIME_LIKE))
+    ):
         return None
-    if (numeric := number_share(few) > 0.5) and not named:
+    few = written(sample(column))
+    numeric = few.dtype.kind not in "Mm" and number_share(few) > 0.5
+    if few.empty or (numeric and not named):
         return None
     day, clock, *_ = read_stamps(few, ANY_ORDER)
     # 44582 is a spreadsheet's date, and also 04:45:82: only whole numbers that all fit a clock are one.

@@ -79,10 +79,13 @@ def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) ->
             {"columns": {"crs": "EPSG:25830"}},
             {"columns": {"position": ""}},
         )
-    east, north = np.abs(lon), np.abs(lat)
-    usable = (east <= 180) & (north <= 90) & ((east > 1) | (north > 1))
+    usable = _within(lon, 180) & _within(lat, 90) & ~(_within(lon, 1) & _within(lat, 1))
     usable &= ((lon != 0) | (abs(x) <= 2)) & ((lat != 0) | (abs(y) <= 2))  # in London or Quito, 0 may be true
     return (lon, lat) if usable.all() else (np.where(usable, lon, np.nan), np.where(usable, lat, np.nan))
+
+
+def _within(values: np.ndarray, limit: float) -> np.ndarray:
+    return (values >= -limit) & (values <= limit)
 
 
 def _read_degrees(column: pd.Series) -> np.ndarray:

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import squash
 
 DUPLICATE, SAME_CALL = "duplicate", "another row of the same call"
 LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after it, an id has been used again
 MOST_VARIANTS = 10  # so many times, positions or exact copies under one id are a flood, not a call
 _TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
-# No digit but 0 and 9, as in UNSET, 000 or TBD-999; -1; what Excel leaves of a long number; a dialled form.
-_NO_ID = r"(?i)^([^1-9]*|\D*9{3,}\D*|-1|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+# UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
+_NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
 
 
 def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -28,32 +27,30 @@ def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFr
     return kept
 
 
-def holds_telephones(ids: pd.Series, time: np.ndarray) -> bool:
-    """Whether a column such as "call number" holds callers' numbers. Ids, unlike those, rise with time."""
+def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
+    """Whether "ids" are callers' numbers, which do not rise with time. `either`: the name may mean both."""
     rows = pd.DataFrame({"id": ids, "time": time}).dropna()
     few = rows.iloc[:: len(rows) // 2000 + 1]
     if not few["id"].str.match(_TELEPHONE).mean() > 0.5:
         return False
     first = few.groupby("id")["time"].min().reset_index()
-    if len(first) < 2 or first.rank().std().min() == 0 or first.rank().corr().iloc[0, 1] < 0.8:
-        return "id" not in squash(ids.name) or len(first) > 1 or len(rows) > 2
-    repeated = rows[rows["id"].duplicated(keep=False)]
-    if "id" not in squash(ids.name) and (times := repeated.groupby("id")["time"].nunique()).max() > 1:
+    rising = first.rank().corr().iloc[0, 1] >= 0.8
+    times = rows[rows["id"].duplicated(keep=False)].groupby("id")["time"].nunique().max()
+    if either and rising and times > 1:
         raise InputError(
             f"Column {ids.name!r} may number the calls or hold the callers' telephone numbers: "
-            f"one value comes with {times.max()} different times.",
+            f"one value comes with {times} different times.",
             {"columns": {"number": str(ids.name)}},
             {"columns": {"id": str(ids.name)}},
         )
-    return False
+    return not rising and (either or times > 1 or (len(first) == 1 and len(rows) > 2))
 
 
 def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     """One row for each call. `rows` are the table's own, and `kind` is as for `_first_rows`."""
     ids = calls["id"]
-    if (ids.array[1:] > ids.array[:-1]).all() or not (
-        shared := ids.duplicated(keep=False) & ids.notna()
-    ).any():
+    rising = (ids.array[1:] > ids.array[:-1]).all()  # far quicker than hashing
+    if rising or not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
     placeholder = ids[shared].str.match(_NO_ID)
     legs = calls.loc[placeholder.index[~placeholder]]
@@ -125,14 +122,14 @@ def overlap(calls: pd.DataFrame, file_sizes: Sequence[int]) -> np.ndarray:
             old, new = (
                 members[each][calls["time"].iloc[members[each]].between(start, end)] for each in (there, here)
             )
-            repeated = repeats(calls.iloc[new], calls.iloc[old])
+            repeated = _repeats(calls.iloc[new], calls.iloc[old])
             # Logs of two trunks or centres cover the same hours too, but agree only here and there.
             if 2 * repeated.sum() > min(len(old), len(new)):
                 flags[new[repeated]] = True
     return flags
 
 
-def repeats(new: pd.DataFrame, old: pd.DataFrame) -> np.ndarray:
+def _repeats(new: pd.DataFrame, old: pd.DataFrame) -> np.ndarray:
     """Flags for the rows of `new` that `old` has too, going by the columns that both fill."""
     names = ["time", "lon", "lat", "id", "number", "trunk"]
     names = [name for name in names if all(name in rows and rows[name].notna().any() for rows in (old, new))]

@@ -161,14 +161,21 @@ def _floats(digits: pa.Array) -> np.ndarray:
     return np.array(digits.cast(pa.float64()))
 
 
+def without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
+    """As datetime64[us], with NaT outside YEARS."""
+    values = np.asarray(moments)
+    first, end = np.array([str(YEARS.start), str(YEARS.stop)], values.dtype).view(np.int64)
+    unknown = (values.view(np.int64) < first) | (values.view(np.int64) >= end)
+    return (np.where(unknown, np.array("NaT", values.dtype), values) if unknown.any() else values).astype(
+        "datetime64[us]"
+    )
+
+
 def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:
-    ticks = np.asarray(moments, "datetime64[us]").view(np.int64)
-    day = ticks // (DAY_SECONDS * 10**6) * (DAY_SECONDS * 10**6)
-    clock = (ticks - day).view("timedelta64[us]")
-    first, end = np.array([str(YEARS.start), str(YEARS.stop)], "datetime64[us]").view(np.int64)
-    day = day.view("datetime64[us]")
-    day[(ticks < first) | (ticks >= end)] = "NaT"
-    return Stamps(day, clock, offset)
+    """Spreadsheets put a day of 1899 before a bare time, so the clock outlives a placeholder."""
+    ticks = np.asarray(moments, "datetime64[us]")
+    day = (ticks.view(np.int64) // (DAY_SECONDS * 10**6) * (DAY_SECONDS * 10**6)).view(ticks.dtype)
+    return Stamps(without_placeholders(day), ticks - day, offset)
 
 
 def _from_numbers(values: np.ndarray) -> Stamps | None:

@@ -77,9 +77,7 @@ def test_cucm_keeps_utc_unless_told_the_zone(tmp_path):
             int(moment.timestamp()) if moment else 0 for moment in (call.time, answer, end)
         )
         talk = stop - connect if answer else 0
-        lines.append(
-            f'1,{node},77,{start},-113962,"{call.number}",{connect},{stop},{talk},"{call.trunk}"'
-        )
+        lines.append(f'1,{node},77,{start},-113962,"{call.number}",{connect},{stop},{talk},"{call.trunk}"')
     (tmp_path / "cdr.csv").write_text("\n".join(lines))
     assert same_calls(tmp_path / "cdr.csv").attrs["timezone"] == "UTC"
     local = read_calls(tmp_path / "cdr.csv", timezone="Europe/Madrid")
@@ -96,9 +94,7 @@ def test_ecats_dates_are_month_first(tmp_path):
     for _, call, answer, _ in each_call():
         gave_up = "No" if answer else "Yes"
         lengths = f"{call.wait:g},{call.duration - call.wait:g},{call.duration:g}"
-        lines.append(
-            f"{call.time:%m/%d/%Y,%H:%M:%S},911,{call.number},{call.trunk},{lengths},{gave_up}"
-        )
+        lines.append(f"{call.time:%m/%d/%Y,%H:%M:%S},911,{call.number},{call.trunk},{lengths},{gave_up}")
     (tmp_path / "ecats.csv").write_text("\n".join(lines))
     same_calls(tmp_path / "ecats.csv")
 
@@ -138,3 +134,14 @@ def test_the_banks_records(public_data):
     assert calls["abandoned"].sum() == (raw["outcome"] == "HANG").sum()
     assert calls["number"].isna().sum() == (raw["customer_id"] == 0).sum()
     assert len(read_calls(path, columns={"time": "vru_entry"})) == len(raw)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [{"answered": ["yes", "no", "Yes"]}, {"Answered": [1, 0, 1]}, {"answer_time": [10, None, 20]},
+     {"answer_time": ["00:00:10", None, "00:00:20"]}],
+)  # fmt: skip
+def test_an_answer_may_be_a_flag_or_a_length(cells):
+    calls = read_calls(CALLS[["time", "duration"]].assign(**cells))
+    assert_frame_equal(calls.iloc[:, 3:], CALLS[list(calls)[3:]])
+    assert "abandoned" in calls and ("wait" in calls) == ("answer_time" in cells)

@@ -254,14 +254,16 @@ def test_rows_of_one_call_fold_into_the_earliest():
 
 
 @pytest.mark.parametrize("name", ["call_id", "incident_id", "Call Number"])
-@pytest.mark.parametrize("no_id", ["2.00984E+11", "N/A", "0", "UNSET", "X-9999", "-1", "+34 928 000 000"])
+@pytest.mark.parametrize("no_id", ["2.00984E+11", "N/A", "0", "UNSET", "X-99999", "-1", "+34 928 000 000"])
 def test_a_placeholder_is_no_id(name, no_id):
     calls = clean(time=[WHEN[0]] * 3, **{name: [no_id] * 3})
     assert len(calls) == 3 and ("id" not in calls or calls["id"].isna().all())
 
 
 @pytest.mark.parametrize("step", ["0s", "20s"])
-@pytest.mark.parametrize("cells", [{}, {"call_id": 12345}, {"event_id": "E17"}, {"call_number": 928_000_001}])
+@pytest.mark.parametrize(
+    "cells", [{}, {"call_id": 12345}, {"event_id": "E17"}, {"call_number": 928_000_001}, {"id": 928_000_001}]
+)
 def test_a_flood_from_one_place_is_no_duplicate(step, cells):
     times = pd.Timestamp(WHEN[0]) + pd.Timedelta(step) * np.arange(12)
     calls = clean(time=times, lat=28.1, lon=-15.4, **cells)
