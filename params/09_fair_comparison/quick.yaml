@@ -1,5 +1,5 @@
 # A small comparison on a generated table, offline.
-dataset: generated
+dataset: clusters
 rows: 240
 qubits: 4
 folds: 4

@@ -14,8 +14,8 @@ from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers
 from qlab.pe import load_corpus
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import MAP_NAMES, feature_map
-from qlab.svm.paper import paper_encoder
-from qlab.svm.sweep import KERNELS, PAPER_QUBITS, PAPER_SIZES, sweep
+from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, paper_encoder
+from qlab.svm.sweep import sweep
 
 SHOTS = 1000
 # Sizes, qubits, and the rows of the peer's smaller cells. The paper's grid has no tenfold version.

@@ -1,26 +1,79 @@
-"""The preprocessing and splits of "Quantum Computing Methods for Malware Detection"."""
+"""The preprocessing, splits and results of "Quantum Computing Methods for Malware Detection".
 
+Krátká and Gábris, arXiv 2510.06803.
+"""
+
+import itertools
 import warnings
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.decomposition import PCA
-from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import MinMaxScaler, QuantileTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, QuantileTransformer, StandardScaler
 
+from qlab.svm.columns import ColumnEncoder
+
+KERNELS = ("zz", "pauli", "zzphi", "z", "linear", "polynomial", "rbf", "sigmoid")
+PAPER_SIZES = ((500, 100), (1000, 200), (2000, 400), (4000, 800), (8000, 1600))
+PAPER_QUBITS = (3, 4, 6, 7)
 ANGLE_RANGES = {"unit": 1.0, "pi": np.pi, "two_pi": 2 * np.pi}
-COLUMN_SCALINGS = ("standard", "quantile", "none")
-COMPONENT_SCALINGS = (*ANGLE_RANGES, "standard")
+SCALINGS = {"column": ("auto", "standard", "quantile", "none"), "component": (*ANGLE_RANGES, "standard")}
+MEDIAN_CELLS = 2**20  # medians of all rows would take longer than the PCA of a set of images
+
+# In thousandths. A row for each size and qubit count: the accuracy of each kernel, then its F1.
+_TABLES = """
+740 790 800 780 750 690 760 510   736 790 797 777 746 662 754 510
+730 780 800 790 740 720 790 540   729 779 797 788 736 700 787 540
+660 720 810 810 740 740 810 560   649 716 808 810 736 729 808 560
+700 800 820 830 740 750 850 620   690 795 819 829 736 738 849 620
+725 675 735 720 705 730 745 575   723 675 732 717 700 728 742 574
+730 660 735 735 705 720 740 580   729 658 732 731 700 719 737 579
+745 760 780 775 735 745 790 640   744 756 779 775 730 738 789 640
+790 735 780 780 730 775 780 640   787 731 779 780 725 771 779 640
+710 730 748 757 718 672 770 603   707 728 747 756 716 651 769 601
+748 743 775 767 718 685 765 585   746 741 774 767 716 670 764 584
+777 728 770 780 740 735 782 595   776 726 769 780 739 729 782 595
+782 767 802 780 743 743 795 583   781 764 802 780 742 737 795 582
+799 784 771 777 766 639 787 671   797 783 769 775 764 612 786 671
+806 821 771 775 771 637 791 637   805 821 770 773 769 621 790 637
+830 812 816 800 772 804 830 608   830 811 816 799 771 803 830 607
+838 805 824 821 771 791 840 616   837 803 823 821 769 790 840 616
+783 779 797 796 779 619 804 633   783 779 796 794 778 589 804 633
+812 792 804 806 781 662 822 630   812 792 803 805 779 646 822 630
+835 806 819 818 779 734 840 616   835 806 818 818 778 731 840 616
+851 812 831 821 776 746 845 608   851 812 830 821 775 743 845 607
+"""
 
 
-class RankScaler(QuantileTransformer):
-    """Takes fewer quantiles for fewer rows, where its parent would warn."""
+class ColumnScaling(TransformerMixin, BaseEstimator):
+    """Fills empty cells with medians, and scales. "auto" ranks columns, unless all are shares in [0, 1]."""
 
-    def fit(self, X: ArrayLike, y: None = None) -> Self:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return super().fit(X)
+    def __init__(self, scaling: str = "auto") -> None:
+        self.scaling = scaling
+
+    def fit(self, X: np.ndarray, y: None = None) -> Self:
+        scalers = {
+            "none": FunctionTransformer(),
+            "standard": StandardScaler(),
+            "quantile": QuantileTransformer(n_quantiles=min(100, len(X)), random_state=0),
+        }
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of an empty column
+            self.medians_ = np.nan_to_num(np.nanmedian(X[:: X.size // MEDIAN_CELLS + 1], axis=0))
+        filled = self._filled(X)
+        are_shares = filled.min(initial=0) >= 0 and filled.max(initial=0) <= 1
+        self.scaler_ = scalers.get(self.scaling, scalers["none" if are_shares else "quantile"]).fit(filled)
+        return self
+
+    def transform(self, X: np.ndarray) -> np.ndarray:
+        return self.scaler_.transform(self._filled(X))
+
+    def _filled(self, X: np.ndarray) -> np.ndarray:
+        known = np.isfinite(X)
+        return X if known.all() else np.where(known, X, self.medians_)
 
 
 class QubitPCA(PCA):
@@ -37,55 +90,81 @@ class QubitPCA(PCA):
         return super().fit_transform(np.asarray(X, dtype=float))
 
 
-def paper_encoder(qubits: int, columns: str = "standard", components: str = "unit") -> Pipeline:
-    """Scale the columns, keep one principal component a qubit, and scale those. The paper names no scaling.
+def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") -> Pipeline:
+    """Scale any table's columns, keep one principal component a qubit, and scale those. It needs no labels.
 
-    `components` is "unit" for [0, 1], "pi" for [0, π], "two_pi" for [0, 2π], or "standard".
+    The paper names no scaling. `columns` is "auto", "none", "standard" or "quantile". `components` is "unit"
+    for [0, 1], "pi" for [0, π], "two_pi" for [0, 2π], or "standard".
     """
-    for what, choice, known in (
-        ("column", columns, COLUMN_SCALINGS),
-        ("component", components, COMPONENT_SCALINGS),
-    ):
+    for (what, known), choice in zip(SCALINGS.items(), (columns, components), strict=True):
         if choice not in known:
             raise ValueError(f"Unknown {what} scaling {choice!r}. Choose from {', '.join(known)}.")
-    column_scalers = {
-        "standard": StandardScaler(),
-        "quantile": RankScaler(n_quantiles=100, random_state=0),
-    }
     return make_pipeline(
-        SimpleImputer(strategy="median", keep_empty_features=True),
-        column_scalers.get(columns, "passthrough"),
+        ColumnEncoder(),
+        ColumnScaling(columns),
         QubitPCA(qubits, random_state=0),
         MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler(),
     )
 
 
-def resolve_scaling(X: ArrayLike, column_scaling: str = "auto") -> str:
-    """The scaling "auto" leaves pixels and byte shares as they are, and ranks other columns."""
-    if column_scaling != "auto":
-        return column_scaling
-    values = np.asarray(X)
-    return "none" if np.nanmin(values) >= 0 and np.nanmax(values) <= 1 else "quantile"
+def balanced_split(
+    y: ArrayLike, train: int, test: int, seed: int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions of training and test rows, with equally many of each class in both. No row is drawn twice.
 
-
-def class_shortfall(y: ArrayLike, rows: int) -> str | None:
-    """Why `rows` balanced rows cannot be drawn from these labels, or None if they can."""
-    classes, counts = np.unique(np.asarray(y), return_counts=True)
+    Rows of one group stay on one side: pass `copy_groups(X)`, so that no test row was trained on.
+    """
+    codes, classes = pd.factorize(np.asarray(y))  # by appearance, so that the classes' names do not matter
+    each, counts = -(-(train + test) // len(classes)), np.bincount(codes)
     if len(classes) < 2:
-        return "the labels have only one class"
-    needed = -(-rows // len(classes))
-    if counts.min() < needed:
-        return f"needs {needed:,} rows of each class, and the smallest class has {counts.min():,}"
-    return None
+        raise ValueError("A balanced split needs two classes or more, and the labels have only one class.")
+    if counts.min() < each:
+        raise ValueError(
+            f"A balanced split needs {each:,} rows of each class, and the smallest has {counts.min():,}."
+        )
+    random = np.random.default_rng(seed)
+
+    def draw(rows: np.ndarray, count: int) -> np.ndarray:
+        """The classes take turns."""
+        drawn = [random.permutation(rows[codes[rows] == code]) for code in range(len(classes))]
+        in_turns = np.concatenate([len(classes) * np.arange(len(part)) + i for i, part in enumerate(drawn)])
+        return np.concatenate(drawn)[np.argsort(in_turns)[:count]]
+
+    if groups is None:
+        sides = np.split(draw(np.arange(len(codes)), train + test), [train])
+    else:
+        held_out = _hold_out_groups(codes, groups, train, test, random)
+        sides = [draw(np.flatnonzero(~held_out), train), draw(np.flatnonzero(held_out), test)]
+    return random.permutation(sides[0]), random.permutation(sides[1])
 
 
-def balanced_split(y: ArrayLike, train: int, test: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Positions of training and test rows, with equally many of each class in both. No row repeats."""
-    labels = np.asarray(y)
-    if reason := class_shortfall(labels, train + test):
-        raise ValueError(f"A balanced split of {train:,}/{test:,} is impossible: it {reason}.")
-    random, classes = np.random.default_rng(seed), np.unique(labels)
-    each = -(-(train + test) // len(classes))
-    drawn = [random.permutation(np.flatnonzero(labels == label))[:each] for label in classes]
-    in_turns = np.column_stack(drawn).ravel()
-    return random.permutation(in_turns[:train]), random.permutation(in_turns[train : train + test])
+def _hold_out_groups(
+    codes: np.ndarray, groups: np.ndarray, train: int, test: int, random: np.random.Generator
+) -> np.ndarray:
+    """Whether each row is among the whole groups that hold the test's share of every class."""
+    members = pd.factorize(groups)[0]
+    sizes = np.zeros((members.max() + 1, codes.max() + 1), int)
+    np.add.at(sizes, (members, codes), 1)
+    for_train, for_test = train // sizes.shape[1], test // sizes.shape[1]
+    spare, wanted = sizes.sum(axis=0) - for_train, sizes.sum(axis=0) * test // (train + test)
+    held, chosen = np.zeros_like(spare), []
+    for group in random.permutation(len(sizes)):
+        if (held >= wanted).all():
+            break
+        if sizes[group][held < wanted].any() and (held + sizes[group] <= spare).all():
+            held += sizes[group]
+            chosen.append(group)
+    if held.min() < for_test or not test <= held.sum() <= len(codes) - train:
+        raise ValueError("A balanced split of this size would put copies of a row on both sides.")
+    return np.isin(members, chosen)
+
+
+def published_scores() -> pd.DataFrame:
+    """The paper's Tables 1 and 2, with a row for each cell. The authors' code weights F1 by class.
+
+    They come from the authors' corpus and one split, so they are for orientation, not for checking a run.
+    """
+    cells = [(*size, *rest) for size, *rest in itertools.product(PAPER_SIZES, PAPER_QUBITS, KERNELS)]
+    frame = pd.DataFrame(cells, columns=["train", "test", "qubits", "kernel"])
+    accuracy, f1 = np.array(_TABLES.split(), dtype=float).reshape(-1, 2, len(KERNELS)).swapaxes(0, 1) / 1000
+    return frame.assign(accuracy=accuracy.ravel(), f1_weighted=f1.ravel())

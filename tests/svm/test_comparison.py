@@ -1,16 +1,24 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import unitary_group
+from qiskit.circuit.library import efficient_su2
+from qiskit_machine_learning.datasets import ad_hoc_data
+from qiskit_machine_learning.utils import algorithm_globals
 from sklearn.datasets import load_wine
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
 from typer.testing import CliRunner
 
 import qlab
 from qlab.cli import app
 from qlab.pe import write_corpus
-from qlab.svm import tuning
-from qlab.svm.contenders import CEILING, CLASSICAL, QUANTUM
-from qlab.svm.scaling import ColumnScaler
+from qlab.svm import candidates, comparison
+from qlab.svm.circuits import QUANTUM
+from qlab.svm.comparison import CLASSICAL
+from qlab.svm.results import CEILING
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 SMALL = {"quantum": ["z"], "classical": ["trees"], "folds": 3, "repeats": 1}
@@ -53,14 +61,17 @@ def test_diagnostics_set_each_kernel_beside_rbf_on_its_own_angles(wine):
     assert table["label_alignment"].min() > 0.3
 
 
-def test_labels_made_by_a_circuit_give_quantum():
-    random = np.random.default_rng(0)
-    X = random.uniform(0, 2 * np.pi, (200, 3))
-    states = qlab.FidelityKernel(qlab.feature_map("zz", 3)).states(X)
-    parity = np.abs(states @ unitary_group.rvs(8, random_state=0)) ** 2 @ (-1) ** np.arange(8)
-    result = qlab.compare(X, parity > np.median(parity), encode=False, repeats=1)
+def test_the_textbook_advantage_is_found_by_default():
+    algorithm_globals.random_seed = 1
+    X, y, *_ = ad_hoc_data(75, 0, n=2, gap=0.3, one_hot=False)
+    result = qlab.compare(X, y, folds=3, repeats=1)
     assert result.verdict == "quantum"
-    assert result.fold_table.query("model == 'quantum'")["setting"].str.startswith("zz, bandwidth 1,").all()
+    assert (
+        result.fold_table.query("model == 'quantum'")["setting"]
+        .str.fullmatch("zz, bandwidth 1, .*raw columns")
+        .all()
+    )
+    assert result.table["trials"].tolist()[:4] == [135, 135, 27, 27]
     assert "without entanglement" not in result.summary()
 
 
@@ -73,28 +84,49 @@ def test_a_win_that_needs_no_entanglement_is_called_so():
 
 def test_a_case_made_for_trees_gives_classical():
     X = np.random.default_rng(0).random((200, 3))
-    result = qlab.compare(X, (12 * X[:, 0]).astype(int) % 2, encode=False, repeats=1)
+    result = qlab.compare(
+        X,
+        (12 * X[:, 0]).astype(int) % 2,
+        encode=False,
+        repeats=1,
+        quantum=["zz", "z"],
+        classical=["rbf", "trees"],
+    )
     assert result.verdict == "classical"
     assert result.table.loc["trees", "picked"] == 5
 
 
 def test_noise_labels_give_a_tie_at_about_the_nominal_rate(monkeypatch):
-    # Fewer trials make thirty runs affordable; the ceiling has no part in the verdict.
-    monkeypatch.setattr(tuning, "WIDTH_STEPS", (3.0,))
-    monkeypatch.setattr("qlab.svm.contenders.C_GRID", (10.0,))
-    monkeypatch.setattr("qlab.svm.contenders.TREE_COUNTS", (1,))
-    monkeypatch.setattr("qlab.svm.contenders.TREE_LEAVES", (2,))
+    # Fewer trials make forty runs affordable; the ceiling has no part in the verdict.
+    monkeypatch.setitem(candidates.tuning.PENALTIES, "hinge", (10.0,))
+    monkeypatch.setattr(comparison, "_even_budgets", lambda models, _: [replace(m, trials=2) for m in models])
+    monkeypatch.setattr(candidates.BoostedTrees, "run", lambda *_: None)
     scaled = []
-    for seed in range(30):
+    for seed in range(40):
         random = np.random.default_rng(seed)
-        X, y = random.uniform(0, 6, (60, 2)), random.permutation(60) % 2
+        X, y = random.uniform(0, 6, (80, 2)), random.permutation(80) % 2
         result = qlab.compare(
             X, y, encode=False, seed=seed, quantum="z", classical="rbf", repeats=1, workers=1
         )
         scaled.append(result.difference / (result.interval[1] - result.difference))
         assert (result.verdict == "tie") == (abs(scaled[-1]) <= 1)
     assert np.mean(np.abs(scaled) <= 1) >= 0.9
-    assert np.std(scaled) > 0.2  # ties must not come from an interval that is far too wide
+    assert np.std(scaled) > 0.3  # a calibrated interval gives 0.5; ties must not come from a far wider one
+
+
+def test_a_tie_states_the_smallest_difference_that_it_could_have_seen(wine):
+    half = wine.interval[1] - wine.difference
+    assert wine.verdict == "tie"
+    assert f"could have seen is {half:.3f}" in wine.summary()
+    assert wine.detectable == pytest.approx(1.43 * half, rel=0.01)
+
+
+def test_trees_on_all_columns_are_mentioned_when_they_beat_both_sides():
+    X = np.random.default_rng(0).random((400, 6))
+    y = (X[:, :2] > 0.25).all(axis=1) & (X[:, :2] < 0.9).all(axis=1)
+    summary = qlab.compare(X, y, 1, false_positive_rate=0.05, **SMALL).summary()
+    assert "beat both sides in accuracy" in summary
+    assert "beat both sides in detection at 5% false positives" in summary
 
 
 def test_the_encoder_leaks_into_neither_tuning_nor_testing():
@@ -105,12 +137,15 @@ def test_the_encoder_leaks_into_neither_tuning_nor_testing():
 
 
 def test_test_rows_never_reach_the_encoder(monkeypatch):
-    seen, fit_read = [], ColumnScaler.fit_read
-    monkeypatch.setattr(
-        ColumnScaler, "fit_read", lambda *given: seen.append(given[1].index) or fit_read(*given)
-    )
+    seen, encode = [], comparison.encode_views
+
+    def watched(frame, codes, learning, *rest):
+        seen.append(frame.index[learning])
+        return encode(frame, codes, learning, *rest)
+
+    monkeypatch.setattr(comparison, "encode_views", watched)
     result = qlab.compare(*easy(), workers=1, **SMALL)
-    for (train, _), for_tuning, for_testing in zip(result.folds, seen[::2], seen[1::2], strict=True):
+    for (train, _), for_testing, for_tuning in zip(result.folds, seen[::2], seen[1::2], strict=True):
         assert set(for_tuning) < set(for_testing) == set(train)
 
 
@@ -146,16 +181,73 @@ def test_imbalance_sampling_and_unlabelled_rows_are_reported():
     y = pd.Series(np.where(X[:, 0] > 1.2, "attack", "normal")).mask(np.arange(400) < 7)
     result = qlab.compare(X, y, max_rows=150, **SMALL)
     assert result.metric == "balanced_accuracy"
-    assert result.table.loc["quantum", "f1"] > 0.7
+    assert result.table.loc["classical", "f1"] > 0.7
     scores = result.table["balanced_accuracy"]
     assert result.contrast("quantum", "guess")[0] == pytest.approx(scores["quantum"] - 0.5)
     for fact in "positive class is 'attack'", "class of their own: 7", "of the 393 rows":
         assert fact in result.summary()
 
 
-def test_a_users_circuit_can_stand_for_the_quantum_side():
-    circuit = qlab.feature_map("pauli", 2, reps=1).copy("mine")
-    assert qlab.compare(*easy(), **SMALL | {"quantum": [circuit]}).table.loc["mine", "accuracy"] > 0.85
+def test_a_users_circuit_sets_the_width_and_gets_an_even_budget():
+    circuit = efficient_su2(2, reps=0, name="mine")  # four parameters
+    result = qlab.compare(*easy(columns=9), **SMALL | {"quantum": [circuit], "classical": ["rbf", "linear"]})
+    assert result.table["trials"].to_dict() == {
+        "quantum": 36,
+        "classical": 36,
+        "mine": 36,
+        "rbf": 18,
+        "linear": 18,
+        CEILING: 18,
+    }
+    assert result.table.loc["mine", "accuracy"] > 0.85
+    assert "Exact simulation of 2 qubits" in result.summary()
+
+
+def test_circuits_and_estimators_join_the_others():
+    search = GridSearchCV(KNeighborsClassifier(), {"n_neighbors": [1, 3, 5, 9]})
+    also = {"mine": qlab.feature_map("zz", 3), "knn": search, "logistic": LogisticRegression()}
+    table = qlab.compare(*easy(columns=9), 2, also=also, **SMALL).table
+    trials = {"z": 21, "mine": 20, "trees": 18, "knn": 4, "logistic": 1, "rbf on 3 angles": 18}
+    assert table["trials"].to_dict() == {"quantum": 41, "classical": 41, CEILING: 18} | trials
+    assert table["qubits"][["z", "mine"]].tolist() == [2, 3]
+    assert table.loc[["knn", "logistic"], "roc_auc"].min() > 0.9
+
+
+def test_an_untuned_estimator_is_never_the_only_rival():
+    result = qlab.compare(*easy(), **SMALL | {"classical": LogisticRegression()})
+    assert result.table["trials"][["quantum", "classical", "rbf"]].tolist() == [28, 28, 27]
+
+
+def test_wide_circuits_are_compared():
+    result = qlab.compare(*easy(60, 45), 40, **SMALL | {"quantum": "zz", "classical": "rbf"})
+    assert result.table.loc["zz", "qubits"] == 40
+    assert result.table.loc["zz", "accuracy"] > 0.8
+
+
+def test_all_columns_come_with_a_twin_and_a_control():
+    table = qlab.compare(*easy(columns=4), "all", folds=2, repeats=1).table
+    assert {"z", "zz", "rbf"} < set(table.index)
+    assert table.loc["z", "qubits"] >= 4
+    assert table["accuracy"].min() > 0.85
+
+
+def test_separate_test_rows_are_the_only_fold_and_their_copies_are_not_trained_on():
+    X, y = easy(150)
+    X = pd.DataFrame(X, columns=["size", "age"])
+    held_out = {"X_test": X[85:][["age", "size"]], "y_test": 1 - y[85:]}
+    result = qlab.compare(X[:90], y[:90], **held_out, **SMALL)
+    assert [part.tolist() for part in result.folds[0]] == [list(range(85)), list(range(90, 155))]
+    assert result.table["accuracy"].max() < 0.15
+    assert np.isfinite(result.interval).all()
+
+
+def test_detection_is_of_the_class_to_detect_and_a_giveaway_is_named():
+    X, y = easy()
+    X = pd.DataFrame({"noise": X[:, 1], "stamp": y * 1000 + np.arange(90)})
+    result = qlab.compare(X, np.array(["normal", "attack"])[y], false_positive_rate=0.1, **SMALL)
+    assert "positive class is 'attack'" in result.summary()
+    assert result.table.loc["trees", "detection_at_10pct"] > 0.9
+    assert "'stamp'" in result.headline()
 
 
 @pytest.mark.parametrize(
@@ -166,11 +258,15 @@ def test_a_users_circuit_can_stand_for_the_quantum_side():
         ({"y": [0] * 88 + [1] * 2}, "two classes of at least 5 rows"),
         ({"y": np.linspace(0, 1, 90)}, "measurements"),
         ({"X": np.ones((90, 2))}, "No column tells rows apart"),
-        ({"X": np.full((90, 2), np.nan), "encode": False}, "NaN"),
-        ({"X": easy(90, 30)[0], "encode": False}, "at most 16 qubits"),
-        ({"quantum": ["zz"]}, "Equal budgets"),
-        ({"quantum": "z", "classical": "forest"}, "Unknown classical model"),
-        ({"quantum": ["z", "z"], "classical": ["rbf", "trees"]}, "used twice"),
+        ({"X": np.where(np.eye(90, 2), np.nan, easy()[0]), "encode": False}, "NaN"),
+        ({"quantum": qlab.feature_map("zz", 3), "encode": False}, "2 columns, but the circuit"),
+        ({"classical": [efficient_su2(2)]}, "names or scikit-learn classifiers"),
+        ({"false_positive_rate": 1}, "between 0 and 1"),
+        ({"X_test": easy()[0]}, "both X_test and y_test"),
+        ({"X_test": easy(9, 3)[0], "y_test": [0] * 9}, "2 columns, but X_test has 3"),
+        ({"X_test": easy(9)[0], "y_test": ["no"] * 9}, "test rows have labels such as"),
+        ({"quantum": "z", "classical": "forest"}, "classical must be built in"),
+        ({"also": "z"}, "used twice"),
         ({"quantum": "packed", "classical": "rbf", "encode": False}, "need encode=True"),
         ({"metric": "auc"}, "Unknown metric"),
         ({"folds": 1}, "folds"),

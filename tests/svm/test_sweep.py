@@ -1,22 +1,50 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from qiskit import QuantumCircuit, qasm3, qpy
+from qiskit.circuit import ParameterVector
 from qiskit.circuit.library import zz_feature_map
 from qiskit_machine_learning.kernels import FidelityStatevectorKernel
 from scipy import stats
 from sklearn.decomposition import PCA
 from sklearn.metrics import f1_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 
+import qlab
 from qlab.datasets import generate_table, load_table
-from qlab.svm.paper import balanced_split, paper_encoder
-from qlab.svm.published import published_table
+from qlab.svm.circuits import fingerprint, read_choices
+from qlab.svm.paper import balanced_split, paper_encoder, published_scores
 from qlab.svm.sweep import sweep
 
 TABLE = generate_table(300)
-X, y = TABLE.X.to_numpy(), TABLE.y
+X, y = TABLE.X.to_numpy(), np.asarray(TABLE.y)
+SMALL = {"sizes": [[60, 40]], "qubits": 3}
+
+
+@pytest.fixture(autouse=True)
+def no_saved_cells(tmp_path, monkeypatch):
+    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "cache"))
+
+
+def ring(qubits, reps):
+    circuit, x = QuantumCircuit(qubits), ParameterVector("x", qubits)
+    for _ in range(reps):
+        for qubit in range(qubits):
+            circuit.ry((qubit + 1) * x[qubit], qubit)
+        for qubit in range(qubits - 1):
+            circuit.cz(qubit, qubit + 1)
+    return circuit
+
+
+def by_hand(kernel, C=1.0, seed=0):
+    train, test = balanced_split(y, 60, 40, seed)
+    rounding = FunctionTransformer(lambda angles: angles.round(9))  # seeded shots follow the last digit
+    model = make_pipeline(paper_encoder(kernel.num_features), rounding, SVC(kernel=kernel, C=C))
+    return model.fit(X[train], y[train]).score(X[test], y[test])
 
 
 def test_a_split_is_balanced_disjoint_and_seeded():
@@ -78,7 +106,7 @@ def test_what_the_data_cannot_fill_is_reported():
     result = sweep(X, y, sizes=[[40, 20], [500, 100]], qubits=[2, 17], kernels=["rbf"])
     assert result.scores[["train", "qubits"]].to_numpy().tolist() == [[40, 2]]
     assert result.not_run["setting"].tolist() == ["500/100", "17 qubits"]
-    with pytest.raises(ValueError, match=r"fills no cell.*only one class"):
+    with pytest.raises(ValueError, match="only the class"):
         sweep(X, np.zeros(len(X)))
 
 
@@ -91,7 +119,17 @@ def test_a_table_below_every_size_runs_at_its_own():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"kernels": ["zzz"]}, {"sizes": [40, 20]}, {"qubits": []}, {"seeds": [-1]}, {"shots": 0}],
+    [
+        {"kernels": ["zzz"]},
+        {"kernels": [3]},
+        {"sizes": [40, 20]},
+        {"qubits": []},
+        {"seeds": [-1]},
+        {"shots": [None, 0]},
+        {"C": [1, -1]},
+        {"bandwidth": "wide"},
+        {"reps": [1.5]},
+    ],
 )
 def test_a_bad_grid_is_refused_by_name(settings):
     with pytest.raises(ValueError, match=f"^{next(iter(settings))} must"):
@@ -99,16 +137,17 @@ def test_a_bad_grid_is_refused_by_name(settings):
 
 
 def test_the_published_table_has_its_known_corners_and_tally():
-    table = published_table()
-    assert (table.iloc[0, 0], table.iloc[-1, -1]) == (0.740, 0.608)
+    table = published_scores().pivot(index=["train", "qubits"], columns="kernel", values="accuracy")
+    assert (table["zz"].iloc[0], table["sigmoid"].iloc[-1]) == (0.740, 0.608)
     lead = np.sign(table[["zz", "pauli", "zzphi", "z"]].max(axis=1) - table["rbf"])
     assert lead.value_counts().to_dict() == {1: 8, 0: 2, -1: 10}
 
 
-def test_clamp_fills_three_of_the_papers_sizes(public_data):
+def test_clamp_fills_the_papers_smaller_sizes(public_data):
     table = load_table("clamp")
     result = sweep(table.X, table.y, qubits=[7], kernels=["zz"])
-    assert result.not_run["setting"].tolist() == ["4,000/800", "8,000/1,600"]
+    assert result.not_run["setting"].tolist()[-1] == "8,000/1,600"
+    assert result.scores["train"].tolist()[:3] == [500, 1000, 2000]
     assert result.scores["accuracy"].min() > 0.8
 
 
@@ -116,3 +155,137 @@ def test_clamp_fills_three_of_the_papers_sizes(public_data):
 def test_more_qubits_than_the_data_fills_are_named(shape):
     with pytest.raises(ValueError, match="Set qubits to at most 3"):
         paper_encoder(4).fit(np.random.default_rng(0).random(shape))
+
+
+def test_every_setting_is_a_list_and_a_column_and_no_classical_cell_repeats():
+    lists = {"reps": [1, 2], "entanglement": ["linear", "full"], "bandwidth": [0.3, 1], "shots": [None, 20]}
+    result = sweep(X, y, kernels=["zz", "z", "rbf"], C=[0.1, 10], **lists, **SMALL)
+    assert result.scores["kernel"].value_counts().to_dict() == {"zz": 32, "z": 16, "rbf": 2}
+    assert result.scores.query("kernel == 'rbf'")[list(lists)].isna().all(axis=None)
+    for row in result.scores.query("kernel == 'zz'").itertuples():
+        circuit = qlab.feature_map("zz", 3, int(row.reps), row.entanglement)
+        shots = None if np.isnan(row.shots) else int(row.shots)
+        kernel = qlab.FidelityKernel(circuit, bandwidth=row.bandwidth, shots=shots, seed=0)
+        assert row.accuracy == by_hand(kernel, row.C)
+    accuracy = result.scores.set_index(result.models)["accuracy"]
+    assert list(result.table()) == list(accuracy.index)
+    model = "z, reps 2, bandwidth 0.3, exact, C 10"
+    assert result.against().loc[model, "difference"] == accuracy[model] - accuracy["rbf, C 10"]
+
+
+def test_shot_counts_share_a_simulation_and_resume(monkeypatch):
+    simulated, states = [], qlab.FidelityKernel.states
+    monkeypatch.setattr(qlab.FidelityKernel, "states", lambda k, X: simulated.append(len(X)) or states(k, X))
+    settings = {"kernels": "zz", "shots": [10, None, 100], "C": [1, 10]} | SMALL
+    first, second = sweep(X, y, **settings), sweep(X, y, **settings)
+    assert (simulated, first.resumed, second.resumed) == ([60, 40], 0, 6)
+    pd.testing.assert_frame_equal(first.scores, second.scores)
+
+
+def test_projected_and_packed_kernels_equal_their_pipelines():
+    scores = sweep(X, y, kernels=["projected", "packed"], gamma=[0.1, 5], shots=None, **SMALL).scores
+    linear = qlab.feature_map("zz", 3, entanglement="linear")
+    kernels = [qlab.ProjectedKernel(linear, gamma=gamma) for gamma in (0.1, 5)]
+    kernels.append(qlab.FidelityKernel(qlab.feature_map("packed", 3)))
+    assert scores["accuracy"].tolist() == list(map(by_hand, kernels))
+    assert scores["features"].tolist() == [3, 3, 6]
+
+
+def test_users_circuits_come_as_objects_functions_and_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with (tmp_path / "stored.qpy").open("wb") as file:
+        qpy.dump(ring(3, 2), file)
+    (tmp_path / "text.qasm").write_text(qasm3.dumps(ring(3, 2)), encoding="utf-16")
+    (tmp_path / "maps.py").write_text(f"from {__name__} import ring as mine")
+    kernels = [ring(3, 2), ring, "stored.qpy", "text.qasm", "maps:mine", f"{__name__}:ring"]
+    scores = sweep(X, y, sizes=[[60, 40]], qubits=[2, 3], kernels=kernels, shots=None).scores
+    assert scores.query("qubits == 2")["kernel"].tolist() == ["ring", "mine", "ring 2"]
+    assert scores.query("qubits == 3")["accuracy"].tolist() == [by_hand(qlab.FidelityKernel(ring(3, 2)))] * 6
+
+
+def test_openqasm_keeps_the_order_of_more_than_ten_parameters(tmp_path):
+    (tmp_path / "map.qasm").write_text(qasm3.dumps(ring(12, 1)))
+    kernel = read_choices([tmp_path / "map.qasm"], (), "kernels")[0].kernel()
+    assert kernel(X[:4, :12] / 9) == pytest.approx(qlab.FidelityKernel(ring(12, 1))(X[:4, :12] / 9))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [("bad.qpy", "as QPY"), ("bad.qasm", "as OpenQASM 3"), ("nowhere:f", "imported"), ("math:sine", "'sin")],
+)
+def test_a_circuit_that_cannot_be_loaded_is_named(entry, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "bad.qpy", "bad.qasm":
+        (tmp_path / name).write_text("not a circuit")
+    with pytest.raises(ValueError, match=message):
+        sweep(X, y, kernels=[entry], **SMALL)
+
+
+def test_another_circuit_of_the_same_name_is_not_taken_for_a_saved_cell():
+    assert fingerprint(ring(3, 1)) == fingerprint(ring(3, 1))
+    wrapped = [QuantumCircuit(3).compose(ring(3, reps).to_gate(label="mine")) for reps in (1, 2)]
+    for circuit in wrapped:
+        circuit.data[0].operation.name = "mine"
+        assert sweep(X, y, kernels={"mine": circuit}, **SMALL).resumed == 0
+
+
+def test_weights_are_not_taken_for_data():
+    circuit = ring(2, 1)
+    circuit.rx(ParameterVector("w", 1)[0], 0)
+    with pytest.raises(ValueError, match="weights"):
+        sweep(X, y, kernels=[circuit], **SMALL)
+
+
+def test_wide_circuits_run_and_those_too_entangled_are_reported():
+    wide = np.random.default_rng(0).normal(size=(len(y), 45)) + y[:, None]
+    settings = {"qubits": 40, "entanglement": ["linear", "full"], "bandwidth": 0.05, "shots": None, "C": 10}
+    result = sweep(wide, y, sizes=[[60, 40]], kernels="zz", **settings)
+    assert result.scores[["qubits", "entanglement"]].to_numpy().tolist() == [[40, "linear"]]
+    assert result.scores["accuracy"].item() > 0.8
+    assert result.not_run["setting"].tolist() == ["zz, 40 qubits, reps 2, entanglement full"]
+
+
+def test_noise_is_an_axis():
+    settings = {"sizes": [[20, 10]], "qubits": 2, "kernels": ["zz", "rbf"], "shots": None}
+    result = sweep(X, y, noise=[None, 0.0, 0.01, "fake_manila"], **settings)
+    assert result.scores["backend"].str.startswith("noise model").tolist() == [False, True, True, True, False]
+    assert result.scores["accuracy"][0] == result.scores["accuracy"][1]
+    assert "zz, noise fake_manila" in result.table()
+    with pytest.raises(ValueError, match="ibm_fez"):
+        sweep(X, y, noise="ibm_fez", **settings)
+
+
+def test_f1_is_that_of_the_class_to_detect_whatever_its_name():
+    def f1(labels, **settings):
+        return sweep(X, labels, kernels="rbf", **SMALL, **settings).scores["f1"].item()
+
+    words = np.array(["normal", "attack"])[y]
+    assert f1(words) == f1(y) == f1(1 - y, positive=0) != f1(words, positive="normal")
+
+
+def test_text_and_gaps_are_read_and_a_giveaway_is_named():
+    table = TABLE.X.assign(
+        kind=np.array(["a", "b", "c"])[np.arange(300) % 3], stamp=y * 1000.0 + np.arange(300)
+    )
+    table.iloc[::7, 0] = np.nan
+    with pytest.warns(UserWarning, match="'stamp'"):
+        result = sweep(table, y, kernels="rbf", **SMALL)
+    assert "'stamp'" in str(result)
+
+
+def test_copies_cannot_be_memorised():
+    random = np.random.default_rng(0)
+    copies = np.repeat(np.arange(60), 6)
+    rows, labels = random.normal(size=(60, 6))[copies], copies % 2
+    result = sweep(rows, labels, sizes=[[240, 120]], qubits=6, kernels="rbf", C=1000, seeds=range(4))
+    assert result.scores["accuracy"].mean() < 0.7
+    assert "300 rows are copies" in str(result)
+
+
+@given(st.lists(st.integers(0, 59), min_size=120, max_size=120), st.integers(0, 99))
+def test_a_split_with_groups_is_balanced_and_parts_no_group(members, seed):
+    labels = np.arange(240) % 2
+    groups = np.concatenate([members, 100 + np.arange(120)])
+    train, test = balanced_split(labels, 41, 20, seed, groups)
+    assert (np.bincount(labels[train]).tolist(), np.bincount(labels[test]).tolist()) == ([21, 20], [10, 10])
+    assert not set(groups[train]) & set(groups[test])

@@ -1,0 +1,304 @@
+"""What a sweep or a comparison found: tables, intervals and the verdict."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from qlab._base import metrics
+from qlab._base.checks import suggestion
+from qlab._base.metrics import half_width
+from qlab.quantum import diagnostics
+from qlab.svm.candidates import KernelModel, Model, Outcome, shown_rows
+from qlab.svm.problem import Problem
+
+CELL = ["train", "test", "qubits"]
+QUANTUM_SETTINGS = ["reps", "entanglement", "bandwidth", "gamma", "noise", "mitigate", "shots"]
+SHARED_SETTINGS = ["C", "column_scaling", "component_scaling"]
+SIDES = ("quantum", "classical")
+CEILING = "trees on all columns"
+FOUR_IN_FIVE = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """A *model* is a kernel with the settings that vary in the grid, such as "zz, reps 1, exact"."""
+
+    scores: pd.DataFrame  # one row for each cell; a setting that its kernel does not take is empty
+    not_run: pd.DataFrame  # the settings that could not run, with the reason
+    resumed: int  # cells that an earlier run had saved
+    notes: list[str]  # how the rows were used
+    giveaway: str  # names a column that alone gives the label away, if there is one
+
+    @property
+    def caption(self) -> str:
+        """What must be said beside any of these scores."""
+        backends = [backend for backend in self.scores["backend"].unique() if backend != "classical"]
+        origin = f"Quantum kernels: {'; '.join(backends)}." if backends else "Classical kernels only."
+        return f"{origin} {self.giveaway}".strip()
+
+    @property
+    def models(self) -> pd.Series:
+        """The model of each row of `scores`."""
+        names, quantum = self.scores["kernel"], self.scores["backend"] != "classical"
+        for setting in QUANTUM_SETTINGS + SHARED_SETTINGS:
+            values = self.scores[setting]
+            if setting in ("shots", "noise"):  # here, an empty cell is a choice too
+                values = values.astype(object).mask(quantum & values.isna(), "none")
+            if values.groupby(self.scores["kernel"]).nunique().max() > 1:
+                words = values.map(
+                    lambda value, name=setting: setting_phrase(name, value), na_action="ignore"
+                )
+                names = names + (", " + words.astype("str")).fillna("")
+        return names.rename("model")
+
+    def summary(self, metric: str = "accuracy") -> pd.DataFrame:
+        """The mean over seeds, and half the width of its 95% interval."""
+        keys = [*CELL, "kernel", self.models, *QUANTUM_SETTINGS, *SHARED_SETTINGS]
+        by_cell = self.scores.groupby(keys, sort=False, dropna=False)[metric]
+        return by_cell.agg(mean="mean", half_width=half_width).reset_index()
+
+    def table(self, metric: str = "accuracy") -> pd.DataFrame:
+        """In the layout of the paper's Tables 1 and 2, as text, with a column for each model."""
+        summary = self.summary(metric)
+        spread = summary["half_width"].map(lambda half: "" if np.isnan(half) else f" ± {half:.3f}")
+        cells = summary.assign(text=summary["mean"].map("{:.3f}".format) + spread)
+        wide = cells.pivot(index=CELL, columns="model", values="text")
+        return wide[summary["model"].unique()].fillna("").rename_axis(columns=None)
+
+    def against(self, rival: str = "rbf", metric: str = "accuracy") -> pd.DataFrame:
+        """Each model's score minus the rival's on the same split, averaged over the grid within a seed.
+
+        `rival` is a model, or a kernel, which then meets each model at the same settings.
+        """
+        scores = self.scores.assign(model=self.models)
+        is_rival = (scores["model"] == rival) | (scores["kernel"] == rival)
+        if not is_rival.any():
+            raise ValueError(f"{rival!r} is not in the grid. {suggestion(rival, scores['model'].unique())}")
+        theirs = scores[is_rival]
+        varied = [name for name in QUANTUM_SETTINGS + SHARED_SETTINGS if theirs[name].nunique(False) > 1]
+        pairs = scores[~is_rival].merge(theirs, "left", on=[*CELL, "seed", *varied], suffixes=("", "_rival"))
+        gaps = pairs.assign(gap=pairs[metric] - pairs[f"{metric}_rival"])
+        by_seed = gaps.groupby(["model", "seed"], sort=False)["gap"].mean().groupby("model", sort=False)
+        return by_seed.agg(difference="mean", half_width=half_width)
+
+    def __repr__(self) -> str:
+        left_out = [f"Not run: {setting}. {reason}" for setting, reason in self.not_run.to_numpy()]
+        return "\n".join([self.table().to_string(), self.caption, *self.notes, *left_out])
+
+
+def setting_phrase(setting: str, value: Any) -> str:
+    if value == "none" and setting in ("shots", "noise"):
+        return "exact" if setting == "shots" else "no noise"
+    if setting in ("shots", "qubits"):
+        return f"{value:,.0f} {setting}"
+    return f"{setting} {value:.10g}" if isinstance(value, float) else f"{setting} {value}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """`print` it for the verdict in words and the table.
+
+    The models "quantum" and "classical" stand for whatever that side picked inside each training fold.
+    """
+
+    problem: Problem
+    models: dict[str, Model]
+    outcomes: dict[str, list[Outcome]]  # of each model, and of "guess", in each fold
+    picks: dict[str, list[str]]  # of each side, in each fold
+    metric: str  # the column that tuning maximised and the verdict rests on
+    false_positive_rate: float
+    notes: list[str]  # how the rows were used
+
+    @property
+    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Positions in the X that was given. Separate test rows are counted on from its last."""
+        return self.problem.folds
+
+    @property
+    def detection(self) -> str:
+        """The name of the column of detection at the chosen false-positive rate."""
+        return f"detection_at_{100 * self.false_positive_rate:g}pct"
+
+    @property
+    def caption(self) -> str:
+        """What must be said beside any of these scores."""
+        return f"Quantum kernels: simulator, exact. {self.problem.giveaway}".strip()
+
+    @cached_property
+    def fold_table(self) -> pd.DataFrame:
+        """One row for each fold and model: its setting, inner score and test scores."""
+        records = []
+        for fold, (_, test) in enumerate(self.folds):
+            truth, picked = self.problem.codes[test], [self.picks[side][fold] for side in SIDES]
+            for name, model in self.models.items():
+                inner_score, setting, scores, _ = self.outcomes[name][fold]
+                positive = 1 if scores.shape[1] == 2 else None
+                found = metrics.classification_scores(truth, scores.argmax(axis=1), positive)
+                del found["f1_weighted"]
+                caught, weights = self._row_scores(name, fold, self.detection)
+                found["roc_auc"] = metrics.roc_auc(truth, scores)
+                found[self.detection] = np.average(caught, weights=weights) if weights.any() else np.nan
+                about = {"fold": fold, "model": name, "side": model.side, "setting": setting}
+                tuned = {
+                    "trials": model.trials,
+                    "inner_score": inner_score,
+                    "picked": name in (*SIDES, *picked),
+                }
+                records.append(about | tuned | found)
+        return pd.DataFrame(records)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Means over the test folds. `low` and `high` bound `metric`; `picked` counts folds."""
+        by_model = self.fold_table.groupby("model", sort=False)
+        table = by_model[["accuracy", "balanced_accuracy", "f1", "roc_auc", self.detection]].mean()
+        table.insert(0, "side", by_model["side"].first())
+        table[["low", "high"]] = np.clip(
+            [self._estimate(self.metric, name)[1:] for name in table.index], 0, 1
+        )
+        qubits = pd.array([model.qubits for model in self.models.values()], "Int64")
+        return table.assign(trials=by_model["trials"].first(), picked=by_model["picked"].sum(), qubits=qubits)
+
+    def contrast(
+        self, first: str = "quantum", second: str = "classical", metric: str | None = None
+    ) -> tuple[float, float, float]:
+        """How much better `first` scores than `second`, and the ends of the 95% interval.
+
+        `metric` is by default the verdict's. It may be "accuracy", "balanced_accuracy" or "detection".
+        """
+        for name in first, second:
+            if name not in self.outcomes:
+                raise ValueError(f"No model {name!r} was compared, only {', '.join(self.outcomes)}.")
+        if metric not in (None, "accuracy", "balanced_accuracy", "detection", self.detection):
+            raise ValueError(f"metric must be accuracy, balanced_accuracy or detection; got {metric!r}.")
+        mean, low, high = np.clip(self._estimate(metric or self.metric, first, second), -1, 1).tolist()
+        return mean, low, high
+
+    @property
+    def difference(self) -> float:
+        return self.contrast()[0]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.contrast()[1:]
+
+    @property
+    def detectable(self) -> float:
+        """The smallest true difference that a run like this finds four times in five."""
+        mean, _, high = self._estimate(self.metric, *SIDES)
+        return FOUR_IN_FIVE * (high - mean)
+
+    @property
+    def verdict(self) -> Literal["quantum", "classical", "tie"]:
+        low, high = self.interval
+        return "quantum" if low > 0 else "classical" if high < 0 else "tie"
+
+    @property
+    def matrices(self) -> dict[str, np.ndarray]:
+        """Each tuned kernel on at most 300 training rows of the last fold."""
+        last = {name: folds[-1].matrix for name, folds in self.outcomes.items() if name not in SIDES}
+        return {name: matrix for name, matrix in last.items() if matrix is not None}
+
+    def diagnostics(self) -> pd.DataFrame:
+        """How each tuned quantum kernel sees the rows, beside the tuned RBF kernel on the same angles."""
+        train, matrices, rows = self.folds[-1][0], self.matrices, {}
+        rbf_on = {self.models[name].view: K for name, K in matrices.items() if name.startswith("rbf")}
+        for name, K in matrices.items():
+            model = self.models[name]
+            if isinstance(model, KernelModel) and (model.side == "quantum" or name.startswith("rbf")):
+                rbf = rbf_on.get(model.view)
+                is_fidelity = model.side == "quantum" and "γ" not in self.outcomes[name][-1].setting
+                rows[name] = {
+                    "label_alignment": diagnostics.target_alignment(
+                        K, self.problem.codes[train][shown_rows(len(train))]
+                    ),
+                    "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
+                    "geometric_difference": np.nan
+                    if rbf is None
+                    else diagnostics.geometric_difference(rbf, K),
+                    "effective_rank": diagnostics.effective_rank(K),
+                    "spread": diagnostics.off_diagonal_spread(K),
+                    "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
+                }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+
+    def headline(self) -> str:
+        """The verdict in a sentence, and the column that makes it worthless, if there is one."""
+        quantum, classical = (self._estimate(self.metric, side)[0] for side in SIDES)
+        opening = {"quantum": "The quantum side wins", "classical": "The classical side wins", "tie": "A tie"}
+        return (
+            f"{opening[self.verdict]}: {self.metric.replace('_', ' ')} is {quantum:.3f} for quantum "
+            f"kernels and {classical:.3f} for classical models, {_in_words(*self.contrast())}. "
+            f"{self.problem.giveaway}"
+        ).strip()
+
+    def caveats(self) -> list[str]:
+        """What the verdict alone would hide."""
+        sentences = []
+        if self.verdict == "tie":
+            smallest = self.detectable / FOUR_IN_FIVE
+            sentences.append(
+                f"The smallest difference that this run could have seen is {smallest:.3f}. "
+                f"It would find a true one of that size half the time, and one of {self.detectable:.3f} four "
+                "times in five."
+            )
+        if self.verdict == "quantum" and "z" in self.outcomes and self.contrast("quantum", "z")[1] <= 0:
+            sentences.append(
+                "The Z map does about as well without entanglement, by a simple classical formula."
+            )
+        if all(self.contrast(side, "guess")[1] <= 0 for side in SIDES):
+            sentences.append("Neither side clearly beats always guessing the commonest class.")
+        detection = f"detection at {100 * self.false_positive_rate:g}% false positives"
+        for metric, words in (self.metric, self.metric.replace("_", " ")), (self.detection, detection):
+            trees, quantum, classical = (self._estimate(metric, name)[0] for name in (CEILING, *SIDES))
+            figures = (
+                f"in {words}: {trees:.3f} against {quantum:.3f} (quantum) and {classical:.3f} (classical)"
+            )
+            if trees > max(quantum, classical):
+                clear = all(self.contrast(CEILING, side, metric)[1] > 0 for side in SIDES)
+                standing = "beat both sides" if clear else "lead both sides, though not clearly,"
+                sentences.append(f"Boosted {CEILING} {standing} {figures}.")
+            elif metric == self.metric:
+                sentences.append(f"Boosted {CEILING} do no better {figures}.")
+        return sentences
+
+    def summary(self) -> str:
+        return "\n".join([self.headline(), *self.caveats(), *self.notes])
+
+    def __repr__(self) -> str:
+        rate = f"at {100 * self.false_positive_rate:g}% FP"
+        short = {"balanced_accuracy": "balanced", "roc_auc": "AUC", self.detection: rate, "f1": "F1"}
+        table = self.table.drop(columns=["low", "high", "qubits"]).rename(columns=short).rename_axis(None)
+        return f"{table.to_string(float_format='{:.3f}'.format)}\n\n{self.summary()}"
+
+    def _row_scores(self, name: str, fold: int, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        """Whether the model got each test row right, and what the row counts for in `metric`."""
+        truth, scores = self.problem.codes[self.folds[fold][1]], self.outcomes[name][fold].scores
+        weights = np.ones(len(truth)) if metric == "accuracy" else metrics.balancing_weights(truth)[truth]
+        if not metric.startswith("detection"):
+            return 1.0 * (scores.argmax(axis=1) == truth), weights
+        caught = metrics.detection(truth, scores, self.false_positive_rate)
+        return np.nan_to_num(caught), weights * ~np.isnan(caught)
+
+    def _estimate(self, metric: str, name: str, minus: str | None = None) -> tuple[float, float, float]:
+        values, weights, folds = [], [], []
+        for fold, rows in enumerate(self.folds):
+            right, counted = self._row_scores(name, fold, metric)
+            if counted.any():
+                values.append(right - self._row_scores(minus, fold, metric)[0] if minus else right)
+                weights.append(counted)
+                folds.append(rows)
+        if not folds:
+            return np.nan, np.nan, np.nan
+        # A threshold is shared by a whole fold, so detection too varies more between folds than between rows.
+        independent = self.problem.shuffled and not metric.startswith("detection")
+        return metrics.cross_validation_interval(
+            values, weights, folds, self.problem.splitter.groups, independent
+        )
+
+
+def _in_words(mean: float, low: float, high: float) -> str:
+    return f"a difference of {mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
