@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit import Parameter, ParameterExpression, ParameterVector
-from qiskit.transpiler.exceptions import TranspilerError
+from qiskit.exceptions import QiskitError
 
 PHASE_GATES = ("cx", "rz")
 INVERSES = {"h": "h", "x": "x", "sx": "sxdg", "sxdg": "sx", "cx": "cx", "rz": "rz"}
@@ -29,7 +29,7 @@ def simple_gates(circuit: QuantumCircuit) -> list[Gate]:
     """The circuit, up to a global phase, in gates of which only RZ has an angle."""
     try:
         flat = transpile(circuit, basis_gates=list(INVERSES), optimization_level=0)
-    except TranspilerError as error:
+    except QiskitError as error:
         raise ValueError(f"The feature map cannot be written in a device's gates: {error}") from error
     return [
         Gate(step.name, tuple(flat.find_bit(qubit).index for qubit in step.qubits), *step.params)

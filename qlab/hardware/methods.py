@@ -257,7 +257,8 @@ class States(Rows):
             parts.append((tomography.as_real(densities), *tomography.pure_states(frequencies, densities)))
         raw, states, shares = map(np.concatenate, zip(*parts, strict=True))
         shots = counts.times.sum() / (chunk.rounds * tiles) * self.bases
-        only_noise = np.full(tiles, max(MIN_SIGNAL, tomography.share_by_chance(self.width, shots)))
+        by_chance = tomography.share_by_chance(self.width, shots, max(1, len(states) // tiles))
+        only_noise = np.full(tiles, max(MIN_SIGNAL, by_chance))
         return Estimate(raw, states, _tile_means(shares, tiles), only_noise)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:

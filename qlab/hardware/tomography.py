@@ -18,7 +18,8 @@ MAX_QUBITS = 7
 CHECKS = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 2, 2]])
 PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 EIGENVECTORS = np.array([[[1, 1], [1, -1]], [[1, 1j], [1, -1j]], [[2**0.5, 0], [0, 2**0.5]]]) / 2**0.5
-MOST_STEPS, STEP, TOLERANCE = 50, 0.5, 1e-3  # of the likelihood's climb, which mostly takes about six steps
+MOST_STEPS, TOLERANCE = 40, 3e-4  # of the likelihood's climb, which mostly ends within ten steps
+USUAL_STEP, LONGEST_STEP = 0.5, 10
 MIN_SHARE, MAX_SHARE = 0.1, 0.98  # with some white noise allowed for, a stray outcome cannot pull far
 SHOTS_A_ROW = {4: 8100, 5: 12_150, 6: 19_440, 7: 29_160}  # a wider state has more amplitudes to estimate
 
@@ -42,11 +43,10 @@ def basis_angles(bases: np.ndarray, flips: np.ndarray | int = 0) -> np.ndarray:
 
 
 def density_matrices(frequencies: np.ndarray) -> np.ndarray:
-    """The linear, unbiased estimates from rows × bases × outcomes. They hold all the noise."""
+    """The linear estimates from rows × bases × outcomes. They hold all the noise, and 0 for what is unseen."""
     rows, _, size = frequencies.shape
     qubits = size.bit_length() - 1
-    parities = (frequencies @ hadamard(size, np.float32)).reshape(rows, -1)
-    tensor = (_averaging(qubits) @ parities.T).reshape(*[4] * qubits, rows)
+    tensor = _expectations(frequencies).reshape(*[4] * qubits, rows)
     for _ in range(qubits):
         tensor = np.tensordot(tensor, PAULIS.astype(np.complex64) / 2, (0, 0))
     order = [0, *range(1, 2 * qubits, 2), *range(2, 2 * qubits + 1, 2)]
@@ -66,31 +66,45 @@ def pure_states(frequencies: np.ndarray, densities: np.ndarray) -> tuple[np.ndar
     """
     rows, bases, size = frequencies.shape
     qubits, outcomes = size.bit_length() - 1, np.arange(size)
-    values, vectors = np.linalg.eigh(densities)
-    states, fidelity = vectors[..., -1], values[:, -1, None, None].clip(1 / size, 1)
+    states, eigenvectors = np.linalg.eigh(densities)[1][..., -1], _eigenvectors(qubits)
+    pure = _expectations(abs(states.conj() @ eigenvectors.T).reshape(frequencies.shape) ** 2)[1:]
+    shares = np.vecdot(pure, _expectations(frequencies)[1:], axis=0) / np.vecdot(pure, pure, axis=0)
+    fidelity = (1 + (size - 1) * shares.clip(0, 1)[:, None, None]) / size
     flip = (1 - fidelity ** (0.5 / qubits)) / 1.5  # flips at a rate e cost a qubit 1.5e of its fidelity
     distances = np.bitwise_count(outcomes[:, None] ^ outcomes)
     confusion = flip**distances * (1 - flip) ** (qubits - distances)
     share = ((np.sqrt(fidelity) * size - 1) / (size - 1)).clip(MIN_SHARE, MAX_SHARE)
-    eigenvectors = _eigenvectors(qubits)
+    moved, earlier = np.zeros_like(states), np.zeros_like(states)
     for _ in range(MOST_STEPS):
         check_stop()
         amplitudes = states.conj() @ eigenvectors.T
         ideal = (np.square(amplitudes.real) + np.square(amplitudes.imag)).reshape(frequencies.shape)
         excess = (frequencies / (share * (ideal @ confusion) + (1 - share) / size) - 1) @ confusion
-        gradient = (excess.reshape(rows, -1) * amplitudes.conj()) @ eigenvectors
-        before, states = states, states + STEP * gradient / (bases * share[:, 0])
-        states /= np.linalg.norm(states, axis=1, keepdims=True)
-        if np.linalg.norm(states - before, axis=1).max() < TOLERANCE:
+        gradient = (excess.reshape(rows, -1) * amplitudes.conj()) @ eigenvectors / (bases * share[:, 0])
+        gradient -= np.vecdot(states, gradient)[:, None] * states
+        if not (climbing := np.linalg.norm(gradient, axis=1) > TOLERANCE).any():
             break
+        # Barzilai and Borwein's step, since what few bases see, such as a GHZ state's phase, moves slowly.
+        change = earlier - gradient
+        step = np.vecdot(moved, change).real / np.vecdot(change, change).real.clip(1e-20)
+        moved, earlier = (climbing * step.clip(USUAL_STEP, LONGEST_STEP))[:, None] * gradient, gradient
+        states = (states + moved) / np.linalg.norm(states + moved, axis=1, keepdims=True)
     states = states.astype(complex)
-    return states / np.linalg.norm(states, axis=1, keepdims=True), (fidelity.ravel() * size - 1) / (size - 1)
+    return states / np.linalg.norm(states, axis=1, keepdims=True), shares
 
 
-def share_by_chance(qubits: int, shots: float) -> float:
-    """More than the share that random bits give: 1.5 times the edge of a random matrix's spectrum."""
-    variance = np.square(_averaging(qubits).data).sum() * len(pauli_bases(qubits)) / shots
-    return float(3 * np.sqrt(variance) / (2**qubits - 1))
+def share_by_chance(qubits: int, shots: float, rows: float) -> float:
+    """More than the mean share of so many rows of random bits, by the edge of a random matrix's spectrum."""
+    averaging = _averaging(qubits)
+    variance = np.square(averaging.data).sum() * len(pauli_bases(qubits)) / shots
+    seen = np.count_nonzero(averaging.sum(axis=1)) / 4**qubits
+    return float((2 + 1 / np.sqrt(rows)) * np.sqrt(variance) / (2**qubits - 1) / seen)
+
+
+def _expectations(frequencies: np.ndarray) -> np.ndarray:
+    """Pauli operators × rows, the identity first."""
+    rows, _, size = frequencies.shape
+    return _averaging(size.bit_length() - 1) @ (frequencies @ hadamard(size, np.float32)).reshape(rows, -1).T
 
 
 @cache

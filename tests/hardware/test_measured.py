@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.datasets import make_blobs, make_moons
 from sklearn.exceptions import NotFittedError
 from sklearn.svm import SVC
@@ -27,7 +28,7 @@ def measure(model, folder, X=X, y=Y, **options):
 @pytest.mark.parametrize("method", ["pairs", "states"])
 def test_the_refitted_svm_is_scikit_learns_on_the_measured_matrices(folder, method):
     model = qlab.QSVM(bandwidth=0.2, C=10, class_weight={"attack": 3, "benign": 1})
-    measured = measure(model, folder, method=method)
+    measured = measure(model, folder, method=method, shots=20_000)
     reference = SVC(kernel="precomputed", C=10, class_weight=model.class_weight)
     reference.fit(measured.collect().train, Y[TRAIN])
     new, entries = measured.collect(X[NEW]), np.zeros((30, 40))
@@ -70,7 +71,8 @@ def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):
     y = table["size"] + table.host.str[1:].astype(int) % 2 > 1
     model = qlab.make_classifier(2, bandwidth=1, C=1).fit(table, y)
     planned = MeasuredClassifier(model, table, y, folder=folder, backend=0.0, method="states").plan().inputs
-    np.testing.assert_allclose(planned.train[model.svm_.support_], model.svm_.expansion_.angles, atol=1e-6)
+    np.testing.assert_allclose(planned.train, clone(model.encoder_).fit_transform(table, y))
+    assert not np.allclose(planned.train, model.angles(table), atol=1e-3)
     some = MeasuredClassifier(model, table[:50], y[:50], folder=folder, backend=0.0).plan().inputs
     np.testing.assert_allclose(some.train, model.angles(table[:50]))
 
