@@ -10,5 +10,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "maps": ["feature_map"],
         "projected": ["ProjectedKernel"],
         "repair": ["nearest_psd"],
+        "training": ["TrainableFidelityKernel", "train_kernel"],
     },
 )

@@ -24,7 +24,7 @@ def centred_alignment(K: ArrayLike, L: ArrayLike) -> float:
     >>> round(centred_alignment(np.eye(3), 5 * np.eye(3) + 1), 6)
     1.0
     """
-    first, second = (_centred(matrix) for matrix in _same_size(K, L))
+    first, second = (centred(matrix) for matrix in _same_size(K, L))
     lengths = np.linalg.norm(first) * np.linalg.norm(second)
     return float(np.vdot(first, second) / lengths) if lengths else 0.0
 
@@ -147,10 +147,11 @@ def _trace(matrix: np.ndarray) -> float:
     return float(matrix.trace())
 
 
-def _centred(matrix: np.ndarray) -> np.ndarray:
+def centred(matrix: np.ndarray) -> np.ndarray:
+    """A symmetric matrix without the means of its rows and columns; zero if only rounding is left."""
     means = matrix.mean(axis=0)
-    centred = matrix - means - means[:, None] + means.mean()
-    return centred * (np.abs(centred).max() > ROUNDING * np.abs(matrix).max())
+    result = matrix - (means - means.mean()) - means[:, None]
+    return result if np.ptp(result) > ROUNDING * max(matrix.max(), -matrix.min()) else 0 * result
 
 
 def _off_diagonal(K: ArrayLike) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Kernel matrices from states, in tiles on all cores."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,17 @@ BLOCK_ENTRIES = 2**23
 SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION, SECONDS_PER_SAMPLE, SECONDS_PER_TASK = 3e-9, 5e-11, 1e-8, 0.02
 
 
-def fidelity_matrix(A: Any, B: Any = None, shots: int | None = None, key: int = 0) -> np.ndarray:
-    """|⟨a|b⟩|² for each state a of `A` and b of `B`; with `shots`, as measured under the random `key`.
+class Noise(NamedTuple):
+    """Shots under a random key, for the part of a matrix that starts at this row and column."""
+
+    shots: int
+    key: int
+    first_row: int
+    first_column: int
+
+
+def fidelity_matrix(A: Any, B: Any = None, noise: Noise | None = None) -> np.ndarray:
+    """|⟨a|b⟩|² for each state a of `A` and b of `B`; with `noise`, as measured.
 
     Without `B`, one triangle is computed and mirrored, and the diagonal is 1.
 
@@ -33,17 +42,17 @@ def fidelity_matrix(A: Any, B: Any = None, shots: int | None = None, key: int = 
             mine[rows].multiply_fidelities(theirs[columns], tile)  # type: ignore[arg-type]
 
     multiplications = sum(factor.multiplications for factor in left.factors)
-    return _tiled(fill, (len(left), len(right)), B is None, multiplications, shots, key)
+    return _tiled(fill, (len(left), len(right)), B is None, multiplications, noise)
 
 
-def sampled_matrix(exact: np.ndarray, symmetric: bool, shots: int, key: int) -> np.ndarray:
+def sampled_matrix(exact: np.ndarray, symmetric: bool, noise: Noise | None) -> np.ndarray:
     """What `fidelity_matrix` gives with shots, from what it gives without."""
 
     def fill(tile: np.ndarray, rows: slice, columns: slice) -> None:
         part = exact[rows, columns]
         tile[:, : part.shape[1]] = part
 
-    return _tiled(fill, exact.shape, symmetric, 0, shots, key)
+    return _tiled(fill, exact.shape, symmetric, 0, noise)
 
 
 def gaussian_matrix(A: np.ndarray, B: np.ndarray | None, gamma: float) -> np.ndarray:
@@ -58,6 +67,11 @@ def gaussian_matrix(A: np.ndarray, B: np.ndarray | None, gamma: float) -> np.nda
         np.exp(exponents, out=tile[:, : exponents.shape[1]])
 
     return _tiled(fill, (len(A), len(right)), B is None, A.shape[1])
+
+
+def empty_matrix(shape: tuple[int, ...]) -> np.ndarray:
+    require_memory(8 * shape[0] * shape[1], f"A {shape[0]:,} × {shape[1]:,} kernel matrix", "Use fewer rows.")
+    return np.empty(shape)
 
 
 def row_blocks(rows: int, columns: int) -> list[slice]:
@@ -83,18 +97,16 @@ def _tiled(
     shape: tuple[int, ...],
     symmetric: bool,
     multiplications: float,
-    shots: int | None = None,
-    key: int = 0,
+    noise: Noise | None = None,
 ) -> np.ndarray:
     """A matrix from `fill(tile, rows, columns)`, where the tile's width is padded to whole lanes."""
-    require_memory(8 * shape[0] * shape[1], f"A {shape[0]:,} × {shape[1]:,} kernel matrix")
-    result = np.empty(shape)
+    result = empty_matrix(shape)
     if symmetric:  # small tiles waste less on the diagonal, where both triangles are computed
         height = width = min(TILE, max(64, shape[0] // 256 * LANES))
     else:
         height, width = min(TILE, max(64, (shape[0] + 1) // 2)), TILE
     seconds = (
-        SECONDS_PER_ENTRY + multiplications * SECONDS_PER_MULTIPLICATION + bool(shots) * SECONDS_PER_SAMPLE
+        SECONDS_PER_ENTRY + multiplications * SECONDS_PER_MULTIPLICATION + bool(noise) * SECONDS_PER_SAMPLE
     )
     strip = width * int(min(8, 1 + SECONDS_PER_TASK / (height * width * seconds)))
 
@@ -107,8 +119,9 @@ def _tiled(
             columns = min(width, shape[1] - column)
             tile = space[: rows * -(-columns // LANES)].reshape(rows, -1)
             fill(tile, slice(row, row + rows), slice(column, column + columns))
-            if shots:
-                sample_tile(tile, np.arange(row, row + rows), column, shots, key)
+            if noise:
+                row_ids = noise.first_row + np.arange(row, row + rows)
+                sample_tile(tile, row_ids, noise.first_column + column, noise.shots, noise.key)
             _place(tile, result, row, column, columns, symmetric)
 
     corners = [

@@ -14,11 +14,14 @@ from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
 from qlab._base.checks import require_count, require_memory, suggestion
-from qlab.quantum.gram import fidelity_matrix, sampled_matrix
+from qlab._base.progress import progress
+from qlab._base.workers import cluster
+from qlab.quantum.gram import Noise, empty_matrix, fidelity_matrix, sampled_matrix
 from qlab.quantum.shots import check_shots
 from qlab.quantum.states import Method, Simulator, States, check_angles, unitary_part
 
 REMEMBERED_BYTES = 2**28
+CLUSTER_ROWS, CLUSTER_BYTES = 1024, 2**27  # the most in a block of states
 
 
 class Kernel(BaseKernel):
@@ -58,10 +61,17 @@ class Kernel(BaseKernel):
         return str(self._simulator)
 
     def evaluate(  # type: ignore[override]
-        self, X: Any = None, Y: Any = None, *, x_vec: Any = None, y_vec: Any = None
+        self,
+        X: Any = None,
+        Y: Any = None,
+        *,
+        scheduler: str | None = None,
+        x_vec: Any = None,
+        y_vec: Any = None,
     ) -> np.ndarray:
         """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`.
 
+        `scheduler` is the address of a Dask scheduler, whose workers then simulate and compare the rows.
         `x_vec` and `y_vec` are qiskit-machine-learning's names for the two.
         """
         X, Y = x_vec if X is None else X, y_vec if Y is None else Y
@@ -69,6 +79,8 @@ class Kernel(BaseKernel):
         right = left if Y is None else check_angles(Y, self.num_features, "Y")
         # scikit-learn asks for a training matrix by passing the same rows twice.
         symmetric = Y is None or np.array_equal(left, right)
+        if scheduler:
+            return self._on_cluster(left, None if symmetric else right, scheduler)
         require_memory(
             8 * len(left) * len(right) + self._least_bytes(len(left) + (0 if symmetric else len(right))),
             f"A {len(left):,} × {len(right):,} kernel matrix on {self.circuit.num_qubits} qubits",
@@ -86,12 +98,14 @@ class Kernel(BaseKernel):
         """What the kernel needs of each row, indexable by rows. Keep it to compare rows many times."""
         return self._states(check_angles(X, self.num_features))
 
-    @abstractmethod
     def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
         """Like `evaluate`, on what `states` gave.
 
         `exact` is the same matrix without shots, if you have it. The result is the same, only sooner.
         """
+        if exact is not None and exact.shape != (shape := (len(A), len(A if B is None else B))):
+            raise ValueError(f"These states have a matrix of shape {shape}, but `exact` has {exact.shape}.")
+        return self._compare(A, B, exact) if exact is None or self.shots else exact
 
     def state_bytes(self, rows: int) -> int:
         """The memory that `states` takes for this many rows. Raises if the circuit is too entangled.
@@ -105,7 +119,53 @@ class Kernel(BaseKernel):
         return self._simulator.state_bytes(rows)
 
     @abstractmethod
-    def _states(self, rows: np.ndarray) -> Any: ...
+    def _states_and_error(self, rows: np.ndarray) -> tuple[Any, float]: ...
+
+    def _states(self, rows: np.ndarray) -> Any:
+        states, error = self._states_and_error(rows)
+        self._report_truncation(error)
+        return states
+
+    def _tile(self, corner: tuple[int, int], *blocks: tuple[Any, float]) -> tuple[np.ndarray, float]:
+        states, errors = zip(*blocks, strict=True)
+        return self._compare(*states, corner=corner), max(errors)
+
+    @abstractmethod
+    def _compare(
+        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
+    ) -> np.ndarray:
+        """`from_states`, for the part of a larger matrix that starts at `corner`."""
+
+    def _on_cluster(self, X: np.ndarray, Y: np.ndarray | None, scheduler: str) -> np.ndarray:
+        """Each block of rows is simulated once, and its states stay on the cluster."""
+        kernel, shape = self.replace(seed=self._noise_key()), (len(X), len(X if Y is None else Y))
+        height = max(1, min(CLUSTER_ROWS, CLUSTER_BYTES // self.state_bytes(1)))
+        result = empty_matrix(shape)
+        with cluster(scheduler) as client:
+            from distributed import as_completed
+
+            def simulate(rows: np.ndarray) -> dict[int, Any]:
+                starts = range(0, len(rows), height)
+                return {
+                    i: client.submit(kernel._states_and_error, rows[i : i + height], pure=False)
+                    for i in starts
+                }
+
+            left = simulate(X)
+            right = left if Y is None else simulate(Y)
+            tiles = {
+                client.submit(kernel._tile, (i, j), *([a] if a is b else [a, b]), pure=False): (i, j)
+                for i, a in left.items()
+                for j, b in right.items()
+                if Y is not None or i <= j
+            }
+            for done in progress(as_completed(tiles, loop=client.loop), "Kernel", len(tiles)):
+                (i, j), (tile, error) = tiles.pop(done), done.result()
+                result[i : i + height, j : j + height] = tile
+                if Y is None:
+                    result[j : j + height, i : i + height] = tile.T
+                self._report_truncation(error)
+        return result
 
     def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
         return self.bandwidth * rows
@@ -143,10 +203,10 @@ class Kernel(BaseKernel):
         known = self.get_params()
         for name in settings.keys() - known:
             raise ValueError(f"{type(self).__name__} has no setting {name!r}. {suggestion(name, known)}")
-        if settings.keys() & {"circuit", "simulator", "max_bond"}:
-            vars(self).update(vars(type(self)(**known | settings)))
-        else:
+        if settings.keys() <= {"bandwidth", "gamma", "shots", "seed"}:
             self._configure(settings)
+        else:
+            self.__dict__ = vars(type(self)(**known | settings))
         return self
 
     def replace(self, **settings: Any) -> Self:
@@ -203,17 +263,15 @@ class FidelityKernel(Kernel):
     ) -> None:
         super().__init__(circuit, simulator, max_bond, bandwidth=bandwidth, shots=shots, seed=seed)
 
-    def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
-        if exact is None:
-            return fidelity_matrix(A, B, self.shots, self._noise_key())
-        if exact.shape != (shape := (len(A), len(A if B is None else B))):
-            raise ValueError(f"These states have a matrix of shape {shape}, but `exact` has {exact.shape}.")
-        return sampled_matrix(exact, B is None, self.shots, self._noise_key()) if self.shots else exact
+    def _compare(
+        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
+    ) -> np.ndarray:
+        noise = Noise(self.shots, self._noise_key(), *corner) if self.shots else None
+        return fidelity_matrix(A, B, noise) if exact is None else sampled_matrix(exact, B is None, noise)
 
-    def _states(self, rows: np.ndarray) -> States | np.ndarray:
+    def _states_and_error(self, rows: np.ndarray) -> tuple[States | np.ndarray, float]:
         states = self._simulator.states(self._parameter_values(rows))
-        self._report_truncation(getattr(states, "error", 0.0))
-        return states
+        return states, getattr(states, "error", 0.0)
 
     def _pair(self, first: Any, second: Any) -> float:
         if self.shots or isinstance(first, States):

@@ -41,11 +41,10 @@ class ProjectedKernel(Kernel):
         """Three numbers a qubit, whose squared distances are the sum in the exponent."""
         return self._measured(self.states(X))
 
-    def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
-        if exact is not None and not self.shots:
-            return exact
-        left = self._measured(A)
-        return gaussian_matrix(left, None if B is None else self._measured(B), self.gamma)
+    def _compare(
+        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
+    ) -> np.ndarray:
+        return gaussian_matrix(self._measured(A), None if B is None else self._measured(B), self.gamma)
 
     def state_bytes(self, rows: int) -> int:
         super().state_bytes(1)  # refuses a circuit that is too entangled
@@ -54,11 +53,10 @@ class ProjectedKernel(Kernel):
     def _least_bytes(self, rows: int) -> int:
         return 8 * 3 * self.circuit.num_qubits * rows
 
-    def _states(self, rows: np.ndarray) -> np.ndarray:
+    def _states_and_error(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
         """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit."""
         vectors, error = self._simulator.bloch_vectors(self._parameter_values(rows))
-        self._report_truncation(error)
-        return vectors.reshape(len(rows), 3 * self.circuit.num_qubits)
+        return vectors.reshape(len(rows), 3 * self.circuit.num_qubits), error
 
     def _measured(self, expectations: np.ndarray) -> np.ndarray:
         if self.shots:

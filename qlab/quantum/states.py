@@ -43,7 +43,9 @@ def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
     if rows.ndim > 2:
         raise ValueError(f"{name} must have rows and columns, but has {rows.ndim} dimensions.")
     if rows.shape[1] != width:
-        raise ValueError(f"{name} has {rows.shape[1]} columns, but the circuit has {width} parameters.")
+        raise ValueError(
+            f"{name} has {rows.shape[1]} columns, but the circuit has {width} parameters for data."
+        )
     if not np.isfinite(rows).all():
         row, column = np.argwhere(~np.isfinite(rows))[0]
         kind = "NaN" if np.isnan(rows[row, column]) else "infinity"
@@ -185,7 +187,9 @@ class Simulator:
     def __str__(self) -> str:
         sizes = Counter(len(group) for part in self.vectors for group in part.qubits)
         parts = [
-            f"{f'{count:,} state vectors' if count > 1 else 'a state vector'} of {size} qubit{'s' * (size > 1)}"
+            (f"{count:,} state vectors" if count > 1 else "a state vector")
+            + f" of {size} qubit"
+            + "s" * (size > 1)
             for size, count in sorted(sizes.items())
         ]
         if self.chain:
@@ -294,7 +298,10 @@ def _chain_order(
     """The best of the orders for a group's qubits in a chain, or None if a state vector is cheaper."""
     size = len(orders[0])
     if method == "vector" and size > WIDEST_VECTOR:
-        raise MemoryError(f"A state vector takes at most {WIDEST_VECTOR} qubits, and {size:,} are entangled.")
+        raise MemoryError(
+            f"Here {size:,} qubits are entangled, but state vectors, which training needs, take at most "
+            f"{WIDEST_VECTOR}. Entangle smaller groups."
+        )
     if method == "vector" or (method == "auto" and size <= ALWAYS_VECTOR):
         return None
     chains = [ChainCircuit(gates, order, max_bond) for order in orders]
