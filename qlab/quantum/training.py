@@ -23,6 +23,7 @@ from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.states import Method, Simulator, States, check_angles
 
 STEPS_A_BATCH = 10
+FIRST_STEP, RESTART_SPREAD = 4.0, 0.7  # radians
 TASK_PRODUCTS = 2**30
 Weights = Sequence[Parameter | str] | Parameter | str
 
@@ -97,20 +98,21 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
         values = dict(zip(self._weights, self.parameter_values.tolist(), strict=True))
         return FidelityKernel(settings.pop("circuit").assign_parameters(values), **settings)
 
-    def alignment(self, X: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
-        """The exact kernel's centred alignment with the matrix `target`, and its gradient by the weights."""
+    def _alignment(self, X: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
+        """The exact kernel's alignment with the centred matrix `target`, and its gradient by the weights."""
         values = self._parameter_values(X)
         states = self._simulator.states(values)
         K = fidelity_matrix(states)
-        own, ideal = centred(K), centred(target)
-        own_length, ideal_length = (np.sqrt(np.einsum("ij,ij", M, M)) for M in (own, ideal))
-        if not own_length * ideal_length:
+        own = centred(K)
+        # np.vdot would wake BLAS threads, which then spin against ours.
+        square, product, target_square = (np.einsum("ij,ij", *pair) for pair in ((own, own), (own, target), (target, target)))
+        if not square * target_square:
             return 0.0, np.zeros(len(self._weights))
-        alignment = np.einsum("ij,ij", own, ideal) / (own_length * ideal_length)
-        by_entry = (ideal / ideal_length - alignment / own_length * own) / own_length
+        lengths = np.sqrt(square * target_square)
+        by_log = (target - product / square * own) * K
         factors = (states if isinstance(states, States) else States.of_vectors(states)).factors
-        gradient = _through_states(self._simulator, values, factors, by_entry * K)
-        return float(alignment), gradient[:, self._weight_positions].sum(axis=0)
+        gradient = _through_states(self._simulator, values, factors, by_log)
+        return float(product / lengths), gradient[:, self._weight_positions].sum(axis=0) / lengths
 
     def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty((len(rows), self.circuit.num_parameters))
@@ -135,7 +137,7 @@ def train_kernel(
 
     weights: parameters of the circuit, or their names; "w" names all of a `ParameterVector("w", n)`.
     y: classes of any kind, or fractional numbers for regression.
-    steps: the most gradients that L-BFGS may take. The best weights that it met are kept.
+    steps: the gradients that L-BFGS takes. The best weights that it met are kept.
     initial: a number for all weights, or one each. By default they are random, between 0 and 1.
     batch_size: a larger table is trained on a new sample of this many rows every ten steps.
 
@@ -155,42 +157,42 @@ def train_kernel(
     )
     history: list[float] = []
     with progress(None, "Training", steps) as bar:
-        if size == len(rows):
-            history += _ascend(kernel, rows, labels, steps, bar)
-        while size < len(rows) and len(history) < steps:
-            batch = _sample(labels, size, random)
-            history += _ascend(
-                kernel, rows[batch], labels[batch], min(STEPS_A_BATCH, steps - len(history)), bar
-            )
+        while len(history) < steps:
+            batch = slice(None) if size == len(rows) else _sample(labels, size, random)
+            allowed = steps if size == len(rows) else min(STEPS_A_BATCH, steps - len(history))
+            history += _ascend(kernel, rows[batch], labels[batch], allowed, random, bar)
     trained = kernel.replace(simulator="auto").bound()
     vars(trained).update(weights_=kernel.parameter_values, history_=np.array(history))
     return trained
 
 
 def _ascend(
-    kernel: TrainableFidelityKernel, X: np.ndarray, labels: np.ndarray, steps: int, bar: Any
+    kernel: TrainableFidelityKernel, X: np.ndarray, labels: np.ndarray, steps: int, random: np.random.Generator, bar: Any
 ) -> list[float]:
-    """Leave the kernel at the best weights that L-BFGS meets in `steps` gradients. Gives the alignments."""
-    target = np.outer(labels, labels) if labels.dtype == float else (labels[:, None] == labels).astype(float)
+    """Leave the kernel at the best weights that L-BFGS meets in `steps` gradients. Gives the alignments.
+
+    It climbs the logarithm, which is steeper on plateaus. From a local peak, it starts again nearby.
+    """
+    target = centred(np.outer(labels, labels) if labels.dtype == float else 1.0 * (labels[:, None] == labels))
     points, alignments = [], []
 
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
         if len(points) == steps:  # SciPy's own limit lets a line search run over
             raise StopIteration
         check_stop()
-        kernel.assign_training_parameters(point)
-        alignment, gradient = kernel.alignment(X, target)
-        points.append(point.copy())
+        points.append(FIRST_STEP * scaled)
+        kernel.assign_training_parameters(points[-1])
+        alignment, gradient = kernel._alignment(X, target)
         alignments.append(alignment)
         bar.update()
-        return -alignment, -gradient
+        return -np.log(max(alignment, 1e-12)), -FIRST_STEP * gradient / max(alignment, 1e-12)
 
+    start = kernel.parameter_values
     with suppress(StopIteration):
-        minimize(
-            loss, kernel.parameter_values, jac=True, method="L-BFGS-B", options={"maxcor": 30, "gtol": 1e-9}
-        )
-    if points:
-        kernel.assign_training_parameters(points[np.argmax(alignments)])
+        while True:
+            minimize(loss, start / FIRST_STEP, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4})
+            start = random.normal(points[np.argmax(alignments)], RESTART_SPREAD)
+    kernel.assign_training_parameters(points[np.argmax(alignments)])
     return alignments
 
 

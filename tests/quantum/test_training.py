@@ -14,7 +14,7 @@ from sklearn.base import clone
 
 from qlab import FidelityKernel, train_kernel
 from qlab.quantum import TrainableFidelityKernel
-from qlab.quantum.diagnostics import centred_alignment, target_alignment
+from qlab.quantum.diagnostics import centred, centred_alignment, target_alignment
 
 GATES = [gate for gate in library.get_standard_gate_name_mapping().values() if isinstance(gate, Gate)]
 x, w = ParameterVector("x", 3), ParameterVector("w", 3)
@@ -33,7 +33,7 @@ def scaled_circuit():
 def assert_gradient_matches_differences(circuit):
     point, rows = np.array([0.4, 0.7, 0.9]), X[:9, : circuit.num_parameters - 3]
     kernel = TrainableFidelityKernel(circuit, w, initial=point, bandwidth=0.8)
-    value, gradient = kernel.alignment(rows, (y[:9, None] == y[:9]).astype(float))
+    value, gradient = kernel._alignment(rows, centred(1.0 * (y[:9, None] == y[:9])))
 
     def at(weights):
         kernel.assign_training_parameters(weights)
