@@ -1,6 +1,6 @@
 """A classifier from raw columns: the table encoder, then a QSVM that tunes itself."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from qiskit.circuit import Parameter
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -16,7 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 from qlab._base.advice import InputError
 from qlab._base.checks import require_count
 from qlab._base.progress import progress
-from qlab._base.workers import run_tasks
+from qlab._base.workers import run_tasks, thread_count
+from qlab.quantum.training import Weights
 from qlab.svm.columns import as_frame
 from qlab.svm.detection import (
     REFERENCE_ROWS,
@@ -66,7 +66,7 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         qubits: Width = 7,
         *,
         feature_map: FeatureMap = "auto",
-        weights: Iterable[Parameter] | None = None,
+        weights: Weights | None = None,
         initial: ArrayLike | None = None,
         steps: int = 50,
         bandwidth: Grid = "auto",
@@ -260,7 +260,7 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
             if len(blocks) == 1:  # starting threads would take longer than a few rows do
                 results.append(work(numbers))
             else:
-                done = dict(run_tasks(work, blocks, "Scoring", prefer="threads"))
+                done = dict(run_tasks(work, blocks, "Scoring", workers=thread_count(), prefer="threads"))
                 results += [done[place] for place in range(len(blocks))]
         return results
 

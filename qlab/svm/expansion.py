@@ -18,9 +18,9 @@ LANES = 128  # support vectors side by side, whose columns then stay in a core's
 LARGEST_EXPONENT = 300
 
 
-def state_blocks(kernel: Any, rows: int, width: int) -> list[slice]:
-    """Slices of rows whose states, and whose `width` numbers each, take little memory."""
-    return row_blocks(rows, max(width, kernel.state_bytes(1) // 16))
+def state_blocks(like: Any, rows: int, width: int) -> list[slice]:
+    """Slices of rows that take little memory, as states `like` these and as `width` numbers each."""
+    return row_blocks(rows, max(width, like.nbytes // (16 * len(like))))
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Expansion:
     def outputs(self, angles: np.ndarray) -> np.ndarray:
         # Small blocks of images stay in the cache.
         width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
-        blocks = state_blocks(self.kernel, len(angles), width) if len(angles) > FEW_ROWS else [slice(None)]
+        blocks = state_blocks(self._states, len(angles), width) if len(angles) > FEW_ROWS else [slice(None)]
         if len(blocks) == 1:
             return self._sums(angles) + self.solution.intercept
         sums = [self._sums(angles[rows]) for rows in progress(blocks, "Predicting")]

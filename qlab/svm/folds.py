@@ -32,8 +32,9 @@ def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"{missing} of {rows} labels are empty (NaN). Drop those rows or label them.")
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = np.array(labels.tolist())
-    assert_all_finite(labels, input_name="y")
-    check_classification_targets(labels)
+    if labels.dtype.kind not in "biuU":  # these are classes for sure, and the checks would slow a small fit
+        assert_all_finite(labels, input_name="y")
+        check_classification_targets(labels)
     classes, codes = np.unique(labels, return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"y holds 1 class ({classes[0]}); a classifier needs at least two.")

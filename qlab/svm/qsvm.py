@@ -1,7 +1,7 @@
 """A support vector classifier on a quantum kernel."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -9,12 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
-from qiskit.circuit import Parameter
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-import qlab.quantum
 from qlab._base.checks import require_count, require_memory, suggestion
 from qlab._base.progress import progress
 from qlab._base.workers import run_in_threads
@@ -24,6 +22,7 @@ from qlab.quantum.maps import ALL_MAP_NAMES, feature_map
 from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.repair import nearest_psd
 from qlab.quantum.states import check_angles
+from qlab.quantum.training import TrainableFidelityKernel, Weights, train_kernel
 from qlab.svm import tuning
 from qlab.svm.expansion import Expansion, state_blocks
 from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
@@ -45,8 +44,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
 
     feature_map: a name that `qlab.feature_map` knows, "projected" (on the ZZ map), "rbf" (the classical
         twin), any parameterised circuit, or a kernel, whose shots and bandwidth are kept if it has any.
-    weights: those parameters of the circuit that take no data. `train_kernel` trains them on the training
-        rows, from `initial` and for at most `steps` gradients.
+    weights: those parameters of the circuit that take no data, or their names. `train_kernel` trains them on
+        the training rows, from `initial` and for at most `steps` gradients.
     bandwidth, C: a number, a list to choose from, or "auto". The choice is made by three-fold
         cross-validation on at most 2,000 training rows. The malware paper fixes both at 1.
     loss: "hinge" as in `SVC`, or "squared" for a least-squares SVM, which keeps every training row and is
@@ -66,7 +65,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         *,
         reps: int | None = None,
         entanglement: str = "full",
-        weights: Iterable[Parameter] | None = None,
+        weights: Weights | None = None,
         initial: ArrayLike | None = None,
         steps: int = 50,
         bandwidth: Grid = "auto",
@@ -217,11 +216,16 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if not self.weights:
             return kernel
         bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
-        settings = {"steps": self.steps, "initial": self.initial, "bandwidth": bandwidth, "seed": self.seed}
-        trained = qlab.quantum.train_kernel(kernel.circuit, self.weights, angles, codes, **settings)
-        if isinstance(kernel, FidelityKernel):  # it keeps `weights_` and `history_`
-            return trained.replace(bandwidth=kernel.bandwidth, shots=kernel.shots, seed=kernel.seed)
-        return kernel.replace(circuit=trained.circuit)
+        settings: Any = {
+            "steps": self.steps,
+            "initial": self.initial,
+            "bandwidth": bandwidth,
+            "seed": self.seed,
+        }
+        trained: Any = train_kernel(kernel.circuit, self.weights, angles, codes, **settings)
+        bound = kernel.replace(circuit=trained.circuit)
+        vars(bound).update(weights_=trained.weights_, history_=trained.history_)
+        return bound
 
     def _tune(
         self,
@@ -283,7 +287,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         else:
             marks = choose_landmarks(angles, self.landmarks, self.seed)
         anchors = kernel.states(angles[marks])
-        slices = progress(state_blocks(kernel, len(angles), len(marks)), "Comparing with landmarks")
+        slices = progress(state_blocks(anchors, len(angles), len(marks)), "Comparing with landmarks")
         blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
         penalties = self.C_ * weights[codes] * row_weights
         solved = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, penalties, self.loss)
@@ -317,7 +321,7 @@ class RBFKernel:
 def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entanglement: str = "full") -> Any:
     """The kernel that a name, a circuit or a kernel stands for. A named one takes `width` angles."""
     if isinstance(choice, Kernel):
-        return choice
+        return choice.bound() if isinstance(choice, TrainableFidelityKernel) else choice
     if not isinstance(choice, str):
         return FidelityKernel(choice)
     if (name := choice.lower()) not in KERNEL_NAMES:
@@ -331,11 +335,13 @@ def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entangl
     return FidelityKernel(feature_map(name, width, reps, entanglement))
 
 
-def data_width(kernel: Any, weights: Any) -> int:
+def data_width(kernel: Any, weights: Weights | None) -> int:
     """How many of the kernel's parameters take data."""
-    if weights and not isinstance(kernel, Kernel):
+    if not weights:
+        return int(kernel.num_features)
+    if not isinstance(kernel, Kernel):
         raise ValueError("The RBF kernel is classical, so it has no weights to train.")
-    return int(kernel.num_features - len(weights or ()))
+    return TrainableFidelityKernel(kernel.circuit, weights).num_features
 
 
 def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:

@@ -22,6 +22,7 @@ from qlab._base.checks import require_count
 from qlab._base.storage import read_arrays, write_arrays
 from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.projected import ProjectedKernel
+from qlab.quantum.training import TrainableFidelityKernel
 from qlab.svm.classifier import QuantumClassifier
 from qlab.svm.columns import Categories, ColumnEncoder
 from qlab.svm.detection import Familiarity
@@ -101,6 +102,8 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"array": name}
     if isinstance(value, Mapping):
         return {"mapping": _to_json(list(value.items()), arrays)}
+    if isinstance(value, TrainableFidelityKernel):
+        return _to_json(value.bound(), arrays)
     if isinstance(value, QuantumCircuit):
         return {"circuit": _circuit_to_json(value)}
     if PARTS.get(kind := type(value).__name__) is type(value):
@@ -118,8 +121,8 @@ def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, Solution):
         return part._asdict()
     attributes = {name: item for name, item in vars(part).items() if not name.startswith(("_sk", "_meta"))}
-    if attributes.get("weights") is not None:  # the circuit is stored as trained
-        attributes |= {"feature_map": part.kernel_.circuit, "weights": None, "initial": None}
+    if attributes.get("weights"):  # the circuit is stored as trained
+        attributes |= {"feature_map": part.kernel_.replace(bandwidth=1.0), "weights": None, "initial": None}
     return attributes
 
 
@@ -151,7 +154,12 @@ def _circuit_to_json(circuit: QuantumCircuit) -> dict[str, Any]:
     """Standard gates, with each angle as a formula in x[0], x[1] and so on."""
     plain = circuit.assign_parameters(ParameterVector("x", circuit.num_parameters)[:])
     if not all(step.is_standard_gate() or step.name == "barrier" for step in plain.data):
-        plain = transpile(plain, basis_gates=["u", "cx"], optimization_level=0)
+        try:
+            plain = transpile(plain, basis_gates=["u", "cx"], optimization_level=0)
+        except QiskitError as error:
+            raise ValueError(
+                f"Only a circuit that comes down to standard gates can be stored: {error}"
+            ) from None
     gates = [
         [step.name, [plain.find_bit(qubit).index for qubit in step.qubits], list(map(str, step.params))]
         for step in plain.data

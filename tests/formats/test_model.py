@@ -10,6 +10,7 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter, ParameterVector
 from qiskit.circuit.library import PauliEvolutionGate, zz_feature_map
 from qiskit.quantum_info import SparsePauliOp, random_unitary
+from qiskit_machine_learning.circuit.library import raw_feature_vector
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -69,6 +70,7 @@ def with_weights():
         {"feature_map": formulas()},
         {"feature_map": composite()},
         with_weights(),
+        {"feature_map": qlab.quantum.TrainableFidelityKernel(formulas(), "b", initial=0.4)},
     ],
 )
 def test_a_loaded_model_scores_alike(settings, tmp_path):
@@ -148,3 +150,12 @@ def test_cut_flipped_newer_and_missing_files(tmp_path):
         qlab.load(tmp_path / "absent")
     with pytest.raises(NotFittedError):
         qlab.make_classifier().save(path)
+
+
+def test_a_circuit_without_gates_is_refused_and_leaves_no_file(tmp_path):
+    model = qlab.make_classifier(feature_map=raw_feature_vector(4), weights=[], bandwidth=1, C=1).fit(
+        *table()
+    )
+    with pytest.raises(ValueError, match="standard gates"):
+        model.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())

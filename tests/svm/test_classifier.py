@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_sp
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
-from qlab.svm import classifier, encoding
+from qlab.svm import classifier, encoding, qsvm
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 both_kinds = pytest.mark.parametrize("qubits", [4, "all"])
@@ -194,16 +194,17 @@ def test_weights_never_silently_become_data():
 def test_weights_are_trained_on_no_row_that_is_tested(monkeypatch):
     X, y = load_wine(return_X_y=True)
     circuit, w = trainable()
-    sizes, train = [], qlab.quantum.train_kernel
+    sizes, train = [], qsvm.train_kernel
     monkeypatch.setattr(
-        qlab.quantum,
+        qsvm,
         "train_kernel",
         lambda *given, **named: sizes.append(len(given[2])) or train(*given, **named),
     )
     model = qlab.make_classifier(feature_map=circuit, weights=w, steps=5)
     assert cross_val_score(model, X, y, cv=2).mean() > 0.85
     assert sizes == [89, 23, 89, 23]  # a training fold, then its quarter that tuning never tests
-    assert model.fit(X, y).kernel_.num_features == 2
+    assert model.set_params(weights="w").fit(X, y).kernel_.num_features == 2
+    assert model.kernel_.history_.max() > model.kernel_.history_[0]
 
 
 @pytest.mark.parametrize(
