@@ -36,7 +36,10 @@ def stop(server):
 
 def test_a_download_is_cached_and_a_damaged_cache_is_fetched_again(server):
     table = datasets.load_table("clamp")
-    assert table.y.tolist() == [0, 1, 0, 1] and (table.name, table.positive) == ("ClaMP", "malware")
+    assert table.y.tolist() == ["benign", "malware"] * 2 and (table.name, table.positive) == (
+        "ClaMP",
+        "malware",
+    )
     datasets.fetch("clamp").write_bytes(b"damaged")
     assert datasets.fetch("clamp").read_bytes() == CONTENT
     stop(server)
@@ -76,17 +79,28 @@ def test_misspelt_names_get_the_nearest(tmp_path, monkeypatch):
     assert "CC BY 4.0" in datasets.credit("ClaMP") and datasets.credit("mine.csv") == ""
 
 
-def test_the_generated_table_is_seeded_and_says_so():
-    one, again, other = (datasets.load_table("generated", rows=100, seed=seed) for seed in (1, 1, 2))
+@pytest.mark.parametrize("name", ["generated", "clusters"])
+def test_generated_tables_are_seeded_and_say_so(name):
+    one, again, other = (datasets.load_table(name, rows=20, seed=seed) for seed in (1, 1, 2))
     assert one.sha256 == again.sha256 != other.sha256
-    assert one.origin == "generated" and np.bincount(one.y).tolist() == [50, 50]
+    assert one.origin == "generated" and one.y.value_counts().tolist() == [10, 10]
+    assert datasets.load_table(name, rows=20, positive=one.classes[0]).positive == one.classes[0]
+    with pytest.raises(ValueError, match="group is for reading a file"):
+        datasets.load_table(name, rows=20, group="x0")
+
+
+def test_generated_calls_fill_days_or_years():
+    assert datasets.load_calls("generated", days=3, calls_per_day=200)["time"].dt.day.nunique() == 3
+    calls = datasets.load_calls("generated", years=[2015], calls_per_year=500)
+    assert set(calls["time"].dt.year) == {2015} and calls.attrs["origin"] == "generated"
 
 
 def test_clamp_equals_a_plain_reading(public_data):
     table = datasets.load_table("clamp")
     plain = pd.read_csv(public_data / "ClaMP_Raw-5184.csv").drop_duplicates()
-    assert table.dropped == {"duplicate": 624} and table.y.tolist() == plain.pop("class").tolist()
-    np.testing.assert_array_equal(table.X, plain.drop(columns=["e_magic", "e_crlc", "e_res", "e_res2"]))
+    assert table.dropped == {"duplicate": 624} and "624 (duplicate)" in table.summary()
+    assert (table.y == "malware").tolist() == (plain.pop("class") == 1).tolist()
+    np.testing.assert_array_equal(table.X, plain)
 
 
 def test_montgomery_uses_each_calls_own_time(public_data):

@@ -53,6 +53,9 @@ def train(
     from qlab.tables.labels import giveaway_note, harmless_class
 
     table = load_labelled(data, features=features, rows=None, seed=seed, **reading)
+    if table.positive is None and (harmless := harmless_class(table.classes)) is not None:
+        typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
+        table = table.relabel(negative=harmless)
     typer.echo(table.summary())
     benign = None
     if known_good:
@@ -72,7 +75,7 @@ def train(
 
     if false_positive_rate is not None:
         fit(false_positive_rate)
-    elif table.positive is None and harmless_class(table.classes) is None and benign is None:
+    elif table.positive is None and benign is None:
         fit(None)
     else:
         try:
@@ -126,7 +129,7 @@ def score(
 def _what_it_flags(model: Any) -> str:
     if not model.benign_.any():
         ways = f"{spell(negative='CLASS')} or {spell(positive='CLASS')}"
-        return f"No class is benign, so the model predicts a class and flags nothing. To flag, train with {ways}."
+        return f"No class is benign, so the model names a class and flags nothing. To flag, pass {ways}."
     benign = model.classes_[model.benign_][0]
     target = f"anything but {str(benign)!r}" if model.positive_ is None else repr(str(model.positive_))
     if not (found := model.calibration_):

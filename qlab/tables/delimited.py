@@ -61,6 +61,7 @@ def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> He
     used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
     body = used[len(used) // 2 :][-20:]
     valued = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)  # the columns of values
+    in_use = (cells[body] != "").any(axis=0)
     fullness = filled / np.median(filled[body])
     own_values, stray_words = values[:, valued].sum(axis=1), words[:, valued].sum(axis=1)
     is_record = own_values >= np.maximum(stray_words, 1)
@@ -73,7 +74,7 @@ def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> He
     def merit(row: int) -> tuple[int, ...]:
         """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
         gaps, is_comment = sum(filled[row:first] == 0), cells[row, 0].startswith("#")
-        return len(set(cells[row][words[row]])), -gaps, not is_comment, -row
+        return len(set(cells[row][words[row] & in_use])), -gaps, not is_comment, -row
 
     # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record, or has a word too many.
     choices = (fullness >= 1) & [is_record & (stray_words == 0), is_record, filled > 0]
@@ -99,7 +100,7 @@ def _are_names(cells: np.ndarray, valued: np.ndarray) -> bool:
         return True
     numbers = [cell for cell in cells[0, valued] if cell]
     counting = numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
-    over_fractions = valued.all() and not all(map(str.isdigit, cells[1:].ravel()))
+    over_fractions = valued.all() and not "".join(cells.ravel()).isdigit()
     return bool(counting and (len(numbers) > 3 or over_fractions))
 
 
@@ -186,7 +187,7 @@ def parse(
 ) -> pd.DataFrame:
     """The rows from byte `start` on. Columns that are not plain, or for which `text` is true, stay text."""
     separator, quote, names = layout["separator"].encode(), layout["quote"].encode(), layout["names"]
-    quoted = quote in data
+    quoted = data.find(quote, start) >= 0
     if separator == b" ":
         data, start = b"\n".join(b" ".join(line.split()) for line in data[start:].splitlines()), 0
     elif quoted and layout["padded"]:
@@ -194,7 +195,7 @@ def parse(
     if len(names) == 1:  # an empty line is then an empty cell, except at the end
         data, start = data[start:].rstrip(), 0
     table, long_rows = _split(pa.py_buffer(data)[start:], layout, quoted, text)
-    if quoted and data.count(b"\n", start) > len(table):
+    if quoted and np.count_nonzero(np.frombuffer(data, np.uint8)[start:] == ord("\n")) > len(table):
         _check_quotes(table, layout["separator"])
     rows = table.to_pandas(split_blocks=True, date_as_object=False)
     if layout["padded"]:
@@ -291,8 +292,8 @@ def mark_non_records(rows: pd.DataFrame, names: list[str], skipped: dict[int, st
     if rows.empty:
         return rows
     if all(dtype.kind == "O" for dtype in rows.dtypes):
-        echoes = np.logical_and.reduce([(rows[name] == name).to_numpy() for name in rows.columns[-2:]])
-        skipped |= dict.fromkeys(np.flatnonzero(echoes).tolist(), NOTE)
+        alike = rows[rows.iloc[:, -1] == rows.columns[-1]].iloc[:, 1:]  # the first may have a byte order mark
+        skipped |= dict.fromkeys(alike.index[(alike == alike.columns).all(axis=1)], NOTE)
     if rows.iloc[:, 0].hasnans:
         skipped |= dict.fromkeys(np.flatnonzero(rows.isna().all(axis=1)).tolist(), EMPTY)
     places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))

@@ -216,6 +216,10 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[bytes]:
     def as_utf8(data: bytes, encoding: str | None) -> bytes:
         return data if data.isascii() and not encoding else decode(data, "It", encoding).encode()
 
+    try:
+        codecs.lookup(options.encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f"There is no encoding called {options.encoding!r}.") from None
     if not options.batched:
         yield as_utf8(_whole(stream), options.encoding)
         return
@@ -304,8 +308,3 @@ def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFra
 def _named_like(table: pd.DataFrame, model: pd.DataFrame) -> pd.DataFrame:
     spelling = {squash(name): name for name in model if name not in table}
     return table.rename(columns=lambda name: name if name in model else spelling.get(squash(name), name))
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -95,7 +95,8 @@ class LabelledTable:
         y.attrs = self.y.attrs
         y = labelling.against_rest(y, positive, negative)
         detected = classes[-1] if len(classes) == 2 else labelling.positive_class(y)
-        return replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
+        table = replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
+        return replace(table, test=self.test.relabel(classes=table.classes)) if self.test else table
 
     def _keep(self, kept: np.ndarray, reason: str) -> Self:
         if kept.all():

@@ -204,7 +204,7 @@ def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000
     if (classes := labels.nunique()) < 2:
         raise ValueError("Scoring single columns needs at least 2 rows of each class.")
     labels = labels.groupby(labels).head(max(rows // classes, 5))
-    frame = X.iloc[labels.index] if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X)[labels.index])
+    frame = pd.DataFrame(X, copy=False).iloc[labels.index]
     members = np.eye(classes)[pd.factorize(labels)[0]]
     scores = {}
     for name, column in frame.items():
@@ -228,7 +228,7 @@ def _left_out_accuracy(values: np.ndarray, members: np.ndarray, reach: int) -> f
     start = np.where(few, np.maximum(place - reach, 0), start)
     end = np.where(few, np.minimum(place + reach + 1, len(values)), end)
     running = np.concatenate([0 * members[:1], members.cumsum(axis=0)])
-    shares = (running[end] - running[start] - members) / (running[-1] - members)
+    shares = (running[end] - running[start] - members) / running[-1]
     right = members[place, shares.argmax(axis=1)]
     return max(float(np.mean(right @ members / running[-1])), 1 / members.shape[1])
 
@@ -238,9 +238,14 @@ def giveaways(X: Any, y: ArrayLike) -> dict[Any, float]:
     sizes = pd.Series(np.asarray(y)).value_counts()
     if sizes.sum() < FEWEST_ROWS or (sizes > 1).sum() < 2:
         return {}
-    rough = single_column_accuracy(X, y, rows=200)  # of thousands of pixels, most need no closer look
-    suspects = rough.index[rough >= 0.9]
-    frame = X[suspects] if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X))[suspects]
+    frame, y = pd.DataFrame(X, copy=False), np.asarray(y)
+    rough = single_column_accuracy(frame, y, rows=200)  # of thousands of pixels, most need no closer look
+    if not len(suspects := rough.index[rough >= 0.9]):
+        return {}
+    # A row's own copies would predict its label. A table of a few flags, though, is nothing but copies.
+    first = ~frame.iloc[:, :: frame.shape[1] // 100 + 1].duplicated().to_numpy()
+    enough = first.sum() >= FEWEST_ROWS and (pd.Series(y[first]).value_counts() > 1).sum() > 1
+    frame, y = (frame[suspects][first], y[first]) if enough else (frame[suspects], y)
     scores = single_column_accuracy(frame, y, rows=2000)
     return dict(scores[scores >= GIVEAWAY_ACCURACY].items())
 
@@ -254,9 +259,3 @@ def giveaway_note(X: Any, y: ArrayLike) -> str:
         f"{subject} alone gives the label away (balanced accuracy {max(found.values()):.0%}). If that comes "
         "from how the rows were collected, leave it out: no score with it will hold on new data."
     )
-
-
-def read_labels(column: pd.Series, positive: object = None) -> tuple[np.ndarray, tuple[str, ...]]:
-    y = against_rest(clean_labels(column), positive)
-    classes = sorted(sorted_classes(y), key=lambda label: label == positive_class(y))
-    return pd.Index(classes).get_indexer(y.reindex(column.index)), tuple(map(str, classes))

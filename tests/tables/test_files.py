@@ -1,13 +1,15 @@
 import bz2
 import gzip
+import hashlib
 import zipfile
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from qlab.tables import delimited, files
 from qlab.tables.cells import spell
-from qlab.tables.files import read_rows
+from qlab.tables.files import drop_skipped, read_row_batches, read_rows, stack
 
 HEADER, BODY = "name,size,note\n", 'a,1,"x, y"\nb,2,\nc,3,z\nd,4,z\n'
 CELLS = [["a", "1", "x, y"], ["b", "2", ""], ["c", "3", "z"], ["d", "4", "z"]]
@@ -77,7 +79,9 @@ def test_text_stays_as_written():
         ["007", "NA"],
         ["1e5", "x"],
     ]
-    assert cells(read_rows("a.csv", content="a,b\nJosé,1\n".encode("cp1252"))) == [["Jos\\xe9", "1"]]
+    assert cells(read_rows("a.csv", text=lambda name: name == "id", content=b"id,n\n1.10,1.10\n")) == [
+        ["1.10", "1.1"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +102,8 @@ def test_zip_members_and_sheets_of_one_layout_are_joined(tmp_path):
         archive.writestr("2020.csv.bz2", bz2.compress((HEADER.upper() + BODY).encode()))
         archive.writestr("__MACOSX/._2019.csv", b"\0\0")
         archive.writestr("README.txt", "Two years.")
+        archive.writestr("README.md", "# Two years")
+        archive.writestr("datapackage.json", '{"years": [2019, 2020]}')
     assert cells(read_rows(tmp_path / "a.zip")) == CELLS * 2
 
     table = pd.DataFrame({"name": list("abcdef"), "size": [0.5, 1, 2, 3, 4, 5]})
@@ -113,8 +119,7 @@ def test_zip_members_and_sheets_of_one_layout_are_joined(tmp_path):
         read_rows(tmp_path / "a.xlsx")
 
 
-def test_a_ragged_row_in_a_long_file_keeps_order_and_cells_of_several_lines(monkeypatch):
-    monkeypatch.setattr(delimited, "PIECE_BYTES", 16)
+def test_a_ragged_row_in_a_long_file_keeps_order_and_cells_of_several_lines():
     lines = [f'{n},{n}.5,"first line\nsecond, {n}"\n' for n in range(200)]
     lines[150] = "150,?\n"
     rows = read_rows("a.csv", content=(HEADER + "".join(lines)).encode())
@@ -124,7 +129,7 @@ def test_a_ragged_row_in_a_long_file_keeps_order_and_cells_of_several_lines(monk
 
 def test_size_is_limited_while_unpacking(monkeypatch):
     monkeypatch.setattr(files, "LARGEST_TABLE", 10_000)
-    monkeypatch.setattr(files, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(files, "BATCH_BYTES", 100)
     with pytest.raises(ValueError, match="holds more than"):
         read_rows("a.csv.gz", content=gzip.compress(b"1,2\n" * 100_000))
 
@@ -132,3 +137,132 @@ def test_size_is_limited_while_unpacking(monkeypatch):
 def test_a_sheet_with_only_a_header_is_an_empty_table(tmp_path):
     pd.DataFrame(columns=["name", "size"]).to_excel(tmp_path / "a.xlsx", index=False)
     assert read_rows(tmp_path / "a.xlsx").shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.5,0,attackt\n0.1,1,normal\n0.7,1,normal\n0.2,0,worm\n0.3,0,normal\n0.9,1,normal\n",  # a rare label
+        "?,?,worm\n0.1,1,normal\n0.7,1,worm\n0.2,0,worm\n0.3,0,normal\n0.9,1,normal\n",
+        "bad,3,4,worm\n1,1,2,normal\n7,1,2,worm\n2,0,2,worm\n3,0,2,normal\n9,1,2,normal\n",
+        "1,2,3\n4,5,6\n1,1,1\n2,2,2\n3,3,3\n0,0,0\n",
+        "p,x,s\ne,x,s\ne,b,y\np,x,y\ne,b,s\np,b,y\n",
+        "benign\nmalware\nbenign\nbenign\nmalware\nbenign\n",
+    ],
+)
+def test_a_file_without_a_header_loses_no_row(text):
+    rows = read_rows("a.csv", content=text.encode())
+    assert len(rows) == 6 and rows.columns[0] == "column 1" and not rows.attrs["header"]
+    assert list(read_rows("a.csv", content=text.encode(), header=True))[-1] == text.split()[0].split(",")[-1]
+
+
+@pytest.mark.parametrize("names", ["0,1", "400,410,label", "sample,400,410,420", "# a,b"])
+def test_unusual_names_are_still_a_header(names):
+    row = ",".join(["0.5"] * len(names.split(","))) + "\n"
+    assert list(read_rows("a.csv", content=f"{names}\n{row * 3}".encode())) == names.split(",")
+
+
+@pytest.mark.parametrize(
+    "above", ["# Exported: 2017\n# By: me\n", 'Report\n""\n', "By,me\nOn,2020-01-01\n\n"]
+)
+def test_one_column_under_a_title(above):
+    rows = read_rows("a.csv", content=(above + "time\n" + "2024-01-10 08:35:29\n" * 9).encode())
+    assert list(rows) == ["time"] and rows["time"].dt.hour.tolist() == [8] * 9
+
+
+def test_a_stray_word_in_the_first_row_is_no_unit():
+    rows = read_rows("a.csv", content=b"size,class\nbad,worm\n1,worm\n2,none\n3,worm\n")
+    assert cells(rows)[0] == ["bad", "worm"]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"), [(",,", "empty"), ("1,2,3,4", "more cells"), ("1,2,3,,5", "more cells")]
+)
+def test_a_row_that_is_no_record_can_be_an_error_with_its_place(row, reason):
+    content = f"a,b,c\n1,2,3\n\n  \n4,5,6\n{row}\n7,8,9\n1,2,4\n".encode()
+    with pytest.raises(ValueError, match=f"Data row 3 .*{reason}"):
+        read_rows("a.csv", content=content, skipped="raise")
+
+
+def test_later_rows_are_parsed_under_an_earlier_layout():
+    first = read_rows("a.csv", content=(start := b"Sizes\n\nname;size\na;1,5\n"))
+    appended = b'b;2,5\n"c\nd";3\n"e\n'
+    whole = appended[: delimited.whole_rows(appended)]
+    assert cells(read_rows("a.csv", content=whole, layout=first.attrs["layout"])) == [
+        ["b", "2.5"],
+        ["c\nd", "3"],
+    ]
+    assert first.attrs["sha256"] == hashlib.sha256(start).hexdigest()
+
+
+def test_rows_of_a_ragged_file_without_a_header_may_grow():
+    content = b"1,7,x\n" * 200 + b"2,7,x,more\n"
+    assert len(read_rows("a.csv", content=content, ragged=True)) == 201
+    assert read_rows("a.csv", content=content).attrs["dropped"] == {"more cells than the header": 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "koi8-r"])
+@pytest.mark.parametrize("suffix", [".csv", ".csv.gz", ".zip"])
+def test_batches_equal_the_whole_in_any_encoding(tmp_path, monkeypatch, encoding, suffix):
+    monkeypatch.setattr(files, "BATCH_BYTES", 1001)
+    word, given = ("вирус", encoding) if encoding == "koi8-r" else ("dañino", None)
+    names = [f'{n}, "two"\nlines' if n % 7 == 0 else word if n > 150 else "plain" for n in range(300)]
+    table = pd.DataFrame({"size": range(300), "name": names})
+    table.to_csv(path := tmp_path / f"a{suffix}", index=False, encoding=encoding)
+    if suffix == ".zip":
+        table.to_csv(
+            path, index=False, encoding=encoding, compression={"method": "zip", "archive_name": "a.csv"}
+        )
+    batches = list(read_row_batches(path, encoding=given))
+    assert len(batches) > 3
+    assert cells(drop_skipped(stack(batches))) == cells(read_rows(path, encoding=given)) == cells(table)
+
+
+def test_arff_with_comments_quotes_and_sparse_rows():
+    text = """% A comment, with a comma
+@RELATION demo
+@ATTRIBUTE 'file size' NUMERIC
+@attribute service { 'web', 'mail, old' }
+@attribute note string
+@DATA
+1.5, 'mail, old', 'it\\'s'
+% between
+?,web,x
+
+{0 7, 2 y}
+"""
+    rows = read_rows("a.arff", content=text.replace("\n", "\r\n").encode())
+    assert list(rows) == ["file size", "service", "note"]
+    assert cells(rows) == [["1.5", "mail, old", "it's"], ["?", "web", "x"], ["7", "web", "y"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"a": 1, "b": {"c": 2}}\n', "flat, but 'b'"),
+        ("a.jsonl", b'{"a": 1}\n{"a": 2\n', "one object a line"),
+        ("a.arff", b"a,b\n1,2\n", "@attribute"),
+        ("a.npz", b"a,b\n1,2\n", "damaged"),
+        ("a.csv", bytes(1000), "not text"),
+        ("a.csv", b",,\n\n", "empty"),
+    ],
+)
+def test_bad_files_name_the_cause(name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read_rows(name, content=content)
+
+
+def test_an_unknown_encoding_is_a_message():
+    with pytest.raises(ValueError, match="latin-99"):
+        read_rows("a.csv", content=b"a\n1\n", encoding="latin-99")
+
+
+def test_npz_needs_a_matrix_and_never_unpickles(tmp_path):
+    for arrays, message in [
+        ({"data": np.eye(2)}, "holds 'data'"),
+        ({"X": np.eye(2), "y": np.zeros(3)}, "2 rows"),
+        ({"X": np.eye(2).astype(object)}, "pickle"),
+    ]:
+        np.savez(tmp_path / "a.npz", **arrays)
+        with pytest.raises(ValueError, match=message):
+            read_rows(tmp_path / "a.npz")

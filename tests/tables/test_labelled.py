@@ -4,11 +4,13 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from qlab import read_table
+from qlab.tables import files, read_batches
+from qlab.tables.labels import positive_class
 
 ROWS = 60
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(
-    {"size": RANDOM.integers(200, 900_000, ROWS) * 1.0, "entropy": RANDOM.uniform(1, 8, ROWS).round(2)}
+    {"size": RANDOM.integers(200, 900_000, ROWS), "entropy": RANDOM.uniform(1, 8, ROWS).round(2)}
 )
 Y = np.repeat([0, 1], [25, 35])  # sorted by class, as public tables often are
 
@@ -24,56 +26,106 @@ def read(tmp_path):
 
 def test_formats_agree(tmp_path):
     frame = X.assign(label=np.where(Y, "malware", "benign"))
-    frame.to_csv(tmp_path / "a.csv", sep=";", decimal=",")
+    frame.to_csv(tmp_path / "a.csv", sep=";", decimal=",", encoding="utf-16")
     frame.to_excel(tmp_path / "a.xlsx", startrow=2)
     frame.astype({"label": "category"}).to_parquet(tmp_path / "a.parquet")
+    frame.to_json(tmp_path / "a.jsonl.gz", orient="records", lines=True)
+    frame.to_json(tmp_path / "a.json", orient="records")
+    np.savez(tmp_path / "a.npz", X=X, y=frame["label"].to_numpy("S"), feature_names=list(X))
+    head = "@relation r\n@attribute size real\n@attribute entropy real\n"
+    head += "@attribute class {benign,malware}\n@data\n"
+    (tmp_path / "a.arff").write_text(head + frame.to_csv(header=False, index=False))
     for path in tmp_path.iterdir():
         table = read_table(path)
-        assert_frame_equal(table.X, X)
-        assert table.y.tolist() == Y.tolist() and table.classes == ("benign", "malware")
+        assert_frame_equal(table.X, X, check_dtype=False)
+        assert table.y.tolist() == frame["label"].tolist() and table.classes == ("benign", "malware")
+        assert_frame_equal(pd.concat(X for _, X in read_batches(path, list(X))), X, check_dtype=False)
 
 
 @pytest.mark.parametrize(
     ("name", "negative", "positive"),
-    [("class", "0", "1"), ("Label", "-1", "1"), ("legitimate", "1", "0"), ("is_benign", "True", "False"),
+    [("class", 0, 1), ("Label", -1, 1), ("legitimate", 1, 0), ("is_benign", True, False),
      ("Malware", "no", "yes"), ("label", "normal", "attack"), ("list", "Whitelist", "Blacklist"),
-     ("target", "not malicious", "malicious"), ("Clase", "legítimo", "fraude"), (" Label", "BENIGN", "DDoS"),
-     ("class", "None", "Adware"), ("kind", "goodware", "Emotet"), ("class", "B", "S")],
+     ("target", "not malicious", "malicious"), ("Clase", "legítimo", "dañino"), (" Label", "BENIGN", "DDoS"),
+     ("class", "None", "Adware"), ("label", "goodware", "Emotet"), ("class", "B", "S"), ("Labelb", 0, 1),
+     ("label", "benign", "Malicious"), ("label", "Tor", "VPN")],
 )  # fmt: skip
-def test_label_and_positive_class_are_found(read, name, negative, positive):
+@pytest.mark.parametrize("detected", [Y, 1 - Y], ids=["common", "rare"])
+def test_label_and_positive_class_are_found(read, name, negative, positive, detected):
     frame = X.copy()
-    frame.insert(1, name, np.where(Y, positive, negative))
+    frame.insert(1, name, labels := np.where(detected, positive, negative))
     table = read(frame)
-    assert table.y.tolist() == Y.tolist() and table.positive == positive
-    assert read(frame, positive=negative).y.tolist() == (1 - Y).tolist()
+    assert table.y.tolist() == labels.tolist() and table.classes == (negative, positive)
+    assert table.positive == positive_class(table.y[::2]) == positive
+    assert positive_class(read(frame, positive=str(negative)).y) == negative
+    assert read(frame, negative=str(positive)).positive == negative
 
 
 def test_spellings_of_one_class_merge_and_missing_labels_are_counted(read):
     labels = np.where(Y, "malware", "benign").astype(object)
-    labels[[0, 1, 2, 3, 4, 30, 31]] = ["Benign ", "BENIGN.", "", "?", "unknown", "ｍａｌｗａｒｅ", "malwre"]
+    labels[[0, 1, 2, 3, 4, 30, 31]] = ["Benign ", "BENIGN.", "", "?", "unknown", "ｍａｌｗａｒｅ", "worm"]
     table = read(X.assign(label=labels))
-    assert table.classes == ("benign", "malware") and np.bincount(table.y).tolist() == [22, 34]
-    assert table.dropped == {"no label": 3, "the only row of its class": 1}
+    assert table.y.value_counts().to_dict() == {"benign": 22, "malware": 34, "worm": 1}
+    assert table.dropped == {"no label": 3} and table.X["size"][2] == X["size"][5]
     assert read(X.assign(label=["0.0", "FALSE", *Y[2:]])).y.tolist() == Y.tolist()
-
-
-def test_an_unnamed_total_does_not_turn_the_classes_round(read):
-    frame = X.assign(legitimate=1 - Y)
-    table = read(pd.concat([frame, frame.sum().to_frame().T]))
-    assert table.y.tolist() == Y.tolist() and table.dropped == {"the only row of its class": 1}
 
 
 def test_many_classes_stay_or_become_one_against_the_rest(read):
     frame = X.assign(family=["worm", "benign", "adware"] * 20)
-    assert read(frame).classes == ("benign", "adware", "worm")
-    table = read(frame, positive="Worm")
-    assert table.classes == ("not worm", "worm") and table.y.tolist() == [1, 0, 0] * 20
+    assert read(frame).classes == ("benign", "adware", "worm") and read(frame).positive is None
+    assert read(frame, positive="Worm").y.tolist() == ["worm", "not worm", "not worm"] * 20
+    assert read(frame, positive="Worm").positive == "worm"
+    assert read(frame, negative="benign").classes == ("benign", "not benign")
+    assert read(frame, negative="adware").positive == "not adware"
+    assert read(X.assign(label=[0, 1, 2] * 20), negative=0).classes == ("0", "not 0")
+    with pytest.raises(ValueError, match="either"):
+        read(frame, positive="worm", negative="benign")
 
 
-def test_an_unclear_label_is_a_message(read):
-    frame = X.assign(packed=np.arange(ROWS) % 2, flagged=Y)
-    with pytest.raises(ValueError, match="not evident: it may be 'flagged', 'packed'"):
-        read(frame)
+@pytest.mark.parametrize("value", [-1, "-1", ["-1.0"]])
+def test_a_value_can_mean_unlabelled(read, value):
+    frame = X.assign(label=[-1, 0, 1] * 20)
+    assert "unlabelled=-1" in read(frame).summary()
+    table = read(frame, unlabelled=value)
+    assert table.y.tolist() == [0, 1] * 20 and table.dropped == {"no label": 20}
+
+
+def test_a_test_file_shares_the_classes_of_its_training_file(read):
+    frame = X.assign(label=["NORMAL.", "new attack"] * 30)
+    assert read(frame, classes=("normal", "not normal")).y.tolist() == ["normal", "not normal"] * 30
+    assert read(frame[::2], classes=("worm", "normal")).positive == "normal"
+    table = read(X.assign(label=[0, 4] * 30), classes=("0", "not 0"))
+    assert table.y.tolist() == ["0", "not 0"] * 30
+
+
+FLAG = np.arange(ROWS) % 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"packed": FLAG, "flagged": Y}, 'not evident.*label="flagged" or label="packed"'),
+        ({"proto": np.where(FLAG, "tcp", "udp")}, "not evident"),
+        ({"type": np.where(FLAG, "tcp", "udp")}, "not evident"),
+        ({"target": np.where(FLAG, "db", "mail"), "is_attack": Y}, "'target', 'is_attack' could be"),
+        ({"label": FLAG, "kind": np.where(Y, "malware", "benign")}, "'label', 'kind' could be"),
+        ({"label": Y, "class": Y * (1 + FLAG)}, "could be"),
+        ({"label": 1}, "only the class"),
+    ],
+)
+def test_an_unclear_label_is_a_question(read, columns, message):
+    with pytest.raises(ValueError, match=message):
+        read(X.assign(**columns))
+
+
+@pytest.mark.parametrize("name", ["y", "suspicious", "status", "category"])
+def test_a_feature_with_the_name_of_a_label_does_not_win(read, name):
+    table = read(X.assign(**{name: np.arange(ROWS) % 5}, Result=np.where(Y, "malware", "benign")))
+    assert table.label == "Result" and name in table.X
+
+
+def test_wrong_options_get_the_nearest(read):
+    frame = X.assign(flagged=Y)
     assert read(frame, label="Flagged").y.tolist() == Y.tolist()
     for options, message in [
         ({"label": "flaged"}, "Did you mean 'flagged'"),
@@ -82,89 +134,114 @@ def test_an_unclear_label_is_a_message(read):
     ]:
         with pytest.raises(ValueError, match=message):
             read(frame, **options)
-    with pytest.raises(ValueError, match="only the class"):
-        read(X.assign(label=1))
 
 
-LEAKS = {
+NOT_FEATURES = {
     "Unnamed: 0": RANDOM.permutation(1000)[:ROWS],
-    "n": np.arange(ROWS),
-    "sampled": np.sort(RANDOM.permutation(1000)[:ROWS]),
-    "restarting": np.r_[np.arange(25), np.arange(35)],
-    "shuffled": RANDOM.permutation(ROWS) + 500,
     "SampleID": RANDOM.permutation(1000)[:ROWS],
     "md5": [RANDOM.bytes(16).hex() for _ in range(ROWS)],
-    "Name": [f"VirusShare_{n}" if y else "setup.exe" for n, y in enumerate(Y)],
-    "collected": np.where(Y, "2020-01-01", "2015-06-30"),
+    "collected": np.where(Y, "01/02/2020", "03/04/2015"),
+    "seen": np.where(Y, "2020-01-01 10:00:00", "2015-06-30 10:00:00"),
     "Src IP": np.where(Y, RANDOM.choice(["10.0.0.1", "10.0.0.2"], ROWS), "10.0.0.3"),
     "attack_cat": np.where(Y, RANDOM.choice(["dos", "worm"], ROWS), ""),
-    "folder": np.where(Y, "vx", "system32"),
 }
 
 
-@pytest.mark.parametrize("name", LEAKS)
-def test_columns_that_give_the_label_away_are_left_out(read, name):
-    table = read(X.assign(**{name: LEAKS[name]}, label=Y))
+@pytest.mark.parametrize("name", NOT_FEATURES)
+def test_identifiers_dates_and_other_labels_are_left_out_unless_kept(read, name):
+    frame = X.assign(**{name: NOT_FEATURES[name]}, label=Y)
+    table = read(frame)
     assert_frame_equal(table.X, X)
     assert list(table.dropped_columns) == [name] and name in table.summary()
+    assert list(read(frame, keep=[name], drop="size").X) == ["entropy", name]
 
 
-def test_true_features_stay(read):
-    features = {
-        "protocol_id": RANDOM.integers(3, size=ROWS),
-        "sections": np.sort(RANDOM.integers(9, size=ROWS)),
-        "separating": Y + RANDOM.random(ROWS) / 2,
-        "type": RANDOM.integers(4, size=ROWS),
-        "index": RANDOM.random(ROWS),
-    }
-    assert list(read(X.assign(**features, label=Y)).X) == [*X, *features]
-    assert list(read(X.assign(n=range(ROWS), label=Y), keep=["n"], drop="size").X) == ["entropy", "n"]
+@pytest.mark.parametrize("values", [np.arange(ROWS), np.where(Y, "vx", "system32"), np.where(Y, np.nan, 3)])
+def test_any_other_column_that_gives_the_label_away_stays_and_is_named(read, values):
+    table = read(X.assign(n=values, label=Y))
+    assert "n" in table.X and "Column 'n' alone gives the label away" in table.summary()
 
 
-def test_text_hex_flags_and_stray_words_become_numbers(read):
+def test_the_order_of_rows_and_their_repeats_change_nothing(read):
+    frame = X.assign(protocol_id=FLAG, index=RANDOM.random(ROWS), constant=1, label=Y).sort_values("size")
+    table = read(pd.concat([frame, frame[:5]]))
+    assert list(table.X) == list(frame)[:-1] and len(table.y) == ROWS + 5 and "away" not in table.summary()
+    assert table.deduplicate().dropped == {"duplicate": 5}
+    assert table.deduplicate().y.tolist() == frame["label"].tolist()
+
+
+def test_spellings_become_numbers_and_text_stays_text(read):
     frame = X.assign(
         machine=["0x14c", "0X8664"] * 30,
-        bare=["14c", "8664", "1e0"] * 20,
-        signed=["TRUE", "false", ""] * 20,
-        packer=["upx", "UPX ", "none", "aspack"] * 15,
+        signed=["TRUE", "no", ""] * 20,
+        sections=[64, 34, "bad", *range(10, 67)],
+        bare=["14c", "8664"] * 30,
+        packer=["upx", " none", "?"] * 20,
         rate=["Infinity", "#DIV/0!", "n/a", *RANDOM.random(57)],
+        speed=[np.inf, *RANDOM.random(59)],
         label=Y,
     )
     table = read(frame)
     expected = {
-        "machine": [332, 34404, 332, 34404],
-        "bare": [332, 34404, 480, 332],
-        "signed": [1, 0, np.nan, 1],
-        "packer=aspack": [0, 0, 0, 1],
-        "packer=none": [0, 0, 1, 0],
-        "packer=upx": [1, 1, 0, 0],
+        "machine": [332.0, 34404, 332],
+        "signed": [1, 0, np.nan],
+        "sections": [64, 34, np.nan],
+        "bare": ["14c", "8664", "14c"],
+        "packer": ["upx", "none", np.nan],
+        "rate": np.nan,
     }
-    assert_frame_equal(table.X.iloc[:4, 2:-1], pd.DataFrame(expected, dtype=float))
-    assert table.X["rate"].isna().sum() == 3 and table.unreadable == {"rate": 2}
-
-
-def test_duplicates_hide_behind_ids_and_conflicts_are_counted(read):
-    frame = X.assign(label=Y)
-    frame = pd.concat([frame, frame[:5], frame[10:12].assign(label=1)]).assign(id=range(ROWS + 7))
-    table = read(frame)
-    assert len(table.y) == ROWS + 2 and table.dropped == {"duplicate": 5} and table.conflicts == 4
+    assert_frame_equal(table.X.iloc[:3, 2:-1], pd.DataFrame(expected))
+    assert table.unreadable == {"sections": 1, "rate": 2, "speed": 1}
 
 
 def test_groups_and_times_are_kept_aside_and_stay_aligned(read):
     seen = pd.date_range("2020-01-10", periods=ROWS)
     frame = X.assign(family=["a", "b", "c"] * 20, seen=seen.strftime("%d/%m/%Y"), label=Y)
-    frame = pd.concat([frame[-1:].assign(seen="01/01/2030"), frame])
-    table = read(frame, group="family", time="seen")
+    table = read(pd.concat([frame[-1:].assign(seen=""), frame]), group="family", time="seen")
     assert_frame_equal(table.X, X)
     assert (table.times == seen).all() and pd.factorize(table.groups)[0].tolist() == [0, 1, 2] * 20
+    assert table.dropped == {"no time": 1}
     assert read(X.assign(year=2000 + np.arange(ROWS) % 7, label=Y), time="year").times[8] == 2001
+    months = read(X.assign(appeared=seen.strftime("%Y-%m"), label=Y), time="appeared").times
+    assert months[-1] == np.datetime64("2020-03")
 
 
-def test_a_count_in_an_unlabelled_table_is_not_taken_for_the_label(tmp_path):
-    path = tmp_path / "files.csv"
-    path.write_text(
-        "entropy,sections\n" + "".join(f"{row * 37 % 61 / 8},{3 + row % 4}\n" for row in range(60))
+def test_a_separate_file_of_labels_pairs_by_id_or_by_place(read, tmp_path):
+    path, ids = tmp_path / "labels.csv", [f"{n:032x}f" for n in range(ROWS)]
+    labels = pd.DataFrame({"SHA256": ids, "family": FLAG, "label": Y})
+    labels[1:].sample(frac=1, random_state=0).to_csv(path, index=False)
+    table = read(X.assign(sha256=ids), labels=path, group="family")
+    assert (
+        table.y.tolist() == Y[1:].tolist() and table.dropped == {"no label": 1} and list(table.X) == list(X)
     )
-    with pytest.raises(ValueError, match="not evident: it may be 'sections'"):
-        read_table(path)
-    assert len(read_table(path, "sections").classes) == 4
+
+    path.write_text("\n".join(["0", "", *map(str, Y[2:])]) + "\n")  # an empty line is a row without a label
+    table = read(X, labels=path)
+    assert table.y.tolist() == [0, *Y[2:]] and table.X["size"][1] == X["size"][2]
+    with pytest.raises(ValueError, match=r"59 rows and labels\.csv has 60"):
+        read(X[1:], labels=path)
+    pd.concat([labels, labels[:1].assign(label=1)]).to_csv(path, index=False)
+    with pytest.raises(ValueError, match="several different rows"):
+        read(X.assign(sha256=ids), labels=path)
+
+
+def test_nsl_kdd_gets_its_published_names_and_loses_its_difficulty(tmp_path):
+    lines = [f"0,tcp,http,SF,{'0,' * 36}{n},{'normal' if n % 2 else 'neptune'},21\n" for n in range(30)]
+    (tmp_path / "KDDTrain+.txt").write_text("".join(lines))
+    table = read_table(tmp_path / "KDDTrain+.txt")
+    assert table.X.shape == (30, 41) and table.X["dst_host_srv_rerror_rate"].tolist() == list(range(30))
+    assert table.classes == ("normal", "neptune") and list(table.dropped_columns) == ["difficulty"]
+
+
+def test_batches_account_for_every_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BATCH_BYTES", 300)
+    lines = X.assign(id=range(100, 100 + ROWS)).to_csv(index=False).splitlines()
+    lines[41], lines[51] = ",,", "1,2,3,4"
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    about, features = map(pd.concat, zip(*read_batches(tmp_path / "a.csv"), strict=True))
+    assert about["row"].tolist() == list(range(1, ROWS + 1)) and about["id"].iloc[-1] == 159
+    assert about["skipped"][about["skipped"] != ""].to_dict() == {
+        40: "empty",
+        50: "more cells than the header",
+    }
+    assert_frame_equal(features, X.drop([40, 50]), check_dtype=False)

@@ -1,0 +1,101 @@
+"""`qlab train` and `qlab score`."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import qlab
+from qlab.cli import app
+from qlab.pe import write_corpus
+from qlab.tables import files
+
+
+def run(*arguments, fails=False):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == int(fails), result.output
+    return result
+
+
+def scores(*arguments):
+    return pd.read_csv(io.StringIO(run("score", *arguments).stdout), float_precision="round_trip")
+
+
+def flows(rows, seed):
+    random = np.random.default_rng(seed)
+    kind = random.choice(["normal", "normal", "scan", "flood"], rows)
+    rate = random.normal(size=rows) + 4.0 * (kind != "normal")
+    port = random.choice(["80", "443", "dns", "other"], rows)
+    return pd.DataFrame({"id": np.arange(rows), "rate": rate.round(4), "port": port, "label": kind})
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detector")
+    flows(400, 0).to_csv(folder / "train.csv", index=False)
+    flows(1000, 1).to_csv(folder / "test.csv", index=False)
+    result = run("train", folder / "train.csv", "--out", folder / "model", "--test", folder / "test.csv")
+    return folder, result.stdout
+
+
+def test_train_detects_any_attack_at_one_percent_and_reports_its_test(trained):
+    folder, said = trained
+    model, test = qlab.load(folder / "model"), flows(1000, 1)
+    assert model.positive_ == "not normal" and model.calibration_["false_positive_rate"] == 0.01
+    assert model.origin_["sha256"] == qlab.read_table(folder / "train.csv").sha256
+    flagged, normal = scores(folder / "model", folder / "test.csv")["flagged"], test["label"] == "normal"
+    assert flagged[normal].mean() < model.calibration_["high"] and flagged[~normal].mean() > 0.5
+    assert (
+        f"False positives: {flagged[normal].mean():.1%} ({flagged[normal].sum()} of {normal.sum()};" in said
+    )
+    assert f"Detected: {flagged[~normal].mean():.1%}" in said
+
+
+def test_every_row_is_scored_in_order_whatever_the_columns_and_batches(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BATCH_BYTES", 500)
+    model, later = trained[0] / "model", flows(200, 2).sort_values("port")  # some batches hold only 80
+    later = later.assign(id="=" + later["id"].astype(str))
+    lines = later[["port", "id", "rate"]].rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",")
+    lines = lines.splitlines()
+    lines[150], lines[160] = ";;", "1;2;3;4"
+    (tmp_path / "later.csv").write_text("\n".join(lines))
+    found, expected = scores(model, tmp_path / "later.csv", "--reasons", 1), qlab.load(model).detect(later)
+    assert found["row"].tolist() == list(range(1, 201)) and found["ID"][0] == "'" + later["id"].iloc[0]
+    assert found["skipped"].dropna().to_dict() == {149: "empty", 159: "more cells than the header"}
+    usable = found["skipped"].isna().to_numpy()
+    np.testing.assert_allclose(found["score"][usable], expected["score"][usable], atol=1e-6)
+    assert found["flagged"][usable].tolist() == expected["flagged"][usable].tolist()
+    assert found["score"][~usable].isna().all() and found["reasons"].mode()[0] == "rate"
+
+
+def test_a_missing_column_is_named_and_no_rows_give_a_header(trained, tmp_path):
+    model, path = trained[0] / "model", tmp_path / "later.csv"
+    flows(5, 2).drop(columns="port").to_csv(path, index=False)
+    result = run("score", model, path, fails=True)
+    assert "'port'" in result.stderr and not result.stdout
+    path.write_text("rate,port\n")
+    assert run("score", model, path).stdout == "row,score,flagged,unfamiliar,skipped\n"
+
+
+def test_a_rate_that_the_rows_cannot_give_is_said_and_nothing_is_overwritten(trained, tmp_path):
+    table, out = tmp_path / "few.csv", tmp_path / "model"
+    flows(60, 0).assign(copy=lambda rows: rows["label"] == "normal").to_csv(table, index=False)
+    result = run("train", table, "--out", out, "--false-positive-rate", 0.001, fails=True)
+    assert "1,000 benign rows" in result.stderr and not out.exists()
+    assert "needs at least 100 benign rows" in run("train", table, "--out", out).stdout
+    assert "'copy' alone gives the label away" in run("score", out, table).stderr
+    assert "exists already" in run("train", table, "--out", table, fails=True).stderr
+
+
+def test_executables_with_a_threshold_from_known_good_files(tmp_path):
+    write_corpus(tmp_path / "train", files=40)
+    write_corpus(tmp_path / "own", files=20, seed=1)
+    own = tmp_path / "own" / "benign"
+    (own / "notes.txt").write_text("No executable.")
+    options = "--out", tmp_path / "model", "--known-good", own, "--false-positive-rate", 0.2
+    assert "10 known-good rows" in run("train", tmp_path / "train", *options).stdout
+    found = scores(tmp_path / "model", own).set_index("name")
+    assert len(found) == 11 and found["skipped"].dropna().index.tolist() == ["notes.txt"]
+    assert found["flagged"].sum() <= 2
