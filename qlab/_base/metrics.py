@@ -98,7 +98,7 @@ def cross_validation_interval(
     """The mean over folds of a score, and its 95% interval, from a value and a weight for each test row.
 
     The variance is that of sampling the rows, where a row counts once however often it is tested, and so
-    does a group. Each row also trains the other folds, for which it is widened by test rows/training rows.
+    does a group. Each row also trains the other folds, which adds twice test rows/training rows of it.
     Unless the rows are `independent`, whole folds may differ, and it is at least Nadeau and Bengio's (2003).
     """
     shares = [weight / weight.sum() for weight in weights]
@@ -115,7 +115,7 @@ def cross_validation_interval(
     # As if one row more had gone each way, or models that happen to agree would be known to be equal.
     unseen = 2 * np.sum(np.bincount(tested, share) ** 2) ** 2
     effective_units = max(1 / np.sum(unit_shares**2), 2)
-    half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + overlap) * np.sum(pulls**2) + unseen)
+    half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + 2 * overlap) * np.sum(pulls**2) + unseen)
     if count > 1:
         half = max(half, half_width(means) * (1 if independent else np.sqrt(1 + count * overlap)))
     return mean, mean - float(half), mean + float(half)
