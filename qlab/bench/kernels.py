@@ -15,7 +15,6 @@ from qlab.bench import peers
 from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, time_peers, within_shot_noise
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
-from qlab.quantum.states import state_bytes
 
 PEERS: dict[str, Callable[..., peers.Kernel | None]] = {
     "PennyLane": peers.pennylane,
@@ -63,7 +62,7 @@ CASES = {
         Case("zz", 7, 4000, shots=1000),
         Case("zz", 7, 4000, 800),
         Case("z", 4, 4000),
-        Case("z", 7, 4000, 2000),
+        *(Case("z", qubits, 4000, 2000, rivals=("PennyLane",)) for qubits in (7, 9, 12)),
         Case("zz", 7, 4000, 800, 1000),
         Case("zz", 7, 2000, 1),
         Case("zz", 7, 1, 1, rivals=EVERY_PEER),
@@ -100,7 +99,7 @@ def race_case(case: Case) -> list[dict[str, Any]]:
             rivals[name] = partial(peer, X, Y)
     rows = time_peers("kernel matrix", str(case), ours, rivals, partial(same_kernel, shots=case.shots))
     peak = allocated_bytes(ours)
-    needed = 8 * len(X) * len(train) + state_bytes(case.rows + (case.test_rows or 0), case.qubits)
+    needed = 8 * len(X) * len(train) + kernel.state_bytes(case.rows + (case.test_rows or 0))
     return [row | {"qlab_megabytes": peak / 1e6, "memory_over_need": peak / needed} for row in rows]
 
 

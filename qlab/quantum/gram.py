@@ -13,7 +13,7 @@ from qlab.quantum.shots import sample_tile
 from qlab.quantum.states import States
 
 TILE = 256  # rows and columns of a matrix that a thread holds at once
-BLOCK_ENTRIES = 2**23
+BLOCK_ENTRIES, FEW_MULTIPLICATIONS = 2**23, 2**21
 SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION, SECONDS_PER_SAMPLE, SECONDS_PER_TASK = 3e-9, 5e-11, 1e-8, 0.02
 
 
@@ -86,7 +86,7 @@ def _comparable(A: Any, B: Any) -> tuple[States, States]:
         pairs = zip(A.factors, B.factors, strict=True)
         if all(a.qubits is b.qubits or np.array_equal(a.qubits, b.qubits) for a, b in pairs):
             return A, B
-    if np.shape(A)[1:] != np.shape(B)[1:] or np.ndim(A) != 2:
+    if np.shape(A)[1:] != np.shape(B)[1:] or len(np.shape(A)) != 2:
         raise ValueError(f"States of shapes {np.shape(A)} and {np.shape(B)} cannot be compared.")
     left = States.of_vectors(A)
     return left, left if B is A else States.of_vectors(B)
@@ -101,10 +101,10 @@ def _tiled(
 ) -> np.ndarray:
     """A matrix from `fill(tile, rows, columns)`, where the tile's width is padded to whole lanes."""
     result = empty_matrix(shape)
-    if symmetric:  # small tiles waste less on the diagonal, where both triangles are computed
-        height = width = min(TILE, max(64, shape[0] // 256 * LANES))
+    if symmetric and multiplications * result.size > FEW_MULTIPLICATIONS:
+        height = width = min(TILE, max(64, shape[0] // 256 * LANES))  # less is computed twice on the diagonal
     else:
-        height, width = min(TILE, max(64, (shape[0] + 1) // 2)), TILE
+        height, width = TILE if symmetric else min(TILE, max(64, (shape[0] + 1) // 2)), TILE
     seconds = (
         SECONDS_PER_ENTRY + multiplications * SECONDS_PER_MULTIPLICATION + bool(noise) * SECONDS_PER_SAMPLE
     )
@@ -139,10 +139,10 @@ def _place(tile: np.ndarray, result: np.ndarray, row: int, column: int, width: i
     for i in range(len(tile)):
         source, target = tile[i], result[row + i, column:]
         for j in range(width):
-            target[j] = source[j] = min(max(source[j], 0.0), 1.0)
+            target[j] = min(max(source[j], 0.0), 1.0)
     for j in range(width if symmetric else 0):
         target = result[column + j, row:]
         for i in range(j if row == column else len(tile)):
-            target[i] = tile[i, j]
+            target[i] = result[np.uint64(row + i), np.uint64(column + j)]
         if row == column:
             target[j] = 1.0

@@ -29,6 +29,7 @@ Method = Literal["auto", "vector", "chain"]
 ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
 ALWAYS_VECTOR, EASY_VECTOR, WIDEST_VECTOR = 9, 20, 30  # qubits of a group
 TASK_ROWS, TASK_AMPLITUDES, TASK_CHAIN_NUMBERS = 2048, 2**17, 2**19
+FEW_AMPLITUDES = 2**14  # not worth cutting into tasks
 SECONDS_PER_AMPLITUDE = 1e-8  # for each layer
 
 
@@ -210,8 +211,8 @@ class Simulator:
     def states(self, rows: np.ndarray) -> States | np.ndarray:
         """The state for each row of parameter values; a plain array if the route is one state vector."""
         self._require_memory(len(rows) + 3, f"Simulating {len(rows):,} rows")
-        if len(rows) == 1:
-            states = self._block(rows, 1)
+        if len(rows) == 1 or (not self.chain and 0 < len(rows) * self._amplitudes <= FEW_AMPLITUDES):
+            states = self._block(rows, len(rows))
         else:
             states = States([part.empty(len(rows)) for part in self._parts], np.empty(len(rows), complex))
 
@@ -243,7 +244,7 @@ class Simulator:
         # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
         numbers = self.state_bytes(1, rows[0] if len(rows) > 1 else None) // 16 + 1
         most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
-        height = max(1, min(most, TASK_ROWS, max(64, len(rows) // 2 + 1)))
+        height = max(1, min(most, TASK_ROWS, len(rows) // 2 + 1))
         spans = [slice(start, start + height) for start in range(0, len(rows), height)]
         layers = max([len(part.fused.layers) for part in self.vectors] + [20 if self.chain else 1])
         seconds = len(rows) * numbers * layers * SECONDS_PER_AMPLITUDE
@@ -329,7 +330,3 @@ def _pattern(gates: list[Gate], qubits: list[int]) -> tuple[tuple[Gate, ...], li
         for kind, on, own, detail in gates
     )
     return pattern, list(columns)
-
-
-def state_bytes(rows: int, qubits: int) -> int:
-    return 16 * rows * 2**qubits

@@ -105,7 +105,9 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
         K = fidelity_matrix(states)
         own = centred(K)
         # np.vdot would wake BLAS threads, which then spin against ours.
-        square, product, target_square = (np.einsum("ij,ij", *pair) for pair in ((own, own), (own, target), (target, target)))
+        square, product, target_square = (
+            np.einsum("ij,ij", *pair) for pair in ((own, own), (own, target), (target, target))
+        )
         if not square * target_square:
             return 0.0, np.zeros(len(self._weights))
         lengths = np.sqrt(square * target_square)
@@ -167,7 +169,12 @@ def train_kernel(
 
 
 def _ascend(
-    kernel: TrainableFidelityKernel, X: np.ndarray, labels: np.ndarray, steps: int, random: np.random.Generator, bar: Any
+    kernel: TrainableFidelityKernel,
+    X: np.ndarray,
+    labels: np.ndarray,
+    steps: int,
+    random: np.random.Generator,
+    bar: Any,
 ) -> list[float]:
     """Leave the kernel at the best weights that L-BFGS meets in `steps` gradients. Gives the alignments.
 
@@ -190,7 +197,9 @@ def _ascend(
     start = kernel.parameter_values
     with suppress(StopIteration):
         while True:
-            minimize(loss, start / FIRST_STEP, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4})
+            minimize(
+                loss, start / FIRST_STEP, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4}
+            )
             start = random.normal(points[np.argmax(alignments)], RESTART_SPREAD)
     kernel.assign_training_parameters(points[np.argmax(alignments)])
     return alignments

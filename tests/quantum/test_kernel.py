@@ -8,14 +8,18 @@ import pytest
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
 from qiskit_machine_learning.algorithms import QSVC
+from qiskit_machine_learning.circuit.library import raw_feature_vector
 from qiskit_machine_learning.kernels import BaseKernel, FidelityStatevectorKernel
 from scipy import stats
 from sklearn.base import clone
+from sklearn.decomposition import KernelPCA
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 from sklearn.model_selection import GridSearchCV
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR, OneClassSVM
 from threadpoolctl import threadpool_limits
 
-from qlab import FidelityKernel, feature_map
+from qlab import FidelityKernel, ProjectedKernel, feature_map
 from qlab.quantum.gram import fidelity_matrix
 from qlab.quantum.repair import nearest_psd
 from qlab.quantum.shots import sample_tile
@@ -175,3 +179,99 @@ def test_repair_clips_negative_eigenvalues_only():
     np.testing.assert_allclose(np.linalg.eigvalsh(nearest_psd(noisy)), values.clip(0), atol=1e-10)
     with pytest.raises(ValueError, match="not symmetric"):
         nearest_psd(rows(4, 4))
+
+
+BOTH = pytest.mark.parametrize("kind", [FidelityKernel, ProjectedKernel])
+
+
+@BOTH
+@pytest.mark.parametrize("width", [2, 6, 14])
+@pytest.mark.parametrize(
+    "model", [SVR(), OneClassSVM(), KernelRidge(), KernelPCA(2)], ids=lambda m: type(m).__name__
+)
+def test_estimators_give_what_they_give_on_the_matrix(kind, width, model):
+    kernel = kind(feature_map("z" if width == 6 else "zz", width, entanglement="linear"), bandwidth=0.1)
+    X, new, y = rows(12, width), rows(3, width, seed=1), rows(12, 1).ravel()
+    direct = clone(model).set_params(kernel=kernel).fit(X, y)
+    precomputed = clone(model).set_params(kernel="precomputed").fit(kernel(X), y)
+    method = "transform" if isinstance(model, KernelPCA) else "predict"
+    expected = getattr(precomputed, method)(kernel(new, X))
+    np.testing.assert_allclose(getattr(direct, method)(new), expected, atol=1e-8)
+
+
+@BOTH
+def test_settings_change_the_result_and_leave_the_original(kind):
+    circuit, other, X = feature_map("zz", 2), feature_map("pauli", 2), rows(4, 2)
+    kernel = kind(circuit)
+    before = kernel(X[0], X[1])
+    assert clone(kernel).set_params(bandwidth=0.3)(X[0], X[1]) == pytest.approx(kind(circuit)(0.3 * X)[0, 1])
+    assert kernel.replace(circuit=other)(X[0], X[1]) == pytest.approx(kind(other)(X)[0, 1])
+    assert kernel(X[0], X[1]) == before == pytest.approx(kernel(X)[0, 1])
+    with pytest.raises(ValueError, match="Did you mean 'bandwidth'"):
+        kernel.set_params(bandwith=1)
+    search = GridSearchCV(SVC(kernel=kernel), {"kernel__bandwidth": [1e-9, 0.3]}, cv=2)
+    assert search.fit(np.vstack([0.2 * X, 0.2 * X + 0.8]), [0] * 4 + [1] * 4).best_score_ == 1
+
+
+@BOTH
+@pytest.mark.parametrize("shots", [100, 5000])
+def test_shots_drawn_from_the_exact_matrix_are_the_same(kind, shots):
+    exact, X, Y = kind(feature_map("zz", 3)), rows(300, 3), rows(70, 3, seed=1)
+    noisy, A, B = exact.replace(shots=shots, seed=2), exact.states(X), exact.states(Y)
+    assert np.array_equal(noisy.from_states(A, exact=exact(X)), noisy(X))
+    assert np.array_equal(noisy.from_states(B, A, exact=exact(Y, X)), noisy(Y, X))
+    assert 0.1 < (noisy(X) - exact(X)).std() * np.sqrt(shots) < 1
+
+
+def test_a_projected_row_is_measured_alike_wherever_it_appears():
+    exact, X = ProjectedKernel(feature_map("zz", 3)), rows(2000, 3)
+    noisy = exact.replace(shots=200, seed=0)
+    assert np.array_equal(noisy.features(X[::-1])[::-1], noisy.features(X))
+    variance = np.mean(1 - exact.states(X) ** 2) / 200 / 2
+    assert np.mean((noisy.features(X) - exact.features(X)) ** 2) == pytest.approx(variance, rel=0.05)
+
+
+def test_raw_feature_vector_is_the_squared_cosine():
+    X = rows(20, 16) - 0.5
+    np.testing.assert_allclose(
+        FidelityKernel(raw_feature_vector(16))(X), cosine_similarity(X) ** 2, atol=1e-12
+    )
+    with pytest.raises(ValueError, match="row of zeros"):
+        FidelityKernel(raw_feature_vector(2))([[0, 0]])
+    late = QuantumCircuit(1)
+    late.h(0)
+    with pytest.raises(ValueError, match="must come first"):
+        FidelityKernel(late.compose(raw_feature_vector(2)))
+
+
+@pytest.mark.parametrize(("layout", "features"), [("full", 15), ("linear", 9), ([(0, 4)], 6)])
+def test_the_packed_map_is_gaussian_for_nearby_rows(layout, features):
+    X = 0.01 * rows(5, features)
+    kernel = FidelityKernel(feature_map("packed", 5, entanglement=layout))
+    np.testing.assert_allclose(kernel(X), rbf_kernel(X, gamma=1), atol=1e-5)
+
+
+def test_a_cluster_gives_the_same_matrix(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("qlab.quantum.kernel.CLUSTER_ROWS", 40)
+    circuit, X, Y = (
+        feature_map("zz", 14, entanglement="linear"),
+        0.1 * rows(90, 14),
+        0.1 * rows(50, 14, seed=1),
+    )
+    with distributed.LocalCluster(
+        n_workers=1,
+        processes=False,
+        host="127.0.0.1",
+        protocol="tcp",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+    ) as cluster:
+        for kind, shots, columns in [
+            (FidelityKernel, None, Y),
+            (FidelityKernel, 50, None),
+            (ProjectedKernel, 50, Y),
+        ]:
+            kernel = kind(circuit, shots=shots, seed=1)
+            found = kernel.evaluate(X, columns, scheduler=cluster.scheduler_address)
+            np.testing.assert_allclose(found, kernel(X, columns), atol=1e-12)

@@ -1,0 +1,97 @@
+"""Training a kernel against Adam on PennyLane under `jax.jit`, with its compiling left out."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from qiskit import QuantumCircuit
+from qiskit.circuit import ParameterVector
+
+from qlab.bench.timing import Extrapolated, time_peers
+from qlab.quantum import train_kernel
+
+SIZES = {"quick": [], "usual": [(8, 400)], "large": [(12, 200)]}  # JAX compiles for seconds even at toy sizes
+LAYERS, STEPS, TIMED_STEPS, LEARNING_RATE = 3, 50, 3, 0.1
+
+
+def benchmark(scale: str) -> list[dict[str, Any]]:
+    return [row for size in SIZES[scale] for row in race(*size)]
+
+
+def race(qubits: int, rows: int) -> list[dict[str, Any]]:
+    """qlab takes 50 gradients too, and must end at least as well aligned."""
+    random = np.random.default_rng(0)
+    X, initial = random.uniform(0, np.pi, (rows, qubits)), random.random((LAYERS, qubits, 2))
+    y = np.sin(X[:, 0] + X[:, 1]) > np.cos(X[:, 2])
+    circuit, peer, reached = reuploading_circuit(qubits), None, np.nan
+    if find_spec("jax") and find_spec("pennylane"):
+        adam = _adam_on_pennylane(X, y, initial)
+        first, *_, reached = adam(STEPS + 1)
+        peer = Extrapolated(lambda: adam(TIMED_STEPS), STEPS / TIMED_STEPS)
+    histories = []
+
+    def ours() -> np.ndarray:
+        histories.append(train_kernel(circuit, "w", X, y, steps=STEPS, initial=initial.ravel()).history_)
+        return histories[-1]
+
+    def agree(history: np.ndarray, _: Any) -> bool:
+        return bool(abs(history[0] - first) < 1e-8 and history.max() >= reached)
+
+    case = f"{qubits} qubits, {rows} rows, {initial.size} weights, {STEPS} steps"
+    (row,) = time_peers("train a kernel", case, ours, {"PennyLane under jax.jit": peer}, agree)
+    steps_to_match = 1 + np.argmax(histories[0] >= reached) if peer else np.nan
+    return [
+        row | {"alignment": histories[0].max(), "peer_alignment": reached, "steps_to_match": steps_to_match}
+    ]
+
+
+def reuploading_circuit(qubits: int) -> QuantumCircuit:
+    x, w = ParameterVector("x", qubits), iter(ParameterVector("w", 2 * LAYERS * qubits))
+    circuit = QuantumCircuit(qubits)
+    for _ in range(LAYERS):
+        for qubit in range(qubits):
+            circuit.ry(next(w) * x[qubit], qubit)
+            circuit.rz(next(w), qubit)
+        circuit.cz(range(qubits), [*range(1, qubits), 0])
+    return circuit
+
+
+def _adam_on_pennylane(X: np.ndarray, y: np.ndarray, initial: np.ndarray) -> Callable[[int], list[float]]:
+    """A function from a count of steps to the alignment before each."""
+    import jax
+    import pennylane as qml
+
+    qubits, target = X.shape[1], y - y.mean()
+
+    @qml.qnode(qml.device("default.qubit", wires=qubits), interface="jax")
+    def states(weights: Any) -> Any:
+        for layer in weights:
+            for qubit in range(qubits):
+                qml.RY(layer[qubit, 0] * X[:, qubit], qubit)
+                qml.RZ(layer[qubit, 1], qubit)
+            for qubit in range(qubits):
+                qml.CZ([qubit, (qubit + 1) % qubits])
+        return qml.state()
+
+    @jax.jit
+    @jax.value_and_grad
+    def alignment(weights: Any) -> Any:
+        vectors = states(weights)
+        overlaps = vectors.conj() @ vectors.T
+        K = overlaps.real**2 + overlaps.imag**2
+        K = K - K.mean(axis=0) - K.mean(axis=1, keepdims=True) + K.mean()
+        return target @ K @ target / (jax.numpy.linalg.norm(K) * (target @ target))
+
+    def adam(steps: int) -> list[float]:
+        weights, mean, square, history = initial, 0.0, 0.0, []
+        for step in range(1, steps + 1):
+            with jax.enable_x64():
+                value, gradient = map(np.asarray, alignment(weights))
+            mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+            weights = weights + LEARNING_RATE * direction
+            history.append(float(value))
+        return history
+
+    return adam
