@@ -1,4 +1,4 @@
-# The paper's Table 3 with the authors' linear ZZ map, and a hundred times its entries, on noise models.
+# The paper's largest hardware run, with the authors' linear ZZ map, on a noise model.
 dataset: generated
 rows: 900
 backend: fake_torino
@@ -6,5 +6,3 @@ entanglement: linear
 mode: session
 shots: 1000
 size: [20, 10]
-large_size: [200, 100]
-landmarks: 30

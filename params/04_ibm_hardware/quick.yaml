@@ -1,5 +1,4 @@
-# Generated PE files on noise models. Nothing is sent to IBM.
+# Generated PE files on a noise model. Nothing is sent to IBM.
 dataset: generated
 backend: fake_torino
 size: [20, 10]
-large_size: [100, 50]

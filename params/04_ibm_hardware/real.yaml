@@ -1,6 +1,4 @@
-# ClaMP's real PE headers on noise models. Nothing is sent to IBM.
+# ClaMP's real PE headers on a noise model. Nothing is sent to IBM.
 dataset: clamp
 backend: fake_torino
 size: [20, 10]
-large_size: [200, 100]
-landmarks: 30

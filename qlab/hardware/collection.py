@@ -15,6 +15,7 @@ from qlab._base.progress import progress
 from qlab.hardware.ledger import SETTLED, UNSENT, WAITING, Ledger, QpuJob, ServiceError, Status, locked
 from qlab.hardware.methods import Counts, Estimate, OnlyNoise
 from qlab.hardware.planning import Plan
+from qlab.hardware.request import as_kernel
 
 LOCK_PATIENCE_SECONDS = 3
 POLL_SECONDS = 15
@@ -84,6 +85,17 @@ class Result(Status):
         if not hasattr(self.plan.method, "states"):
             raise ValueError(f"The run in {self.folder} measured pairs, so it has no states.")
         return self.plan.method.states(self._estimate.corrected)
+
+    def rmse(self, kernel: Any) -> dict[str, float]:
+        """How far the raw and the corrected entries are from the exact simulator's, for the run's kernel."""
+        inputs, with_train = self.plan.inputs, not self.plan.inputs.options.test_only
+        self.plan.require_for(kernel, inputs.train, inputs.test)
+        rows = np.vstack([inputs.train] * with_train + [inputs.test])
+        exact = as_kernel(kernel, inputs.options.method).replace(shots=None)(rows, inputs.train)
+        raw = np.vstack([self.raw_train, self.raw_test]) if with_train else self.raw_test
+        corrected = np.vstack([self.train, self.test]) if with_train else self.test
+        errors = {"raw": raw - exact, "corrected": corrected - exact}
+        return {name: float(np.sqrt(np.mean(error**2))) for name, error in errors.items()}
 
     @property
     def matrices(self) -> dict[str, np.ndarray]:

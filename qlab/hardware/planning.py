@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from qlab._base.storage import read_arrays, write_arrays
 from qlab.hardware.methods import Chunk, Method
-from qlab.hardware.request import MAX_EXECUTIONS, Inputs, Options, as_kernel, check_inputs
+from qlab.hardware.request import MAX_EXECUTIONS, Inputs, Options, as_kernel, check_inputs, same_rows
 
 VERSION = 2
 ARRAYS = ("angles", "train", "test", "known_states")
@@ -136,6 +136,9 @@ class Plan:
         values = self.method.values(self.chunks[chunk], len(self.layout))
         return values.reshape(len(values), -1)[:, [parameter.index for parameter in self.circuit.parameters]]
 
+    def has_rows(self, X_train: np.ndarray, X_test: np.ndarray) -> bool:
+        return same_rows(self.inputs.train, X_train) and same_rows(self.inputs.test, X_test)
+
     def require_for(self, kernel: Any, X_train: ArrayLike, X_test: ArrayLike | None = None) -> None:
         """Refuse unless the run is of this kernel and these rows, so that labels cannot be mismatched."""
         options = asdict(self.inputs.options)
@@ -144,6 +147,13 @@ class Plan:
             raise ValueError(
                 f"The run was submitted with other inputs. They differ in: {'; '.join(differences)}."
             )
+
+    def costs(self) -> dict[str, Any]:
+        """A row for a table of results."""
+        size = f"{len(self.inputs.train)}/{len(self.inputs.test)}"
+        figures = "jobs", "qpu_seconds", "unbatched_seconds", "paper_seconds", "two_qubit_gates"
+        about = {"size": size, "backend": self.origin, "method": self.method.name}
+        return about | {name: getattr(self, name) for name in figures}
 
     def summary(self) -> dict[str, str]:
         inputs, method, retired = self.inputs, self.method, self.backend.removeprefix("fake_") in RETIRED

@@ -117,7 +117,7 @@ def _request(
 ) -> tuple[Any, Inputs]:
     kernel = as_kernel(circuit, options.get("method"))
     if reference is not None:
-        options = {"method": "states", **options, "test_only": True}
+        options |= {"method": options.get("method") or "states", "test_only": True}
     if not isinstance(backend, str) and not hasattr(backend, "name"):
         from qlab.hardware.backends import get_backend
 

@@ -76,6 +76,24 @@ def test_a_kill_at_every_point_of_submitting(ibm, send, tmp_path, monkeypatch, m
     assert jobs_at_death == {0, 1, 2}
 
 
+def test_a_kill_at_every_point_of_placing_states_anew(ibm, send, tmp_path, monkeypatch, assert_exact):
+    backend = QiskitRuntimeService().backend("ibm_manila")
+    for point in count():
+        ibm.reset(ibm.clock)
+        ibm.listing_delay = 10
+        ibm.on_accept = lambda: ibm.dead_couplers.add(tuple(sorted(ibm.qubits_used("job1"))))
+        folder = tmp_path / str(point)
+        settings = {"backend": backend, "method": "states", "max_executions": 25_000, "folder": folder}
+        died = dies_at(point, lambda settings=settings: send(**settings), monkeypatch)
+        assert [job.id for job in send(**settings).jobs] == list(ibm.jobs) == ["job1", "job2"], point
+        assert ibm.qubits_used("job1") != ibm.qubits_used("job2")
+        ibm.finish()
+        assert_exact(hardware.collect(folder))
+        if not died:
+            break
+    assert point > 10
+
+
 def test_a_kill_at_every_point_of_collecting_and_retrying(ibm, send, tmp_path, monkeypatch, assert_exact):
     backend = QiskitRuntimeService().backend("ibm_manila")
     for point in count():
@@ -106,7 +124,7 @@ def start(ibm, problem, folder, tmp_path):
         np.savetxt(path, rows, delimiter=",", header="a,b", comments="")
     options = ["--backend", "ibm_manila", "--budget-seconds", "100", "--max-executions", "5000"]
     command = [sys.executable, "-c", GUARDED_COMMAND, "hardware", "submit", folder, *files, *options]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
     return lambda: subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )

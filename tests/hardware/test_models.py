@@ -197,9 +197,31 @@ def test_the_commands_from_plan_to_matrices(problem, folder, tmp_path, assert_ex
         ("a,b\n1,2\n3,\n", "data row 2"),
         ("a,label\n0.5,1\n", "'label'"),
         ("a,c\n1,2\n", "'c'"),
+        ("a,b\n1,2\n,\n3,4\n5,6\n", "row 2"),
+        ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "row 2"),
     ]:
         train.write_text(content)
         assert cause in command("plan", *request, status=1)
+
+
+def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_path):
+    circuit, train, test = problem
+    files = tmp_path / "train.csv", tmp_path / "test.csv"
+    for path, rows in zip(files, (train, test), strict=True):
+        np.savetxt(path, rows, delimiter=",")  # without a header, and no row may become one
+
+    def command(*arguments):
+        return CliRunner().invoke(app, ["hardware", *map(str, arguments)]).output
+
+    options = "--backend", "fake_manila", "--bandwidth", 0.5
+    assert "The cheaper is pairs" in command("plan", *files, *options, "--method", "states")
+    assert "--method projected" in command("plan", *files, *options, "--gamma", 2)
+    command("submit", tmp_path / "a", files[0], *options, "--method", "states")
+    assert "3 distinct rows" in command("submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a")
+    command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2, "--test-only")
+    fidelity, projected = (hardware.collect(tmp_path / name) for name in "bc")
+    assert fidelity.rmse(qlab.FidelityKernel(circuit, bandwidth=0.5))["corrected"] < 0.03
+    assert projected.rmse(qlab.ProjectedKernel(circuit, bandwidth=0.5, gamma=2))["corrected"] < 0.1
 
 
 def test_plots_show_the_plan_and_the_error(torino):

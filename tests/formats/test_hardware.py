@@ -1,0 +1,48 @@
+"""Hardware runs as each format version wrote them, stopped halfway. They are never made again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hardware.conftest import ibm, no_account_and_no_network, server  # noqa: F401
+
+import qlab
+from qlab import hardware
+
+X, CIRCUIT = np.arange(10).reshape(5, 2) / 10, qlab.feature_map("zz", 2)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return lambda name: shutil.copytree(Path(__file__).parent / name, tmp_path / "run")
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_partly_paid_run_of_version_1_is_resumed_even_after_a_fault(ibm, stored, fault):  # noqa: F811
+    folder = stored("v1/hardware_device")
+    before = (folder / "plan.npz").read_bytes()
+    ibm.dead_couplers = {tuple(hardware.saved_plan(folder).layout[0])} if fault else set()
+    sent = hardware.resume(folder, budget_seconds=100)
+    assert sent.states == {"COLLECTED": 1, "QUEUED": 2} and len(ibm.jobs) == 2
+    assert ("Placed anew" in str(sent)) == fault
+    ibm.finish()
+    result = hardware.collect(folder)
+    result.plan.require_for(CIRCUIT, X[:3], X[3:])
+    assert result.rmse(CIRCUIT)["corrected"] < 0.03 and (folder / "plan.npz").read_bytes() == before
+
+
+def test_states_of_version_2_on_two_placements_are_resumed(ibm, stored):  # noqa: F811
+    folder, kernel = stored("v2/hardware_states"), qlab.FidelityKernel(CIRCUIT, bandwidth=0.5)
+    options = {"backend": "ibm_manila", "method": "states", "max_executions": 17_000, "budget_seconds": 100}
+    hardware.submit(kernel, X[:3], X[3:], folder=folder, **options)
+    ibm.finish()
+    result = hardware.collect(folder)
+    assert len(ibm.jobs) == 1
+    np.testing.assert_allclose(np.vstack([result.train, result.test]), kernel(X, X[:3]), atol=0.03)
+
+
+def test_a_projected_kernel_of_version_2_is_collected(stored):
+    result = hardware.collect(stored("v2/hardware_projected"))
+    np.testing.assert_allclose(result.test[0], [0.00307231, 0.00581473, 0.381932], atol=1e-6)
+    assert result.rmse(qlab.ProjectedKernel(CIRCUIT, bandwidth=0.5, gamma=2))["corrected"] < 0.03
