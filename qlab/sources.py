@@ -88,7 +88,9 @@ def score_batches(model: Any, source: str | Path, reasons: int = 0, **options: A
     columns += ["predicted"] * (len(model.classes_) > 2) + ["reasons"] * bool(reasons)
     for about, X in load_batches(source, getattr(model, "feature_names_in_", None), **options):
         found = model.detect(X, reasons) if len(X) else pd.DataFrame(columns=columns)
-        found = found.convert_dtypes(convert_floating=False, convert_integer="predicted" in found)
+        found = found.astype({"flagged": "boolean", "unfamiliar": "boolean"})  # which may be empty
+        if "predicted" in found:
+            found["predicted"] = found["predicted"].astype("str")
         scored = pd.concat(
             [about.drop(columns="skipped"), found.reindex(about.index), about["skipped"]], axis=1
         )

@@ -20,7 +20,7 @@ def run(*arguments, fails=False):
 
 
 def scores(*arguments):
-    return pd.read_csv(io.StringIO(run("score", *arguments).stdout), float_precision="round_trip")
+    return pd.read_csv(io.StringIO(run("score", *arguments).stdout))
 
 
 def flows(rows, seed):
