@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qlab.tdos.geo import timestamps
-
-MINUTE = 60_000_000
-HOUR = 60 * MINUTE
+US_A_MINUTE = 60_000_000
+HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
+LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,20 @@ class Feed:
     lon: np.ndarray  # NaN, like `lat` and `duration`, where it is unknown
     lat: np.ndarray
     duration: np.ndarray
+    abandoned: np.ndarray
+    number: np.ndarray  # a keyed hash, like the next three, or 0 where it is unknown
+    prefix: np.ndarray
+    trunk: np.ndarray
+    id: np.ndarray
+    flags: np.ndarray  # a bit for each kind of signal that fired here over a short span, and one for a repeat
 
     @classmethod
-    def of(cls, time: Any = (), lon: Any = (), lat: Any = (), duration: Any = ()) -> "Feed":
-        return cls(np.array(time, np.int64), *(np.array(column, float) for column in (lon, lat, duration)))
+    def of(cls, time: Any = (), **known: Any) -> "Feed":
+        """Columns that are not given are unknown, and take no memory."""
+        blanks = {name: np.nan if name in ("lon", "lat", "duration") else 0 for name in cls.__annotations__}
+        columns = {name: np.broadcast_to(blank, len(time)) for name, blank in blanks.items()}
+        given = {"time": time, **known}
+        return cls(**columns | {name: np.array(given[name], columns[name].dtype) for name in given})
 
     def __len__(self) -> int:
         return len(self.time)
@@ -31,60 +40,96 @@ class Feed:
     def __getitem__(self, rows: Any) -> "Feed":
         return Feed(*(column[rows] for column in vars(self).values()))
 
+    def known(self) -> dict[str, np.ndarray]:
+        return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}
+
     def merged(self, other: "Feed") -> "Feed":
-        """Both feeds in time order, with `other` last among equal times."""
+        """A copy of both feeds in time order, with `other` last among equal times."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Feed(*(np.concatenate(pair) for pair in pairs)).in_order()
 
-    def after(self, moment: int) -> "Feed":
-        """A copy, so that keeping it does not keep the whole feed in memory."""
-        return Feed.of(*vars(self[np.searchsorted(self.time, moment, side="right") :]).values())
+    def since(self, moment: int) -> "Feed":
+        """A copy from the start of that moment's hour, which does not keep the whole feed in memory."""
+        return Feed.of(**vars(self[np.searchsorted(self.time, moment // HOUR * HOUR) :]))
 
     def in_order(self) -> "Feed":
         if (self.time[1:] >= self.time[:-1]).all():
             return self
         return self[np.argsort(self.time, kind="stable")]
 
+    def details(self) -> np.ndarray:
+        """A hash of what each row says besides its time: its id if it has one, or else all the rest."""
+        columns = np.zeros(len(self), np.uint64)
+        for column in (self.lon, self.lat, self.duration, self.abandoned, self.number, self.trunk):
+            columns = pd.util.hash_array(columns ^ np.nan_to_num(column, nan=-1).view(np.uint64))
+        return np.where(self.id != 0, self.id, columns.view(np.int64))
 
-def to_feed(calls: pd.DataFrame, timezone: str | None) -> Feed:
-    """The rows that have a time. A call without a usable position still counts as a call."""
-    if not isinstance(calls, pd.DataFrame):
-        raise TypeError(f"Calls must be a DataFrame, not {type(calls).__name__}. See qlab.read_calls.")
-    if not len(calls):
-        return Feed.of()
-    if "time" not in calls or ("lon" in calls) != ("lat" in calls):
-        raise ValueError(f"Calls need the columns time, lon and lat, not {list(calls)}. See qlab.read_calls.")
-    time = wall_clock(calls["time"], timezone)
-    lon, lat, duration = (_numbers(calls, name) for name in ("lon", "lat", "duration"))
-    placed = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
-    lon, lat = np.where(placed, lon, np.nan), np.where(placed, lat, np.nan)
-    feed = Feed(time.view(np.int64), lon, lat, np.where(duration >= 0, duration, np.nan))
-    untimed = np.isnat(time)
-    return (feed[~untimed] if untimed.any() else feed).in_order()
+    def repeated(self) -> np.ndarray:
+        return pd.DataFrame({"time": self.time, "details": self.details()}).duplicated().to_numpy()
 
 
-def wall_clock(times: pd.Series, timezone: str | None) -> np.ndarray:
-    times = timestamps(times)
-    if isinstance(times.dtype, pd.DatetimeTZDtype):
-        if timezone is None:
-            raise ValueError(
-                "These times carry a time zone and the history did not. Give Monitor(timezone=...)."
-            )
-        times = times.dt.tz_convert(timezone).dt.tz_localize(None)
-    return times.to_numpy("datetime64[us]")
+def to_feed(calls: pd.DataFrame, key: str) -> Feed:
+    """`calls` have been through `check_calls`."""
+    calls = with_pseudonyms(calls, key)
+    columns = {name: calls[name] for name in ("lon", "lat", "duration", "abandoned") if name in calls}
+    columns |= {name: hashed(calls[name], key) for name in ("trunk", "id") if name in calls}
+    columns |= {name: calls[f"{name}_hash"] for name in ("number", "prefix") if f"{name}_hash" in calls}
+    return Feed.of(microseconds(calls["time"]), **columns).in_order()
 
 
-def to_times(microseconds: Any) -> np.ndarray:
-    return np.asarray(microseconds, np.int64).view("datetime64[us]")
+def with_pseudonyms(calls: pd.DataFrame, key: str) -> pd.DataFrame:
+    if "number" not in calls:
+        return calls
+    hashes = {f"{kind}_hash": hashed(sources(calls, kind), key) for kind in ("number", "prefix")}
+    return calls.drop(columns="number").assign(**hashes)
 
 
-def _numbers(calls: pd.DataFrame, name: str) -> np.ndarray:
-    if name not in calls:
-        return np.full(len(calls), np.nan)
-    column = calls[name]
-    if column.dtype.kind == "m":
-        column = column.dt.total_seconds()
-    try:
-        return column.to_numpy(float, na_value=np.nan)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"The column {name!r} must hold numbers: {error}") from error
+def sources(calls: pd.DataFrame, kind: str) -> pd.Series:
+    """Each call's "number", "prefix" or "trunk", as text."""
+    texts = calls.get("trunk" if kind == "trunk" else "number", pd.Series(index=calls.index, dtype="str"))
+    if kind != "prefix":
+        return texts
+    return texts.where(texts.str.len() >= LINE_DIGITS + 3).str[:-LINE_DIGITS] + "x" * LINE_DIGITS
+
+
+def hashed(texts: pd.Series, key: str) -> np.ndarray:
+    """SipHash with a secret key. Without one, trying every telephone number would undo a hash."""
+    codes, distinct = pd.factorize(texts)
+    hashes = pd.util.hash_array(np.asarray(distinct, object), hash_key=key, categorize=False)
+    return np.r_[hashes.view(np.int64), 0][codes]
+
+
+def masked(number: str) -> str:
+    """The last digits of a number or a prefix, and never more than half of them.
+
+    >>> masked("+12105550142"), masked("1210555xxxx"), masked("12175")
+    ('…0142', '…555xxxx', '…75')
+    """
+    digits = len(number.rstrip("x"))
+    return number if number.startswith("…") else "…" + number[digits - min(LINE_DIGITS, digits // 2) :]
+
+
+def microseconds(times: Any) -> np.ndarray:
+    return np.asarray(times, "datetime64[us]").view(np.int64)
+
+
+def to_times(moments: Any) -> np.ndarray:
+    return np.asarray(moments, np.int64).view("datetime64[us]")
+
+
+def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal values starts, and its length."""
+    edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+    return edges[:-1], np.diff(edges)
+
+
+def within(time: np.ndarray, periods: np.ndarray) -> np.ndarray:
+    """Whether each time lies in one of the periods, which are rows of start and end."""
+    starts, ends = np.sort(periods, axis=0).T
+    return np.searchsorted(starts, time, side="right") > np.searchsorted(ends, time)
+
+
+def watched(time: np.ndarray) -> int:
+    """How long the ordered times last, without gaps of over a day."""
+    gaps = np.diff(time)
+    return int(gaps[gaps <= DAY].sum())

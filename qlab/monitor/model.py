@@ -1,76 +1,156 @@
-"""Everything that the monitor learns from history."""
+"""What the monitor learns from history, and how it scores calls with that."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
+from scipy.ndimage import maximum_filter1d
 
 from qlab._base.checks import require_memory
-from qlab.monitor.calibration import surge_days, thresholds
-from qlab.monitor.feed import DAY, MINUTE, Feed
-from qlab.monitor.level import HOURS, Tally, levels, runs
-from qlab.monitor.places import PlaceMap
-from qlab.monitor.rhythm import SLOTS_A_DAY, Rhythm
-from qlab.monitor.signals import (
-    LOCAL_METRES,
-    RECENT,
-    VOLUME_MINUTES,
-    Measure,
-    Signal,
-    Volumes,
-    expected_volumes,
-    score_all,
-)
-from qlab.monitor.stencil import stencil
-from qlab.monitor.survey import Survey, around, neutral_week, survey
+from qlab._base.workers import check_stop
+from qlab.monitor import signals as family
+from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, Survey, around, level_state
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, runs, watched
+from qlab.monitor.signals import LEAST_ECHO, LONGEST, RECENT, REPEAT, SPANS, Forecast, Signal, surprise
+from qlab.tdos.region import middle, to_metres
 
-LEAST_DAYS = 7
-LEAST_CALLS = 200
-BYTES_A_CALL = 250  # at the peak of fitting
+LEAST_DAYS, LEAST_CALLS = 7, 200
+BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
-LONGEST = max(VOLUME_MINUTES) * MINUTE
+LEAST_SILENCE = 20  # calls that must have been expected before a feed is called silent
+
+PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # where the fitted tail starts
+LEAST_RANK = 20  # higher peaks are too few to say where the tail lies
+SURGE_WEEKS = 20  # a day is a real surge if chance would take this long to equal it
+SURGE_SHARE = 0.2  # of days, at most, are set aside
+LEAST_THRESHOLD, LEAST_SUBSET_THRESHOLD = 1.0, 4.5
+LARGEST_CARRY = 0.5  # more would let a slow attack raise its own baseline
+SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
+MARGIN = 2.5  # on the logarithm of the rate, for a week of traffic that is far from Poisson's law
 
 
 @dataclass(frozen=True)
 class Model:
     rhythm: Rhythm
-    last_week: np.ndarray  # observed and expected calls in the last hours of the history
-    last_calls: Feed  # so that the first spans of a feed that follows on are full
     signals: tuple[Signal, ...]  # shortest span first
-    days: float  # of history, without its gaps
+    last_calls: Feed  # so that the first spans of a feed that follows on are full
+    last_level: np.ndarray  # the level's state at the first of them
     surge_days: np.ndarray
+    weeks: float  # of history, without its gaps
+    surges_per_week: float = 0.0
+    silence: float = LEAST_SILENCE  # expected calls between two calls, beyond which the feed was silent
+    unlocated: float = 0.0  # share of calls
+    look_alike: bool = False  # different calls often have equal rows
+    # The user's settings that take effect without a new fit.
+    budget: float = 1.0
+    events: np.ndarray = field(default_factory=partial(np.empty, (0, 2), np.int64))  # rows of start and end
+    excluded_places: Sequence[Sequence[float]] = ()
 
+    def threshold(self, signal: Signal) -> float:
+        """Real surges are alerts too, so chance gets what they leave of the budget."""
+        by_chance = np.clip(1.3 * self.budget - self.surges_per_week, self.budget / 2, self.budget)
+        score = np.expm1(signal.heaviness * (signal.height - np.log(by_chance))) / signal.heaviness
+        return max(float(score), LEAST_THRESHOLD if signal.kind == "volume" else LEAST_SUBSET_THRESHOLD)
 
-def learn(history: Feed, per_week: float, kernel: str, kinds: Collection[str], timezone: str | None) -> Model:
-    _require(len(history), np.ptp(history.time) / DAY if len(history) else 0)
-    if not np.ptp(history.time % DAY):
-        raise ValueError(
-            "All these calls have the same time of day. The monitor needs times, not only dates."
+    def lead_in(self, start: int) -> tuple[Feed, np.ndarray]:
+        """The calls before a feed that starts then, and the level's state at the first of them."""
+        if start >= self.last_calls.time[-1]:
+            return self.last_calls, self.last_level
+        return Feed.of(), level_state(start)
+
+    def no_tamer_than(self, old: "Model") -> "Model":
+        """With the old model's rate of surges, and its tails where they were heavier."""
+        tails = {signal.name: signal for signal in old.signals}
+        signals = [
+            replace(signal, heaviness=was.heaviness, height=was.height)
+            if (was := tails.get(signal.name, signal)).heaviness > signal.heaviness
+            else signal
+            for signal in self.signals
+        ]
+        return replace(
+            self, signals=tuple(signals), surges_per_week=max(self.surges_per_week, old.surges_per_week)
         )
-    require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls")
-    found = survey(history.time, timezone)
-    days = found.covered.sum() / SLOTS_A_DAY
-    _require(found.counts[found.covered].sum(), days)
-    rhythm, tally = found.rhythm(), Tally.of().plus(history.time)
-    volumes = _unseen_volumes(history.time, found, levels(history.time, tally, rhythm, neutral_week(rhythm)))
 
-    calm = found.calm.ravel()[found.cell]
-    # Spans that reach into a gap or a surge would pass for overdispersion.
-    settled = (around(~found.calm, 9) == 0)[found.cell] & (history.time > history.time[0] + LONGEST)
-    signals = _choose_signals(history[calm], kernel, kinds)
-    measures = [signal.measure(history, 0, volumes, calm) for signal in signals]
-    surge = surge_days(*_score(signals, measures, settled, found), found.covered)
-    signals, best = _score(signals, measures, settled & ~surge[found.cell // SLOTS_A_DAY], found)
-    limits = thresholds(signals, best[:, ~surge], found.covered[~surge], per_week)
-    return Model(
-        rhythm,
-        np.r_[neutral_week(rhythm), tally.against(rhythm)][-HOURS:].copy(),
-        history.after(history.time[-1] - LONGEST),
-        tuple(replace(signal, threshold=float(each)) for signal, each in zip(signals, limits, strict=True)),
-        float(days),
-        found.days[surge],
+    def seen_by(self, signal: Signal, feed: Feed) -> Feed:
+        """To a local signal, a call from an excluded place has no position."""
+        for lon, lat, metres in self.excluded_places if signal.kind == "local" else ():
+            excluded = np.hypot(*to_metres(feed.lon, feed.lat, (lon, lat)).T) <= metres
+            feed = replace(feed, lon=np.where(excluded, np.nan, feed.lon))
+        return feed
+
+
+def forecast(
+    time: np.ndarray, signals: Sequence[Signal], model: Model, levels: Levels
+) -> dict[int, Forecast]:
+    """For the spans of these signals, by their minutes."""
+    age = np.maximum(time - model.last_calls.time[-1], 0) / WEEK
+    staleness = age / (age + model.weeks) * np.clip(SEASON_WEEKS / model.weeks - 1, 0, 1.5)
+    forecasts, until_now = {}, model.rhythm.until(time)
+    for minutes in {signal.minutes for signal in signals} | {RECENT}:
+        start = time - minutes * US_A_MINUTE
+        level, swing, variance = (levels.at(start, name) for name in ("level", "swing", "variance"))
+        forecasts[minutes] = Forecast(
+            level * (until_now - model.rhythm.until(start)), swing, variance, staleness
+        )
+    return forecasts
+
+
+def hourly_volume(signals: Sequence[Signal]) -> Signal:
+    """The signal that tells how counts vary from hour to hour, or else one that says Poisson's law."""
+    return next((each for each in signals if each.name == "volume 45 min"), Signal("volume", 45))
+
+
+def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray, floor: float) -> np.ndarray:
+    """At each call. `pace` is the observed over the usual calls of the last minutes."""
+    count, usual = measure
+    mean = signal.mean(usual, ahead)
+    scores = surprise(
+        count, mean, signal.clumping + (signal.drift * (1 + ahead.staleness) + ahead.variance) * mean, floor
     )
+    if signal.kind == "volume" and signal.minutes > RECENT:
+        scores[pace * usual < count] = 0  # a long span counts only while the excess goes on
+    return scores
+
+
+def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, timezone: str | None) -> Model:
+    """`settings` are the last fields of a model."""
+    time = history.time
+    _require(len(history), watched(time) / DAY + 1)
+    _question_clock(time)
+    require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls", "Use fewer weeks.")
+    history = replace(history, flags=family.flag_repeats(time, history.lon, history.lat, 0))
+    survey = Survey.of(time, timezone)
+    _require(survey.counts[survey.covered].sum(), survey.covered.sum() / SLOTS_A_DAY)
+    rhythm, calm = survey.rhythm(), survey.calm.ravel()[survey.cell]
+    levels = Levels.of(time, rhythm, level_state(time[0]), history=True)
+    last_calls = replace(history, flags=np.where(calm, history.flags, ~REPEAT)).since(time[-1] - LONGEST)
+    gaps = np.diff(rhythm.until(time)) * levels.at(time[:-1])
+    model = Model(
+        rhythm,
+        (),
+        last_calls,
+        levels.state_at(last_calls.time[0]),
+        surge_days=np.empty(0, np.int64),
+        weeks=survey.covered.sum() / SLOTS,
+        silence=max(LEAST_SILENCE, 2 * float(np.quantile(gaps[gaps > 0], 0.99))),
+        unlocated=float(np.isnan(history.lon[calm]).mean()),
+        look_alike=bool(history[-100_000:].repeated().mean() > 0.01 or is_coarse(history)),
+        **settings,
+    )
+    signals = [
+        replace(signal, **signal.learn_subsets(model.seen_by(signal, history[calm])))
+        for signal in _choose_signals(history[calm], kernel, kinds)
+    ]
+    return _calibrate(model, *_score_history(model, signals, history, survey, levels), survey)
+
+
+def is_coarse(feed: Feed) -> bool:
+    """Whether the clock is too coarse to tell apart the calls of a flood from one place."""
+    return bool((feed.time % US_A_MINUTE == 0).mean() > 0.5 and not (feed.duration % 1 > 0).any())
 
 
 def _require(calls: int, days: float) -> None:
@@ -82,62 +162,162 @@ def _require(calls: int, days: float) -> None:
         )
 
 
-def _unseen_volumes(time: np.ndarray, found: Survey, level: np.ndarray) -> Volumes:
-    """Expected calls from rhythms that did not see the day in question, since no future day will be seen."""
-    fold_of_day = np.arange(len(found.days)) % FOLDS
-    fold_of_call = fold_of_day[found.cell // SLOTS_A_DAY]
-    volumes = {minutes: np.empty(len(time)) for minutes in VOLUME_MINUTES}
-    for fold in range(FOLDS):
-        rows = np.flatnonzero(fold_of_call == fold)
-        for minutes, part in expected_volumes(
-            found.rhythm(fold_of_day != fold), time[rows], level[rows]
-        ).items():
-            volumes[minutes][rows] = part
-    return volumes
+def _question_clock(time: np.ndarray) -> None:
+    if not np.ptp(time % DAY):
+        raise ValueError(
+            "All these calls have the same time of day. The monitor needs times, not only dates."
+        )
+    counts = np.bincount(time % DAY // HOUR, minlength=24)
+    used = np.flatnonzero(counts > 0.01 * counts.max())
+    if len(used) > 12:
+        return
+    empty = f"Half the clock is empty: the history has calls in only {len(used)} hours of the day."
+    if used[0] <= 1 and 11 <= used[-1] <= 12:
+        raise ValueError(
+            f"{empty} Are its times on a 12-hour clock? Export them with AM and PM, or to 24 hours."
+        )
+    warnings.warn(f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5)
 
 
 def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Signal]:
     """The wanted signals that the history has the columns for."""
-    signals = []
     placed, durations = calm[np.isfinite(calm.lon)], calm.duration[np.isfinite(calm.duration)]
-    if "local" in kinds and len(placed) >= LEAST_CALLS:
-        table = stencil(kernel)
-        signals += [Signal("local", RECENT, PlaceMap.fit(placed, radius, table)) for radius in LOCAL_METRES]
-    if "short calls" in kinds and len(durations) >= LEAST_CALLS:
-        seconds = float(np.quantile(durations, SHORT_SHARE, method="lower"))
-        if (share := float(np.mean(durations <= seconds))) < 0.5:
-            signals.append(Signal("short calls", RECENT, short_seconds=seconds, short_share=share))
-    if "volume" in kinds:
-        signals += [Signal("volume", minutes) for minutes in VOLUME_MINUTES]
+    short = float(np.quantile(durations, SHORT_SHARE, method="lower")) if len(durations) else 0.0
+    usable = {name: getattr(calm, name).any() for name in ("number", "prefix", "abandoned")} | {
+        "trunk": len(pd.unique(calm.trunk)) > 1,
+        "local": len(placed) >= LEAST_CALLS,
+        "unlocated": len(placed) > len(calm) / 2,
+        "short calls": len(durations) >= LEAST_CALLS and np.mean(durations <= short) < 0.5,
+        "volume": True,
+    }
+    signals = []
+    for kind in [kind for kind in SPANS if kind in kinds and usable[kind]]:
+        if kind == "local":
+            origin, table = np.array(middle(placed.lon, placed.lat)), family.stencil(kernel)
+            signals += [Signal(kind, RECENT, radius, origin, table) for radius in family.RADII]
+            signals.append(Signal(kind, max(SPANS[kind]), family.CELL_RADIUS, origin))
+        else:
+            signals += [Signal(kind, minutes, short * (kind == "short calls")) for minutes in SPANS[kind]]
     if not signals:
-        raise ValueError(f"The history has too few positions or durations for the signals {list(kinds)}.")
+        raise ValueError(f"The history has too few positions or other values for the signals {list(kinds)}.")
     return sorted(signals, key=lambda signal: signal.minutes)
 
 
-def _score(
-    signals: list[Signal], measures: list[Measure], settled: np.ndarray, found: Survey
+def _score_history(
+    model: Model, signals: list[Signal], history: Feed, survey: Survey, levels: Levels
 ) -> tuple[list[Signal], np.ndarray]:
-    """The signals with their dispersion, and their highest scores by (signal, day, half hour)."""
-    signals = [_with_dispersion(*pair, settled) for pair in zip(signals, measures, strict=True)]
-    firsts, _ = runs(found.cell)
-    best = np.zeros((len(signals), found.counts.size))
-    best[:, found.cell[firsts]] = np.maximum.reduceat(
-        score_all(signals, measures, exact=True), firsts, axis=1
+    """The signals with their dispersion, and the highest score of each in each half hour."""
+    time, cell, calm = history.time, survey.cell, survey.calm.ravel()
+    forecasts = forecast(time, signals, model, levels)
+    folds = np.arange(len(survey.counts)) % FOLDS
+    for fold in range(FOLDS):  # no future day will have been seen, so each is scored by a rhythm without it
+        rows, unseen = folds[cell // SLOTS_A_DAY] == fold, replace(model, rhythm=survey.rhythm(folds == fold))
+        for minutes, part in forecast(time[rows], signals, unseen, levels).items():
+            forecasts[minutes].calls[rows] = part.calls
+    # Spans that reach into a gap or a surge would pass for overdispersion.
+    unsettled = around(~calm | (np.diff(survey.starts.ravel(), prepend=0) != SLOT), 5) > 0
+    settled_for = (np.arange(len(calm)) - np.maximum.accumulate(np.arange(len(calm)) * unsettled))[
+        cell
+    ] * SLOT
+
+    signals, best = signals.copy(), np.zeros((len(signals), len(calm)))
+    firsts, pace = runs(cell)[0], pace_of(history, forecasts[RECENT])
+    for index, signal in enumerate(signals):
+        check_stop()
+        ahead = forecasts[signal.minutes]
+        measure = signal.measure(model.seen_by(signal, history), ahead, calm[cell])
+        rows = (settled_for > signal.minutes * US_A_MINUTE) & np.isfinite(measure[1])
+        shortest = next(each for each in signals if each.kind == signal.kind)
+        signal = _with_dispersion(signal, measure[:, rows], Forecast(*(a[rows] for a in ahead)), shortest)
+        best[index, cell[firsts]] = np.maximum.reduceat(score(signal, measure, ahead, pace, 0.0), firsts)
+        signals[index] = signal
+    return signals, best
+
+
+def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Survey) -> Model:
+    """Set the history's real surges aside, and fit each signal's tail to the rest."""
+    volumes = [signal.kind == "volume" for signal in signals]
+    surge = np.zeros(len(survey.counts), bool)
+    for _ in range(4):
+        set_aside, kept, weeks = surge, np.repeat(~surge, SLOTS_A_DAY), survey.covered[~surge].sum() / SLOTS
+        signals = [_with_tail(signal, row[kept], weeks) for signal, row in zip(signals, best, strict=True)]
+        rarity = np.array([_rarity(signal, row) for signal, row in zip(signals, best, strict=True)])
+        daily = rarity[volumes].reshape(-1, *survey.counts.shape).max(axis=(0, 2), initial=0)
+        surge = daily > max(np.log(SURGE_WEEKS * len(signals)), np.quantile(daily, 1 - SURGE_SHARE))
+
+    # Signals often fire together, so the budget is set on the rarest of them, weighted by their shares.
+    shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
+    together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 30, weeks), weeks)
+    together += MARGIN * (1 - 1 / hourly_volume(signals).dispersion) / np.sqrt(weeks)
+    heights = [signal.height - share + together for signal, share in zip(signals, shares, strict=True)]
+    return replace(
+        model,
+        signals=tuple(
+            replace(signal, height=height) for signal, height in zip(signals, heights, strict=True)
+        ),
+        surge_days=survey.starts[set_aside, 0],
+        surges_per_week=np.count_nonzero(np.diff(set_aside, prepend=False) & set_aside) / model.weeks,
     )
-    return signals, best.reshape(-1, *found.counts.shape)
 
 
-def _with_dispersion(signal: Signal, measure: Measure, settled: np.ndarray) -> Signal:
-    """Echo and overdispersion by the method of moments."""
-    rows = settled & np.isfinite(measure[1])
-    if not rows.any():
+def pace_of(feed: Feed, recent: Forecast) -> np.ndarray:
+    return Signal("volume", RECENT, shares=np.ones(1)).measure(feed, recent)[0] / np.maximum(
+        recent.calls, 1e-9
+    )
+
+
+def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, shortest: Signal) -> Signal:
+    """Echo, carry and overdispersion, by the method of moments. `shortest` is the first of its kind."""
+    count, usual = measure
+    if len(count) < LEAST_PEAKS:
         return signal
-    count, usual = measure[0][rows], measure[1][rows]
-    echo = max(float(np.average(count - usual, weights=1 / (1 + usual))), signal.echo)
-    mean = usual + echo
-    extra = (count - mean) ** 2 / mean - 1
+    swing, weights = usual * ahead.swing * (signal.kind == "volume"), 1 / (1 + usual) ** 2
+    carry = float(
+        np.clip((weights * swing) @ (count - usual) / ((weights * swing) @ swing + 1e-9), 0, LARGEST_CARRY)
+    )
+    echo = max(float(np.average(count - usual - carry * swing, weights=weights)), LEAST_ECHO)
+    mean = usual + carry * swing + echo
+    extra = (count - mean) ** 2 / mean - 1 - ahead.variance * mean
     # Clumping shows at any rate and drift grows with it, so a line through `extra` tells them apart.
     total, slope = max(extra.mean(), 0), np.cov(mean, extra, ddof=0)[0, 1] / (mean.var() + 1e-9)
-    drift = float(np.clip(slope, 0, total / mean.mean()))
-    clumping = float(max(total - drift * mean.mean(), 0))
-    return replace(signal, echo=echo, clumping=clumping, drift=drift, dispersion=float(1 + total))
+    clumping = float(np.clip(total - slope * mean.mean(), 0, total))
+    if signal is not shortest:  # a clump is over in minutes, so a longer span adds only drift
+        clumping = min(clumping, shortest.dispersion - 1)
+    drift = float((total - clumping) / mean.mean())
+    return replace(signal, echo=echo, carry=carry, clumping=clumping, drift=drift, dispersion=1 + total)
+
+
+def _with_tail(signal: Signal, scores: np.ndarray, weeks: float) -> Signal:
+    """A few weeks hold too few alarms to count, so the tail is read from the many smaller peaks.
+
+    In theory, peaks of a log-likelihood ratio become e times rarer with each unit. Where they fall off more
+    slowly, the tail is a generalised Pareto one, just heavy enough that the peaks do not contradict it. That
+    is for subsets only: the high peaks of volume are storms, which must not make the monitor deaf.
+    """
+    peaks = _peaks(scores, signal.minutes, weeks)
+    for heaviness in (1e-6, *np.geomspace(0.003, 1, 0 if signal.kind == "volume" else 40)):
+        signal = replace(signal, heaviness=heaviness, height=0.0)
+        excess = -np.diff(_rarity(signal, peaks)) * np.arange(1, len(peaks))  # each has the mean 1
+        excess = excess[len(excess) // 20 :]  # without the very highest, which may be attacks
+        if excess.sum() <= len(excess) + np.sqrt(len(excess)):
+            break
+    return replace(signal, height=_height(_rarity(signal, peaks), weeks))
+
+
+def _rarity(signal: Signal, scores: np.ndarray) -> np.ndarray:
+    """The logarithm of the weeks that ordinary traffic takes to reach each score."""
+    return np.log1p(signal.heaviness * scores) / signal.heaviness - signal.height
+
+
+def _height(peaks: np.ndarray, weeks: float) -> float:
+    """Of an exponential tail. Scores of few calls come in steps, which one rank alone would follow."""
+    ranks = np.arange(min(LEAST_RANK, len(peaks) // 2), len(peaks))
+    return float(np.average(peaks[ranks] + np.log((ranks + 0.5) / weeks), weights=1 / (ranks + 0.5)))
+
+
+def _peaks(scores: np.ndarray, minutes: int, weeks: float) -> np.ndarray:
+    """The best half hours that beat all others within a span of them, highest first."""
+    reach = max(minutes * US_A_MINUTE // SLOT, 1)
+    tops = (scores == maximum_filter1d(scores, 2 * reach + 1)) & (np.diff(scores, prepend=-np.inf) > 0)
+    wanted = min(max(LEAST_PEAKS, PEAKS_A_WEEK * weeks), len(scores) / (4 * reach))
+    return np.sort(np.r_[scores[tops], scores.min()])[::-1][: round(wanted) + 1]

@@ -1,34 +1,55 @@
 """The early-warning monitor."""
 
+import secrets
+import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
 
-from qlab.monitor.episodes import to_table
-from qlab.monitor.feed import HOUR, MINUTE, Feed, to_feed, to_times
-from qlab.monitor.level import Tally, levels
-from qlab.monitor.model import Model, learn
-from qlab.monitor.signals import KINDS, score_all
+from qlab._base.advice import InputError
+from qlab.monitor.alerts import Batch, to_table
+from qlab.monitor.baseline import Levels
+from qlab.monitor.feed import (
+    DAY,
+    HOUR,
+    US_A_MINUTE,
+    WEEK,
+    Feed,
+    hashed,
+    masked,
+    microseconds,
+    sources,
+    to_feed,
+    to_times,
+    with_pseudonyms,
+    within,
+)
+from qlab.monitor.model import Model, is_coarse, learn
+from qlab.monitor.signals import KERNELS, KINDS, SOURCES
 from qlab.monitor.state import read_state, write_state
-from qlab.monitor.stencil import KERNELS
-from qlab.monitor.stream import PATIENCE, Stream, judge
-from qlab.tables.call_times import check_timezone
+from qlab.monitor.stream import PATIENCE, Stream
+from qlab.tables.calls import check_calls, check_timezone, zone_of
 
 BUDGETS = (0.01, 30)  # below, no history could vouch for the rate; above, episodes run into one another
 MAX_STEPS = 10_000_000
+_LIVE = threading.RLock()  # one for all monitors, which could not be copied with a lock of their own
 
 
-class Monitor:
+class Monitor(BaseEstimator):
     """Alerts within minutes of a surge in calls, at a false-alarm rate that you choose.
 
     `kernel` is the affinity of the local signals: "gaussian", "harmonic" or "quantum" (an exact simulation).
-    `watch` picks among "volume", "local" and "short calls". `timezone` is the centre's, such as
-    "Europe/Madrid": with it, the hour that the clock repeats in autumn is expected to hold twice the calls.
+    `watch` picks among the kinds of signal. `timezone` is the centre's, such as "Europe/Madrid".
+    `events` are known busy times, each a date or (start, end), and `excluded_places` are (lon, lat, metres).
+    Alerts show only the last digits of a number, unless `show_numbers`.
 
     An alert says that traffic was unusual, not why: a storm raises one as an attack does.
     """
@@ -40,142 +61,282 @@ class Monitor:
         kernel: str = "gaussian",
         watch: Sequence[str] = KINDS,
         timezone: str | None = None,
+        events: Sequence[Any] = (),
+        excluded_places: Sequence[Sequence[float]] = (),
+        show_numbers: bool = False,
     ) -> None:
-        self.false_alarms_per_week, self.kernel, self.timezone = false_alarms_per_week, kernel, timezone
-        self.watch = [watch] if isinstance(watch, str) else list(watch)
-        self._model: Model | None = None
-        self._stream = Stream()
-        self._check()
+        self.false_alarms_per_week = false_alarms_per_week
+        self.kernel, self.watch, self.timezone = kernel, watch, timezone
+        self.events, self.excluded_places, self.show_numbers = events, excluded_places, show_numbers
 
-    def __repr__(self) -> str:
-        return f"Monitor({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
-
-    def fit(self, calls: pd.DataFrame) -> Self:
+    def fit(self, calls: pd.DataFrame, y: None = None) -> Self:
         """Learn from at least a week of history, storms and gaps included. This starts a new live feed."""
-        self._check()
-        timezone = self.timezone or _zone_of(calls)
-        history = to_feed(calls, timezone)
-        self._model = learn(history, self.false_alarms_per_week, self.kernel, self.watch, timezone)
-        self._stream = Stream()
+        fixed, key = self._fixed_settings(), secrets.token_urlsafe(12)
+        model = self._learn(calls, self.timezone or zone_of(calls), key)
+        with _LIVE:
+            self.model_, self._fitted_with, self._key, self._stream = model, fixed, key, Stream()
+        return self
+
+    def relearn(self, calls: pd.DataFrame) -> Self:
+        """Learn from newer calls, without the times of the live feed's alerts. The live feed goes on."""
+        with _LIVE:
+            old, periods = self._model(), [(alert.since, alert.ended) for alert in self._stream.alerts]
+        new = self._learn(calls, old.rhythm.timezone, self._key, periods)
+        # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
+        new = new.no_tamer_than(old)
+        with _LIVE:
+            self._stream.change_model(old, new)
+            self.model_ = new
         return self
 
     def scan(self, calls: pd.DataFrame) -> pd.DataFrame:
         """Replay a log as if it followed the history: one row an alert. The live feed is not touched.
 
-        `attrs["counts"]` counts the rows, as `counts` does for the live feed.
+        `attrs` has the `counts` of rows, the log's `weeks` and its `alerts_per_week`.
         """
-        return self._feed(Stream(), calls)
+        return self._take(Stream(), calls, overlap=False)
 
-    def update(self, new_calls: pd.DataFrame) -> pd.DataFrame:
+    def update(
+        self, new_calls: pd.DataFrame, *, overlap: bool | None = None, now: Any = None
+    ) -> pd.DataFrame:
         """Take the next rows of a live feed, and return the alerts that they raise, each only once.
 
-        `ended` is empty while an episode lasts; `alerts` has it later.
+        `overlap` says whether a batch may repeat rows of earlier ones. It is needed where the rows cannot
+        show that. `now` is the present time, so that a silent feed raises an alert without a further row.
         """
-        before = self._stream.counts["too late"]
-        alerts = self._feed(self._stream, new_calls)
-        if lost := self._stream.counts["too late"] - before:
-            warnings.warn(
-                f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. The feed is at "
-                f"{to_times(self._stream.recent.time)[-1].astype('datetime64[s]')}. Use scan for the past.",
-                stacklevel=2,
-            )
+        with _LIVE:
+            before = self._live().counts["too late"]
+            alerts = self._take(self._stream, new_calls, overlap, now)
+            if lost := self._stream.counts["too late"] - before:
+                warnings.warn(
+                    f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. The feed is at "
+                    f"{self.newest:%Y-%m-%d %H:%M:%S}. Use scan for the past.",
+                    stacklevel=2,
+                )
         return alerts
 
     @property
     def alerts(self) -> pd.DataFrame:
         """The live feed's latest thousand alerts, as they stand now."""
-        return to_table(self.model, self._stream.alerts, self._stream.open_alert)
+        with _LIVE:
+            return self._table(self._live(), self._stream.alerts)
+
+    @property
+    def alerts_per_week(self) -> float:
+        """The rate of surge alerts that the live feed has realised."""
+        return float(self.alerts.attrs["alerts_per_week"])
 
     @property
     def counts(self) -> dict[str, int]:
         """Calls that the live feed has used, and rows that were late or could not be used."""
-        return dict(self._stream.counts)
+        with _LIVE:
+            return dict(self._live().counts)
+
+    @property
+    def newest(self) -> pd.Timestamp:
+        """The time of the last call of the live feed, or before it has one, of the history."""
+        with _LIVE:
+            model = self._model()
+            return pd.Timestamp(to_times(np.r_[model.last_calls.time, self._stream.dated(model)])[-1])
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """Yours to fill with anything that JSON can hold. It is saved and loaded with the monitor."""
+        return vars(self).setdefault("_notes", {})
+
+    @notes.setter
+    def notes(self, notes: dict[str, Any]) -> None:
+        self._notes = notes
 
     @property
     def signals(self) -> pd.DataFrame:
         """What was learnt for each signal."""
+        model = self._model()
+        rows = {s.name: (s.minutes, s.echo, s.dispersion, model.threshold(s)) for s in model.signals}
         columns = ["minutes", "echo", "dispersion", "threshold"]
-        rows = {signal.name: [getattr(signal, name) for name in columns] for signal in self.model.signals}
         return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("signal")
 
     @property
     def surge_days(self) -> pd.DatetimeIndex:
-        """Days of the history that were set aside as real surges, so that they raise no threshold."""
-        return pd.DatetimeIndex(to_times(self.model.surge_days))
-
-    @property
-    def model(self) -> Model:
-        if self._model is None:
-            raise ValueError("This monitor is not fitted. Call fit(history) or Monitor.load(path) first.")
-        return self._model
+        """Days of the history that were set aside as real surges."""
+        return pd.DatetimeIndex(to_times(self._model().surge_days))
 
     def strengths(self, calls: pd.DataFrame) -> pd.DataFrame:
         """Each signal's score over its threshold, at each call of a log. Above 1, the signal fires."""
-        feed, signals = self._log(calls), self.model.signals
-        batch = judge(self.model, feed, 0, Tally.of().plus(feed.time))
-        scores = score_all(signals, batch.measures, exact=True)
-        columns = {signal.name: row / signal.threshold for signal, row in zip(signals, scores, strict=True)}
-        return pd.DataFrame(columns, pd.Index(to_times(feed.time), name="time"))
+        model, (feed, first, level) = self._model(), self._log(calls)
+        strengths = Batch.of(model, feed, first, level, exact=True).strengths
+        index = pd.Index(to_times(feed.time[first:]), name="time")
+        return pd.DataFrame(strengths.T, index, [signal.name for signal in model.signals])
 
     def timeline(self, calls: pd.DataFrame, minutes: int = 15) -> pd.DataFrame:
         """Observed and expected calls in each step of so many minutes of a log."""
-        time, step, model = self._log(calls).time, round(minutes * MINUTE), self.model
+        rhythm, (feed, first, state) = self._model().rhythm, self._log(calls)
+        time, step = feed.time[first:], round(minutes * US_A_MINUTE)
         if step <= 0 or (time[-1] - time[0]) // step > MAX_STEPS:
             raise ValueError(f"minutes must cut the log into 1 to {MAX_STEPS:,} steps; got {minutes!r}.")
         observed = np.bincount(time // step - time[0] // step)
         starts = (time[0] // step + np.arange(len(observed))) * step
-        level = levels(starts, Tally.of().plus(time), model.rhythm, model.last_week)
-        columns = {"observed": observed, "expected": level * model.rhythm.between(starts, starts + step)}
-        return pd.DataFrame(columns, pd.Index(to_times(starts), name="time"))
+        expected = Levels.of(feed.time, rhythm, state).at(starts) * rhythm.between(starts, starts + step)
+        return pd.DataFrame(
+            {"observed": observed, "expected": expected}, pd.Index(to_times(starts), name="time")
+        )
+
+    def alert_calls(self, alert: Any, calls: pd.DataFrame, whole: bool = False) -> pd.DataFrame:
+        """The calls that an alert's `observed` counts, or if `whole`, all such calls until it ended."""
+        model, calls = self._model(), self._checked(calls).sort_values("time", kind="stable")
+        end = alert.ended if whole else alert.raised
+        calls = calls[(calls["time"] > alert.since) & ~(calls["time"] > end)]
+        signal = next((each for each in model.signals if each.name == alert.signal), None)
+        if signal and signal.kind in SOURCES:
+            texts = sources(calls, signal.kind).dropna()
+            named = (texts == alert.source) | (texts.map(masked) == alert.source)
+            calls = calls[sources(calls, signal.kind).isin(texts[named].mode())]
+        elif signal:
+            feed = model.seen_by(signal, to_feed(calls, self._key))
+            anchor = Feed.of([0], lon=[alert.lon], lat=[alert.lat])
+            calls = calls[
+                signal.members(feed, anchor)[0] if signal.kind == "local" else signal.key_of(feed) > 0
+            ]
+        calls = calls if whole else calls[: alert.observed]  # more may share the time of the last
+        if "number" in calls and not self.show_numbers:
+            return calls.assign(number=calls["number"].map(masked, na_action="ignore"))
+        return calls
+
+    def pseudonyms(self, calls: pd.DataFrame) -> pd.DataFrame:
+        """The calls with keyed hashes in place of their numbers, to keep for this monitor's `relearn`."""
+        return with_pseudonyms(self._checked(calls), self._key)
 
     def save(self, path: str | Path) -> None:
-        """Write what was learnt and where the live feed stands, atomically, as JSON."""
-        write_state(path, self._settings(), self.model, self._stream)
+        """Write what was learnt and where the live feed stands, atomically, as JSON.
+
+        The key that numbers are hashed with goes to a file beside it, whose name ends in `.key`.
+        """
+        with _LIVE:
+            model = self._model()
+            events = to_times(model.events).astype(str)
+            settings = {**self.get_params(), "events": events, "excluded_places": model.excluded_places}
+            write_state(Path(path), settings, model, self._stream, self._key, self.notes)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        settings, model, stream = read_state(path)
+        settings, model, stream, key, notes = read_state(Path(path))
         monitor = cls(**settings)
-        monitor._model, monitor._stream = model, stream
+        monitor.model_, monitor._stream, monitor._key, monitor.notes = model, stream, key, notes
+        monitor._fitted_with = monitor._fixed_settings()
         return monitor
 
-    def _feed(self, stream: Stream, calls: pd.DataFrame) -> pd.DataFrame:
-        feed = to_feed(calls, self.model.rhythm.timezone)
+    def _learn(self, calls: pd.DataFrame, zone: str | None, key: str, left_out: Any = ()) -> Model:
+        fixed, settings = self._fixed_settings(), self._free_settings(zone)
+        history = to_feed(check_calls(calls, zone, drop_untimed=True), key)
+        periods = np.r_[settings["events"], np.array(left_out, np.int64).reshape(-1, 2)]
+        history = history[~within(history.time, periods)] if len(periods) else history
+        return learn(history, self.kernel, fixed["watch"], settings, zone)
+
+    def _take(
+        self, stream: Stream, calls: pd.DataFrame, overlap: bool | None, now: Any = None
+    ) -> pd.DataFrame:
+        model, checked = self._model(), self._checked(calls)
+        feed = to_feed(checked, self._key)
+        present = self._moments([now], model.rhythm.timezone)[0] if now is not None else 0
+        if overlap is None and len(feed) and not feed.id.any():
+            twins = not stream.counts["calls"] and is_coarse(feed) and feed.repeated().any()
+            if model.look_alike or twins:
+                raise InputError(
+                    "Different calls of this log can have equal rows, so a row that is sent again looks like a "
+                    "new call. Give each call an id, or say whether a batch may repeat rows of earlier ones.",
+                    {"overlap": True},
+                    {"overlap": False},
+                )
         stream.counts["no time"] += len(calls) - len(feed)
-        alerts = to_table(self.model, stream.take(self.model, feed), stream.open_alert)
-        alerts.attrs["counts"] = dict(stream.counts)
-        return alerts
+        raised = stream.take(model, feed, overlap, int(present))
+        for alert in raised:
+            if (kind := alert.signal.split()[0]) in SOURCES:
+                texts = sources(
+                    checked[checked["time"].between(*to_times([alert.since, alert.raised]))], kind
+                )
+                alert.source = next(iter(texts[hashed(texts, self._key) == alert.key]), "")
+        return self._table(stream, raised)
 
-    def _log(self, calls: pd.DataFrame) -> Feed:
-        if not len(feed := to_feed(calls, self.model.rhythm.timezone)):
+    def _table(self, stream: Stream, alerts: Sequence[Any]) -> pd.DataFrame:
+        table, weeks = (
+            to_table(alerts if self.show_numbers else [a.masked() for a in alerts], stream.clock),
+            stream.watched / WEEK,
+        )
+        rate = stream.surges / weeks if weeks else np.nan
+        table.attrs.update(counts=dict(stream.counts), weeks=weeks, alerts_per_week=rate)
+        return table
+
+    def _log(self, calls: pd.DataFrame) -> tuple[Feed, int, np.ndarray]:
+        """A log after the history's last calls if it follows on, its first row, and the level's state."""
+        model, feed = self._model(), to_feed(self._checked(calls), self._key)
+        if not len(feed):
             raise ValueError("The log holds no call with a time.")
-        return feed
+        before, level = model.lead_in(feed.time[0])
+        return before.merged(feed), len(before), level
 
-    def _settings(self) -> dict[str, Any]:
-        budget = float(self.false_alarms_per_week)
-        return {
-            "false_alarms_per_week": budget,
-            "kernel": self.kernel,
-            "watch": self.watch,
-            "timezone": self.timezone,
-        }
+    def _checked(self, calls: pd.DataFrame) -> pd.DataFrame:
+        zone = self._model().rhythm.timezone
+        return check_calls(calls, zone, stated=self.timezone is not None, drop_untimed=True)
 
-    def _check(self) -> None:
+    def _live(self) -> Stream:
+        self._model()
+        return self._stream
+
+    def _model(self) -> Model:
+        """With the settings as they are now."""
+        check_is_fitted(
+            self, "model_", msg="This monitor is not fitted. Call fit(history) or Monitor.load(path)."
+        )
+        for name, value in self._fixed_settings().items():
+            if value != self._fitted_with[name]:
+                raise ValueError(
+                    f"This monitor was fitted with {name}={self._fitted_with[name]!r}. Fit it again."
+                )
+        return replace(self.model_, **self._free_settings(self.model_.rhythm.timezone))
+
+    def _fixed_settings(self) -> dict[str, Any]:
+        """Those that only `fit` can change."""
+        watch = [self.watch] if isinstance(self.watch, str) else list(self.watch)
+        if self.kernel not in KERNELS:
+            raise ValueError(f"kernel must be one of {KERNELS}; got {self.kernel!r}.")
+        if not watch or set(watch) - set(KINDS):
+            raise ValueError(f"watch must name some of {KINDS}; got {self.watch!r}.")
+        check_timezone(self.timezone)
+        return {"kernel": self.kernel, "watch": watch, "timezone": self.timezone}
+
+    def _free_settings(self, zone: str | None) -> dict[str, Any]:
         budget: Any = self.false_alarms_per_week
         if not isinstance(budget, Real) or not BUDGETS[0] <= float(budget) <= BUDGETS[1]:
             raise ValueError(
                 f"false_alarms_per_week must be from {BUDGETS[0]} to {BUDGETS[1]}; got {budget!r}."
             )
-        if self.kernel not in KERNELS:
-            raise ValueError(f"kernel must be one of {KERNELS}; got {self.kernel!r}.")
-        if not self.watch or set(self.watch) - set(KINDS):
-            raise ValueError(f"watch must name some of {KINDS}; got {self.watch!r}.")
-        check_timezone(self.timezone)
+        events = np.array([self._period(event, zone) for event in self.events], np.int64).reshape(-1, 2)
+        places = [np.ravel(place).tolist() for place in self.excluded_places]
+        for place in places:
+            if not (
+                len(place) == 3
+                and all(isinstance(x, Real) for x in place)
+                and abs(place[0]) <= 180
+                and abs(place[1]) <= 90
+                and place[2] > 0
+            ):
+                raise ValueError(
+                    f"excluded_places must be a list of (lon, lat, metres); got {place!r} in it."
+                )
+        return {"budget": float(budget), "events": events, "excluded_places": places}
 
+    def _period(self, event: Any, zone: str | None) -> tuple[int, int]:
+        problem = f'events must be a list of dates, or of (start, end) as in "2025-07-04 20:00"; got {event!r} in it.'
+        try:
+            moments = self._moments(list(event) if np.ndim(event) else [event], zone)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{problem} {error}") from error
+        if len(moments) == 1 and not moments[0] % DAY:
+            return moments[0], moments[0] + DAY
+        if len(moments) != 2 or moments[0] >= moments[1]:
+            raise ValueError(problem)
+        return moments[0], moments[1]
 
-def _zone_of(calls: pd.DataFrame) -> str | None:
-    """The zone that the times carry, or that `read_calls` converted them to."""
-    if not isinstance(calls, pd.DataFrame) or "time" not in calls:
-        return None
-    zone = getattr(calls["time"].dtype, "tz", None)
-    return str(zone) if zone else calls.attrs.get("timezone")
+    @staticmethod
+    def _moments(times: list[Any], zone: str | None) -> np.ndarray:
+        return microseconds(check_calls(pd.DataFrame({"time": times}), zone)["time"])

@@ -1,61 +1,143 @@
 """A monitor on disk: one JSON file that holds what was learnt and where the feed stands."""
 
-from dataclasses import asdict
+import secrets
+import warnings
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qlab._base.storage import content_hash, read_json, write_json
-from qlab.monitor.episodes import Alert
-from qlab.monitor.feed import Feed
-from qlab.monitor.level import Tally
+from qlab._base.storage import atomic_path, content_hash, read_json, write_json
+from qlab.monitor.alerts import QUIET, Alert
+from qlab.monitor.baseline import Rhythm, level_state
+from qlab.monitor.feed import HOUR, US_A_MINUTE, Feed
 from qlab.monitor.model import Model
-from qlab.monitor.places import PlaceMap
-from qlab.monitor.rhythm import Rhythm
-from qlab.monitor.signals import Signal
+from qlab.monitor.signals import KINDS, ORIGIN_CELL, Signal
 from qlab.monitor.stream import Stream
 
-KIND, VERSION = "qlab monitor", 1
+KIND, VERSION = "qlab monitor", 2
 
 
-def write_state(path: str | Path, settings: dict[str, Any], model: Model, stream: Stream) -> None:
-    state = {
-        "settings": settings,
-        "model": asdict(model, dict_factory=_plain),
-        "stream": asdict(stream, dict_factory=_plain),
-    }
+def write_state(
+    path: Path, settings: dict[str, Any], model: Model, stream: Stream, key: str, notes: dict[str, Any]
+) -> None:
+    """With the key beside its hashes, trying every number would undo them. So it has a file of its own."""
+    hashes = any(signal.kind in ("number", "trunk") for signal in model.signals) or stream.recent.id.any()
+    if hashes and _stored_key(path) != key:
+        with atomic_path(_key_path(path)) as scratch:
+            scratch.touch(0o600)
+            scratch.write_text(key)
+    stream = replace(stream, alerts=[alert.masked() for alert in stream.alerts])
+    state = _plain({"settings": settings, "model": model, "stream": stream})
+    state |= {"key_check": content_hash(key) if hashes else None, "notes": notes}
     write_json(path, KIND, VERSION, {"sha256": content_hash(state), **state})
 
 
-def read_state(path: str | Path) -> tuple[dict[str, Any], Model, Stream]:
+def read_state(path: Path) -> tuple[dict[str, Any], Model, Stream, str, dict[str, Any]]:
     state = read_json(path, KIND, VERSION)
-    del state["format_version"]
+    version = state.pop("format_version")
     if state.pop("sha256", None) != content_hash(state):
         raise ValueError(f"{path} was changed or damaged after it was saved. Fit the monitor again.")
-    model, stream = state["model"], state["stream"]
+    if version == 1:
+        _upgrade(state)
+    key = _stored_key(path) if state["key_check"] else None
+    if state["key_check"] and content_hash(key) != state["key_check"]:
+        warnings.warn(
+            f"{_key_path(path)} is missing, or is another monitor's. Regular callers and trunks will look new, "
+            "and may raise alerts. Put the file back, or fit again.",
+            stacklevel=3,
+        )
+    model, stream = _arrays(state["model"]), _arrays(state["stream"])
     model.update(
-        rhythm=Rhythm(np.array(model["rhythm"]["rates"]), model["rhythm"]["timezone"]),
-        last_week=np.array(model["last_week"]),
+        rhythm=Rhythm(**_arrays(model["rhythm"])),
+        signals=tuple(Signal(**_arrays(signal)) for signal in model["signals"]),
         last_calls=Feed.of(**model["last_calls"]),
-        signals=tuple(
-            Signal(**{**signal, "places": _places(signal["places"])}) for signal in model["signals"]
-        ),
-        surge_days=np.array(model["surge_days"], np.int64),
     )
+    stream.update(recent=Feed.of(**stream["recent"]), alerts=[Alert(**alert) for alert in stream["alerts"]])
+    return (
+        state["settings"],
+        Model(**model),
+        Stream(**stream),
+        key or secrets.token_urlsafe(12),
+        state["notes"],
+    )
+
+
+def _key_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.key")
+
+
+def _stored_key(path: Path) -> str | None:
+    text = _key_path(path).read_text(errors="replace").strip() if _key_path(path).is_file() else ""
+    return text if len(text.encode()) == 16 else None
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        value = (
+            value.known() if isinstance(value, Feed) else {k: vars(value)[k] for k in value.__annotations__}
+        )
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _arrays(stored: dict[str, Any]) -> dict[str, Any]:
+    lists = {name for name, value in stored.items() if isinstance(value, list)} - {"signals", "alerts"}
+    return stored | {name: np.array(stored[name], None if stored[name] else np.int64) for name in lists}
+
+
+def _upgrade(state: dict[str, Any]) -> None:
+    """Format 1 had fixed thresholds, a week of hourly counts for a level, and only three kinds of signal."""
+    settings, model, stream = state["settings"], state["model"], state["stream"]
+    state.update(key_check=None, notes={})
+    if len(settings["watch"]) == 3:
+        settings["watch"] = list(KINDS)
+    for signal in model["signals"]:
+        height = signal.pop("threshold") + np.log(settings["false_alarms_per_week"])
+        signal.update(
+            height=height,
+            limit=signal.pop("short_seconds"),
+            keys=[1],
+            shares=[signal.pop("short_share") or 1],
+        )
+        if places := signal.pop("places"):
+            cells, counts = np.array(places.pop("cells")), np.array(places.pop("counts"))
+            signal.update(
+                limit=places.pop("radius"), keys=cells + ORIGIN_CELL, shares=counts / counts.sum(), **places
+            )
+    signals, rhythm = (
+        [Signal(**_arrays(each)) for each in model["signals"]],
+        Rhythm(**_arrays(model["rhythm"])),
+    )
+
+    hours, tally = np.array(model.pop("last_week")), _arrays(stream.pop("tally"))
+    live = np.c_[tally["counts"], rhythm.between(tally["starts"], tally["starts"] + HOUR)]
+    for part, name, calls, week in [
+        (model, "last_level", "last_calls", hours),
+        (stream, "level", "recent", np.r_[hours, live][-len(hours) :]),
+    ]:
+        calm = week[:, 0] <= 1.3 * week[:, 1] + 3 * np.sqrt(week[:, 1]) * np.median(week[:, 0] / week[:, 1])
+        observed, expected = week[calm if calm.mean() > 0.8 else slice(None)].sum(axis=0)
+        part[name] = level_state(min(part[calls]["time"], default=0), observed / expected, 0.03**2)
+    model["weeks"] = model.pop("days") / 7
     stream.update(
-        recent=Feed.of(**stream["recent"]),
-        tally=Tally.of(**stream["tally"]),
-        alerts=[Alert(**alert) for alert in stream["alerts"]],
+        before_jump=stream.pop("against_leap"), started=min(stream["recent"]["time"][-1:], default=0)
     )
-    return state["settings"], Model(**model), Stream(**stream)
-
-
-def _plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in fields}
-
-
-def _places(stored: dict[str, Any] | None) -> PlaceMap | None:
-    if stored is None:
-        return None
-    return PlaceMap(stored.pop("radius"), **{name: np.array(values) for name, values in stored.items()})
+    for alert in stream["alerts"]:
+        signal, ended, bits = signals[alert["signal"]], alert.pop("last_fired"), alert.pop("fired")
+        fired = [each for bit, each in enumerate(signals) if bits >> bit & 1]
+        since = alert["raised"] - signal.minutes * US_A_MINUTE
+        alert.update(
+            kind="surge",
+            signal=signal.name,
+            since=since,
+            ended=ended,
+            open_until=ended + QUIET,
+            signals=[each.name for each in fired],
+            kinds=sum({each.bit for each in fired}),
+            total_expected=alert["level"] * float(rhythm.between(np.array([since]), np.array([ended]))[0]),
+        )

@@ -1,129 +1,242 @@
-"""Mix attacks into real or generated traffic, and count those that raise an alert in time."""
+"""Mix attacks into real or generated traffic, and count those that the monitor and its rivals catch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qlab._base.checks import require_count, suggestion
+from qlab._base.compiled import compiled
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
-from qlab.monitor.feed import HOUR, WEEK, to_times
+from qlab.monitor.alerts import QUIET
+from qlab.monitor.feed import HOUR, US_A_MINUTE, WEEK, microseconds, to_times, watched
 from qlab.monitor.monitor import Monitor
-from qlab.tdos.geo import shift, times
+from qlab.tables.calls import check_calls, zone_of
+from qlab.tdos.region import shift
 
 GRACE_MINUTES = 5
-SPACING = 19 * HOUR  # between the attacks of one replay: far apart, and moving round the clock
+SPACING = 19 * HOUR  # between the short attacks of one replay: far apart, and moving round the clock
 MARGIN = 6 * HOUR  # at both ends of the log; a longer silence is a gap in it
+CUSUM_MINUTES = 5
+PULSES, PULSE_SHARE = 6, 0.25
+# When each call of an attack comes, as a part of its length, for a uniform random number.
+SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "steady": lambda u: u,
+    "ramp": np.sqrt,
+    "pulses": lambda u: (u * PULSES // 1 + u * PULSES % 1 * PULSE_SHARE) / PULSES,
+}
 
 Alarm = Callable[[pd.DataFrame], np.ndarray]  # from extra calls to the times of all the alerts then raised
 
 
 @dataclass(frozen=True)
 class Attack:
+    """Its length, and a function that gives the extra calls for an array of starts and a random generator."""
+
     minutes: float
-    make: Callable[[np.ndarray, np.random.Generator], pd.DataFrame]  # the extra calls for these starts
+    make: Callable[[np.ndarray, np.random.Generator], pd.DataFrame]
+
+    @classmethod
+    def flood(
+        cls,
+        source: pd.DataFrame,
+        calls: int,
+        minutes: float,
+        metres: float | None = None,
+        shape: str = "steady",
+    ) -> "Attack":
+        """Copies of random calls of `source`, without their numbers, so that only their count gives them away.
+
+        With `metres`, they lie round the place of one call, with that standard deviation on each axis.
+        """
+        require_count("calls", calls)
+        if shape not in SHAPES:
+            raise ValueError(f"There is no shape {shape!r}. {suggestion(shape, SHAPES)}")
+        source = check_calls(source, zone_of(source), positions=metres is not None)
+        source = source.drop(columns=["id", "number"], errors="ignore")
+
+        def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
+            extra = source.iloc[rng.integers(len(source), size=calls * len(starts))]
+            seconds = (SHAPES[shape](rng.random(len(extra))) * minutes * 60).astype("timedelta64[s]")
+            extra = extra.assign(time=np.repeat(starts, calls) + seconds)
+            if metres is None:
+                return extra
+            centres = np.repeat(extra[["lon", "lat"]].to_numpy()[::calls], calls, axis=0)
+            lon, lat = shift(*centres.T, *rng.normal(0, metres, (2, len(extra))))
+            return extra.assign(lon=lon, lat=lat)
+
+        return cls(minutes, make)
+
+    @classmethod
+    def replay(cls, calls: pd.DataFrame) -> "Attack":
+        """Your own calls, recorded or made up, moved so that the first comes at each start."""
+        calls = check_calls(calls, zone_of(calls)).drop(columns="id", errors="ignore")
+        if not len(calls):
+            raise ValueError("An attack needs at least one call.")
+        offsets = calls["time"] - calls["time"].min()
+        return cls(
+            offsets.max() / pd.Timedelta(minutes=1),
+            lambda starts, _: pd.concat(calls.assign(time=offsets + start) for start in starts),
+        )
+
+    @classmethod
+    def scenario(cls, kind: str, history: pd.DataFrame) -> "Attack":
+        """One of the paper's kinds of attack or surge, as a timed episode."""
+        from qlab.tdos.region import region_from_calls
+        from qlab.tdos.scenarios import SCENARIOS, make_episode
+
+        region = region_from_calls(history)
+
+        def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
+            seeds = rng.integers(2**31, size=len(starts)).tolist()
+            episodes = zip(starts, seeds, strict=True)
+            return pd.concat(
+                make_episode(kind, history, at, region=region, seed=seed) for at, seed in episodes
+            )
+
+        return cls(SCENARIOS[kind].minutes, make)
 
 
 def split(calls: pd.DataFrame, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The first `share` of a log in time order, and the rest."""
     if not 0 < share < 1:
         raise ValueError(f"The history's share of the log must be above 0 and below 1; got {share!r}.")
-    cut = int(share * len(calls))
+    calls, cut = calls.sort_values("time", kind="stable"), int(share * len(calls))
     return calls.iloc[:cut], calls.iloc[cut:]
 
 
-def flood(source: pd.DataFrame, calls: int, minutes: float, metres: float | None = None) -> Attack:
-    """Copies of random calls of `source` at random times, so that only their number gives them away.
-
-    With `metres`, they lie round the place of one call, with that standard deviation on each axis.
-    """
-
-    def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
-        extra = source.iloc[rng.integers(len(source), size=calls * len(starts))]
-        seconds = rng.integers(round(minutes * 60), size=len(extra)).astype("timedelta64[s]")
-        extra = extra.assign(time=np.repeat(starts, calls) + seconds)
-        if metres is None:
-            return extra
-        centres = np.repeat(extra[["lon", "lat"]].to_numpy()[::calls], calls, axis=0)
-        lon, lat = shift(*centres.T, *rng.normal(0, metres, (2, len(extra))))
-        return extra.assign(lon=lon, lat=lat)
-
-    return Attack(minutes, make)
-
-
-def scenario(kind: str, history: pd.DataFrame, minutes: float | None = None) -> Attack:
-    """One of the paper's kinds of attack or surge, as a timed episode."""
-    from qlab.tdos.region import region_from_calls
-    from qlab.tdos.scenarios import SCENARIOS, make_episode
-
-    region, length = region_from_calls(history), minutes or SCENARIOS[kind].minutes
-
-    def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
-        return pd.concat(
-            make_episode(kind, history, start, minutes=length, region=region, seed=int(rng.integers(2**31)))
-            for start in starts
-        )
-
-    return Attack(length, make)
-
-
-def monitor_alarm(monitor: Monitor, traffic: pd.DataFrame) -> Alarm:
-    columns = traffic.columns.intersection(["time", "lon", "lat", "duration"])
-    return lambda extra: monitor.scan(pd.concat([traffic[columns], extra[columns]]))["raised"].to_numpy()
-
-
-def delays(
-    alarms: Mapping[str, Alarm], traffic: pd.DataFrame, attack: Attack, trials: int, seed: int = 0
+def trial(
+    detectors: Mapping[str, Monitor | Alarm],
+    traffic: pd.DataFrame,
+    attack: Attack | pd.DataFrame,
+    trials: int = 100,
+    seed: int = 0,
 ) -> pd.DataFrame:
-    """Minutes from the start of each attack to its alert, a column an alarm; NaN where it was missed.
+    """Minutes from the start of each attack to its alert, a column a detector; NaN where it was missed.
 
     An attack is caught if an alert is raised between its start and five minutes after its end. The whole
     of `traffic` is replayed each time, so an episode that is already open can hide an attack, as in use.
     """
-    rng = np.random.default_rng(seed)
-    parts = []
-    for starts in progress(_replays(times(traffic).view(np.int64), trials, rng), "Replaying attacks"):
-        extra = attack.make(starts, rng)
-        found = {}
-        for name, alarm in alarms.items():
-            raised = np.append(alarm(extra), np.datetime64("9999", "us"))
+    attack = attack if isinstance(attack, Attack) else Attack.replay(attack)
+    traffic, rng, parts = check_calls(traffic, zone_of(traffic)), np.random.default_rng(seed), []
+    replays = _replays(np.sort(microseconds(traffic["time"])), attack, require_count("trials", trials), rng)
+    for starts in progress(replays, "Replaying attacks"):
+        extra, found = attack.make(starts, rng), {}
+        mixed = pd.concat([traffic, extra])
+        mixed.attrs = traffic.attrs
+        for name, detector in detectors.items():
+            if isinstance(detector, Monitor):
+                alerts = detector.scan(mixed)
+                raised = alerts["raised"].to_numpy()[alerts["kind"] == "surge"]
+            else:
+                raised = detector(extra)
+            raised = np.append(raised, np.datetime64("9999", "us"))
             found[name] = (raised[np.searchsorted(raised, starts)] - starts) / np.timedelta64(1, "m")
         parts.append(pd.DataFrame(found, pd.Index(starts, name="start")))
-    waited = pd.concat(parts)
-    return waited.where(waited <= attack.minutes + GRACE_MINUTES)
+    delays = pd.concat(parts)
+    return delays.where(delays <= attack.minutes + GRACE_MINUTES)
 
 
-def summary(waited: pd.DataFrame) -> pd.DataFrame:
-    """For each column of `delays`: the share caught with its 95% Wilson interval, and the median delay."""
+def caught(delays: pd.DataFrame) -> pd.DataFrame:
+    """For each detector of a `trial`: the share caught with its 95% Wilson interval, and the median delay."""
     rows = {
         name: (len(each), each.notna().mean(), *wilson(each.count(), len(each)), each.dropna().median())
-        for name, each in waited.items()
+        for name, each in delays.items()
     }
     columns = ["trials", "caught", "low", "high", "median_delay_min"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("detector")
 
 
-def weeks(traffic: pd.DataFrame) -> float:
-    """The length of a log, without its gaps."""
-    return float(np.minimum(np.diff(np.sort(times(traffic).view(np.int64))), MARGIN).sum() / WEEK)
+def rival(kind: Any, history: pd.DataFrame, traffic: pd.DataFrame, alerts: int) -> Alarm:
+    """Another detector, with the lowest threshold that gives at most so many `alerts` on `traffic`.
+
+    `kind` is "cusum", "count" (the calls of the last 15 minutes) or a fitted detector with `score_samples`,
+    of which the paper's Z is watched. Setting the threshold on the test traffic itself can only favour it.
+    """
+
+    def values(calls: pd.DataFrame) -> pd.Series:
+        scores = 1.0 if isinstance(kind, str) else kind.score_samples(calls)
+        return pd.Series(scores, check_calls(calls, zone_of(calls))["time"]).dropna()
+
+    ordinary = values(traffic).sort_index(kind="stable")
+    statistic: Callable[[pd.Series], pd.Series]
+    if kind == "cusum":
+        statistic = _cusum(history, traffic)
+    elif kind == "count":
+        statistic = lambda ones: ones.rolling("15min").sum()  # noqa: E731
+    elif isinstance(kind, str):
+        raise ValueError(f"There is no rival {kind!r}. Give 'cusum', 'count' or a fitted detector.")
+    else:
+        statistic = lambda scores: rolling_z(scores, ordinary.to_numpy())  # noqa: E731
+    threshold = _threshold_for(statistic(ordinary), alerts)
+
+    def alarm(extra: pd.DataFrame) -> np.ndarray:
+        mixed = pd.concat([ordinary, values(extra)]).sort_index(kind="stable") if len(extra) else ordinary
+        return _episode_starts(statistic(mixed), threshold)
+
+    return alarm
 
 
-def weekly_rate(alerts: int, weeks: float) -> tuple[float, float, float]:
-    """Alerts a week with a 95% Wilson interval, taking each hour as a trial."""
-    hours = max(round(weeks * 168), alerts)
-    low, high = wilson(alerts, hours)
-    return alerts / weeks, 168 * low, 168 * high
+def rolling_z(scores: pd.Series, usual: np.ndarray, minutes: int = 15) -> pd.Series:
+    """The paper's Z on a stream: standard errors by which the latest mean score is below the usual."""
+    latest = scores.rolling(f"{minutes}min")
+    return (usual.mean() - latest.mean()) * np.sqrt(latest.count()) / (usual.std() or 1)
 
 
-def _replays(time: np.ndarray, trials: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Starts for each replay of the log, `trials` in all."""
-    time = np.sort(time)
-    if trials < 1 or weeks(pd.DataFrame({"time": to_times(time)})) * WEEK < 2 * (SPACING + MARGIN):
-        raise ValueError(f"Trials need at least 3 days of traffic and one attack; got trials={trials}.")
-    replays: list[np.ndarray] = []
+def _cusum(history: pd.DataFrame, traffic: pd.DataFrame) -> Callable[[pd.Series], pd.Series]:
+    """Page's CUSUM for a doubling of negative binomial counts, round the monitor's own expected counts."""
+    monitor = Monitor(watch="volume").fit(history)
+    past, steps = (monitor.timeline(calls, CUSUM_MINUTES) for calls in (history, traffic))
+    seen, usual = past[past["observed"].rolling(72, center=True, min_periods=1).sum() > 0].to_numpy().T
+    size = (usual**2).sum() / max(((seen - usual) ** 2 - usual).sum(), 1e-6)
+    mean, ends = steps["expected"].to_numpy(), steps.index + pd.Timedelta(minutes=CUSUM_MINUTES)
+    spread = np.log((size + 2 * mean) / (size + mean))
+
+    def statistic(ones: pd.Series) -> pd.Series:
+        counts = np.diff(ones.index.searchsorted(ends), prepend=0)
+        return pd.Series(_running_sum(counts * np.log(2) - (counts + size) * spread), ends)
+
+    return statistic
+
+
+@compiled()
+def _running_sum(scores: np.ndarray) -> np.ndarray:
+    sums, total = np.empty(len(scores)), 0.0
+    for row in range(len(scores)):
+        sums[row] = total = max(total + scores[row], 0.0)
+    return sums
+
+
+def _threshold_for(statistic: pd.Series, alerts: int) -> float:
+    """The lowest threshold down to which a statistic, indexed by time, gives at most so many episodes."""
+    # Only a value that tops the quiet span before it can start an episode, so only those are tried.
+    quiet = statistic.rolling(pd.Timedelta(QUIET, "us"), closed="both").max()
+    values = np.unique(statistic[statistic == quiet])[::-1]
+    for threshold, lower in pairwise(values):
+        if len(_episode_starts(statistic, lower)) > alerts:
+            return float(threshold)
+    return float(values[-1])
+
+
+def _episode_starts(statistic: pd.Series, threshold: float) -> np.ndarray:
+    firing = statistic.index.to_numpy("datetime64[us]")[statistic.to_numpy() > threshold]
+    return firing[np.r_[True, np.diff(firing.view(np.int64)) > QUIET][: len(firing)]]
+
+
+def _replays(time: np.ndarray, attack: Attack, trials: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Starts for each replay of the log, `trials` in all, where the log runs before and after each."""
+    length = round(attack.minutes * US_A_MINUTE)
+    spacing, replays, empty = SPACING + 4 * length // HOUR // 2 * 2 * HOUR, [], 0
     while (wanted := trials - sum(map(len, replays))) > 0:
-        starts = np.arange(time[0] + MARGIN + rng.integers(SPACING), time[-1] - MARGIN, SPACING)
-        starts = starts[starts - time[np.searchsorted(time, starts) - 1] < MARGIN]
+        if watched(time) < 3 * WEEK / 7 or empty > 100:
+            raise ValueError("Trials need at least 3 days of traffic, and stretches longer than the attack.")
+        starts = np.arange(time[0] + MARGIN + rng.integers(spacing), time[-1] - MARGIN - length, spacing)
+        before, after = time[np.searchsorted(time, starts) - 1], time[np.searchsorted(time, starts + length)]
+        starts = starts[(starts - before < MARGIN) & (after - starts - length < MARGIN)]
         replays.append(to_times(np.sort(rng.permutation(starts)[:wanted])))
+        empty += not len(starts)
     return [starts for starts in replays if len(starts)]

@@ -5,8 +5,7 @@ from monitor.traffic import at, burst, during, hourly_rate, mix, traffic
 from scipy.stats import nbinom, poisson
 
 import qlab
-from qlab.monitor.loops import surprise
-from qlab.monitor.stencil import REACH, _half_widths, stencil
+from qlab.monitor.signals import REACH, _half_widths, stencil, surprise
 
 
 def thresholds(monitor):
@@ -150,17 +149,17 @@ def test_the_least_history_works(days, per_day):
         ({"timezone": "Madrid"}, "Europe/Madrid"),
     ],
 )
-def test_bad_settings_are_named(settings, message):
+def test_bad_settings_are_named(history, settings, message):
     with pytest.raises(ValueError, match=message):
-        qlab.Monitor(**settings)
+        qlab.Monitor(**settings).fit(history)
 
 
 def test_signals_follow_the_columns(history):
     def kinds(calls):
         return {name.split()[0] for name in qlab.Monitor().fit(calls).signals.index}
 
-    assert kinds(history) == {"volume", "local", "short"}
-    assert kinds(history.assign(duration=0)) == {"volume", "local"}
+    assert kinds(history) == {"volume", "local", "short", "unlocated"}
+    assert kinds(history.assign(duration=0)) == {"volume", "local", "unlocated"}
     assert kinds(history[["time"]]) == {"volume"}
     with pytest.raises(ValueError, match="too few positions"):
         qlab.Monitor(watch="local").fit(history[["time"]])
@@ -172,9 +171,9 @@ def test_the_score_is_scipys_likelihood_ratio():
     ratio = nbinom.logpmf(count, size, size / (size + count)) - nbinom.logpmf(
         count, size, size / (size + mean)
     )
-    np.testing.assert_allclose(surprise(count, mean, 0.3, 0.02, 0.0), np.where(count > mean, ratio, 0))
+    np.testing.assert_allclose(surprise(count, mean, 0.3 + 0.02 * mean, 0.0), np.where(count > mean, ratio, 0))
     for floor in ratio[:3]:
-        assert (surprise(count, mean, 0.3, 0.02, floor - 1e-9)[:3] > 0)[ratio[:3] >= floor].all()
+        assert (surprise(count, mean, 0.3 + 0.02 * mean, floor - 1e-9)[:3] > 0)[ratio[:3] >= floor].all()
 
 
 def test_the_quantum_affinity_is_qiskits_fidelity():
