@@ -1,12 +1,16 @@
-"""Pictures of kernels, for the primer and the sweep."""
+"""Pictures of kernels, and of how they change with the width."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 
 from qlab.plots.style import colour
+
+__all__ = ["against_qubits", "decision_regions", "kernel_matrix", "labelled_points", "similarity_map"]
 
 PLANE, PLANE_STEPS = (-0.05, 1.05), 70
 
@@ -53,6 +57,17 @@ def decision_regions(ax: Axes, model: Any, X: np.ndarray, y: np.ndarray, title: 
     decisions = _over_plane(model.decision_function)
     ax.contourf(decisions, levels=[-1e9, 0, 1e9], extent=(*PLANE, *PLANE), colors=colours, alpha=0.2)
     return labelled_points(ax, X, y, title)
+
+
+def against_qubits(ax: Axes, table: pd.DataFrame, column: str, label: str, log: bool = False) -> Axes:
+    """`table` has qubits, kernel, bandwidth ("scaled" or "fixed") and the column."""
+    palette = {name: colour(name) for name in table["kernel"]}
+    lines = {"hue": "kernel", "style": "bandwidth", "style_order": ["scaled", "fixed"], "markers": True}
+    sns.lineplot(table, x="qubits", y=column, palette=palette, legend=ax is ax.figure.axes[0], ax=ax, **lines)
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(widths := table["qubits"].unique(), widths)
+    ax.set(xlabel="Qubits", ylabel=label, yscale="log" if log else "linear")
+    return ax
 
 
 def _over_plane(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -18,6 +18,7 @@ from qlab.quantum.gates import Gate
 
 MAX_BOND = 128  # a fidelity then takes about a millisecond for each qubit
 MAX_CROSSINGS = 48  # doublings of one bond; past this, a circuit is not even tried without a cap
+TRIAL_QUBITS = 20
 ROUNDING = 1e-14
 
 
@@ -64,6 +65,15 @@ class ChainCircuit:
         )
         return bonds if lean else None
 
+    @cached_property
+    def _busiest_part(self) -> "ChainCircuit | None":
+        """The gates round the bond that most cross, which show in a moment if the whole is too entangled."""
+        if self.max_bond or len(self.qubits) < 2 * TRIAL_QUBITS or self.largest_bonds.max() <= MAX_BOND:
+            return None
+        first = int(np.convolve(self.crossings[1:], np.ones(TRIAL_QUBITS), "valid").argmax())
+        part = range(first, first + TRIAL_QUBITS)
+        return ChainCircuit([gate for gate in self.gates if all(q in part for q in gate.qubits)], part, None)
+
     def empty(self, rows: int) -> Chain:
         bonds = np.ones(len(self.crossings), int) if self.fixed_bonds is None else self.fixed_bonds
         return Chain.zeros(self.qubits, bonds, rows)
@@ -74,6 +84,8 @@ class ChainCircuit:
     def _simulate(self, angles: np.ndarray, compress: bool) -> Chain:
         if not self.max_bond and self.crossings.max() > MAX_CROSSINGS:
             raise TooEntangled
+        if self._busiest_part:
+            self._busiest_part._simulate(angles[:1], compress=True)
         rows, sites = len(angles), len(self.qubits)
         tensors = [np.tile(np.array([[[1], [0]]], complex), (rows, 1, 1, 1))] * sites
         schmidt, lost = [np.ones((rows, 1))] * sites, np.zeros((sites, rows))

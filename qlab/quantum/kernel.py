@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
-from qlab._base.checks import require_count, require_memory, suggestion
+from qlab._base.checks import require_count, suggestion
 from qlab._base.progress import progress
 from qlab._base.workers import cluster
 from qlab.quantum.gram import Noise, empty_matrix, fidelity_matrix, sampled_matrix
@@ -81,10 +81,9 @@ class Kernel(BaseKernel):
         symmetric = Y is None or np.array_equal(left, right)
         if scheduler:
             return self._on_cluster(left, None if symmetric else right, scheduler)
-        require_memory(
-            8 * len(left) * len(right) + self._least_bytes(len(left) + (0 if symmetric else len(right))),
-            f"A {len(left):,} × {len(right):,} kernel matrix on {self.circuit.num_qubits} qubits",
-        )
+        rows = len(left) + (0 if symmetric else len(right))
+        needed = 8 * len(left) * len(right) + self._least_bytes(rows)
+        self._simulator.require_memory(needed, f"A {len(left):,} × {len(right):,} kernel matrix", rows)
         return self.from_states(self._states(left), None if symmetric else self._states(right))
 
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> Any:

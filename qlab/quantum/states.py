@@ -210,7 +210,7 @@ class Simulator:
 
     def states(self, rows: np.ndarray) -> States | np.ndarray:
         """The state for each row of parameter values; a plain array if the route is one state vector."""
-        self._require_memory(len(rows) + 3, f"Simulating {len(rows):,} rows")
+        self.require_memory(self.state_bytes(len(rows) + 3), f"Simulating {len(rows):,} rows", len(rows))
         if len(rows) == 1 or (not self.chain and 0 < len(rows) * self._amplitudes <= FEW_AMPLITUDES):
             states = self._block(rows, len(rows))
         else:
@@ -230,7 +230,7 @@ class Simulator:
 
     def bloch_vectors(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
         """Those of `States`, and its `error`, without ever holding all the states."""
-        self._require_memory(8, "Simulating a row")
+        self.require_memory(self.state_bytes(8), "Simulating a row", 8)
         vectors, errors = np.empty((len(rows), self.qubits, 3)), [0.0]
 
         def keep(span: slice, block: States) -> None:
@@ -242,7 +242,7 @@ class Simulator:
 
     def _in_blocks(self, rows: np.ndarray, keep: Callable[[slice, States], None]) -> None:
         # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
-        numbers = self.state_bytes(1, rows[0] if len(rows) > 1 else None) // 16 + 1
+        numbers = self.state_bytes(len(rows), rows[0]) // (16 * len(rows)) if len(rows) > 1 else 1
         most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
         height = max(1, min(most, TASK_ROWS, len(rows) // 2 + 1))
         spans = [slice(start, start + height) for start in range(0, len(rows), height)]
@@ -262,9 +262,10 @@ class Simulator:
             ) from None
         return States(factors, np.exp(1j * (angles @ self._global_phase)))
 
-    def _require_memory(self, rows: int, what: str) -> None:
-        if (n_bytes := self.state_bytes(rows)) > ALWAYS_FITS:
-            require_memory(n_bytes, f"{what} on {self.qubits:,} qubits", _what_fits(rows))
+    def require_memory(self, n_bytes: int, what: str, rows: int) -> None:
+        if n_bytes > ALWAYS_FITS:
+            remedy = _what_fits(rows) if 2 * self.state_bytes(rows) > n_bytes else "Use fewer rows."
+            require_memory(n_bytes, f"{what} on {self.qubits:,} qubits", remedy)
 
 
 def _what_fits(rows: int) -> str:
