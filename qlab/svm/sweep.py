@@ -30,7 +30,8 @@ from qlab.tables.labels import giveaway_note
 CLASSICAL = {"linear": "linear", "polynomial": "poly", "rbf": "rbf", "sigmoid": "sigmoid"}
 SCORES = ["accuracy", "f1", "f1_weighted"]
 SHARED_COMPONENTS = 16  # one PCA serves all widths up to this, whichever of them a grid has
-LIBSVM_CACHE_MB = 300  # all columns of the paper's largest matrix
+# libsvm's cache of kernel rows, in MB. Filling it costs more than reading a precomputed row again.
+LIBSVM_CACHE = {"precomputed": 10, "computed": 300}
 SLOW_FIT = 1e8  # C × rows²; beyond it one fit can outlast a stop, and only a process can be ended in mid-fit
 
 Grid = dict[str, list[Any]]
@@ -139,10 +140,11 @@ def score_cells(
     """
 
     def scored(name: str, fitted_on: np.ndarray, tested_on: np.ndarray, **about: Any) -> Iterator[dict]:
+        cache = LIBSVM_CACHE.get(name, LIBSVM_CACHE["computed"])
         for penalty in C:
             check_stop()
             with config_context(assume_finite=True):  # checking a matrix takes as long as fitting on it
-                model = SVC(C=penalty, kernel=name, cache_size=LIBSVM_CACHE_MB).fit(fitted_on, train_labels)
+                model = SVC(C=penalty, kernel=name, cache_size=cache).fit(fitted_on, train_labels)
                 predicted = model.predict(tested_on)
             yield about | {"C": penalty} | classification_scores(test_labels, predicted, positive)
 
@@ -279,7 +281,7 @@ def _shapes(choice: Choice, grid: Grid) -> Iterator[dict[str, Any]]:
 
 
 def _cell_bytes(variants: list[Variant], grid: Grid, train: int, test: int) -> int:
-    needed = min(LIBSVM_CACHE_MB * 2**20, 4 * train**2)
+    needed = min(LIBSVM_CACHE["computed"] * 2**20, 4 * train**2)
     if kernels := [variant.kernel for variant in variants if variant.kernel]:
         largest = max(kernels, key=lambda kernel: kernel.state_bytes(1))
         needed += 8 * train * (train + test) * min(len(grid["shots"]), 2) + largest.state_bytes(train + test)
