@@ -38,6 +38,7 @@ UNLABELLED = "unlabelled"
 FEATURES = ("images", "histogram", "headers")
 MEASURES = ("size", "entropy", "max_section_entropy")
 GENERATED_FILES, BATCH_FILES = 2000, 1024
+_KIND_BY_FIRST_COLUMN = {"pixel_0": "images", "byte_0": "histogram"}
 _BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
 _WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
 
@@ -143,8 +144,8 @@ class Corpus:
     def features_like(self, columns: Iterable[str]) -> pd.DataFrame:
         """The columns that a model was trained on, in that order, whether of a corpus or of ClaMP."""
         columns = list(columns)
-        if columns and str(columns[0]).startswith(("pixel_", "byte_")):
-            known = self.features("images" if columns[0].startswith("pixel_") else "histogram")
+        if kind := _KIND_BY_FIRST_COLUMN.get(columns[0]):
+            known = self.features(kind)
             if list(known) != columns:
                 raise ValueError(
                     f"The model was trained on {len(columns):,} columns and these files give "
@@ -256,9 +257,9 @@ def feature_batches(
     (name, source, _), columns = locate(path, password), list(columns)
     if not (entries := source.entries()):
         raise ValueError(f"{name} holds no files.")
-    kind = str(columns[0]).partition("_")[0]
-    pictures = kind in ("pixel", "byte") and holds_pictures(source, entries)
-    image_size = math.isqrt(len(columns)) if kind == "pixel" else 1
+    kind = _KIND_BY_FIRST_COLUMN.get(columns[0])
+    pictures = kind is not None and holds_pictures(source, entries)
+    image_size = math.isqrt(len(columns)) if kind == "images" else 1
     step = max(1, BATCH_FILES * 64**2 // max(64, image_size) ** 2)
     for first in progress(range(0, len(entries), step), "Reading files, in batches"):
         batch, reader = entries[first : first + step], Reader(source, pictures, image_size, workers=workers)

@@ -61,7 +61,7 @@ _FLAGS = {
 class Batch(NamedTuple):
     records: np.ndarray  # of record_type
     sections: np.ndarray  # of SECTION_RECORD, where `row` indexes `records`
-    rejects: list[tuple[str, str, str]]  # key, reason, detail
+    rejects: list[tuple[str, ...]]  # key, reason, detail
 
 
 class PendingFile(NamedTuple):

@@ -20,7 +20,8 @@ CLASSES = ("benign", "malware")
 CONFLICT, DUPLICATE, SAME_BYTES = "conflicting labels", "duplicate", "same bytes as "
 LIST_NAME = "samples.csv"
 _LARGEST_LIST = 2**28
-_FILE_COLUMNS, _LABEL_COLUMNS = ("id", "filename", "file", "path"), ("list", "label", "class", "family")
+_FILE_COLUMNS = ("id", "filename", "file", "path", "name", "sha256", "md5")
+_LABEL_COLUMNS = ("list", "label", "class", "family")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}  # folders that are no family
 
 

@@ -138,7 +138,7 @@ class Reader:
         try:
             if len(keys):
                 with atomic_path(self.folder / f"batch-{uuid.uuid4().hex}.npz") as scratch:
-                    np.savez(scratch, format_version=CACHE_VERSION, **arrays)
+                    np.savez(scratch, allow_pickle=False, format_version=CACHE_VERSION, **arrays)
         except OSError as error:
             self.cache = False
             warnings.warn(

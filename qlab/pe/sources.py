@@ -243,15 +243,7 @@ class Archive:
             elif handle.flag_bits & _ENCRYPTED:
                 packed = _zipcrypto(packed, self.password, handle)
             data = _expand(packed, method, size)
-        except (
-            OSError,
-            ValueError,
-            EOFError,
-            IndexError,
-            struct.error,
-            isal_zlib.error,
-            lzma.LZMAError,
-        ) as error:
+        except Exception as error:  # each decompressor has errors of its own
             raise unreadable(error) from None
         if len(data) != size or (has_crc and isal_zlib.crc32(data) != handle.CRC):
             raise Skip("unreadable", "it does not have the size and checksum that the zip declares")

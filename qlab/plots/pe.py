@@ -57,7 +57,7 @@ def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
             **style,
         )
         ax.set(
-            xlabel=f"{_literal(name)} ({'bytes' if log else 'bits a byte'})", ylabel="Share of the class (%)"
+            xlabel=f"{_literal(name)}\n({'bytes' if log else 'bits a byte'})", ylabel="Share of the class (%)"
         )
     return figure
 
@@ -65,10 +65,8 @@ def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
 def field_ranking(alone: pd.Series, chance: float, together: float, most: int = 12) -> Figure:
     """The best scores of `single_column_accuracy`, between chance and a model of all the fields."""
     figure, ax = plt.subplots(figsize=(7.5, 3.8))
-    sns.barplot(
-        x=alone.to_numpy()[:most], y=alone.index[:most].map(_literal), color=_NEUTRAL, errorbar=None, ax=ax
-    )
-    ax.bar_label(ax.containers[0], fmt="{:.0%}", padding=3)
+    bars = ax.barh(alone.index[:most].map(_literal)[::-1], alone.to_numpy()[:most][::-1], color=_NEUTRAL)
+    ax.bar_label(bars, fmt="{:.0%}", padding=3)
     ax.axvline(chance, color="black", linewidth=1, label="chance")
     ax.axvline(together, color=colour("classical"), linestyle="--", label="a forest on all fields")
     ax.set(xlim=(chance - 0.05, 1.04), xlabel="Balanced accuracy on held-out rows", ylabel="The one field")
@@ -127,7 +125,7 @@ def gallery(images: np.ndarray, classes: pd.Series, seed: int = 0, drawn: int = 
             constant_values=255,
         )
         for ax, picture in (
-            (some, np.hstack(framed)),
+            (some, np.hstack(list(framed))),
             (mean, images.mean(axis=0, where=members[:, None, None])),
         ):
             ax.imshow(picture, cmap="gray", vmin=0, vmax=255)

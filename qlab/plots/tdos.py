@@ -33,10 +33,10 @@ MAP_CELLS = 80  # along the longer side
 Named = Mapping[str, pd.DataFrame]
 
 
-def _panels(named: Mapping[str, Any], height: float) -> tuple[Figure, zip]:
+def _panels(named: Mapping[str, Any], height: float, width: float = 3.2) -> tuple[Figure, zip]:
     """A titled panel for each name, three to a row and on shared scales, paired with its item."""
     rows, columns = -(-len(named) // 3), min(len(named), 3)
-    size = (3.2 * columns + 1, height * rows + 0.4)
+    size = (width * columns + 1, height * rows + 0.4)
     figure, axes = plt.subplots(rows, columns, figsize=size, sharey=True, squeeze=False)
     for ax, name in zip(axes.flat, named, strict=False):
         ax.set_title(name)
@@ -51,7 +51,7 @@ def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | Non
     bins = np.ceil(MAP_CELLS * sides / sides.max()).astype(int)
     counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
     scale = scale or LogNorm(0.8, 10)
-    scale.vmax = max(scale.vmax, counts.max())
+    scale.vmax = np.max(counts, initial=scale.vmax)
     rings = shapely.get_rings(shapely.get_parts(region.geometry))
     ax.add_collection(LineCollection(list(map(shapely.get_coordinates, rings)), colors="#555555", lw=0.6))
     ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
@@ -77,15 +77,13 @@ def call_maps(named: Named, region: Region) -> Figure:
 
 
 def hourly_curves(named: Named) -> Figure:
-    """Mean calls in each hour of the day, and beside it each hour's share of the calls."""
-    figure, (volume, shape) = plt.subplots(1, 2, figsize=(10, 3.2))
+    """Mean calls in each hour of the day."""
+    figure, ax = plt.subplots(figsize=(7, 3))
     for name, calls in named.items():
         counts = np.bincount(calls["time"].dt.hour, minlength=24)
-        volume.plot(np.arange(24) + 0.5, counts / calls["time"].dt.normalize().nunique(), ".-", label=name)
-        shape.plot(np.arange(24) + 0.5, 100 * counts / len(calls), ".-")
-    for ax, label in ((volume, "Calls an hour"), (shape, "Share of calls (%)")):
-        ax.set(xticks=range(0, 25, 3), xlabel="Hour of the day", ylim=(0, None), ylabel=label)
-    volume.legend()
+        ax.plot(np.arange(24) + 0.5, counts / calls["time"].dt.normalize().nunique(), ".-", label=name)
+    ax.set(xticks=range(0, 25, 3), xlabel="Hour of the day", ylim=(0, None), ylabel="Calls an hour")
+    ax.legend()
     return figure
 
 
@@ -107,26 +105,16 @@ def call_timelines(named: Named, days: int = 28) -> Figure:
 
 def z_by_case(verdicts: pd.DataFrame, threshold: float) -> Figure:
     """A panel a detector, with its Z for each case: a point a baseline."""
-    cases = verdicts.sort_values(
-        "case", key=lambda case: case.where(verdicts["group"] == "normal"), kind="stable"
-    )
-    figure, panels = _panels(
-        dict(list(cases.groupby("detector", sort=False))), 0.8 + 0.19 * cases["case"].nunique()
-    )
+    normal = verdicts["group"] == "normal"
+    cases = pd.concat([verdicts[normal].sort_values("case", kind="stable"), verdicts[~normal]])
+    height = 0.8 + 0.19 * cases["case"].nunique()
+    figure, panels = _panels(dict(list(cases.groupby("detector", sort=False))), height, 4.2)
     for ax, rows in panels:
-        sns.scatterplot(
-            rows,
-            x="z",
-            y="case",
-            hue="group",
-            palette=GROUP_COLOURS,
-            alpha=0.7,
-            legend=ax is figure.axes[-1],
-            ax=ax,
-        )
+        sns.scatterplot(rows, x="z", y="case", hue="group", palette=GROUP_COLOURS, alpha=0.7, ax=ax)
+        ax.get_legend().set_visible(False)
         ax.axvline(threshold, color="black", lw=0.8, ls="--")
         ax.set_xscale("symlog", linthresh=5, linscale=1.5)
-        ax.set(xticks=[-20, -5, 0, 2, 5, 20, 100], xlabel="Z (logarithmic beyond ±5)", ylabel="Case")
+        ax.set(xticks=[-5, 0, 2, 5, 20, 100], xlabel="Z (logarithmic beyond ±5)", ylabel="Case")
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid(axis="y", alpha=0.3)
     sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1), title=None)
@@ -158,17 +146,17 @@ def verdict_counts(rates: pd.DataFrame) -> Figure:
             counts.to_numpy().reshape(2, 2), display_labels=["no attack", "attack"]
         )
         shown.plot(ax=ax, cmap="Blues", colorbar=False).ax_.set(xlabel="Verdict", ylabel="Truth")
+        ax.label_outer()
     return figure
 
 
 def rates_by_threshold(sensitivity: pd.DataFrame) -> Figure:
     """The two rates of `threshold_sensitivity`, one line a detector."""
     palette = {name: colour(name) for name in sensitivity.index.unique("detector")}
-    figure, panels = _panels({"False positives": "FPR", "Missed attacks": "FNR"}, 2.8)
+    figure, panels = _panels({"False positives": "FPR", "Missed attacks": "FNR"}, 2.8, 4.2)
     for ax, rate in panels:
-        sns.lineplot(
-            sensitivity, x="threshold", y=rate, hue="detector", palette=palette, legend=rate == "FNR", ax=ax
-        )
+        sns.lineplot(sensitivity, x="threshold", y=rate, hue="detector", palette=palette, ax=ax)
+        ax.get_legend().set_visible(False)
         ax.set(xscale="log", xticks=[1, 2, 5, 10, 20, 50, 100], xlabel="Threshold on Z", ylabel="Rate")
         ax.xaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -86,6 +86,7 @@ class Detector(BaseEstimator):
     k: int
     seed: int
     timezone: str | None
+    stable_means_: np.ndarray
     _seconds_per_call = 5e-6  # rough: it decides only whether threads and a progress bar are worth it
 
     def _learn(self, dictionary: Points) -> None:
@@ -114,7 +115,8 @@ class Detector(BaseEstimator):
             )
         square = Square(lon[usable], lat[usable])
         self._learn(Points(square.place(*positions(dictionary)), _phase(dictionary)))
-        vars(self).pop("stable_means_", None)  # a calibration belongs to one dictionary
+        if hasattr(self, "stable_means_"):
+            del self.stable_means_  # a calibration belongs to one dictionary
         self.dictionary_, self.square_, self.timezone_ = dictionary, square, zone
         self.unplaced_, self._keys = len(calls) - len(baseline), pd.Index(_call_hashes(dictionary))
         return self
@@ -126,7 +128,7 @@ class Detector(BaseEstimator):
 
     def score_samples(self, calls: pd.DataFrame) -> np.ndarray:
         """One score a call, in their order; NaN without a position. No call is its own neighbour."""
-        calls = self._checked(calls, positions=False)
+        calls = self._checked(calls, positions="lon" not in getattr(calls, "columns", ()))  # names the column
         own, (lon, lat), phase = self._keys.get_indexer(_call_hashes(calls)), positions(calls), _phase(calls)
         rows, scores = np.flatnonzero(~np.isnan(lon)), np.full(len(calls), np.nan)
         size = int(np.clip(BLOCK_PRODUCTS // (len(self._keys) * (self.k + 2 * WIDTH)), LANES, BLOCK_CALLS))

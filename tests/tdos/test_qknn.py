@@ -13,7 +13,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
 
-from qlab import QKNN
+from qlab import QKNN, Monitor
 from qlab.tdos.baselines import DETECTORS, make_detector
 from qlab.tdos.history import generate_year
 from qlab.tdos.qknn import KERNELS, highest_fidelities
@@ -161,6 +161,8 @@ def test_calls_without_a_position_are_left_out_and_counted(name, baseline):
     assert model.z_score(holed) == expected.z_score(placed)
     with pytest.raises(ValueError, match="needs positions"):
         model.fit(holed[~known])
+    with pytest.raises(ValueError, match="no column 'lon'"):
+        model.score_samples(holed[["time"]])
 
 
 def test_only_the_harmonic_kernel_is_continuous_at_midnight(baseline):
@@ -231,6 +233,19 @@ def test_a_baseline_at_one_place_works(name, baseline):
 def test_bad_settings_are_named(settings, baseline):
     with pytest.raises(ValueError, match=next(iter(settings)).replace("timezone", "zone")):
         QKNN(**settings).fit(baseline)
+
+
+@pytest.mark.parametrize("make", [QKNN, Monitor])
+def test_it_fails_like_the_monitor(make, baseline):
+    model = clone(make(timezone="Europe/Madrid"))
+    with pytest.raises(NotFittedError):
+        (model.score_samples if make is QKNN else model.scan)(baseline)
+    with pytest.raises(TypeError, match="must be a DataFrame"):
+        model.fit(baseline.to_numpy())
+    with pytest.raises(ValueError, match="no column 'time'"):
+        model.fit(baseline.drop(columns="time"))
+    with pytest.raises(ValueError, match="must hold timestamps"):
+        model.fit(baseline.assign(time="01/02/2020"))
 
 
 def test_too_little_data_is_explained(baseline):
