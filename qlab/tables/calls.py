@@ -1,12 +1,13 @@
 """Read a call centre's log, and check a frame of calls."""
 
 import glob
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -17,11 +18,12 @@ from qlab._base.storage import content_hash
 from qlab.tables.call_cells import CELL_READERS, NO_TIME, is_place, parse_calls
 from qlab.tables.call_columns import check_columns, stays_text
 from qlab.tables.cells import listing, squash
-from qlab.tables.files import is_table, read_rows, stack, with_plain_columns
+from qlab.tables.files import about_file, is_table, read_rows, stack, with_plain_columns
 from qlab.tables.repeats import DUPLICATE, overlap, without
 
 Paths = str | Path | Sequence[str | Path]
 NO_POSITION = "unusable position"
+_RECORDS = r"^cdr_|\.csv[.-]\d+$"  # CUCM's files, and rotated ones such as Master.csv.1
 _OFFSET = r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
@@ -168,11 +170,9 @@ def check_timezone(timezone: str | None) -> ZoneInfo | None:
     try:
         return ZoneInfo(str(timezone)) if timezone else None
     except (KeyError, ValueError, OSError):
-        # The zone whose name merely looks nearest, US/Eastern for Seattle, would shift every call.
-        wanted = squash(timezone)
-        known = [name for name in available_timezones() if wanted in map(squash, (name, name.split("/")[-1]))]
-        hint = f"Did you mean {min(known)!r}?" if known else "Give a name such as 'Atlantic/Canary'."
-        raise ValueError(f"There is no time zone {timezone!r}. {hint}") from None
+        raise ValueError(
+            f"There is no time zone {timezone!r}. Give a name such as 'America/New_York'."
+        ) from None
 
 
 def _list_files(path: Paths) -> list[Path]:
@@ -185,20 +185,15 @@ def _list_files(path: Paths) -> list[Path]:
             files.append(place)
             continue
         inside = place.iterdir() if place.is_dir() else map(Path, glob.glob(str(place)))  # noqa: PTH207
-        tables = sorted(file for file in inside if file.is_file() and _is_log(file))
+        tables = sorted(
+            file for file in inside if file.is_file() and (is_table(file) or re.search(_RECORDS, file.name))
+        )
         if not tables:
             raise FileNotFoundError(f"There is no CSV, xlsx or Parquet file at {place}.")
         files += [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables  # notes
     if not files:
         raise ValueError("The list of call logs is empty.")
     return list({file.resolve(): file for file in files}.values())
-
-
-def _is_log(path: Path) -> bool:
-    """Also a rotated log, such as Master.csv.1, and CUCM's files, which have no suffix."""
-    return is_table(path.with_suffix("") if path.suffix[1:].isdigit() else path) or path.name.startswith(
-        "cdr_"
-    )
 
 
 def _read_files(
@@ -216,12 +211,8 @@ def _read_files(
     parts = []
     for files in layouts.values():
         tables, names = list(files.values()), ", ".join(file.name for file in list(files)[:3])
-        try:
+        with about_file(names):
             parts.append(parse_calls(stack(tables), given, timezone, list(map(len, tables))))
-        except ValueError as error:
-            raise (
-                error.about(names) if isinstance(error, InputError) else ValueError(f"{names}: {error}")
-            ) from None
     calls = parts[0] if len(parts) == 1 else _joined(parts, name)
     sources = [rows.attrs for files in layouts.values() for rows in files.values()]
     hashes = sorted(source["sha256"] for source in sources)
@@ -246,6 +237,3 @@ def _joined(parts: list[pd.DataFrame], name: str) -> pd.DataFrame:
         "dropped": sum((Counter(part.attrs["dropped"]) for part in parts), Counter()),
     }
     return without(calls, {DUPLICATE: overlap(calls, list(map(len, parts)))})
-
-
-clean_calls = read_calls  # to be deleted

@@ -27,11 +27,9 @@ INHABITED = (-60, 80)  # latitudes: no call centre lies beyond them
 _NUMBER = r"[-+−]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?"
 _ANGLE = r"""\d[\d.,°º'′’"″” ]*"""
 _GAP = r"[\s\pZ]*[\s\pZ,;|/][\s\pZ]*"
-# The spellings that show their own order (WKT, GeoJSON, named axes, hemispheres), and last the bare pair.
+# The spellings that show their own order (WKT, GeoJSON, hemispheres), and last the bare pair.
 _SPELLINGS = (
     rf"(?i)(?:point[\s\pZ(zm]+|coordinates\W*?)(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)\]]*[)\]]",
-    rf"(?is)\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER}).*\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER})",
-    rf"(?is)\b(?:lon[a-z]*|lng|x)\W+?(?P<lon>{_NUMBER}).*\b(?:lat[a-z]*|y)\W+?(?P<lat>{_NUMBER})",
     rf"^\W*(?P<lat>{_ANGLE}[NS]|[NS] ?{_ANGLE})[\s,;]*(?P<lon>{_ANGLE}[EWO]|[EWO] ?{_ANGLE})\W*$",
     rf"""(?i)(?:^|[(\[\n])[\s'"]*(?P<first>{_NUMBER})[°'"]?{_GAP}['"]?(?P<second>{_NUMBER})[\s°'")\]]*$""",
 )
@@ -117,7 +115,7 @@ def _read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.nd
     waiting = np.flatnonzero(np.asarray(text.is_valid()))
     for spelling in (None, *_SPELLINGS):
         cells = text if len(waiting) == len(text) else text.take(waiting)
-        parts = extract(cells, spelling) if spelling else _split_plain(cells)
+        parts = extract(cells, spelling) if spelling else _split_wkt(cells)
         values = {axis: _read_degrees(part.to_pandas()) for axis, part in parts.items()}
         done = ~np.isnan(sum(values.values()))
         for axis in values:
@@ -133,20 +131,12 @@ def _read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.nd
     return lon, lat
 
 
-def _split_plain(text: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
-    """`POINT (x y)` and `(a, b)`, the commonest spellings, several times faster than Shapely or a pattern."""
-    is_wkt = pc.any(pc.starts_with(text[:200], "POINT")).as_py()
-    parts = pc.split_pattern(pc.ascii_trim(text, "POINT ()" if is_wkt else "()[] "), " " if is_wkt else ",")
-    plain = (
-        pc.starts_with(text, "POINT")
-        if is_wkt
-        else pc.match_substring_regex(text, r"^[^A-Za-z]*\.[^A-Za-z]*$")
-    )
-    plain = pc.and_(plain, pc.ends_with(text, ")")) if is_wkt else plain
-    usable = pc.and_(plain, pc.equal(pc.list_value_length(parts), 2))
-    parts = parts if pc.all(usable).as_py() else pc.if_else(usable, parts, None)
-    axes = ("lon", "lat") if is_wkt else ("first", "second")
-    return {axis: pc.ascii_ltrim(pc.list_element(parts, index), " ") for index, axis in enumerate(axes)}
+def _split_wkt(text: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
+    """Plain `POINT (x y)`, several times faster than by Shapely or by a pattern."""
+    parts = pc.split_pattern(pc.ascii_trim(text, "POINT ()"), " ")
+    plain = pc.and_(pc.starts_with(text, "POINT"), pc.ends_with(text, ")"))
+    parts = pc.if_else(pc.and_(plain, pc.equal(pc.list_value_length(parts), 2)), parts, None)
+    return {"lon": pc.list_element(parts, 0), "lat": pc.list_element(parts, 1)}
 
 
 def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:

@@ -14,7 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import as_text, extract, matches, number_share, sample, to_numbers, words, written
+from qlab.tables.cells import (
+    as_text,
+    extract,
+    floats,
+    matches,
+    number_share,
+    sample,
+    to_numbers,
+    words,
+    written,
+)
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 ANY_ORDER = "any"  # for asking whether cells are dates at all
@@ -32,35 +42,15 @@ _MONTHS = {
     for number, name in enumerate(names.split(), 1)
     for length in (3, 4, None)
 }
-_FILLER = re.compile(
-    r"de|del|of|at|a|las?|st|nd|rd|th|[年月日]|(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?"
-    r"|lun(es)?|martes|mie(rcoles)?|jue(ves)?|vie(rnes)?|sab(ado)?|dom(ingo)?"
-)
+_FILLER = re.compile("de|at|st|nd|rd|th|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?")
 # A cell is cut at its first colon, into a head and a tail.
 _HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
-    r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d|60)(?:[.,:](?P<fraction>\d+))?)?[\s\pZ]*"
-    r"(?:(?P<half>[ap])\.?[\s\pZ]?m?\.?|h(?:rs?|oras)?\.?)?\s*(?P<zone>z|utc|gmt|[a-z]{1,3}[sde]t)?\s*"
-    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*(?:\[.*\]|\(.*\)|[a-z]{3,4})?\s*$"
+    r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:\.\d+)?))?[\s\pZ]*(?:"
+    r"(?P<half>[ap])\.?[\s\pZ]?m\.?)?\s*(?P<utc>z|utc|gmt)?"
+    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*(?:[a-z]{1,3}[sde]t)?\s*$"
 )
-_CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[APap][Mm])?"
-# Other spellings, each rewritten as a date followed by a time with colons.
-_RESPELLINGS = (
-    (r"^\s*(\d{8})[T _-]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4"),
-    (r"^\s*(\d{8})[T _-]?(\d\d)(\d\d)\s*$", r"\1 \2:\3"),
-    (r"^([^:]*[ T]\d{1,2})\.(\d\d)\.(\d\d(?:[.,]\d+)?(?: ?[APap][Mm])?)$", r"\1:\2:\3"),
-    (r"^([^:]*\d[ T]\d{1,2}|\d{1,2})(?: ?h ?|\.)(\d\d)$", r"\1:\2"),
-    (r"(?i)^((?:[^:]* )?\d{1,2}) ?([ap]\.?m\.?)$", r"\1:00 \2"),
-    (rf"^\s*({_CLOCK}),? +(.*\d[-/. ].*\d\d)\s*$", r"\2 \1"),
-    (rf"^([A-Za-z, ]+\d{{1,2}}) ({_CLOCK}(?: [A-Z]+| [-+]\d{{4}})?) (\d{{4}})$", r"\1 \3 \2"),
-    (r"^(\d{1,2}[-/]?[A-Za-z]{3}[-/]?\d{2,4}):", r"\1 "),
-)
-# Spreadsheets and databases put a day of 1899 or 1900 before a bare length of time.
-_LENGTH = (
-    r"(?i)^\s*(?:(?P<day>\d+) days?,? |(?:1899|1900|1970)-\d\d-\d\d[ T]|PT)?"
-    r"(?:(?P<hour>\d+) ?[:h] ?)??(?:(?P<minute>\d+) ?(?::|min|m) ?)?"
-    r"(?:(?P<second>\d+(?:\.\d+)?) ?(?:s|secs?|seg|seconds)?)?\s*$"
-)
+_COMPACT = r"^\s*(\d{8})[T _]?(\d\d)(\d\d)(\d\d)"  # 20210313081502
 _SECONDS_IN = {r"ms|mill?is\w*": 0.001, r"mins?|minut[eo]s?": 60, r"h|hours?|horas?": 3600}
 
 
@@ -108,14 +98,13 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
             if pc.min(pc.binary_length(text)).as_py() > len("2000-01-01"):
                 moments = text.cast(pa.timestamp("us", "UTC" if in_utc else None))
                 return _split(np.asarray(moments), np.zeros(len(text)) if in_utc else None)
-    for pattern, replacement in _RESPELLINGS:
-        if matches(few, pattern).any():
-            text = pc.replace_substring_regex(text, pattern, replacement)
+    if matches(few, _COMPACT).any():
+        text = pc.replace_substring_regex(text, _COMPACT, r"\1 \2:\3:\4")
     return _from_text(text.fill_null("").combine_chunks(), order, column.name)
 
 
 def read_clock(column: pd.Series) -> Stamps:
-    """A column of times of day, also as 1343, 134300, 13.43 or a spreadsheet's fraction of a day."""
+    """A column of times of day, also as 1343, 134300 or a spreadsheet's fraction of a day."""
     few = written(sample(column))
     if column.dtype.kind == "m":
         seconds = column.dt.total_seconds().to_numpy()
@@ -125,12 +114,9 @@ def read_clock(column: pd.Series) -> Stamps:
         seconds = np.round(values * DAY_SECONDS)
     else:
         digits = few.astype("str").str.strip().str.removesuffix(".0").str.len().max()
-        dotted = (values % 1 > 0).any()
-        hour, rest = np.divmod(np.round(values * (10_000 if dotted else 100 if digits <= 4 else 1)), 10_000)
+        hour, rest = np.divmod(values * (100 if digits <= 4 else 1), 10_000)
         minute, second = np.divmod(rest, 100)
-        valid = (minute < 60) & (second < 60) & (digits > 2)  # hours alone are too coarse
-        # One cell such as 9.75 shows that the others are decimal hours too.
-        valid &= not (dotted and ((minute >= 60) | (second > 0)).any())
+        valid = (minute < 60) & (second < 60) & (values % 1 == 0) & (digits > 2)  # hours alone are too coarse
         seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
     clock = microseconds(np.where((seconds >= 0) & (seconds <= DAY_SECONDS), seconds, np.nan))
     return Stamps(np.full(len(column), "NaT", "datetime64[us]"), clock)
@@ -141,10 +127,12 @@ def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
     if column.dtype.kind == "m":
         seconds = column.dt.total_seconds().to_numpy()
     elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
-        codes, cells = pd.factorize(column.astype("str"))
-        parts = np.array([_floats(part) for part in extract(as_text(pd.Series(cells)), _LENGTH).values()])
-        lengths = [DAY_SECONDS, 3600, 60, 1] @ np.nan_to_num(parts)
-        seconds = np.append(np.where(np.isnan(parts).all(axis=0), np.nan, lengths), np.nan)[codes]
+        codes, cells = pd.factorize(column.astype("str").str.strip())
+        cells = cells.str.replace(r"^\d{4}-\d\d-\d\d[ T]", "", regex=True)  # a spreadsheet's day of 1899
+        cells = cells.str.replace(r"^(\d+):(\d\d)$", r"\1m \2s", regex=True).str.replace(
+            r"^([\d.]+)$", r"\1s", regex=True
+        )
+        seconds = np.append(pd.to_timedelta(cells, errors="coerce").total_seconds(), np.nan)[codes]
     else:
         unit = ["", *words(column.name)][-1]
         seconds = to_numbers(column, decimal)
@@ -155,10 +143,6 @@ def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
 
 def microseconds(seconds: np.ndarray) -> np.ndarray:
     return np.round(seconds * 1e6).astype("timedelta64[us]")
-
-
-def _floats(digits: pa.Array) -> np.ndarray:
-    return np.array(digits.cast(pa.float64()))
 
 
 def without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
@@ -202,17 +186,16 @@ def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
     dates = pc.if_else(has_hour, head["date"], heads.dictionary).fill_null("").dictionary_encode()
     days, order = _read_dates(dates.dictionary.to_pylist(), order, name)
 
-    hour = np.where(has_hour, _floats(head["hour"]), np.nan)[head_of]
+    hour = np.where(has_hour, floats(head["hour"]), np.nan)[head_of]
     morning, afternoon = (matches(tail["half"], letter)[tail_of] for letter in ("[aA]", "[pP]"))
     hour += 12.0 * (afternoon & (hour < 12)) - 12.0 * (morning & (hour == 12))
-    fraction = _floats(tail["fraction"]) / 10.0 ** _floats(pc.utf8_length(tail["fraction"]))
-    past_hour = 60 * _floats(tail["minute"]) + np.nan_to_num([_floats(tail["second"]), fraction]).sum(axis=0)
+    past_hour = 60 * floats(tail["minute"]) + np.nan_to_num(floats(tail["second"]))
     seconds = 3600 * hour + past_hour[tail_of]
     seconds[seconds > DAY_SECONDS] = np.nan
 
-    offset = 3600 * _floats(tail["zone_hour"]) + 60 * np.nan_to_num(_floats(tail["zone_minute"]))
+    offset = 3600 * floats(tail["zone_hour"]) + 60 * np.nan_to_num(floats(tail["zone_minute"]))
     offset[matches(tail["sign"], "[-−]")] *= -1
-    offset[np.isnan(offset) & matches(tail["zone"], "(?i)^(z|utc|gmt)$")] = 0
+    offset[np.isnan(offset) & matches(tail["utc"], ".")] = 0
     offsets = None if np.isnan(offset).all() else offset[tail_of]
     return Stamps(days[np.asarray(dates.indices)][head_of], microseconds(seconds), offsets, order)
 
@@ -231,8 +214,6 @@ def _readings(text: str) -> list[datetime.date | None]:
     if len(parts) == 1 and re.fullmatch(r"\d{6}(\d\d)?", digits := parts[0]):
         year_first = len(digits) == 8 and _date(digits[:4], digits[4:6], digits[6:])
         parts = [digits[:4], digits[4:6], digits[6:]] if year_first else [digits[:2], digits[2:4], digits[4:]]
-    if len(parts) == 4 and parts[0] == "mar":  # Tuesday in Spanish
-        del parts[0]
     if len(parts) == 2 and any(re.fullmatch(r"\d{4}", part) for part in parts):  # a month
         month, year = sorted(parts, key=lambda part: part.isdecimal() and len(part) == 4)
         parts = [year, month, "1"]
@@ -281,11 +262,10 @@ def _evident_order(readings: pd.DataFrame, name: object) -> str | None:
             *({"columns": {"date_order": order}} for order in fitting),
         )
     # A spreadsheet set to the other order swaps the dates that it can read, and leaves the rest as text.
-    left, converted = fitting.iloc[:, 0], readings["dmy"][readings.index.str.match(r"\s*\d{4}-")]
-    if converted.dt.day.max() <= 12 < left.dt.day.min() and not converted.dt.month.isin(left.dt.month).all():
+    converted = readings["dmy"][readings.index.str.match(r"\s*\d{4}-")]
+    if converted.dt.day.max() <= 12 < fitting.iloc[:, 0].dt.day.min():
         raise ValueError(
-            f"Column {name!r} has dates such as {converted.index[0]!r} up to the 12th and text such as "
-            f"{left.index[0]!r} after it, so a spreadsheet has probably swapped day and month in the "
-            "first kind. Use the original export."
+            f"Column {name!r} has dates such as {converted.index[0]!r} up to the 12th and text after it, so "
+            "a spreadsheet has probably swapped day and month. Use the original export."
         )
     return str(fitting.columns[0])
