@@ -1,6 +1,9 @@
-"""Reading a call log against pandas, which is told the columns and the format of the times."""
+"""Reading a call log against pandas, which is told the columns and the times' format; and `qlab watch`."""
 
+import subprocess
+import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +15,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from qlab.bench.timing import peak_megabytes, time_peers
+from qlab.monitor import Monitor
 from qlab.tables.calls import read_calls
 from qlab.tdos.history import generate_calls
 
 ROWS = {"quick": 30_000, "usual": 1_000_000, "large": 10_000_000}
 ISO, AMERICAN = "%Y-%m-%d %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"
 CALLS_PER_DAY = 3000
+WATCHED_DAYS, WATCHED_PER_DAY, HISTORY_DAYS = {"usual": 91, "large": 365}, 10_000, 28
 
 
 def write_log(path: Path, calls: pd.DataFrame, time_format: str, wkt: bool) -> None:
@@ -51,6 +56,45 @@ def _agree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     return same_times and np.allclose(ours[["lon", "lat"]], theirs[["lon", "lat"]], rtol=0, atol=1e-9)
 
 
+def watch_rows(folder: Path, days: int) -> list[dict[str, Any]]:
+    """The command catching up on a log, and then the longest delay from a flood's rows to its alert."""
+    calls = generate_calls(days=HISTORY_DAYS + days + 5, calls_per_day=WATCHED_PER_DAY)[
+        ["time", "lon", "lat"]
+    ]
+    day = (calls["time"] - calls["time"][0].normalize()).dt.days - HISTORY_DAYS
+    log, state = folder / "live.csv", folder / "monitor.json"
+    Monitor().fit(calls[day < 0]).save(state)
+    calls[day.between(0, days - 1)].to_csv(log, index=False)
+    command = [
+        sys.executable,
+        "-c",
+        "from qlab.cli import app; app()",
+        "watch",
+        str(log),
+        "--state",
+        str(state),
+    ]
+    start = time.perf_counter()
+    megabytes = peak_megabytes(partial(subprocess.run, [*command, "--once"], capture_output=True, check=True))
+    seconds, delays = time.perf_counter() - start, []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as watch:
+        assert watch.stdout
+        for index in range(5):
+            rows = calls[day == days + index]
+            text = pd.concat([rows, *[rows[-1:]] * 500]).to_csv(index=False, header=False)
+            with log.open("a") as file:
+                file.write(text)
+            start, moment = time.perf_counter(), rows["time"].iloc[-1].isoformat()
+            next(line for line in watch.stdout if moment in line)
+            delays.append(time.perf_counter() - start)
+        watch.terminate()
+    case = f"{days} days of {WATCHED_PER_DAY:,} calls"
+    return [  # the first delay includes the start
+        {"task": "qlab watch --once", "case": case, "qlab_seconds": seconds, "qlab_megabytes": megabytes},
+        {"task": "qlab watch, from row to alert", "case": f"after {case}", "qlab_seconds": max(delays[1:])},
+    ]
+
+
 def benchmark(scale: str) -> list[dict[str, Any]]:
     """qlab also finds the columns, and checks and hashes the file. pandas does not."""
     cases = {"ISO times": (ISO, False), "AM/PM times": (AMERICAN, False), "WKT positions": (ISO, True)}
@@ -68,4 +112,6 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
             megabytes = peak_megabytes(ours)
             timings = time_peers("Read a call log", f"{len(calls):,} rows, {name}", ours, peers, _agree)
             rows += [{**row, "qlab_megabytes": megabytes} for row in timings]
+        if scale in WATCHED_DAYS:
+            rows += watch_rows(Path(folder), WATCHED_DAYS[scale])
     return rows

@@ -6,16 +6,18 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from qlab.plots.calls import call_map
 from qlab.plots.style import colour
 
+__all__ = ["detection_curves", "episode_map", "surge_figure", "timeline"]
+
 ALERT, CALM, EXPECTED = "#D55E00", "#A9B4BE", "#0B3C5D"
+MAP_CELLS = 60
 
 
 def timeline(ax: Axes, steps: pd.DataFrame, alerts: pd.DataFrame | None = None) -> Axes:
-    """`Monitor.timeline` as bars under the expected line. Steps of an episode are coloured."""
+    """`Monitor.timeline` as bars under the expected line. Steps during `alerts` are coloured."""
     width = steps.index[1] - steps.index[0]
     edges = mdates.date2num(steps.index.append(steps.index[-1:] + width))
     ax.stairs(steps["observed"], edges, fill=True, color=CALM, label="Calls")
@@ -25,60 +27,66 @@ def timeline(ax: Axes, steps: pd.DataFrame, alerts: pd.DataFrame | None = None) 
         for raised, ended in zip(alerts["raised"], alerts["ended"].fillna(steps.index[-1]), strict=True):
             inside |= (steps.index + width > raised) & (steps.index <= ended)
         ax.stairs(steps["observed"] * inside, edges, fill=True, color=ALERT, label="During an alert")
-    time_axis(ax).set(xlim=edges[[0, -1]], ylabel=f"Calls in {width / pd.Timedelta(minutes=1):g} minutes")
-    ax.legend(loc="upper left")
-    return ax
-
-
-def time_axis(ax: Axes) -> Axes:
     locator = mdates.AutoDateLocator(maxticks=9)
     ax.xaxis.set(
         major_locator=locator, major_formatter=mdates.ConciseDateFormatter(locator, show_offset=False)
     )
-    ax.set_xlabel("Local time")
+    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+    minutes = width / pd.Timedelta(minutes=1)
+    ax.set(xlim=edges[[0, -1]], xlabel="Time on the centre's clock", ylabel=f"Calls in {minutes:g} minutes")
+    _legend_above(ax)
     return ax
 
 
+def _legend_above(ax: Axes) -> None:
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, borderaxespad=0.1)
+
+
 def episode_map(ax: Axes, history: pd.DataFrame, calls: pd.DataFrame) -> Axes:
-    """The calls of an episode as dots, over the history in grey."""
-    call_map(ax, history, colourbar=False, cells=70)
-    ax.images[0].set(cmap="Greys", alpha=0.45)
-    ax.scatter(calls["lon"], calls["lat"], s=16, color=ALERT, edgecolor="white", linewidth=0.4)
+    """`calls` as dots, larger where several share a spot, over the history in grey."""
+    usual, dots = (each[["lon", "lat"]].dropna() for each in (history, calls))
+    low, high = (pd.concat([usual.quantile(end), dots.median()], axis=1) for end in (0.002, 0.998))
+    low, high = low.min(axis=1), high.max(axis=1)
+    # The map grows to take in the calls, but not for a stray in another country.
+    near = dots[((dots >= 2 * low - high - 0.01) & (dots <= 2 * high - low + 0.01)).all(axis=1)]
+    corners = pd.concat([near, pd.DataFrame([low, high])]).agg(["min", "max"])
+    bounds = (corners + np.outer([-1, 1], 0.04 * corners.diff().iloc[1] + 0.002)).to_numpy().T
+    counts = np.histogram2d(usual["lon"], usual["lat"], MAP_CELLS, bounds)[0].T
+    aspect = 1 / np.cos(np.radians(bounds[1].mean()))  # a kilometre is as long either way
+    ax.imshow(
+        np.log1p(counts), "Greys", alpha=0.45, aspect=aspect, origin="lower", extent=tuple(bounds.ravel())
+    )
+    spots = near.round(4).value_counts().reset_index()
+    ax.scatter(
+        spots["lon"], spots["lat"], 16 * spots["count"] ** 0.6, ALERT, edgecolor="white", linewidth=0.4
+    )
+    left_out = {"without a position": len(calls) - len(dots), "beyond the map": len(dots) - len(near)}
+    notes = "".join(f"\n{count:,} more {why}" for why, count in left_out.items() if count)
+    ax.set_title(f"{len(near):,} calls at {len(spots):,} spots (history in grey){notes}", fontsize="medium")
+    ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
+    ax.locator_params(nbins=4)
+    ax.ticklabel_format(useOffset=False)
     return ax
 
 
 def surge_figure(
-    steps: pd.DataFrame, alerts: pd.DataFrame, history: pd.DataFrame, calls: pd.DataFrame, title: str
+    steps: pd.DataFrame, alert: pd.Series, history: pd.DataFrame, calls: pd.DataFrame, title: str = ""
 ) -> Figure:
-    """The largest of `alerts` on a timeline, with the moment that it was raised, and its calls on a map."""
-    alert = alerts.loc[(alerts["total_observed"] - alerts["total_expected"]).idxmax()]
-    figure, (left, right) = plt.subplots(1, 2, figsize=(11.5, 4.3), dpi=130, width_ratios=(2.1, 1))
-    figure.suptitle(title, x=0.005, ha="left", fontsize=13, fontweight="bold")
-    timeline(left, steps, alerts)
-    top = steps["observed"].max()
-    left.axvline(alert["raised"], color="black", lw=0.9)
-    span = (
-        f"in {alert['signal'].removeprefix('volume ')}"
-        if "volume" in alert["signal"]
-        else f"({alert['signal']})"
-    )
-    expected = round(alert["expected"], None if alert["expected"] >= 10 else 1)
-    left.annotate(
-        f"Alert raised at {alert['raised']:%H:%M}:\n{alert['observed']} calls {span},\n{expected} expected",
-        (mdates.date2num(alert["raised"]), 0.72 * top),
-        (-26, 0),
-        textcoords="offset points",
-        ha="right",
-        fontsize=11,
-        va="center",
-        bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85},
-        arrowprops={"arrowstyle": "->", "lw": 0.9},
-    )
-    ended = alert["ended"] if pd.notna(alert["ended"]) else calls["time"].max()
-    episode = calls[calls["time"].between(alert["raised"], ended)]
-    episode_map(right, history, episode).set_title(
-        f"The {len(episode):,} calls during the alert\n(history in grey)"
-    )
+    """One alert: its `calls`, from `Monitor.alert_calls`, on the timeline and on a map if it has a place."""
+    placed = pd.notna(alert["lon"]) and calls["lon"].notna().any()
+    ratios = (2.1, 1) if placed else (1,)
+    figure, _ = plt.subplots(1, len(ratios), figsize=(11, 4), width_ratios=ratios, layout="constrained")
+    figure.suptitle(title, x=0.005, ha="left", fontweight="bold", parse_math=False)
+    ax = timeline(figure.axes[0], steps)
+    edges = np.linspace(*ax.get_xlim(), len(steps) + 1)
+    if len(calls):
+        own = np.histogram(mdates.date2num(calls["time"]), edges - 1e-8)[0]  # a call on an edge goes right
+        ax.stairs(own, edges, fill=True, color=ALERT, label=f"The alert's {len(calls):,} calls")
+    raised = f"Raised at {alert['raised']:%H:%M} ({alert['signal']})"
+    ax.axvline(alert["raised"], color="black", lw=0.9, ls="--", label=raised)
+    _legend_above(ax)
+    if placed:
+        episode_map(figure.axes[1], history, calls)
     return figure
 
 
@@ -89,7 +97,6 @@ def detection_curves(ax: Axes, table: pd.DataFrame) -> Axes:
         label = f"QKNN, {name}" if name in ("quantum", "harmonic") else name
         ax.plot(rows["calls"], rows["caught"], marker=".", label=label, color=shade, lw=width)
         ax.fill_between(rows["calls"], rows["low"], rows["high"], color=shade, alpha=0.1, lw=0)
-    ax.set(xlabel="Extra calls in 15 minutes", ylabel="Attacks caught", ylim=(-0.02, 1.02))
-    ax.set_xticks(table["calls"].unique())
+    ax.set(xlabel="Extra calls", ylabel="Attacks caught", ylim=(-0.02, 1.02), xticks=table["calls"].unique())
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     return ax
