@@ -14,9 +14,8 @@ from qlab._base.checks import suggestion
 
 SAMPLE_CELLS = 200
 NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n"})
-_TRUTH = dict.fromkeys(("true", "yes", "sí", "si", "verdadero"), "1") | dict.fromkeys(
-    ("false", "no", "falso"), "0"
-)
+STRAY_SHARE = 0.1  # of words in a column that is still one of numbers
+_TRUTH = {"true": "1", "yes": "1", "sí": "1", "verdadero": "1", "false": "0", "no": "0", "falso": "0"}
 _PLAIN = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"  # 1,234 is about one or about a thousand
 _WITH_MARK = {
@@ -193,3 +192,12 @@ def _respell(cell: str) -> str | None:
 def number_share(column: pd.Series) -> float:
     """The share of a few filled cells that are numbers."""
     return float(np.mean(~np.isnan(to_numbers(column, grouped=False)))) if len(column) else 0.0
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    """Among many numbers, a few words or one for "none" are stray. Beside 0 and 1, they are categories."""
+    few = written(sample(column))
+    is_word = np.isnan(to_numbers(few, grouped=False))
+    if not is_word.any():
+        return True
+    return few[~is_word].nunique() > 2 and (few[is_word].nunique() == 1 or is_word.mean() <= STRAY_SHARE)

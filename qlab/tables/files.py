@@ -20,15 +20,16 @@ from itertools import chain
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_memory
 from qlab._base.storage import decode
-from qlab.tables import delimited, formats
-from qlab.tables.cells import listing, squash
-from qlab.tables.delimited import EMPTY, SKIPPED, Layout
+from qlab.tables import delimited
+from qlab.tables.cells import listing, sample, spell, squash
+from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, Layout
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
@@ -56,6 +57,17 @@ SUFFIXES = (
 )
 _OTHER_FORMATS = (".geojson", ".xml", ".html", ".pdf", ".7z", ".rar", ".tar", ".tgz", ".pkl", ".shp", ".npy")
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException, csv.Error)
+# NSL-KDD's files have no header, and KDD Cup 1999's are the same without the last column.
+_KDD_COLUMNS = """
+    duration protocol_type service flag src_bytes dst_bytes land wrong_fragment urgent hot num_failed_logins
+    logged_in num_compromised root_shell su_attempted num_root num_file_creations num_shells num_access_files
+    num_outbound_cmds is_host_login is_guest_login count srv_count serror_rate srv_serror_rate rerror_rate
+    srv_rerror_rate same_srv_rate diff_srv_rate srv_diff_host_rate dst_host_count dst_host_srv_count
+    dst_host_same_srv_rate dst_host_diff_srv_rate dst_host_same_src_port_rate dst_host_srv_diff_host_rate
+    dst_host_serror_rate dst_host_srv_serror_rate dst_host_rerror_rate dst_host_srv_rerror_rate
+    class difficulty
+"""
+_ATTRIBUTE = r"""(?im)^\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(.*)"""
 
 
 class _Options(NamedTuple):
@@ -193,13 +205,13 @@ def _tables(stream: IO[bytes], name: PurePath, options: _Options) -> Iterator[pd
     if suffix == ".zip":
         return _main_table(_members(stream, options))
     if suffix in _WORKBOOKS:
-        return _main_table(formats.sheets(_archive(stream), options.header))
+        return _main_table(_sheets(_archive(stream), options.header))
     if suffix == ".npz":
-        return iter([formats.arrays(_archive(stream))])
+        return iter([_arrays(_archive(stream))])
     if suffix in _PARQUET:
         return _parquet(stream, options.batched)
     blocks = _text_blocks(stream, options)
-    return map(formats.records, blocks) if suffix in _JSON else _delimited(blocks, options, suffix == ".arff")
+    return map(_json_records, blocks) if suffix in _JSON else _delimited(blocks, options, suffix == ".arff")
 
 
 def _archive(stream: IO[bytes]) -> IO[bytes]:
@@ -240,7 +252,7 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[bytes]:
 
 def _delimited(blocks: Iterator[bytes], options: _Options, is_arff: bool) -> Iterator[pd.DataFrame]:
     if is_arff:
-        layout, blocks = formats.arff(blocks)
+        layout, blocks = _arff(blocks)
     else:
         layout = options.layout
     for block in blocks:
@@ -248,7 +260,7 @@ def _delimited(blocks: Iterator[bytes], options: _Options, is_arff: bool) -> Ite
         if not layout:
             layout, start, units = delimited.find_layout(block, options.header, options.ragged)
         rows = delimited.parse(block, layout, options.text, start, units)
-        yield rows if layout["header"] else formats.with_known_names(rows)
+        yield rows if layout["header"] else _with_known_names(rows)
 
 
 def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
@@ -270,9 +282,11 @@ def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
 
 def _members(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.DataFrame]]:
     archive = zipfile.ZipFile(stream)
-    names = {member: PurePath(member.filename) for member in archive.infolist()}
+    names = {member: PurePath(member.filename) for member in archive.infolist() if member.file_size}
     members = [member for member, name in names.items() if is_table(name) and name.suffix.lower() != ".zip"]
     members = [m for m in members if names[m].suffix.lower() not in (".txt", ".json")] or members  # notes
+    if members[1:] and all(any(part in names[m].name.lower() for m in members) for part in ("train", "test")):
+        raise ValueError("It holds training and test files, which must not be joined. Unpack it first.")
     if any(member.flag_bits & 1 for member in members):
         raise ValueError("It has a password. Unpack it first.")
     _check_size(0 if options.batched else sum(member.file_size for member in members))
@@ -308,3 +322,119 @@ def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFra
 def _named_like(table: pd.DataFrame, model: pd.DataFrame) -> pd.DataFrame:
     spelling = {squash(name): name for name in model if name not in table}
     return table.rename(columns=lambda name: name if name in model else spelling.get(squash(name), name))
+
+
+def _sheets(stream: IO[bytes], header: bool | None) -> dict[str, Iterator[pd.DataFrame]]:
+    """The table on each sheet. Columns of numbers or of dates keep that type, and all others become text."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(stream)
+        grids = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
+            for name in book.sheet_names
+        }
+    except CalamineError as error:
+        raise OSError(error) from error
+    tables = {}
+    for sheet, cells in grids.items():
+        head = [list(map(spell, row)) for row in cells[: delimited.HEAD_ROWS]]
+        if any(cell.strip() for row in head for cell in row):
+            names, start, units = delimited.find_header(head, header)
+            numbered = _numbered(len(head[0]))
+            body = pd.DataFrame(cells[start:], columns=numbered, dtype=object)
+            rows = delimited.mark_non_records(
+                body.mask(body == ""), names or numbered, dict.fromkeys(range(units), NOTE)
+            )
+            is_record = rows[SKIPPED].isna() if SKIPPED in rows else slice(None)
+            rows = rows.assign(**{name: _typed(rows[name][is_record]) for name in rows if name != SKIPPED})
+            rows.attrs = {"header": bool(names)}
+            tables[sheet] = iter([rows])
+    return tables
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("floating", "integer", "mixed-integer-float"):
+        return column.astype(float)
+    if kind in ("date", "datetime"):  # midnight comes as a bare date
+        return pd.to_datetime(column)
+    return column.map(spell, na_action="ignore").astype("str")
+
+
+def _numbered(width: int) -> list[str]:
+    return [f"column {index + 1}" for index in range(width)]
+
+
+def _arrays(stream: IO[bytes]) -> pd.DataFrame:
+    """The matrix `X`, under `feature_names` if there are any, beside the labels `y` if there are any."""
+    with np.lib.npyio.NpzFile(stream) as stored:  # which refuses pickled objects
+        keys = {key.lower(): key for key in stored}
+        if "x" not in keys or (X := stored[keys["x"]]).ndim != 2:
+            raise ValueError(f"It needs a matrix X and labels y, but holds {listing(stored)}.")
+        names = stored["feature_names"].astype(str) if "feature_names" in stored else _numbered(X.shape[1])
+        rows = pd.DataFrame(X, columns=delimited.unique_names(names), copy=False)
+        if "y" in keys:
+            if (y := stored[keys["y"]]).size != len(X):
+                raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")
+            rows["label"] = y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel()
+    return rows
+
+
+def _json_records(block: bytes) -> pd.DataFrame:
+    """JSON Lines of flat records, or one JSON array of them."""
+    lines = [block] if block.lstrip().startswith(b"[") else filter(bytes.strip, block.splitlines())
+    try:
+        records = list(map(json.loads, lines))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"JSON Lines has one object a line, but {error.doc[:60]!r} is none.") from None
+    records = records[0] if len(records) == 1 and isinstance(records[0], list) else records
+    if not any(records) or not all(isinstance(record, dict) for record in records):
+        raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
+    rows = pd.DataFrame(records)
+    for name in rows.columns[rows.dtypes == np.dtype(object)]:
+        if any(isinstance(cell, dict | list) for cell in rows[name]):
+            raise ValueError(f"The records must be flat, but {name!r} holds a list or an object.")
+        rows[name] = _typed(rows[name])
+    return rows.set_axis(delimited.unique_names(rows.columns), axis=1)
+
+
+def _arff(blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
+    """An ARFF file's rows as CSV, for Arrow. SciPy's and liac-arff's readers both refuse NSL-KDD's."""
+    head, *data = re.split(rb"(?im)^\s*@data\b.*", next(blocks), maxsplit=1)
+    attributes = re.findall(_ATTRIBUTE, head.decode())
+    if not data or not attributes:
+        raise ValueError("An ARFF file has @attribute lines and then @data, but this one does not.")
+    kinds = [kind for *_, kind in attributes]
+    # A sparse row leaves out zeros, and each nominal attribute's first value.
+    zeros = [re.split("[,}]", kind[1:])[0].strip().encode() if kind[:1] == "{" else b"0" for kind in kinds]
+
+    def dense(row: re.Match[bytes]) -> bytes:
+        cells = re.findall(rb"""(\d+)\s+('[^']*'|"[^"]*"|[^,]*)""", row[1])
+        return b",".join((dict(enumerate(zeros)) | {int(index): cell for index, cell in cells}).values())
+
+    def as_csv(block: bytes) -> bytes:
+        block = re.sub(rb"(?m)^%.*", b"", block) if b"%" in block else block
+        return re.sub(rb"(?m)^\{(.*)\}", dense, block) if b"{" in block else block
+
+    layout = Layout(
+        separator=",",
+        quote='"' if re.search(rb'(?m)(^|,) *"', data[0]) else "'",
+        padded=True,
+        decimal=".",
+        names=["".join(spellings) for *spellings, _ in attributes],
+        header=True,
+        ragged=False,
+        plain=[index for index, kind in enumerate(kinds) if re.match("(?i)numeric|real|integer", kind)],
+    )
+    return layout, map(as_csv, chain(data, blocks))
+
+
+def _with_known_names(rows: pd.DataFrame) -> pd.DataFrame:
+    """The columns of a file without a header, under their published names if it is one of the KDD files."""
+    width = len(rows.columns.drop(SKIPPED, errors="ignore"))
+    if not 41 <= width <= 43 or not sample(rows["column 2"]).isin(["tcp", "udp", "icmp"]).mean() > 0.9:
+        return rows
+    rows = rows.rename(columns=dict(zip(_numbered(width), _KDD_COLUMNS.split(), strict=False)))
+    rows.attrs["not_features"] = {"difficulty": "NSL-KDD's score of earlier models"} if width == 43 else {}
+    return rows

@@ -20,18 +20,15 @@ from qlab.tables.cells import (
     cell_keys,
     decimal_mark,
     find_column,
+    holds_numbers,
     listing,
-    number_share,
-    sample,
     squash,
     to_numbers,
-    written,
 )
 from qlab.tables.delimited import SKIPPED
 from qlab.tables.files import about_file, drop_skipped, read_row_batches, read_rows
 from qlab.tables.times import holds_dates, read_times
 
-STRAY_SHARE = 0.1  # of words in a column that is still one of numbers
 _IDENTIFIER = (
     r"id|idx|index|indice|unnamed\d*|level0|row(id|no|num|number|names?)?|[ug]uid|file(name|path)"
     r"|(file|sample|flow|record)(id|no|number)|(file|sample)?(md5|sha(1|256|512)?|hash)(hash|sum)?"
@@ -59,7 +56,7 @@ class LabelledTable:
     def __post_init__(self) -> None:
         y = pd.Series(self.y).reset_index(drop=True)
         y.name = y.name or "label"
-        if self.positive is None or isinstance(self.positive, tuple):
+        if self.positive is None:
             object.__setattr__(self, "positive", labelling.positive_class(y))
         y.attrs = {"positive": self.positive}  # so that `fit(table.X, table.y)` detects that class
         object.__setattr__(self, "y", y)
@@ -127,16 +124,13 @@ class LabelledTable:
         for reason in dict.fromkeys(self.dropped_columns.values()):
             names = [name for name, why in self.dropped_columns.items() if why == reason]
             said.append(f"Left out as {reason}: {listing(names, 6)}.")
-        return " ".join(
-            filter(None, [*said, unreadable_note(self.unreadable), labelling.giveaway_note(self.X, self.y)])
-        )
+        said += [unreadable_note(self.unreadable), labelling.giveaway_note(self.X, self.y)]
+        return " ".join(filter(None, said))
 
 
 def unreadable_note(cells: dict[str, int]) -> str:
-    count = sum(cells.values())
-    return (
-        f"Cells that are no finite number count as empty: {count:,} in {listing(cells, 6)}." if count else ""
-    )
+    note = f"Cells that are no finite number count as empty: {sum(cells.values()):,} in {listing(cells, 6)}."
+    return note if cells else ""
 
 
 def read_table(
@@ -183,7 +177,7 @@ def read_table(
         left_out = _not_features(rows, rows[label]) | left_out
         kept = [label, *_columns(rows, keep)]
         left_out = {name: why for name, why in left_out.items() if name not in kept} | asked
-        X, unreadable = _typed_columns(rows.drop(columns=[label, *left_out]), decimal)
+        X = _typed_columns(rows.drop(columns=[label, *left_out]), decimal)
         if X.columns.empty:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
         table = LabelledTable(
@@ -194,7 +188,7 @@ def read_table(
             about["sha256"] if beside is None else content_hash(about["sha256"], beside.attrs["sha256"]),
             dropped,
             dropped_columns=left_out,
-            unreadable=unreadable,
+            unreadable=X.attrs.pop("unreadable"),
             groups=_read_groups(rows[group]) if group else None,
             times=_read_time(rows[time]) if time else None,
         )
@@ -216,52 +210,40 @@ def read_batches(
     and then holds the typed features of those that are not skipped, under the same index. The features are
     those of `columns` that the file has, in any spelling, or by default all but the identifiers.
     """
-    start, wanted = 0, {squash(name) for name in ([] if columns is None else columns)}
+    start, wanted = 0, set(map(squash, [] if columns is None else columns))
     for rows in read_row_batches(path, encoding=encoding, header=header):
         rows.index = pd.RangeIndex(start, start + len(rows))
         skipped = rows.pop(SKIPPED).fillna("") if SKIPPED in rows else pd.Series("", rows.index)
+        if not start:  # JSON may leave a key out of a later batch
+            identifiers = [name for name in rows if _is_identifier(rows[name])]
+            found = [name for name in rows if squash(name) in wanted or not (wanted or name in identifiers)]
         with about_file(Path(path).name):
-            if not start:
-                identifiers = [name for name in rows if _is_identifier(rows[name])]
-                found = [
-                    name for name in rows if (squash(name) in wanted if wanted else name not in identifiers)
-                ]
             if not found:
-                raise ValueError(
-                    f"It has none of the columns {listing(columns or ())}, only {listing(rows)}."
-                )
-            usable = rows.reindex(columns=found)[skipped == ""]  # JSON may leave a key out of a whole batch
-            X, X.attrs["unreadable"] = _typed_columns(usable, decimal_mark(rows))
-        about = rows.reindex(columns=identifiers).convert_dtypes().assign(row=rows.index + 1, skipped=skipped)
-        yield about[list(dict.fromkeys(["row", *about]))], X
+                raise ValueError(f"It has none of the columns that are needed, only {listing(rows)}.")
+            X = _typed_columns(rows.reindex(columns=found)[skipped == ""], decimal_mark(rows))
+        about = pd.DataFrame({"row": rows.index + 1}, rows.index)
+        yield about.assign(**rows.reindex(columns=identifiers).convert_dtypes(), skipped=skipped), X
         start += len(rows)
 
 
-def _typed_columns(rows: pd.DataFrame, decimal: str | None) -> tuple[pd.DataFrame, dict[str, int]]:
-    """Numbers and dates out of their spellings, and the count of each column's cells that became NaN."""
-    X, unreadable = rows.copy(deep=False), Counter[str]()
-    for name in progress([name for name, dtype in rows.dtypes.items() if dtype.kind not in "iuf"], "Typing"):
-        X[name] = _typed(column := rows[name], decimal)
-        if X[name].dtype.kind == "f":
-            unreadable[name] = int((cell_keys(column[X[name].isna()])[0] >= 0).sum())
-    infinite = np.isinf(X.select_dtypes("floating")).sum()
-    for name, count in infinite[infinite > 0].items():
-        X[name] = X[name].replace([np.inf, -np.inf], np.nan)
-        unreadable[name] += int(count)
-    return X, dict(+unreadable)
+def _typed_columns(rows: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
+    """Numbers and dates out of their spellings. `attrs["unreadable"]` counts the cells that became NaN."""
+    X, infinite, unreadable = rows.copy(deep=False), np.isinf(rows.select_dtypes("floating")).any(), {}
+    untyped = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "iufM" or infinite.get(name)]
+    for name in progress(untyped, "Reading columns"):
+        X[name] = _typed(rows[name], decimal)
+        if X[name].dtype.kind == "f" and (lost := cell_keys(rows[name][X[name].isna()])[0] >= 0).any():
+            unreadable[name] = int(lost.sum())
+    X.attrs = {"unreadable": unreadable}
+    return X
 
 
 def _typed(column: pd.Series, decimal: str | None) -> pd.Series | np.ndarray:
     if column.dtype.kind == "m":
         return column.dt.total_seconds()
-    if column.dtype.kind == "M":
-        return column
-    few = written(sample(column))
-    is_word = np.isnan(to_numbers(few, grouped=False))
-    # Among many numbers, a few words or one word for "none" are stray. Beside 0 and 1, they are categories.
-    stray = few[~is_word].nunique() > 2 and (few[is_word].nunique() == 1 or is_word.mean() <= STRAY_SHARE)
-    if stray or not is_word.any():
-        return to_numbers(column, decimal)
+    if holds_numbers(column):
+        numbers = to_numbers(column, decimal)
+        return np.where(np.isinf(numbers), np.nan, numbers)
     if holds_dates(column):
         with suppress(ValueError):  # dates that do not show their order of day and month stay as written
             return read_times(column)
@@ -275,12 +257,9 @@ def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
 
 def _is_identifier(column: pd.Series) -> bool:
     """By its name, so that every file of one kind gives the same columns. An `index` of 0.7 is a measure."""
-    if re.fullmatch(_ADDRESS, name := squash(column.name)):
-        return column.dtype.kind == "O" and number_share(written(sample(column))) < 0.5
-    return (
-        bool(re.fullmatch(_IDENTIFIER, name))
-        and not (to_numbers(sample(column), grouped=False) % 1 > 0).any()
-    )
+    if re.fullmatch(_IDENTIFIER, squash(column.name)):
+        return not (holds_numbers(column) and (to_numbers(column, grouped=False) % 1 > 0).any())
+    return bool(re.fullmatch(_ADDRESS, squash(column.name))) and not holds_numbers(column)
 
 
 def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
@@ -330,10 +309,10 @@ def _read_groups(column: pd.Series) -> np.ndarray:
 
 def _read_time(column: pd.Series) -> np.ndarray:
     """Numbers, such as years, as they are, and dates or months as datetime64."""
-    if column.dtype.kind != "M" and number_share(written(sample(column))) > 0.5:
+    if holds_numbers(column):
         return to_numbers(column)
     try:
-        times = np.asarray(read_times(column))
+        times = read_times(column)
     except InputError as error:
         raise ValueError(f"{error.problem} Save the dates as year-month-day.") from None
     if np.isnat(times).mean() > 0.5:

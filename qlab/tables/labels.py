@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,16 @@ _HARMFUL = (
 )
 _KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|botnet|d?dos"
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
-_NO_CLASS = ("unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?")
-# The names of label columns, the surest first. Those of the last kind are often the names of features.
-_LABEL_NAMES = (
-    r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|class|clase|ground(truth)?|ytrue|classification",
-    r"target|verdict|veredicto|diagnosis|.+label|class(name|id)",
-    rf"(is|es)?({_ANY_WORD})(flag)?|y",
-    rf"result(ado)?|outcome|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
-    rf"|({_ANY_WORD})(type|name|class)",
+_NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
+_LABEL_NAME = (
+    r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|class(name|id)?|clase|classification"
+    r"|groundtruth|ytrue|target|verdict|veredicto"
 )
-_SURE, _LIKELY, _FLAG, _POSSIBLE, _NO_LABEL_NAME = range(5)
+_FLAG_NAME = rf"(is|es)?({_ANY_WORD})(flag)?|y"
+_VAGUE_NAME = (  # of features as often as of labels
+    rf"y|result(ado)?|outcome|diagnosis|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
+    rf"|({_ANY_WORD})(type|name|class)|\w+label"
+)
 
 
 def verdict(word: object) -> int | None:
@@ -44,10 +45,10 @@ def verdict(word: object) -> int | None:
 def harm(name: object) -> int:
     """1 if the words of a class's name say that it is harmful, -1 if harmless, and 0 if neither."""
     parts = words(name)
-    harmless = any(re.fullmatch(_HARMLESS, part) for part in parts) or parts in (["b"], ["none"], ["ok"])
+    harmless = any(re.fullmatch(_HARMLESS, part) for part in parts) or parts in (["none"], ["ok"])
     harmful = any(re.fullmatch(f"{_HARMFUL}|{_KINDS_OF_HARM}", part) for part in parts)
-    if parts[1:] and parts[0] in ("not", "non", "no"):
-        return 1 if harmless or parts[1:] == ["0"] else -1
+    if {"not", "non", "no"} & set(parts[:-1]):
+        return 1 if harmless or parts[-1] == "0" else -1
     return harmful - harmless
 
 
@@ -87,36 +88,31 @@ def positive_class(classes: ArrayLike, positive: object = None) -> Any:
 def against_rest(y: ArrayLike, positive: object = None, negative: object = None) -> pd.Series:
     """Two classes: the one that is named, and all the others as "not" that one."""
     labels, classes = pd.Series(y), sorted_classes(y)
-    named = [_find_class(classes, label) for label in (positive, negative) if label is not None]
-    if named[1:] and (len(classes) > 2 or named[0] == named[1]):
-        raise ValueError("Name either the positive or the negative class. It is set against all the others.")
-    if not named:
+    if positive is None and negative is None:
         return labels
-    one, rest = named[0], [label for label in classes if label != named[0]]
-    if len(rest) > 1:
-        rest = [f"not {one}"]
-        labels, one = labels.astype("str").where((labels == one) | labels.isna(), rest[0]), str(one)
-    labels.attrs = {"positive": one if positive is not None or not rest else rest[0]}
+    if positive is not None and negative is not None:
+        raise ValueError("Name either the positive or the negative class. It is set against all the others.")
+    named = _find_class(classes, negative if positive is None else positive)
+    rest = next((label for label in classes if label != named), None)
+    if len(classes) > 2:
+        rest = f"not {named}"
+        labels, named = labels.astype("str").where((labels == named) | labels.isna(), rest), str(named)
+    labels.attrs = {"positive": rest if positive is None else named}
     return labels
 
 
 def clean_labels(column: pd.Series, unlabelled: object = None, classes: Sequence[Any] = ()) -> pd.Series:
     """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
-    codes, commonest = cell_codes(column)
-    keys = _keys(commonest)
-    absent = set(_keys([] if unlabelled is None else np.atleast_1d(np.array(unlabelled, object)).tolist()))
-    if classes or len(set(keys) - {*_NO_CLASS, *absent}) > 1:  # beside one other word, "unknown" is a class
-        absent |= set(_NO_CLASS) - set(_keys(classes))
+    codes, spellings = cell_codes(column)
+    keys, known = _keys(spellings), dict(zip(_keys(classes), classes, strict=True))
+    absent = set(_keys([] if unlabelled is None else np.atleast_1d(unlabelled).tolist()))
+    if known or len(set(keys) - _NO_CLASS - absent) > 1:  # beside one other word, "unknown" is a class
+        absent |= _NO_CLASS - set(known)
     kept = [code for code, key in enumerate(keys) if key not in absent]
-    names = _typed([commonest[code] for code in kept])
-    known = dict(zip(_keys(classes), classes, strict=True))
-    rest = next(
-        (label for key, label in known.items() if key.removeprefix("not ") in known.keys() - {key}), None
-    )
+    names = _typed([spellings[code] for code in kept])
+    rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)
     names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
-    labelled = np.isin(codes, kept)
-    labels = pd.Series(names, kept).reindex(codes[labelled])
-    return labels.set_axis(column.index[labelled]).rename(column.name)
+    return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
 
 
 def _typed(names: list[str]) -> list[Any]:
@@ -135,55 +131,53 @@ def _keys(labels: Sequence[Any]) -> list[str]:
 
 
 def _find_class(classes: list[Any], wanted: object) -> Any:
-    if wanted in classes:
-        return classes[classes.index(wanted)]
     *keys, key = _keys([*classes, wanted])
     if key not in keys:
         raise ValueError(f"There is no class {wanted!r}, only {listing(classes)}.")
     return classes[keys.index(key)]
 
 
-def _rank(name: str) -> int:
-    fitting = (rank for rank, pattern in enumerate(_LABEL_NAMES) if re.fullmatch(pattern, squash(name)))
-    return next(fitting, _NO_LABEL_NAME)
+def _is_named(column: pd.Series, pattern: str) -> bool:
+    return bool(re.fullmatch(pattern, squash(column.name)))
+
+
+def _names_classes(column: pd.Series) -> bool:
+    """Whether its few values include a harmless word and a harmful one."""
+    values = column.unique() if isinstance(column.dtype, pd.StringDtype | pd.CategoricalDtype) else ()
+    return len(values) <= MOST_CLASSES and {-1, 1} <= set(map(harm, values))
 
 
 def find_label(rows: pd.DataFrame) -> str:
     """The one column whose name or words say that it is the label. None or several are a question."""
-    few = rows.iloc[:: max(len(rows) // 2000, 1)]
-    ranks = {name: _rank(name) for name in rows}
-    plausible = []
-    for name, rank in ranks.items():
-        if rank == _NO_LABEL_NAME and rows[name].dtype.kind != "O":
-            continue
-        classes, last = few[name].dropna().unique(), name == rows.columns[-1]
-        if rank != _SURE and len(classes) > min(MOST_CLASSES, max(len(few) // 2, 2)):
-            continue
-        by_place = last and _SURE not in ranks.values() and (rank == _POSSIBLE or squash(name) == "y")
-        by_words = {-1, 1} <= {harm(label) for label in classes if len(str(label)) > 2}
-        if rank <= _LIKELY or (rank == _FLAG and len(classes) <= 3) or by_place or by_words:
-            plausible.append(name)
-    if not plausible:
-        offered = [name for name in rows.columns[::-1] if 1 < few[name].nunique() <= max(len(few) // 2, 2)]
+    named = [name for name in rows if _is_named(rows[name], _LABEL_NAME)]
+    hinted = [
+        name
+        for name, column in rows.drop(columns=named).items()
+        if _names_classes(column)
+        or (_is_named(column, _FLAG_NAME) and column.nunique() <= 3)
+        or (_is_named(column, _VAGUE_NAME) and name == rows.columns[-1] and not named)
+    ]
+    plausible = named + [
+        name for name in hinted if not (named and is_other_label(rows[name], rows[named[0]]))
+    ]
+    if len(plausible) == 1:
+        return plausible[0]
+    if plausible:
+        problem = f"Each of {listing(plausible)} could be the label."
+    else:
         problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
-        raise InputError(problem, *({"label": name} for name in offered[:3] or ["NAME"]))
-    surest, *others = sorted(plausible, key=ranks.__getitem__)
-    for other in others:
-        # A finer form of the label under a less sure name, such as `attack_cat`, is no rival.
-        one_way = ranks[surest] < ranks[other] and _determines(rows[other], rows[surest])
-        if not one_way and not (
-            _determines(rows[other], rows[surest]) and _determines(rows[surest], rows[other])
-        ):
-            problem = f"Each of {listing(plausible)} could be the label."
-            raise InputError(problem, *({"label": name} for name in plausible))
-    return surest
+        few_values = (name for name in rows.columns[::-1] if 1 < rows[name].nunique() <= len(rows) / 2 + 1)
+        plausible = list(islice(few_values, 3)) or ["NAME"]
+    raise InputError(problem, *({"label": name} for name in plausible))
 
 
 def is_other_label(column: pd.Series, y: pd.Series) -> bool:
-    """Whether a column with a label's name is a finer or coarser form of `y`, as a malware family is."""
-    if _rank(str(column.name)) == _NO_LABEL_NAME or not 1 < column.nunique(dropna=False) <= len(y) / 2:
+    """Whether a column with a label's name or words is a finer or coarser form of `y`, such as a family."""
+    if not (_is_named(column, f"{_LABEL_NAME}|{_FLAG_NAME}|{_VAGUE_NAME}") or _names_classes(column)):
         return False
-    return len(y) >= FEWEST_ROWS and y.nunique() > 1 and (_determines(column, y) or _determines(y, column))
+    if len(y) < FEWEST_ROWS or y.nunique() < 2 or not 1 < column.nunique(dropna=False) <= len(y) / 2:
+        return False
+    return _determines(column, y) or _determines(y, column)
 
 
 def _determines(column: pd.Series, other: pd.Series) -> bool:
@@ -206,17 +200,13 @@ def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000
     labels = labels.groupby(labels).head(max(rows // classes, 5))
     frame = pd.DataFrame(X, copy=False).iloc[labels.index]
     members = np.eye(classes)[pd.factorize(labels)[0]]
-    scores = {}
+    scores, reach = {}, round(len(labels) ** 0.5 / 4)
     for name, column in frame.items():
         is_text = column.dtype.kind == "O"
         values = cell_keys(column)[0] if is_text else column.to_numpy(float, na_value=np.inf)
         if (values != values[0]).any():
-            scores[name] = _left_out_accuracy(
-                values, members, 0 if is_text else round(len(values) ** 0.5 / 4)
-            )
-    return pd.Series(scores, dtype=float, name="balanced accuracy").sort_values(
-        ascending=False, kind="stable"
-    )
+            scores[name] = _left_out_accuracy(values, members, 0 if is_text else reach)
+    return pd.Series(scores, dtype=float).sort_values(ascending=False, kind="stable")
 
 
 def _left_out_accuracy(values: np.ndarray, members: np.ndarray, reach: int) -> float:

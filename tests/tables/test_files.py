@@ -266,3 +266,11 @@ def test_npz_needs_a_matrix_and_never_unpickles(tmp_path):
         np.savez(tmp_path / "a.npz", **arrays)
         with pytest.raises(ValueError, match=message):
             read_rows(tmp_path / "a.npz")
+
+
+def test_training_and_test_files_in_one_zip_are_never_joined(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("KDDTrain+.txt", HEADER + BODY)
+        archive.writestr("KDDTest+.txt", HEADER + BODY)
+    with pytest.raises(ValueError, match="must not be joined"):
+        read_rows(tmp_path / "a.zip")

@@ -118,7 +118,7 @@ def test_an_unclear_label_is_a_question(read, columns, message):
         read(X.assign(**columns))
 
 
-@pytest.mark.parametrize("name", ["y", "suspicious", "status", "category"])
+@pytest.mark.parametrize("name", ["y", "suspicious", "status", "category", "num_labels"])
 def test_a_feature_with_the_name_of_a_label_does_not_win(read, name):
     table = read(X.assign(**{name: np.arange(ROWS) % 5}, Result=np.where(Y, "malware", "benign")))
     assert table.label == "Result" and name in table.X
@@ -143,6 +143,7 @@ NOT_FEATURES = {
     "collected": np.where(Y, "01/02/2020", "03/04/2015"),
     "seen": np.where(Y, "2020-01-01 10:00:00", "2015-06-30 10:00:00"),
     "Src IP": np.where(Y, RANDOM.choice(["10.0.0.1", "10.0.0.2"], ROWS), "10.0.0.3"),
+    "folder": np.where(Y, "malware", "benign"),
     "attack_cat": np.where(Y, RANDOM.choice(["dos", "worm"], ROWS), ""),
 }
 
