@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel, sigmoid_kernel
+from sklearn.metrics.pairwise import polynomial_kernel, sigmoid_kernel
 from sklearn.model_selection import GridSearchCV, ParameterGrid, ParameterSampler, RandomizedSearchCV
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
@@ -17,11 +17,13 @@ from threadpoolctl import ThreadpoolController
 from qlab._base.workers import check_stop
 from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel
 from qlab.svm import tuning
+from qlab.svm.qsvm import RBFKernel
 from qlab.svm.tuning import Loss, TuningSet
 
 TRIALS = 18  # six widths × three C, or six counts × three sizes of trees
 RAW_TRIALS = 9  # more, where the columns can be angles as they are
 TREE_LEAVES, FEWEST_TREES, MOST_TREES = (4, 12, 31), 3, 60
+GAMMA_RANGES = {"linear": (0.005, 0.7), "sigmoid": (0.01, 3), "polynomial": (0.03, 10)}
 SEARCHED_COLUMNS = 64
 SHOWN_ROWS = 300
 
@@ -232,17 +234,13 @@ def quantum_widths(kernel: Kernel, X: np.ndarray, count: int, loss: Loss) -> Wid
 
 
 def classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Widths:
-    """Of "rbf", "linear", "polynomial" or "sigmoid".
-
-    Rows are centred, or distances between far-off ones would be lost to rounding. The last three depend on
-    the origin and on scale, so rows also get a mean length of 1.
-    """
-    centre, length = X.mean(axis=0), 1.0 if name == "rbf" else np.sqrt(X.var(axis=0).sum()) or 1.0
+    """All but RBF depend on the origin and on scale, so rows are centred and given a mean length of 1."""
+    median, length = np.median(X, axis=0), np.sqrt(X.var(axis=0).sum()) or 1.0
 
     def kernel(gamma: float, *row_sets: np.ndarray) -> np.ndarray:
-        rows = [(rows - centre) / length for rows in row_sets]
-        if name == "rbf":
-            return rbf_kernel(*rows, gamma=gamma)
+        if name == "rbf":  # distances between far-off rows would be lost to rounding
+            return RBFKernel(X.shape[1], np.sqrt(gamma))(*(rows - median for rows in row_sets))
+        rows = [(rows - X.mean(axis=0)) / length for rows in row_sets]
         if name == "linear":
             return gamma * rows[0] @ rows[-1].T
         if name == "sigmoid":
@@ -250,10 +248,7 @@ def classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Widths
         return polynomial_kernel(*rows, degree=3, gamma=gamma / (1 + gamma), coef0=1 / (1 + gamma))
 
     if name == "rbf":
-        centre = np.median(X, axis=0)
-        gammas = _bandwidths(partial(rbf_kernel, gamma=1), X - centre, count, loss) ** 2
+        gammas = _bandwidths(RBFKernel(X.shape[1]), X - median, count, loss) ** 2
     else:
-        gammas = np.geomspace(
-            *{"linear": (0.005, 0.7), "sigmoid": (0.01, 3), "polynomial": (0.03, 10)}[name], count
-        )
+        gammas = np.geomspace(*GAMMA_RANGES[name], count)
     return [(f"γ {gamma:.3g}", partial(kernel, gamma)) for gamma in gammas]

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import runpy
+import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from qiskit import QuantumCircuit, qasm3, qpy
@@ -20,9 +20,10 @@ from qiskit.circuit import ParameterVector
 
 from qlab._base.checks import suggestion
 from qlab._base.storage import content_hash, decode
-from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, feature_map
+from qlab.quantum import FidelityKernel, Kernel, feature_map
 from qlab.quantum.maps import MAP_NAMES
-from qlab.svm.qsvm import require_named_weights
+from qlab.svm.qsvm import make_kernel, require_named_weights
+from qlab.svm.saving import _circuit_to_json
 
 QUANTUM = (*MAP_NAMES, "projected", "packed")
 
@@ -38,6 +39,9 @@ class Choice:
     def built_in(self) -> bool:
         return isinstance(self.source, str)
 
+    def is_one_of(self, names: Collection[str]) -> bool:
+        return self.built_in and self.source in names
+
     @property
     def settings(self) -> tuple[str, ...]:
         """Which of qubits, reps and entanglement it takes."""
@@ -51,10 +55,10 @@ class Choice:
 
     def kernel(self, qubits: int = 1, reps: int = 1, entanglement: Any = "full") -> Kernel:
         """The exact kernel. Settings that it does not take are ignored."""
+        if self.is_one_of(["packed"]):  # `make_kernel` would count its angles, not its qubits
+            return FidelityKernel(feature_map("packed", qubits, reps, entanglement))
         if self.built_in:
-            if self.source == "projected":
-                return ProjectedKernel(feature_map("zz", qubits, reps, entanglement))
-            return FidelityKernel(feature_map(self.source, qubits, reps, entanglement))
+            return make_kernel(self.source, qubits, reps, entanglement)
         made = self.source
         if self.settings:
             layout = {"entanglement": entanglement} if "entanglement" in self.settings else {}
@@ -96,19 +100,13 @@ def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice
     return list(choices.values())
 
 
-def fingerprint(circuit: QuantumCircuit) -> str:
+def fingerprint(kernel: Kernel) -> str:
     """A hash that is the same in every process. QPY's bytes are not, since they hold random identifiers."""
-    steps = []
-    for instruction in circuit.data:
-        inside = None
-        if not instruction.is_standard_gate():
-            definition = getattr(instruction.operation, "definition", None)
-            inside = joblib.hash(instruction.operation) if definition is None else fingerprint(definition)
-        angles = [value if isinstance(value, np.ndarray) else str(value) for value in instruction.params]
-        steps.append(
-            (instruction.name, [circuit.find_bit(q).index for q in instruction.qubits], angles, inside)
-        )
-    return content_hash(circuit.num_qubits, [parameter.name for parameter in circuit.parameters], steps)
+    try:
+        gates = _circuit_to_json(kernel.circuit) | {"name": ""}
+    except ValueError:  # a gate that has no standard form; its cells are then never taken for saved ones
+        return uuid.uuid4().hex
+    return content_hash(type(kernel).__name__, kernel.get_params() | {"circuit": gates})
 
 
 def _name(source: Any) -> str:

@@ -59,6 +59,13 @@ def read_classes(y: Any, rows: int, positive: object) -> tuple[np.ndarray, list[
     return codes, classes, notes
 
 
+def count_columns(frame: pd.DataFrame) -> int:
+    """Those that vary, once text has become numbers."""
+    if count := ColumnEncoder().fit_transform(frame).shape[1]:
+        return count
+    raise ValueError("No column tells rows apart: each is constant, empty or text that never repeats.")
+
+
 def make_problem(
     X: Any,
     y: ArrayLike,
@@ -90,9 +97,7 @@ def make_problem(
     if (counts >= folds).sum() < 2:
         sizes = ", ".join(f"{count} {name!r}" for name, count in zip(classes, counts, strict=True))
         raise ValueError(f"{folds} folds need two classes of at least {folds} rows each; y has {sizes}.")
-    width = ColumnEncoder().fit_transform(frame.iloc[rows]).shape[1]
-    if not width:
-        raise ValueError("No column tells rows apart: each is constant, empty or text that never repeats.")
+    width = count_columns(frame.iloc[rows])
 
     copies = None
     if (found := copy_groups(frame.iloc[used])) is not None:

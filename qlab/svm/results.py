@@ -15,8 +15,8 @@ from qlab.svm.candidates import KernelModel, Model, Outcome, shown_rows
 from qlab.svm.problem import Problem
 
 CELL = ["train", "test", "qubits"]
-QUANTUM_SETTINGS = ["reps", "entanglement", "bandwidth", "gamma", "noise", "mitigate", "shots"]
-SHARED_SETTINGS = ["C", "column_scaling", "component_scaling"]
+SETTINGS = ["reps", "entanglement", "bandwidth", "noise", "mitigate", "shots", "C"]
+SETTINGS += ["column_scaling", "component_scaling"]
 SIDES = ("quantum", "classical")
 CEILING = "trees on all columns"
 FOUR_IN_FIVE = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
@@ -43,7 +43,7 @@ class Sweep:
     def models(self) -> pd.Series:
         """The model of each row of `scores`."""
         names, quantum = self.scores["kernel"], self.scores["backend"] != "classical"
-        for setting in QUANTUM_SETTINGS + SHARED_SETTINGS:
+        for setting in SETTINGS:
             values = self.scores[setting]
             if setting in ("shots", "noise"):  # here, an empty cell is a choice too
                 values = values.astype(object).mask(quantum & values.isna(), "none")
@@ -56,7 +56,7 @@ class Sweep:
 
     def summary(self, metric: str = "accuracy") -> pd.DataFrame:
         """The mean over seeds, and half the width of its 95% interval."""
-        keys = [*CELL, "kernel", self.models, *QUANTUM_SETTINGS, *SHARED_SETTINGS]
+        keys = [*CELL, "kernel", self.models, *SETTINGS]
         by_cell = self.scores.groupby(keys, sort=False, dropna=False)[metric]
         return by_cell.agg(mean="mean", half_width=half_width).reset_index()
 
@@ -78,7 +78,7 @@ class Sweep:
         if not is_rival.any():
             raise ValueError(f"{rival!r} is not in the grid. {suggestion(rival, scores['model'].unique())}")
         theirs = scores[is_rival]
-        varied = [name for name in QUANTUM_SETTINGS + SHARED_SETTINGS if theirs[name].nunique(False) > 1]
+        varied = [name for name in SETTINGS if theirs[name].nunique(False) > 1]
         pairs = scores[~is_rival].merge(theirs, "left", on=[*CELL, "seed", *varied], suffixes=("", "_rival"))
         gaps = pairs.assign(gap=pairs[metric] - pairs[f"{metric}_rival"])
         by_seed = gaps.groupby(["model", "seed"], sort=False)["gap"].mean().groupby("model", sort=False)

@@ -173,6 +173,18 @@ def test_every_setting_is_a_list_and_a_column_and_no_classical_cell_repeats():
     assert result.against().loc[model, "difference"] == accuracy[model] - accuracy["rbf, C 10"]
 
 
+@pytest.mark.parametrize("most_rows", [10, 10_000])
+def test_classical_kernels_are_scikit_learns_defaults(most_rows, monkeypatch):
+    monkeypatch.setattr("qlab.svm.sweep.PRECOMPUTED_ROWS", most_rows)
+    train, test = balanced_split(y, 100, 200, 0)
+    scores = sweep(
+        X, y, sizes=[[100, 200]], qubits=5, kernels=["linear", "polynomial", "rbf", "sigmoid"]
+    ).scores
+    for accuracy, name in zip(scores["accuracy"], ["linear", "poly", "rbf", "sigmoid"], strict=True):
+        model = make_pipeline(paper_encoder(5), SVC(kernel=name)).fit(X[train], y[train])
+        assert accuracy == model.score(X[test], y[test])
+
+
 def test_shot_counts_share_a_simulation_and_resume(monkeypatch):
     simulated, states = [], qlab.FidelityKernel.states
     monkeypatch.setattr(qlab.FidelityKernel, "states", lambda k, X: simulated.append(len(X)) or states(k, X))
@@ -183,12 +195,12 @@ def test_shot_counts_share_a_simulation_and_resume(monkeypatch):
 
 
 def test_projected_and_packed_kernels_equal_their_pipelines():
-    scores = sweep(X, y, kernels=["projected", "packed"], gamma=[0.1, 5], shots=None, **SMALL).scores
+    scores = sweep(X, y, kernels=["projected", "packed"], shots=None, **SMALL).scores
     linear = qlab.feature_map("zz", 3, entanglement="linear")
-    kernels = [qlab.ProjectedKernel(linear, gamma=gamma) for gamma in (0.1, 5)]
+    kernels = [qlab.ProjectedKernel(linear)]
     kernels.append(qlab.FidelityKernel(qlab.feature_map("packed", 3)))
     assert scores["accuracy"].tolist() == list(map(by_hand, kernels))
-    assert scores["features"].tolist() == [3, 3, 6]
+    assert scores["features"].tolist() == [3, 6]
 
 
 def test_users_circuits_come_as_objects_functions_and_files(tmp_path, monkeypatch):
@@ -222,7 +234,7 @@ def test_a_circuit_that_cannot_be_loaded_is_named(entry, message, tmp_path, monk
 
 
 def test_another_circuit_of_the_same_name_is_not_taken_for_a_saved_cell():
-    assert fingerprint(ring(3, 1)) == fingerprint(ring(3, 1))
+    assert fingerprint(qlab.FidelityKernel(ring(3, 1))) == fingerprint(qlab.FidelityKernel(ring(3, 1)))
     wrapped = [QuantumCircuit(3).compose(ring(3, reps).to_gate(label="mine")) for reps in (1, 2)]
     for circuit in wrapped:
         circuit.data[0].operation.name = "mine"
