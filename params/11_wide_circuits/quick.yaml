@@ -1,0 +1,3 @@
+# Byte histograms of generated PE files, offline.
+dataset: generated
+split: [200, 300]
