@@ -1,3 +1,3 @@
 # Byte histograms of generated PE files, offline.
 dataset: generated
-split: [200, 300]
+split: [200, 200]

@@ -61,9 +61,12 @@ def decision_regions(ax: Axes, model: Any, X: np.ndarray, y: np.ndarray, title: 
 
 def against_qubits(ax: Axes, table: pd.DataFrame, column: str, label: str, log: bool = False) -> Axes:
     """`table` has qubits, kernel, bandwidth ("scaled" or "fixed") and the column."""
+    legend = ax is ax.figure.axes[-1]
     palette = {name: colour(name) for name in table["kernel"]}
     lines = {"hue": "kernel", "style": "bandwidth", "style_order": ["scaled", "fixed"], "markers": True}
-    sns.lineplot(table, x="qubits", y=column, palette=palette, legend=ax is ax.figure.axes[0], ax=ax, **lines)
+    sns.lineplot(table, x="qubits", y=column, palette=palette, legend=legend, ax=ax, **lines)
+    if legend:
+        sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
     ax.set_xscale("log", base=2)
     ax.set_xticks(widths := table["qubits"].unique(), widths)
     ax.set(xlabel="Qubits", ylabel=label, yscale="log" if log else "linear")

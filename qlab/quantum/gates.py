@@ -1,13 +1,13 @@
 """Reduce a Qiskit circuit to the few kinds of gate that the simulators know."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from qiskit import QuantumCircuit
-from qiskit.circuit import CircuitInstruction
+from qiskit.circuit import AnnotatedOperation, CircuitInstruction
 from qiskit.circuit import Gate as QiskitGate
 from qiskit.circuit.library import HamiltonianGate, PauliEvolutionGate
 from qiskit.quantum_info import Operator
@@ -106,6 +106,14 @@ class GateList:
             self._add_composite(instruction.operation, qubits)
 
     def _add_composite(self, operation: Any, qubits: tuple[int, ...]) -> None:
+        if not (isinstance(operation, QiskitGate | AnnotatedOperation) or hasattr(operation, "to_matrix")):
+            if getattr(operation, "definition", None) is None:
+                raise ValueError(
+                    f"The circuit has a {operation.name!r}, but a feature map must be unitary. "
+                    "circuit.remove_final_measurements() drops measurements."
+                )
+            self._add_circuit(operation.definition, qubits)
+            return
         alone = QuantumCircuit(len(qubits))
         alone.append(operation, alone.qubits)
         narrow = 0 < len(qubits) <= WIDEST_MATRIX and operation.name != "swap"
@@ -139,13 +147,12 @@ class GateList:
         gate = Gate("matrix", (control, target), (), CX)
         on_control, on_target = self._on_qubit[control], self._on_qubit[target]
         if on_control and self._gates[on_control[-1]] == gate:
-            between = list(takewhile(on_control[-1].__ne__, reversed(on_target)))[::-1]
+            between = on_target[bisect(on_target, on_control[-1]) :]
             if all(self._gates[index].kind == "z" for index in between):
                 del self._gates[on_control.pop()], on_target[-len(between) - 1]
                 for index in between:
-                    self._gates[index] = self._gates[index]._replace(
-                        qubits=(*self._gates[index].qubits, control)
-                    )
+                    rotation = self._gates[index]
+                    self._gates[index] = rotation._replace(qubits=(*rotation.qubits, control))
                 on_control += between
                 return
         self._append(gate)

@@ -1,7 +1,8 @@
 """Kernel matrices from states, in tiles on all cores."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +15,11 @@ from qlab.quantum.states import States
 
 TILE = 256  # rows and columns of a matrix that a thread holds at once
 BLOCK_ENTRIES, FEW_MULTIPLICATIONS = 2**23, 2**21
-SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION, SECONDS_PER_SAMPLE, SECONDS_PER_TASK = 3e-9, 5e-11, 1e-8, 0.02
+SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION, SECONDS_PER_TASK = 3e-9, 5e-11, 0.02
 
 
-class Noise(NamedTuple):
-    """Shots under a random key, for the part of a matrix that starts at this row and column."""
-
-    shots: int
-    key: int
-    first_row: int
-    first_column: int
-
-
-def fidelity_matrix(A: Any, B: Any = None, noise: Noise | None = None) -> np.ndarray:
-    """|⟨a|b⟩|² for each state a of `A` and b of `B`; with `noise`, as measured.
+def fidelity_matrix(A: Any, B: Any = None, shots: int | None = None, key: int = 0) -> np.ndarray:
+    """|⟨a|b⟩|² for each state a of `A` and b of `B`; with `shots`, as measured under the random `key`.
 
     Without `B`, one triangle is computed and mirrored, and the diagonal is 1.
 
@@ -42,17 +34,17 @@ def fidelity_matrix(A: Any, B: Any = None, noise: Noise | None = None) -> np.nda
             mine[rows].multiply_fidelities(theirs[columns], tile)  # type: ignore[arg-type]
 
     multiplications = sum(factor.multiplications for factor in left.factors)
-    return _tiled(fill, (len(left), len(right)), B is None, multiplications, noise)
+    return _tiled(fill, (len(left), len(right)), B is None, multiplications, shots, key)
 
 
-def sampled_matrix(exact: np.ndarray, symmetric: bool, noise: Noise | None) -> np.ndarray:
+def sampled_matrix(exact: np.ndarray, symmetric: bool, shots: int, key: int) -> np.ndarray:
     """What `fidelity_matrix` gives with shots, from what it gives without."""
 
     def fill(tile: np.ndarray, rows: slice, columns: slice) -> None:
         part = exact[rows, columns]
         tile[:, : part.shape[1]] = part
 
-    return _tiled(fill, exact.shape, symmetric, 0, noise)
+    return _tiled(fill, exact.shape, symmetric, 0, shots, key)
 
 
 def gaussian_matrix(A: np.ndarray, B: np.ndarray | None, gamma: float) -> np.ndarray:
@@ -97,7 +89,8 @@ def _tiled(
     shape: tuple[int, ...],
     symmetric: bool,
     multiplications: float,
-    noise: Noise | None = None,
+    shots: int | None = None,
+    key: int = 0,
 ) -> np.ndarray:
     """A matrix from `fill(tile, rows, columns)`, where the tile's width is padded to whole lanes."""
     result = empty_matrix(shape)
@@ -105,9 +98,7 @@ def _tiled(
         height = width = min(TILE, max(64, shape[0] // 256 * LANES))  # less is computed twice on the diagonal
     else:
         height, width = TILE if symmetric else min(TILE, max(64, (shape[0] + 1) // 2)), TILE
-    seconds = (
-        SECONDS_PER_ENTRY + multiplications * SECONDS_PER_MULTIPLICATION + bool(noise) * SECONDS_PER_SAMPLE
-    )
+    seconds = SECONDS_PER_ENTRY * (4 if shots else 1) + multiplications * SECONDS_PER_MULTIPLICATION
     strip = width * int(min(8, 1 + SECONDS_PER_TASK / (height * width * seconds)))
 
     def fill_strip(corner: tuple[int, int]) -> None:
@@ -117,11 +108,10 @@ def _tiled(
         for column in range(first, min(first + strip, shape[1]), width):
             check_stop()
             columns = min(width, shape[1] - column)
-            tile = space[: rows * -(-columns // LANES)].reshape(rows, -1)
+            tile = space[: rows * ceil(columns / LANES)].reshape(rows, -1)
             fill(tile, slice(row, row + rows), slice(column, column + columns))
-            if noise:
-                row_ids = noise.first_row + np.arange(row, row + rows)
-                sample_tile(tile, row_ids, noise.first_column + column, noise.shots, noise.key)
+            if shots:
+                sample_tile(tile, np.arange(row, row + rows), column, shots, key)
             _place(tile, result, row, column, columns, symmetric)
 
     corners = [

@@ -14,14 +14,13 @@ from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
 from qlab._base.checks import require_count, suggestion
-from qlab._base.progress import progress
-from qlab._base.workers import cluster
-from qlab.quantum.gram import Noise, empty_matrix, fidelity_matrix, sampled_matrix
+from qlab._base.workers import run_tasks
+from qlab.quantum.gram import empty_matrix, fidelity_matrix, sampled_matrix
 from qlab.quantum.shots import check_shots
-from qlab.quantum.states import Method, Simulator, States, check_angles, unitary_part
+from qlab.quantum.states import Method, Simulator, States, check_angles
 
 REMEMBERED_BYTES = 2**28
-CLUSTER_ROWS, CLUSTER_BYTES = 1024, 2**27  # the most in a block of states
+CLUSTER_ROWS = 2048
 
 
 class Kernel(BaseKernel):
@@ -38,6 +37,7 @@ class Kernel(BaseKernel):
     bandwidth: float
     shots: int | None
     seed: int | None
+    truncation_error: float
 
     def __init__(
         self, circuit: QuantumCircuit, simulator: Method, max_bond: int | None, **settings: Any
@@ -46,7 +46,11 @@ class Kernel(BaseKernel):
             raise ValueError(f"Unknown simulator {simulator!r}. {suggestion(simulator, get_args(Method))}")
         if max_bond is not None:
             require_count("max_bond", max_bond)
-        super().__init__(feature_map=unitary_part(circuit), enforce_psd=False)
+        if not isinstance(circuit, QuantumCircuit):
+            raise TypeError(f"Expected a QuantumCircuit, such as qlab.feature_map('zz', 4); got {circuit!r}.")
+        if not circuit.num_parameters or not circuit.num_qubits:
+            raise ValueError("The circuit has no parameters on any qubit, so it cannot encode data.")
+        super().__init__(feature_map=circuit.copy(), enforce_psd=False)
         self.simulator, self.max_bond = simulator, max_bond
         self._configure(settings)
         self._simulator = Simulator(self.circuit, simulator, max_bond)
@@ -61,13 +65,7 @@ class Kernel(BaseKernel):
         return str(self._simulator)
 
     def evaluate(  # type: ignore[override]
-        self,
-        X: Any = None,
-        Y: Any = None,
-        *,
-        scheduler: str | None = None,
-        x_vec: Any = None,
-        y_vec: Any = None,
+        self, X: Any = None, Y: Any = None, *, scheduler: str = "", x_vec: Any = None, y_vec: Any = None
     ) -> np.ndarray:
         """The matrix between the rows of `X` and of `Y`, or the symmetric training matrix of `X`.
 
@@ -97,14 +95,12 @@ class Kernel(BaseKernel):
         """What the kernel needs of each row, indexable by rows. Keep it to compare rows many times."""
         return self._states(check_angles(X, self.num_features))
 
+    @abstractmethod
     def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
         """Like `evaluate`, on what `states` gave.
 
         `exact` is the same matrix without shots, if you have it. The result is the same, only sooner.
         """
-        if exact is not None and exact.shape != (shape := (len(A), len(A if B is None else B))):
-            raise ValueError(f"These states have a matrix of shape {shape}, but `exact` has {exact.shape}.")
-        return self._compare(A, B, exact) if exact is None or self.shots else exact
 
     def state_bytes(self, rows: int) -> int:
         """The memory that `states` takes for this many rows. Raises if the circuit is too entangled.
@@ -118,63 +114,37 @@ class Kernel(BaseKernel):
         return self._simulator.state_bytes(rows)
 
     @abstractmethod
-    def _states_and_error(self, rows: np.ndarray) -> tuple[Any, float]: ...
-
-    def _states(self, rows: np.ndarray) -> Any:
-        states, error = self._states_and_error(rows)
-        self._report_truncation(error)
-        return states
-
-    def _tile(self, corner: tuple[int, int], *blocks: tuple[Any, float]) -> tuple[np.ndarray, float]:
-        states, errors = zip(*blocks, strict=True)
-        return self._compare(*states, corner=corner), max(errors)
-
-    @abstractmethod
-    def _compare(
-        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
-    ) -> np.ndarray:
-        """`from_states`, for the part of a larger matrix that starts at `corner`."""
+    def _states(self, rows: np.ndarray) -> Any: ...
 
     def _on_cluster(self, X: np.ndarray, Y: np.ndarray | None, scheduler: str) -> np.ndarray:
-        """Each block of rows is simulated once, and its states stay on the cluster."""
-        kernel, shape = self.replace(seed=self._noise_key()), (len(X), len(X if Y is None else Y))
-        height = max(1, min(CLUSTER_ROWS, CLUSTER_BYTES // self.state_bytes(1)))
-        result = empty_matrix(shape)
-        with cluster(scheduler) as client:
-            from distributed import as_completed
-
-            def simulate(rows: np.ndarray) -> dict[int, Any]:
-                starts = range(0, len(rows), height)
-                return {
-                    i: client.submit(kernel._states_and_error, rows[i : i + height], pure=False)
-                    for i in starts
-                }
-
-            left = simulate(X)
-            right = left if Y is None else simulate(Y)
-            tiles = {
-                client.submit(kernel._tile, (i, j), *([a] if a is b else [a, b]), pure=False): (i, j)
-                for i, a in left.items()
-                for j, b in right.items()
-                if Y is not None or i <= j
-            }
-            for done in progress(as_completed(tiles, loop=client.loop), "Kernel", len(tiles)):
-                (i, j), (tile, error) = tiles.pop(done), done.result()
-                result[i : i + height, j : j + height] = tile
-                if Y is None:
-                    result[j : j + height, i : i + height] = tile.T
-                self._report_truncation(error)
+        """Workers simulate the rows of their own tiles, since sending states would take about as long."""
+        right, side = X if Y is None else Y, CLUSTER_ROWS
+        result = empty_matrix((len(X), len(right)))
+        corners = [
+            (i, j) for i in range(0, len(X), side) for j in range(i if Y is None else 0, len(right), side)
+        ]
+        blocks = [(X[i : i + side], right[j : j + side]) for i, j in corners]
+        work = self.replace(seed=self._noise_key())._tile
+        for position, (tile, error) in run_tasks(work, blocks, "Kernel", scheduler=scheduler):
+            i, j = corners[position]
+            result[i : i + side, j : j + side] = tile
+            if Y is None:
+                result[j : j + side, i : i + side] = tile.T
+            self._report_truncation(error)
         return result
+
+    def _tile(self, blocks: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, float]:
+        return self.evaluate(*blocks), self.truncation_error
 
     def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
         return self.bandwidth * rows
 
     def _remembered_state(self, row: ArrayLike) -> Any:
         """Estimators that ask pair by pair would otherwise simulate each row once for every other."""
-        values = np.asarray(row)
-        key = self.bandwidth, values.dtype, values.tobytes() if values.dtype != object else tuple(values)
+        values = np.asarray(row, dtype=complex)
+        key = self.bandwidth, values.tobytes()
         if (state := self._remembered.get(key)) is None:
-            state = self.states(values)
+            state = self.states(row)
             if len(self._remembered) * (state.nbytes + 1000) > REMEMBERED_BYTES:
                 self._remembered.clear()
             self._remembered[key] = state
@@ -200,7 +170,8 @@ class Kernel(BaseKernel):
 
     def set_params(self, **settings: Any) -> Self:
         known = self.get_params()
-        for name in settings.keys() - known:
+        if unknown := settings.keys() - known:
+            name = unknown.pop()
             raise ValueError(f"{type(self).__name__} has no setting {name!r}. {suggestion(name, known)}")
         if settings.keys() <= {"bandwidth", "gamma", "shots", "seed"}:
             self._configure(settings)
@@ -223,20 +194,15 @@ class Kernel(BaseKernel):
                 raise ValueError(f"seed must be None or a whole number; got {value!r}.")
         check_shots(settings.get("shots"))
         vars(self).update(settings)
-        self.truncation_error: float = 0.0
+        self.truncation_error = 0.0
         self._remembered: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_remembered": {}}
 
     def __repr__(self) -> str:
-        settings = [
-            f"{name}={value}"
-            for name, value in self.get_params().items()
-            if name != "circuit" and value not in (None, "auto")
-        ]
         circuit = f"{self.circuit.name} on {self.circuit.num_qubits} qubits"
-        return f"{type(self).__name__}({circuit}, {', '.join(settings)})"
+        return f"{type(self).__name__}({circuit}, bandwidth={self.bandwidth}, shots={self.shots})"
 
 
 class FidelityKernel(Kernel):
@@ -262,15 +228,21 @@ class FidelityKernel(Kernel):
     ) -> None:
         super().__init__(circuit, simulator, max_bond, bandwidth=bandwidth, shots=shots, seed=seed)
 
-    def _compare(
-        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
-    ) -> np.ndarray:
-        noise = Noise(self.shots, self._noise_key(), *corner) if self.shots else None
-        return fidelity_matrix(A, B, noise) if exact is None else sampled_matrix(exact, B is None, noise)
+    def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
+        if exact is None:
+            return fidelity_matrix(A, B, self.shots, self._noise_key())
+        return sampled_matrix(exact, B is None, self.shots, self._noise_key()) if self.shots else exact
 
-    def _states_and_error(self, rows: np.ndarray) -> tuple[States | np.ndarray, float]:
+    def _states(self, rows: np.ndarray) -> States | np.ndarray:
         states = self._simulator.states(self._parameter_values(rows))
-        return states, getattr(states, "error", 0.0)
+        self._report_truncation(getattr(states, "error", 0.0))
+        return states
+
+    def _on_cluster(self, X: np.ndarray, Y: np.ndarray | None, scheduler: str) -> np.ndarray:
+        """An entry's noise depends on its place in the whole matrix, so shots are drawn here."""
+        if not self.shots:
+            return super()._on_cluster(X, Y, scheduler)
+        return self.from_states(X, Y, exact=self.replace(shots=None)._on_cluster(X, Y, scheduler))
 
     def _pair(self, first: Any, second: Any) -> float:
         if self.shots or isinstance(first, States):

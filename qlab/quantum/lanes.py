@@ -17,6 +17,7 @@ from qlab._base.compiled import compiled
 
 LANES = 32
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_intrinsic: Any = intrinsic  # its own types would count the `typing` argument, which callers leave out
 
 
 class _LanesType(types.Type):
@@ -41,7 +42,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.bitcast(builder.gep(array.data, [offset]), _VECTOR.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
     """The `index`-th run of `LANES` numbers in a contiguous array."""
 
@@ -51,7 +52,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     return _LANES(array, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=8)
@@ -59,7 +60,7 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, types.intp, _LANES), generate
 
 
-@intrinsic
+@_intrinsic
 def spread(typing: Any, number: Any) -> Any:
     """The same number in every lane."""
 
@@ -71,7 +72,7 @@ def spread(typing: Any, number: Any) -> Any:
 
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
-    @intrinsic
+    @_intrinsic
     def compute(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return getattr(builder, instruction)(*arguments, flags=["contract"])

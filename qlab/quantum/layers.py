@@ -90,15 +90,15 @@ class LocalLayer:
             column, weight, parts = own.pop() if own else (0, 0.0, np.array([np.eye(2), np.eye(2)]))
             own.append((column, weight, fixed[qubit] @ parts))
         fields = zip(*[rotation for own in rotations for rotation in own], strict=True)
-        self._arrays = np.cumsum([0, *map(len, rotations)]), *map(np.array, fields)
+        self._gates = np.cumsum([0, *map(len, rotations)]), *map(np.array, fields)
 
     def apply(self, states: np.ndarray, angles: np.ndarray, fresh: bool) -> None:
-        _apply_local(states, angles, fresh, *self._arrays)
+        _apply_local(states, angles, fresh, self._gates)
 
     def undo(
         self, states: np.ndarray, costates: np.ndarray, angles: np.ndarray, gradient: np.ndarray
     ) -> None:
-        _undo_local(states, costates, angles, gradient, *self._arrays)
+        _undo_local(states, costates, angles, gradient, self._gates)
 
 
 class PhaseLayer:
@@ -201,15 +201,8 @@ def _turn_top_qubit(source: np.ndarray, target: np.ndarray, matrix: Matrix) -> N
 
 
 @compiled(fastmath=True)
-def _apply_local(
-    states: np.ndarray,
-    angles: np.ndarray,
-    fresh: bool,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    parts: np.ndarray,
-) -> None:
+def _apply_local(states: np.ndarray, angles: np.ndarray, fresh: bool, gates: Any) -> None:
+    starts, columns, weights, parts = gates
     qubits, spare = len(starts) - 1, np.empty(states.shape[1], np.complex128)
     for row in range(len(states)):
         state = states[row]
@@ -232,16 +225,10 @@ def _apply_local(
 
 @compiled(fastmath=True)
 def _undo_local(
-    states: np.ndarray,
-    costates: np.ndarray,
-    angles: np.ndarray,
-    gradient: np.ndarray,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    parts: np.ndarray,
+    states: np.ndarray, costates: np.ndarray, angles: np.ndarray, gradient: np.ndarray, gates: Any
 ) -> None:
     """All the derivatives on one qubit follow from |ψ⟩⟨λ| traced over the others, which is 2 × 2."""
+    starts, columns, weights, parts = gates
     spare, half = np.empty((2, states.shape[1]), np.complex128), states.shape[1] // 2
     for row in range(len(states)):
         state, costate, next_state, next_costate = states[row], costates[row], spare[0], spare[1]
@@ -277,7 +264,7 @@ def _destinations(images: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(inline="always")
-def _fill_diagonal(diagonal: np.ndarray, angles: np.ndarray, row: int, terms: tuple[Any, ...]) -> None:
+def _fill_diagonal(diagonal: np.ndarray, angles: np.ndarray, row: int, terms: Any) -> None:
     """The phases are the Walsh matrix times the terms' angles. Doing that sparse product on
     exp(i·angle), with multiplication for addition, takes one exponential a term, not one an amplitude.
     """
@@ -299,7 +286,7 @@ def _fill_diagonal(diagonal: np.ndarray, angles: np.ndarray, row: int, terms: tu
 
 
 @compiled(fastmath=True)
-def _apply_phase(states: np.ndarray, angles: np.ndarray, images: np.ndarray, terms: tuple[Any, ...]) -> None:
+def _apply_phase(states: np.ndarray, angles: np.ndarray, images: np.ndarray, terms: Any) -> None:
     diagonal, destinations = np.empty(states.shape[1], np.complex128), _destinations(images)
     for row in range(len(states)):
         _fill_diagonal(diagonal, angles, row, terms)
@@ -316,7 +303,7 @@ def _undo_phase(
     angles: np.ndarray,
     gradient: np.ndarray,
     images: np.ndarray,
-    terms: tuple[Any, ...],
+    terms: Any,
 ) -> None:
     """The terms' derivatives are the same sparse Walsh product, transposed, of those by each phase."""
     masks, columns, weights, butterflies = terms

@@ -41,9 +41,9 @@ class ProjectedKernel(Kernel):
         """Three numbers a qubit, whose squared distances are the sum in the exponent."""
         return self._measured(self.states(X))
 
-    def _compare(
-        self, A: Any, B: Any = None, exact: Any = None, corner: tuple[int, int] = (0, 0)
-    ) -> np.ndarray:
+    def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
+        if exact is not None and not self.shots:
+            return exact
         return gaussian_matrix(self._measured(A), None if B is None else self._measured(B), self.gamma)
 
     def state_bytes(self, rows: int) -> int:
@@ -53,14 +53,16 @@ class ProjectedKernel(Kernel):
     def _least_bytes(self, rows: int) -> int:
         return 8 * 3 * self.circuit.num_qubits * rows
 
-    def _states_and_error(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
+    def _states(self, rows: np.ndarray) -> np.ndarray:
         """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit."""
         vectors, error = self._simulator.bloch_vectors(self._parameter_values(rows))
-        return vectors.reshape(len(rows), 3 * self.circuit.num_qubits), error
+        self._report_truncation(error)
+        return vectors.reshape(len(rows), 3 * self.circuit.num_qubits)
 
     def _measured(self, expectations: np.ndarray) -> np.ndarray:
         if self.shots:
             chances = np.clip((1 + expectations) / 2, 0, 1)
+            # A row's noise follows from its own values, and not from its place.
             row_ids = np.rint(2**24 * chances @ np.sqrt(np.arange(chances.shape[1]) + 2)).astype(np.int64)
             sample_tile(chances, row_ids, 0, self.shots, self._noise_key())
             expectations = 2 * chances - 1

@@ -13,15 +13,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
-from qiskit.circuit import AnnotatedOperation
-from qiskit.circuit import Gate as QiskitGate
+from scipy.linalg import khatri_rao
 from scipy.sparse import csgraph, csr_array
 
 from qlab._base.checks import ALWAYS_FITS, available_memory, readable_bytes, require_memory
 from qlab._base.workers import run_in_threads
-from qlab.quantum.chain_circuit import MAX_BOND, ChainCircuit, TooEntangled
-from qlab.quantum.chains import Chain, chain_multiplications, chain_size
-from qlab.quantum.gates import AMPLITUDES, NO_EFFECT, Gate, GateList
+from qlab.quantum.chains import MAX_BOND, Chain, ChainCircuit, TooEntangled, chain_multiplications, chain_size
+from qlab.quantum.gates import Gate, GateList
 from qlab.quantum.layers import FusedCircuit
 from qlab.quantum.vectors import Vectors
 
@@ -30,7 +28,7 @@ ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
 ALWAYS_VECTOR, EASY_VECTOR, WIDEST_VECTOR = 9, 20, 30  # qubits of a group
 TASK_ROWS, TASK_AMPLITUDES, TASK_CHAIN_NUMBERS = 2048, 2**17, 2**19
 FEW_AMPLITUDES = 2**14  # not worth cutting into tasks
-SECONDS_PER_AMPLITUDE = 1e-8  # for each layer
+SECONDS_PER_AMPLITUDE, CHAIN_LAYERS = 1e-8, 20  # for each layer; a chain's numbers cost as much as this many
 
 
 def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
@@ -54,35 +52,6 @@ def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
     return rows
 
 
-def unitary_part(circuit: QuantumCircuit) -> QuantumCircuit:
-    """A copy of a feature map, once it is known to have parameters and only unitary operations."""
-    if not isinstance(circuit, QuantumCircuit):
-        raise TypeError(
-            f"Expected a Qiskit QuantumCircuit, such as qlab.feature_map('zz', 4); got {circuit!r}."
-        )
-    _require_unitary(circuit)
-    if not circuit.num_parameters or not circuit.num_qubits:
-        raise ValueError("The circuit has no parameters on any qubit, so it cannot encode data.")
-    return circuit.copy()
-
-
-def _require_unitary(circuit: QuantumCircuit) -> None:
-    for instruction in circuit.data:
-        if instruction.is_standard_gate() or instruction.name in (*NO_EFFECT, AMPLITUDES):
-            continue
-        operation = instruction.operation
-        if instruction.name == "measure":
-            raise ValueError(
-                "The circuit has measurements, but a feature map must be unitary. "
-                "Drop them with circuit.remove_final_measurements()."
-            )
-        if isinstance(operation, QiskitGate | AnnotatedOperation) or hasattr(operation, "to_matrix"):
-            continue
-        if getattr(operation, "definition", None) is None:
-            raise ValueError(f"The circuit has a {instruction.name!r}, but a feature map must be unitary.")
-        _require_unitary(operation.definition)
-
-
 class States:
     """The states of some rows, as factors. Index it by rows; `np.asarray` gives the full state vectors."""
 
@@ -104,18 +73,14 @@ class States:
         return States([factor[rows] for factor in self.factors], self.phases[rows])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        order = self._qubit_order()
-        require_memory(
-            48 * len(self) * 2 ** len(order), f"{len(self):,} full vectors on {len(order):,} qubits"
-        )
-        vectors = [vector for factor in self.factors for vector in factor.vectors()]
+        rows, order = len(self), self._qubit_order()
+        require_memory(48 * rows * 2 ** len(order), f"{rows:,} full vectors on {len(order):,} qubits")
         product = self.phases[:, None]
-        for vector in vectors:
-            product = (vector[:, :, None] * product[:, None]).reshape(
-                len(self), vector.shape[1] * product.shape[1]
-            )
-        tensor = product.reshape(len(self), *[2] * len(order))
-        return np.moveaxis(tensor, -1 - np.arange(len(order)), -1 - order).reshape(product.shape)
+        for factor in self.factors:
+            for vector in factor.vectors():
+                product = khatri_rao(vector.T, product.T).T  # each row's Kronecker product
+        tensor = product.reshape(rows, *[2] * len(order))
+        return np.moveaxis(tensor, -1 - np.arange(len(order)), -1 - order).reshape(self.shape)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -166,20 +131,23 @@ class VectorCircuit:
 
 
 class Simulator:
+    """A circuit, split into `vectors` (one for each kind of small group) and at most one `chain`."""
+
     def __init__(self, circuit: QuantumCircuit, method: Method = "auto", max_bond: int | None = None) -> None:
         listed = GateList(circuit)
         self.qubits, self.angles, self._global_phase = circuit.num_qubits, listed.angles, listed.global_phase
-        alike, chained, chain_gates = defaultdict(list), [], []
+        members, columns, chained, chain_gates = defaultdict(list), defaultdict(list), [], []
         for qubits, gates, shortest in _groups(listed.gates, self.qubits):
             if order := _chain_order(gates, (qubits, shortest), method, max_bond):
                 chained += order
                 chain_gates += gates
             else:
-                pattern, columns = _pattern(gates, qubits)
-                alike[pattern, len(qubits)].append((qubits, columns))
+                pattern, own_columns = _pattern(gates, qubits)
+                members[pattern, len(qubits)].append(qubits)
+                columns[pattern, len(qubits)].append(own_columns)
         self.vectors = [
-            VectorCircuit(FusedCircuit(*shape), *map(np.array, zip(*groups, strict=True)))
-            for shape, groups in alike.items()
+            VectorCircuit(FusedCircuit(*kind), np.array(members[kind]), np.array(columns[kind]))
+            for kind in members
         ]
         self.chain = ChainCircuit(chain_gates, chained, max_bond) if chained else None
         self._parts: list[Any] = [*self.vectors, *([self.chain] if self.chain else [])]
@@ -187,16 +155,10 @@ class Simulator:
 
     def __str__(self) -> str:
         sizes = Counter(len(group) for part in self.vectors for group in part.qubits)
-        parts = [
-            (f"{count:,} state vectors" if count > 1 else "a state vector")
-            + f" of {size} qubit"
-            + "s" * (size > 1)
-            for size, count in sorted(sizes.items())
-        ]
+        parts = [f"{count:,} × a {size}-qubit vector" for size, count in sorted(sizes.items())]
         if self.chain:
             bond = self.chain.largest_bonds.max()
-            bound = f" with bonds up to {bond:.0f}" if bond <= (self.chain.max_bond or MAX_BOND) else ""
-            parts.append(f"a chain of {len(self.chain.qubits):,} qubits{bound}")
+            parts.append(f"a {len(self.chain.qubits)}-qubit chain with bonds up to {bond:.3g}")
         return " and ".join(parts)
 
     def state_bytes(self, rows: int, example: np.ndarray | None = None) -> int:
@@ -246,7 +208,7 @@ class Simulator:
         most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
         height = max(1, min(most, TASK_ROWS, len(rows) // 2 + 1))
         spans = [slice(start, start + height) for start in range(0, len(rows), height)]
-        layers = max([len(part.fused.layers) for part in self.vectors] + [20 if self.chain else 1])
+        layers = CHAIN_LAYERS if self.chain else max(len(part.fused.layers) for part in self.vectors)
         seconds = len(rows) * numbers * layers * SECONDS_PER_AMPLITUDE
         run_in_threads(lambda span: keep(span, self._block(rows[span], len(rows))), spans, seconds, "States")
 
@@ -280,10 +242,8 @@ def _groups(gates: list[Gate], qubits: int) -> list[tuple[list[int], list[Gate],
     """For each group that never meets another: its qubits, its gates, and an order with short links."""
     if qubits <= ALWAYS_WHOLE:
         return [(list(range(qubits)), gates, list(range(qubits)))]
-    links = np.array([link for gate in gates for link in pairwise(sorted(gate.qubits))], np.int32).reshape(
-        -1, 2
-    )
-    graph = csr_array((np.ones(len(links)), links.T), (qubits, qubits))
+    links = [link for gate in gates for link in pairwise(sorted(gate.qubits))]
+    graph = csr_array((np.ones(len(links)), np.array(links, np.int32).reshape(-1, 2).T), (qubits, qubits))
     count, labels = csgraph.connected_components(graph, directed=False)
     groups: list[tuple[list[int], list[Gate], list[int]]] = [([], [], []) for _ in range(count)]
     for qubit, reordered in enumerate(csgraph.reverse_cuthill_mckee(graph).tolist()):
@@ -308,26 +268,17 @@ def _chain_order(
         return None
     chains = [ChainCircuit(gates, order, max_bond) for order in orders]
     chain = min(chains, key=lambda chain: (chain.crossings.max(), chain.crossings.sum()))
-    if (
-        method == "chain"
-        or size > WIDEST_VECTOR
-        or chain_multiplications(chain.largest_bonds) < 3 * 2**size
-        or (size > EASY_VECTOR and chain_multiplications(chain.generic_bonds) < 3 * 2**size)
-    ):
+    if method == "chain" or size > WIDEST_VECTOR:
         return chain.qubits.tolist()
-    return None
+    bonds = chain.generic_bonds if size > EASY_VECTOR else chain.largest_bonds
+    return chain.qubits.tolist() if chain_multiplications(bonds) < 3 * 2**size else None
 
 
 def _pattern(gates: list[Gate], qubits: list[int]) -> tuple[tuple[Gate, ...], list[int]]:
     """A group's gates with its qubits and angles numbered from 0, and the columns of those angles."""
     place, columns = {qubit: position for position, qubit in enumerate(qubits)}, {0: 0}
-    pattern = tuple(
-        Gate(
-            kind,
-            tuple([place[q] for q in on]),
-            tuple([columns.setdefault(c, len(columns)) for c in own]),
-            detail,
-        )
-        for kind, on, own, detail in gates
-    )
-    return pattern, list(columns)
+    pattern = []
+    for kind, own_qubits, own_columns, detail in gates:
+        numbered = [columns.setdefault(column, len(columns)) for column in own_columns]
+        pattern.append(Gate(kind, tuple([place[qubit] for qubit in own_qubits]), tuple(numbered), detail))
+    return tuple(pattern), list(columns)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from qlab.quantum.states import Method, Simulator, States, check_angles
 STEPS_A_BATCH = 10
 FIRST_STEP, RESTART_SPREAD = 4.0, 0.7  # radians
 TASK_PRODUCTS = 2**30
-Weights = Sequence[Parameter | str] | Parameter | str
+Weights: TypeAlias = Sequence[Parameter | str] | Parameter | str
 
 
 class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
@@ -105,9 +105,8 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
         K = fidelity_matrix(states)
         own = centred(K)
         # np.vdot would wake BLAS threads, which then spin against ours.
-        square, product, target_square = (
-            np.einsum("ij,ij", *pair) for pair in ((own, own), (own, target), (target, target))
-        )
+        square, product = np.einsum("ij,ij", own, own), np.einsum("ij,ij", own, target)
+        target_square = np.einsum("ij,ij", target, target)
         if not square * target_square:
             return 0.0, np.zeros(len(self._weights))
         lengths = np.sqrt(square * target_square)
@@ -157,10 +156,12 @@ def train_kernel(
         f"Training on {size:,} rows at a time on {circuit.num_qubits} qubits",
         "Use a smaller batch_size or fewer qubits.",
     )
+    # Rare classes are drawn more often, or a batch might hold none of them.
+    chances = np.ones(len(rows)) if labels.dtype == float else np.bincount(labels)[labels] ** -0.5
     history: list[float] = []
     with progress(None, "Training", steps) as bar:
         while len(history) < steps:
-            batch = slice(None) if size == len(rows) else _sample(labels, size, random)
+            batch = np.sort(random.choice(len(rows), size, replace=False, p=chances / chances.sum()))
             allowed = steps if size == len(rows) else min(STEPS_A_BATCH, steps - len(history))
             history += _ascend(kernel, rows[batch], labels[batch], allowed, random, bar)
     trained = kernel.replace(simulator="auto").bound()
@@ -181,7 +182,8 @@ def _ascend(
     It climbs the logarithm, which is steeper on plateaus. From a local peak, it starts again nearby.
     """
     target = centred(np.outer(labels, labels) if labels.dtype == float else 1.0 * (labels[:, None] == labels))
-    points, alignments = [], []
+    points: list[np.ndarray] = []
+    alignments: list[float] = []
 
     def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
         if len(points) == steps:  # SciPy's own limit lets a line search run over
@@ -228,8 +230,8 @@ def _through_states(
                 squares = overlaps.real**2 + overlaps.imag**2
                 squares[squares < 1e-14] = np.inf  # a fidelity of 0 has no slope
                 costates[:, group] = (overlaps.conj() * (4 * by_log[rows] / squares)) @ vectors
-            flat = [array.reshape(-1, states.shape[2]) for array in (states, costates)]
-            own = circuit.fused.gradient(*flat, circuit.own_angles(angles[rows]))
+            flat, own_angles = (-1, states.shape[2]), circuit.own_angles(angles[rows])
+            own = circuit.fused.gradient(states.reshape(flat), costates.reshape(flat), own_angles)
             np.add.at(by_angle[rows].T, circuit.columns.ravel(), own.reshape(len(states), -1).T)
 
     seconds = 16 * len(values) * products * SECONDS_PER_MULTIPLICATION
@@ -268,9 +270,3 @@ def _checked_labels(y: ArrayLike, rows: int) -> np.ndarray:
     if len(classes) < 2:
         raise ValueError("Training needs at least two classes in y.")
     return labels.astype(float) if labels.dtype.kind == "f" and (labels % 1).any() else codes
-
-
-def _sample(labels: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """Rows at even steps along the sorted labels, so that each class has its share."""
-    order = np.lexsort([random.random(len(labels)), labels])
-    return order[((np.arange(size) + random.random()) * len(labels) / size).astype(int)]

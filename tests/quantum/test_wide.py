@@ -126,8 +126,8 @@ def test_a_product_of_mixed_groups_is_the_product_of_their_kernels():
         circuit.compose(part.assign_parameters([x[q] for q in group]), group.tolist(), inplace=True)
         expected = expected * FidelityKernel(part, simulator="vector")(X[:, group])
     kernel = FidelityKernel(circuit)
-    assert "3 state vectors of 2 qubits" in kernel.route
-    assert "a chain of 26 qubits with bonds up to 4" in kernel.route
+    assert "3 × a 2-qubit vector" in kernel.route
+    assert "a 26-qubit chain with bonds up to 4" in kernel.route
     np.testing.assert_allclose(kernel(X), expected, atol=1e-12)
 
 
