@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,12 +29,10 @@ from qlab.pe.listing import (
     locate,
 )
 from qlab.pe.reading import MAX_BYTES, Reader, select
-from qlab.pe.sources import Source
 from qlab.tables.labelled import LabelledTable
 from qlab.tables.labels import positive_class
 
 UNLABELLED = "unlabelled"
-FEATURES = ("images", "histogram", "headers")
 MEASURES = ("size", "entropy", "max_section_entropy")
 GENERATED_FILES, BATCH_FILES = 2000, 1024
 _KIND_BY_FIRST_COLUMN = {"pixel_0": "images", "byte_0": "histogram"}
@@ -43,24 +40,27 @@ _BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
 _WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class Corpus:
     """Distinct PE files or pictures. Row i of `files`, `images`, `histograms` and `headers` is one file."""
 
-    name: str
-    files: (
-        pd.DataFrame
-    )  # name, hash (SHA-256), label (1 malware, 0 benign, or empty), family, size, entropy...
-    images: np.ndarray  # (files, size, size) grey levels
-    histograms: np.ndarray  # (files, 256) byte counts
-    headers: pd.DataFrame  # pefile's field names, and CreationYear
-    skipped: pd.DataFrame  # name, reason, detail
-    listed: int  # files in the source, of which a sample reads only some
-    opened: int  # files that this run opened, because the cache lacked them
-    pictures: bool
-    _sections: np.ndarray
-    _source: Source
-    _handles: list[Any]
+    def __init__(self, name: str, reader: Reader, rows: np.ndarray, chosen: Listing, listed: int = 0) -> None:
+        records, self._sections = reader.keep(rows)
+        self.name, self.pictures = name, reader.pictures
+        self.listed = listed  # files in the source, of which a sample reads only some
+        self.opened = reader.opened  # files that the cache lacked
+        self._source, self._entries = reader.source, chosen.entries
+        files = {
+            "name": pd.Series([entry.name for entry in chosen.entries], dtype="str"),
+            "hash": pd.Series(records["hash"].astype(str), dtype="str"),  # SHA-256
+            "label": pd.Series(chosen.labels, dtype="str").map({"benign": 0, "malware": 1}).astype("Int64"),
+            "family": families(chosen),
+        }
+        self.files = pd.DataFrame(
+            files | {fact: records[fact] for fact in (*MEASURES, "truncated", "generated")}
+        )
+        self.images, self.histograms = records["image"], records["histogram"]
+        self.headers = self.files[[]] if self.pictures else header_frame(records["header"])
+        self.skipped = pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str")
 
     def __len__(self) -> int:
         return len(self.files)
@@ -121,7 +121,8 @@ class Corpus:
 
     def content(self, row: int) -> bytes:
         """The bytes of one file, read again from the source."""
-        return self._source.load(handle := self._handles[row], self._source.describe(handle)[0])
+        handle = self._entries[row].handle
+        return self._source.load(handle, self._source.describe(handle)[0])
 
     def features(self, kind: str = "images") -> pd.DataFrame:
         """One row a file: pixels or byte shares in [0, 1], or the header fields that ClaMP fills."""
@@ -138,7 +139,7 @@ class Corpus:
             pixels = self.images.reshape(len(self), self.images.shape[1] ** 2)
             prefix, values = "pixel", np.divide(pixels, 255, dtype=np.float32)
         else:
-            raise ValueError(f"features must be one of {', '.join(FEATURES)}; got {kind!r}.")
+            raise ValueError(f"features must be one of images, histogram, headers; got {kind!r}.")
         return pd.DataFrame(values, columns=[f"{prefix}_{i}" for i in range(values.shape[1])], copy=False)
 
     def features_like(self, columns: Iterable[str]) -> pd.DataFrame:
@@ -214,12 +215,10 @@ def read_pe(
         ("generated corpus", path, None) if isinstance(path, Generated) else locate(path, password)
     )
     listing = list_files(source, Path(labels).expanduser() if labels else beside, encoding)
-    reader = Reader(
-        source, holds_pictures(source, listing.entries), image_size, max_bytes, cache, workers, scheduler
-    )
-    return _corpus(
-        name, reader, *select(reader, listing, sample, seed), len(listing.entries) + len(listing.skipped)
-    )
+    pictures = holds_pictures(source, listing.entries)
+    reader = Reader(source, pictures, image_size, max_bytes, cache, workers, scheduler)
+    rows, chosen = select(reader, listing, sample, seed)
+    return Corpus(name, reader, rows, chosen, len(listing.entries) + len(listing.skipped))
 
 
 def load_corpus(
@@ -235,7 +234,8 @@ def load_corpus(
         return read_pe(Generated(files - files % 2, seed, flaws), **options)
     if source == "launchers":
         launchers = read_pe(installed_launchers(), sample=sample, seed=seed, **options)
-        return replace(launchers, name="installed launchers")
+        launchers.name = "installed launchers"
+        return launchers
     return read_pe(source, sample=sample, seed=seed, **options)
 
 
@@ -264,14 +264,11 @@ def feature_batches(
     for first in progress(range(0, len(entries), step), "Reading files, in batches"):
         batch, reader = entries[first : first + step], Reader(source, pictures, image_size, workers=workers)
         reader.read(batch)
-        files = pd.DataFrame(
-            {"name": [entry.name for entry in batch], "hash": reader.records["hash"].astype(str)}
-        )
+        files = pd.DataFrame({"name": [entry.name for entry in batch]})
+        files["hash"] = reader.records["hash"].astype(str)
         files["skipped"] = [": ".join(reader.rejects.get(row, ())) for row in files.index]
         rows = np.flatnonzero(files["skipped"] == "")
-        usable = _corpus(
-            name, reader, rows, Listing([batch[row] for row in rows], [""] * len(rows), []), len(batch)
-        )
+        usable = Corpus(name, reader, rows, Listing([batch[row] for row in rows], [""] * len(rows), []))
         yield files.set_axis(files.index + first), usable.features_like(columns).set_axis(rows + first)
 
 
@@ -288,11 +285,11 @@ def score_files(
     X, scores = corpus.features_like(columns), corpus.files[["name"]].copy()
     for name, model in models.items():
         if hasattr(model, "detect") and positive is None:  # qlab's own, which may have a threshold
-            score, flags = (column.to_numpy() for _, column in model.detect(X)[["score", "flagged"]].items())
+            found = model.detect(X)
+            score, flags = found["score"], found["flagged"]
         elif len(model.classes_) == 2:
-            wanted = positive_class(
-                model.classes_, getattr(model, "positive_", None) if positive is None else positive
-            )
+            named = getattr(model, "positive_", None) if positive is None else positive
+            wanted = positive_class(model.classes_, named)
             has_margin = hasattr(model, "decision_function")
             margin = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1] - 0.5
             score, flags = margin if wanted == model.classes_[1] else -margin, model.predict(X) == wanted
@@ -303,34 +300,8 @@ def score_files(
     return scores.sort_values(scores.columns[1], ascending=False, kind="stable")
 
 
-def _corpus(name: str, reader: Reader, rows: np.ndarray, chosen: Listing, listed: int) -> Corpus:
-    records, sections = reader.keep(rows)
-    skipped = pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str")
-    files = pd.DataFrame(
-        {"name": [entry.name for entry in chosen.entries], "hash": records["hash"].astype(str)}, dtype="str"
-    )
-    files["label"] = pd.Series(chosen.labels, dtype="str").map({"benign": 0, "malware": 1}).astype("Int64")
-    files["family"] = families(chosen)
-    files = files.assign(**{fact: records[fact] for fact in (*MEASURES, "truncated", "generated")})
-    headers = files[[]] if reader.pictures else header_frame(records["header"])
-    features = records["image"], records["histogram"], headers
-    handles = [entry.handle for entry in chosen.entries]
-    return Corpus(
-        name,
-        files,
-        *features,
-        skipped,
-        listed,
-        reader.opened,
-        reader.pictures,
-        sections,
-        reader.source,
-        handles,
-    )
-
-
 def _tally(values: pd.Series, most: int = 8) -> str:
     counts = [f"{name}: {count:,}" for name, count in values.value_counts().sort_index().items()]
-    return (
-        f" ({len(counts):,} classes)" if len(counts) > most else f" ({', '.join(counts)})" if counts else ""
-    )
+    if len(counts) > most:
+        return f" ({len(counts):,} classes)"
+    return f" ({', '.join(counts)})" if counts else ""

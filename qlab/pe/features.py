@@ -97,13 +97,8 @@ def extract(
             continue
         histogram, entropies = histogram_and_entropies(data, [(0, len(data)), *spans])
         whole, *parts = entropies.tolist()
-        facts = (
-            len(data),
-            whole,
-            max(parts, default=0.0),
-            truncated,
-            data.startswith(GENERATED_MARK, DOS.size),
-        )
+        generated = data.startswith(GENERATED_MARK, DOS.size)
+        facts = len(data), whole, max(parts, default=0.0), truncated, generated
         image = byte_image(data, image_size, width)
         records[row] = key, hashlib.sha256(content).hexdigest(), *facts, header, histogram, image
         for name, (start, end), entropy in zip(names, spans, parts, strict=True):

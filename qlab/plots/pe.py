@@ -11,14 +11,7 @@ from matplotlib.ticker import PercentFormatter
 
 from qlab.plots.style import COLOURS, PALETTE, colour
 
-__all__ = [
-    "byte_pictures",
-    "class_overview",
-    "field_ranking",
-    "gallery",
-    "principal_components",
-    "rate_intervals",
-]
+__all__ = ["byte_pictures", "class_overview", "field_ranking", "gallery"]
 _NEUTRAL = "#777777"
 
 
@@ -35,30 +28,18 @@ def _largest(classes: pd.Series) -> tuple[pd.Series, dict[str, str]]:
 
 
 def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
-    """The size of each class, and how each measure is spread within it. Sizes get a logarithmic axis."""
+    """The size of each class, and how each measure's positive values are spread within it."""
     names, palette = _largest(classes)
-    figure, axes = plt.subplots(
-        1, 1 + measures.shape[1], figsize=(3.2 + 2.6 * measures.shape[1], 3), squeeze=False
-    )
-    sns.countplot(
-        y=names, hue=names, order=list(palette), hue_order=list(palette), palette=palette, ax=axes[0, 0]
-    )
+    by_class = {"hue": names, "hue_order": list(palette), "palette": palette, "legend": False}
+    outlines = {"stat": "percent", "common_norm": False, "element": "step", "fill": False, "bins": 30}
+    panels = 1 + measures.shape[1]
+    figure, axes = plt.subplots(1, panels, figsize=(2.7 * panels + 0.5, 3), squeeze=False)
+    sns.countplot(y=names, order=list(palette), ax=axes[0, 0], **by_class)
     for ax, (name, values) in zip(axes[0, 1:], measures.items(), strict=True):
-        log = "size" in name.lower()
-        style = {"stat": "percent", "common_norm": False, "element": "step", "fill": False, "legend": False}
-        sns.histplot(
-            x=values[values > 0] if log else values,
-            hue=names,
-            hue_order=list(palette),
-            palette=palette,
-            bins=30,
-            log_scale=log,
-            ax=ax,
-            **style,
-        )
-        ax.set(
-            xlabel=f"{_literal(name)}\n({'bytes' if log else 'bits a byte'})", ylabel="Share of the class (%)"
-        )
+        is_size = "size" in name.lower()
+        sns.histplot(x=values[values > 0], log_scale=is_size, ax=ax, **by_class, **outlines)
+        unit = "bytes" if is_size else "bits a byte"
+        ax.set(xlabel=f"{_literal(name)}\n({unit})", ylabel="Share of the class (%)")
     return figure
 
 
@@ -86,74 +67,16 @@ def byte_pictures(pictures: Mapping[str, np.ndarray], counts: np.ndarray) -> Fig
     return figure
 
 
-def principal_components(points: np.ndarray, classes: pd.Series, marked: int, rebuilt: np.ndarray) -> Figure:
-    """Files on the first two components, and the marked one as the components rebuild it."""
-    (names, palette), (figure, (left, right)) = (
-        _largest(classes),
-        plt.subplots(1, 2, figsize=(8.5, 3.4), width_ratios=[3, 2]),
-    )
-    sns.scatterplot(
-        x=points[:, 0],
-        y=points[:, 1],
-        hue=names,
-        hue_order=list(palette),
-        palette=palette,
-        s=9,
-        alpha=0.6,
-        lw=0,
-        ax=left,
-    )
-    left.scatter(*points[marked, :2], s=160, marker="*", color="black", edgecolors="white", label="our file")
-    left.set(xlabel="First component", ylabel="Second component")
-    left.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=0.8)
-    right.imshow(rebuilt, cmap="gray", vmin=0, vmax=255)
-    right.set(title=f"Rebuilt from {points.shape[1]} components", xlabel="Column", ylabel="Row")
-    return figure
-
-
 def gallery(images: np.ndarray, classes: pd.Series, seed: int = 0, drawn: int = 8) -> Figure:
     """A row for each of the largest classes: files drawn at random, and last the mean of all."""
-    (names, palette), random = _largest(classes), np.random.default_rng(seed)
-    figure, axes = plt.subplots(
-        len(palette), 2, figsize=(10, 1.3 * len(palette)), width_ratios=[drawn, 1], squeeze=False
-    )
-    for (some, mean), name in zip(axes, palette, strict=True):
-        members = (names == name).to_numpy()
-        framed = np.pad(
-            images[random.permutation(np.flatnonzero(members))[:drawn]],
-            [(0, 0), (0, 0), (2, 2)],
-            constant_values=255,
-        )
-        for ax, picture in (
-            (some, np.hstack(list(framed))),
-            (mean, images.mean(axis=0, where=members[:, None, None])),
-        ):
+    names, palette = _largest(classes)
+    figure, axes = plt.subplots(len(palette), drawn + 1, figsize=(10, 1.3 * len(palette)), squeeze=False)
+    plt.setp(axes, xticks=[], yticks=[], frame_on=False)
+    for row, name in zip(axes, palette, strict=True):
+        members = images[names == name]
+        some = members[np.random.default_rng(seed).permutation(len(members))[:drawn]]
+        for ax, picture in [*zip(row, some, strict=False), (row[-1], members.mean(axis=0))]:
             ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
-            ax.set(xticks=[], yticks=[], frame_on=False)
-        some.set_ylabel(name)
-    axes[0, 1].set_title("mean")
-    return figure
-
-
-def rate_intervals(rates: pd.DataFrame, by: str, colours: Mapping[str, str], xlabel: str) -> Figure:
-    """Each row's `value` from `low` to `high`, on a line for each `by`. `colours` gives each model's kind."""
-    limits = rates.melt([by, "model"], ["low", "value", "high"], value_name="rate")
-    figure, ax = plt.subplots(figsize=(7, 1.3 + 0.22 * len(rates)))
-    palette = {name: colour(model) for name, model in colours.items()}
-    sns.pointplot(
-        limits,
-        x="rate",
-        y=by,
-        hue="model",
-        palette=palette,
-        estimator="median",
-        errorbar=("pi", 100),
-        dodge=0.3,
-        linestyle="none",
-        linewidth=1.5,
-        ax=ax,
-    )
-    ax.set(xlabel=f"{xlabel}, with its 95% interval", ylabel=by.capitalize())
-    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.legend(ncols=len(palette), loc="lower left", bbox_to_anchor=(0, 1))
+        row[0].set_ylabel(name)
+    axes[0, -1].set_title("mean")
     return figure

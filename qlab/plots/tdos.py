@@ -10,24 +10,15 @@ import seaborn as sns
 import shapely
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import LogNorm, SymLogNorm
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import PercentFormatter
-from sklearn.metrics import ConfusionMatrixDisplay
 
 from qlab.plots.style import PALETTE, colour
 from qlab.tdos.region import Region, placed, positions
 
-__all__ = [
-    "call_maps",
-    "call_timelines",
-    "hourly_curves",
-    "rates_by_threshold",
-    "verdict_counts",
-    "z_by_case",
-    "z_grid",
-]
+__all__ = ["call_maps", "call_timelines", "hourly_curves", "rates_by_threshold", "z_by_case"]
 GROUP_COLOURS = {"normal": "#555555", "benign": PALETTE[0], "attack": PALETTE[1]}
 MAP_CELLS = 80  # along the longer side
 Named = Mapping[str, pd.DataFrame]
@@ -47,7 +38,8 @@ def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | Non
     """The region's border and the calls in each square cell, on a logarithmic `scale` that grows to fit."""
     west, south, east, north = region.geometry.bounds
     aspect = 1 / np.cos(np.radians((south + north) / 2))  # a kilometre is as long either way
-    sides, (lon, lat) = np.array([north - south, (east - west) / aspect]), positions(placed(calls))
+    sides = np.array([north - south, (east - west) / aspect])
+    lon, lat = positions(placed(calls))
     bins = np.ceil(MAP_CELLS * sides / sides.max()).astype(int)
     counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
     scale = scale or LogNorm(0.8, 10)
@@ -56,19 +48,14 @@ def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | Non
     ax.add_collection(LineCollection(list(map(shapely.get_coordinates, rings)), colors="#555555", lw=0.6))
     ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
     ax.locator_params("x", nbins=4)
-    return ax.imshow(
-        counts[::-1],
-        "magma_r",
-        scale,
-        aspect=aspect,
-        interpolation="nearest",
-        extent=(west, east, south, north),
-    )
+    view: dict[str, Any] = {"extent": (west, east, south, north), "origin": "lower", "aspect": aspect}
+    return ax.imshow(counts, "magma_r", scale, interpolation="nearest", **view)
 
 
 def call_maps(named: Named, region: Region) -> Figure:
     """Maps of named tables of calls, on one colour scale."""
-    scale, (figure, panels) = LogNorm(0.8, 10), _panels(named, 2.6)
+    scale = LogNorm(0.8, 10)
+    figure, panels = _panels(named, 2.6)
     for ax, calls in panels:
         image = call_map(ax, calls, region, scale)
         ax.label_outer()
@@ -118,35 +105,6 @@ def z_by_case(verdicts: pd.DataFrame, threshold: float) -> Figure:
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid(axis="y", alpha=0.3)
     sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1), title=None)
-    return figure
-
-
-def z_grid(table: pd.DataFrame) -> Figure:
-    """A table of Z, cases down and detectors across, as coloured cells with their numbers."""
-    figure, ax = plt.subplots(figsize=(8.5, 3.6))
-    table = table.rename(columns=lambda name: name.replace(" ", "\n"))
-    sns.heatmap(
-        table,
-        cmap="RdBu_r",
-        norm=SymLogNorm(2, vmin=-100, vmax=100),
-        annot=True,
-        fmt="z.1f",
-        cbar=False,
-        ax=ax,
-    )
-    ax.set(xlabel="Detector", ylabel="Scenario")
-    return figure
-
-
-def verdict_counts(rates: pd.DataFrame) -> Figure:
-    """The paper's Figure 3: a confusion matrix for each row of `error_rates`."""
-    figure, panels = _panels(dict(rates[["TN", "FP", "FN", "TP"]].iterrows()), 2.6)
-    for ax, counts in panels:
-        shown = ConfusionMatrixDisplay(
-            counts.to_numpy().reshape(2, 2), display_labels=["no attack", "attack"]
-        )
-        shown.plot(ax=ax, cmap="Blues", colorbar=False).ax_.set(xlabel="Verdict", ylabel="Truth")
-        ax.label_outer()
     return figure
 
 

@@ -20,6 +20,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "qknn": ["QKNN"],
         "reference": ["AttackSettings", "add_burst", "find_clusters", "first_stage"],
         "region": ["footprint", "load_region"],
-        "scenarios": ["SCENARIOS", "burstiness", "make_episode", "make_scenario", "validate"],
+        "scenarios": ["SCENARIOS", "burstiness", "make_episode", "make_scenario"],
     },
 )

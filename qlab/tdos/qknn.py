@@ -128,8 +128,10 @@ class Detector(BaseEstimator):
 
     def score_samples(self, calls: pd.DataFrame) -> np.ndarray:
         """One score a call, in their order; NaN without a position. No call is its own neighbour."""
-        calls = self._checked(calls, positions="lon" not in getattr(calls, "columns", ()))  # names the column
-        own, (lon, lat), phase = self._keys.get_indexer(_call_hashes(calls)), positions(calls), _phase(calls)
+        has_positions = "lon" in getattr(calls, "columns", ())
+        calls = self._checked(calls, positions=not has_positions)  # a log of times alone is refused
+        lon, lat = positions(calls)
+        own, phase = self._keys.get_indexer(_call_hashes(calls)), _phase(calls)
         rows, scores = np.flatnonzero(~np.isnan(lon)), np.full(len(calls), np.nan)
         size = int(np.clip(BLOCK_PRODUCTS // (len(self._keys) * (self.k + 2 * WIDTH)), LANES, BLOCK_CALLS))
 

@@ -42,29 +42,18 @@ class Recipe:
     minutes: int  # of one wave, and of an episode
     rate: float  # an episode's extra calls, as a multiple of the mean rate
     metres: float  # how far positions are blurred
-    about: str
 
 
-# fmt: off
 SCENARIOS = {
-    "reference": Recipe("Reference TDoS", True, 1.0, 1.0, 120, 4, 0,
-                      "Calls all over the region and round random centres, with a daily burst"),
-    "concentrated": Recipe("Concentrated TDoS", True, 0.6, 0.25, 30, 8, 300,
-                         "Waves of short calls from three places"),
-    "distributed": Recipe("Distributed TDoS", True, 0.6, 0.25, 30, 8, 0,
-                        "Waves of short calls from all over the region"),
-    "low_intensity": Recipe("Low-intensity TDoS", True, 0.15, 1.0, 240, 0.75, 0,
-                          "A thin stream of short calls from all over the region"),
-    "adaptive_jitter": Recipe("Adaptive jitter", True, 1.0, 1.0, 60, 4, 1500,
-                            "The reference attack with times, places and durations blurred"),
-    "replay_mimicry": Recipe("Replay mimicry", True, 0.6, 0.25, 60, 4, 30,
-                           "Recorded calls played again, at their own place and time of day"),
-    "flash_crowd": Recipe("Flash crowd", False, 0.3, 0.05, 60, 6, 800,
-                        "Many people report one incident: a sharp rise that fades"),
-    "congestion": Recipe("Congestion", False, 0.3, 0.5, 180, 1.5, 100,
-                       "More of the usual calls in the busiest hours, with longer talk and waits"),
+    "reference": Recipe("Reference TDoS", True, 1.0, 1.0, 120, 4, 0),
+    "concentrated": Recipe("Concentrated TDoS", True, 0.6, 0.25, 30, 8, 300),
+    "distributed": Recipe("Distributed TDoS", True, 0.6, 0.25, 30, 8, 0),
+    "low_intensity": Recipe("Low-intensity TDoS", True, 0.15, 1.0, 240, 0.75, 0),
+    "adaptive_jitter": Recipe("Adaptive jitter", True, 1.0, 1.0, 60, 4, 1500),
+    "replay_mimicry": Recipe("Replay mimicry", True, 0.6, 0.25, 60, 4, 30),
+    "flash_crowd": Recipe("Flash crowd", False, 0.3, 0.05, 60, 6, 800),
+    "congestion": Recipe("Congestion", False, 0.3, 0.5, 180, 1.5, 100),
 }
-# fmt: on
 
 
 def make_scenario(
@@ -117,7 +106,8 @@ def make_episode(
     seed: int = 0,
 ) -> pd.DataFrame:
     """Only the extra calls of one attack or surge from `start`, with the columns that `history` has."""
-    rng, logged, history = _rng(kind, seed), len(history), _ordinary(history)
+    rng, logged = _rng(kind, seed), len(history)
+    history = _ordinary(history)
     minutes = SCENARIOS[kind].minutes if minutes is None else minutes
     if not 0 < minutes < np.inf:
         raise ValueError(f"minutes must be a positive number; got {minutes!r}.")
@@ -131,7 +121,9 @@ def make_episode(
     ordinary = region.keep_inside(recorded)
     extra = _extra_calls(kind, ordinary, region, np.zeros(calls, dtype=int), rng, DEFAULTS)
     start, zone = pd.Timestamp(start), zone_of(history)
-    first = np.datetime64((start.tz_convert(zone) if start.tz and zone else start).tz_localize(None), "us")
+    if start.tz and zone:
+        start = start.tz_convert(zone)
+    first = np.datetime64(start.tz_localize(None), "us")
     extra["time"] = first + _progress_of_wave(kind, calls, rng) * minutes * ONE_MINUTE
     return _finished(extra, region, rng, zone)
 
@@ -140,24 +132,6 @@ def burstiness(calls: pd.DataFrame) -> float:
     """The busiest clock hour's count over the mean count, empty hours of the log's days included."""
     calls = placed(calls)
     return float(24 * len(whole_days(calls)) * calls["time"].dt.floor("h").value_counts().max() / len(calls))
-
-
-def validate(
-    calls: pd.DataFrame, region: Region, settings: AttackSettings = DEFAULTS, seed: int = 0
-) -> dict[str, float]:
-    """The paper's three checks, for a scenario or for ordinary calls."""
-    calls = placed(calls)
-    if "IS_CLUSTER" in calls:
-        clustered = calls["IS_CLUSTER"].to_numpy()
-    else:
-        clustered = reference.find_clusters(calls, region, np.random.default_rng(seed), settings)
-    return {
-        "calls": len(calls),
-        "burstiness": burstiness(calls),
-        "cluster_share": float(clustered.mean()),
-        "inside_share": float(region.contains(*positions(calls)).mean()),
-        "repaired": calls.attrs.get("repaired", 0),
-    }
 
 
 def _rng(kind: str, seed: int) -> np.random.Generator:

@@ -24,11 +24,8 @@ def test_an_overview_shows_shares_of_each_class_and_names_stay_text():
 def test_a_gallery_keeps_the_classes_apart_and_ends_with_their_means():
     images = np.array([10, 200, 30, 100], np.uint8)[:, None, None] * np.ones((2, 2), np.uint8)
     figure = plots.gallery(images, pd.Series(["benign", "malware"] * 2))
-    shown = [set(ax.images[0].get_array().flat) - {255} for ax in figure.axes]
-    assert shown == [{10, 30}, {20}, {100, 200}, {150}]
-
-
-def test_an_interval_runs_from_low_to_high():
-    rates = pd.DataFrame({"files": "all", "model": ["a", "b"], "low": 0.1, "value": [0.2, 0.3], "high": 0.7})
-    ax = plots.rate_intervals(rates, "files", {"a": "zz", "b": "rbf"}, "Rate").axes[0]
-    assert [list(line.get_xdata()) for line in ax.lines[:4]] == [[0.2], [0.1, 0.7], [0.3], [0.1, 0.7]]
+    shown = [ax.images[0].get_array()[0, 0] for ax in figure.axes if ax.images]
+    assert [(sorted(row[:-1]), row[-1]) for row in (shown[:3], shown[3:])] == [
+        ([10, 30], 20),
+        ([100, 200], 150),
+    ]

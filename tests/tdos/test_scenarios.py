@@ -7,7 +7,7 @@ from qlab.tdos import reference
 from qlab.tdos.history import generate_calls
 from qlab.tdos.reference import AttackSettings
 from qlab.tdos.region import Region, hour_of_day, las_palmas, positions, region_from_calls, to_metres
-from qlab.tdos.scenarios import SCENARIOS, burstiness, make_episode, make_scenario, validate
+from qlab.tdos.scenarios import SCENARIOS, burstiness, make_episode, make_scenario
 
 all_kinds = pytest.mark.parametrize("kind", SCENARIOS)
 
@@ -146,11 +146,10 @@ def test_an_episode_is_sized_by_the_mean_rate(ordinary):
     assert len(episode) == pytest.approx(8 * 300 / 48, abs=2) and list(episode) == list(ordinary)
 
 
-def test_validation_counts_empty_hours_and_calls_outside():
+def test_burstiness_counts_empty_hours():
     time = pd.to_datetime(["2020-01-01 10:05"] * 3 + ["2020-01-02 04:00"])
     calls = pd.DataFrame({"time": time, "lon": [-15.44, -15.44, -15.44, -14.9], "lat": 28.11})
-    checks = validate(calls, las_palmas())
-    assert (checks["burstiness"], checks["inside_share"]) == (3 / (4 / 48), 0.75)
+    assert burstiness(calls) == 3 / (4 / 48)
 
 
 def test_settings_from_a_parameter_file_may_be_floats(ordinary):
