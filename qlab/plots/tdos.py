@@ -43,7 +43,7 @@ def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | Non
     bins = np.ceil(MAP_CELLS * sides / sides.max()).astype(int)
     counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
     scale = scale or LogNorm(0.8, 10)
-    scale.vmax = np.max(counts, initial=scale.vmax)
+    scale.vmax = max(scale.vmax or 0, counts.max())
     rings = shapely.get_rings(shapely.get_parts(region.geometry))
     ax.add_collection(LineCollection(list(map(shapely.get_coordinates, rings)), colors="#555555", lw=0.6))
     ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
