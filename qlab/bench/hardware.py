@@ -8,12 +8,13 @@ from qiskit_aer.noise import NoiseModel
 from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
 from qiskit_aer.primitives import SamplerV2
 from qiskit_ibm_runtime import Sampler
-from qiskit_ibm_runtime.fake_provider import FakeManilaV2, FakeTorino
+from qiskit_ibm_runtime.fake_provider import FakeBoston, FakeManilaV2, FakeTorino
 
 from qlab import hardware
-from qlab.bench.timing import peak_megabytes, time_peers, within_shot_noise
+from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers, within_shot_noise
 from qlab.hardware import Plan, Result
-from qlab.hardware.layout import tile_on, used_target
+from qlab.hardware.circuits import used_target
+from qlab.hardware.methods import Counts
 from qlab.quantum.maps import feature_map
 
 SHOTS = 1000
@@ -23,6 +24,13 @@ CASES = {
     "usual": [(FakeTorino, 4, 20, 10)],
     "large": [(FakeTorino, 4, 64, 32), (FakeTorino, 7, 8, 4)],
 }
+# Backend, qubits, rows.
+STATE_CASES = {
+    "quick": (FakeManilaV2, 2, 8),
+    "usual": (FakeBoston, 4, 2400),
+    "large": (FakeBoston, 4, 24_000),
+}
+PEER_ROWS = 4
 
 
 def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
@@ -34,7 +42,7 @@ def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
 def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
     """Aer at its best: the noise of the active qubits alone, and a density matrix."""
     qubits, noise = plan.layout[0], NoiseModel()
-    cut = used_target(backend.target, tile_on(plan.circuit, qubits, backend.target))
+    cut = used_target(backend.target, plan.circuit, qubits)
     for name, on, error in basic_device_gate_errors(target=cut):
         noise.add_quantum_error(error, name, [qubits[qubit] for qubit in on])
     for (qubit,), error in basic_device_readout_errors(target=cut):
@@ -68,5 +76,36 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
     return [row | {"qlab_megabytes": megabytes} for row in rows]
 
 
+def _state_rows(model: Any, qubits: int, count: int) -> list[dict[str, Any]]:
+    """Aer only samples a few rows' bases, while qlab also places the circuit and estimates the states."""
+    backend, circuit, rows = (
+        model(),
+        feature_map("zz", qubits),
+        np.random.default_rng(0).random((count, qubits)),
+    )
+    few = hardware.plan(circuit, rows[:PEER_ROWS], backend=backend, method="states")
+
+    def ours() -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            hardware.submit(circuit, rows, backend=backend, method="states", folder=folder)
+            return hardware.collect(folder)
+
+    def theirs() -> np.ndarray:
+        pub = few.circuit, few.bindings(0), few.shots(0)
+        bits = _aer_on_active_qubits(backend, few).run([pub]).result()[0].data.tile0.array[..., 0]
+        return bits.astype(np.int64)
+
+    def agree(result: Result, outcomes: np.ndarray) -> bool:
+        cells = np.arange(len(outcomes)).repeat(outcomes.shape[1])
+        counts = Counts(cells, outcomes.ravel(), np.ones_like(cells))
+        states = few.method.estimate(counts, few.chunks[0], np.array(few.readout)).corrected
+        return bool(abs(np.vecdot(states, result.states_of_train[:PEER_ROWS])).min() > 0.99)
+
+    peers = {"Aer, active qubits only": Extrapolated(theirs, count / PEER_ROWS)}
+    case = f"{count:,} rows, {qubits} qubits, {backend.name}"
+    timed = time_peers("Noisy states of all rows", case, ours, peers, agree, repeats=1)
+    return [row | {"qlab_megabytes": peak_megabytes(ours)} for row in timed]
+
+
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    return [row for case in CASES[scale] for row in _rows(*case)]
+    return [row for case in CASES[scale] for row in _rows(*case)] + _state_rows(*STATE_CASES[scale])

@@ -1,5 +1,6 @@
 """`qlab hardware ...`. Imports wait until a command runs, so that `--help` is quick."""
 
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from qlab._base.advice import InputError
 app = typer.Typer(help="Kernel matrices from an IBM device or its noise model.", no_args_is_help=True)
 
 INCOMPLETE = 3  # exit status of `collect` while jobs are out; 1 is an error and 2 a wrong option
+ONLY_FOR_SENDING = ("folder", "seed", "budget_seconds", "quota_seconds")
 
 Folder = Annotated[Path, Argument(help="The folder with the run's ledger.")]
 Train = Annotated[Path, Argument(help="Table of training rows, one column of angles a qubit.")]
@@ -31,31 +33,6 @@ Reference = Annotated[Path | None, Option(help="A run that has measured the trai
 Budget = Annotated[float | None, Option(help="The most QPU seconds for the whole run. A device needs it.")]
 Quota = Annotated[float | None, Option(help="The QPU seconds that are left, if IBM does not say.")]
 Account = Annotated[str | None, Option(help="The name of a saved IBM account, if not the default one.")]
-
-
-@app.command()
-def plan(
-    train: Train,
-    test: Test = None,
-    feature_map: Map = "zz",
-    reps: int = 2,
-    entanglement: str = "full",
-    bandwidth: Bandwidth = 1.0,
-    method: Method = None,
-    gamma: Gamma = None,
-    backend: Backend = "fake_torino",
-    shots: Shots = None,
-    qubits: Qubits = None,
-    tiles: Tiles = 1,
-    mode: Mode = "job",
-    max_executions: Executions = 10_000_000,
-    test_only: TestOnly = False,
-    reference: Reference = None,
-    encoding: str | None = None,
-    account: Account = None,
-) -> None:
-    """Show the layout, the jobs and the price by each method. Sends nothing."""
-    typer.echo(qlab.hardware.plan(**_request(**locals())))
 
 
 @app.command()
@@ -86,6 +63,17 @@ def submit(
     """Send the jobs and return. Safe to run again: nothing is sent twice."""
     sent = qlab.hardware.submit(**_request(**locals()))
     typer.echo(f"{sent.plan}\n\n{sent}")
+
+
+@app.command()
+def plan(**options: Any) -> None:
+    """Show the layout, the jobs and the price by each method. Sends nothing."""
+    typer.echo(qlab.hardware.plan(**_request(**options)))
+
+
+# Typer reads a command's options from its signature, and `plan` has those of `submit`.
+_shared = [option for name, option in signature(submit).parameters.items() if name not in ONLY_FOR_SENDING]
+plan.__signature__ = Signature(_shared)  # type: ignore[attr-defined]
 
 
 @app.command()

@@ -1,8 +1,6 @@
 """Find a backend, and take the errors of a model: a fake backend, an Aer noise model or an error rate."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import permutations
 from numbers import Real
 from typing import Any
 
@@ -16,10 +14,10 @@ from qiskit_ibm_runtime import IBMBackend, fake_provider
 from qiskit_ibm_runtime.fake_provider.fake_backend import FakeBackendV2
 
 from qlab._base.storage import content_hash
+from qlab.hardware.circuits import ONE_QUBIT, TWO_QUBIT, used_target
 from qlab.hardware.collection import estimate_run
 from qlab.hardware.device import LEAST_BUSY, find_device
-from qlab.hardware.layout import ONE_QUBIT, TWO_QUBIT, tile_on, used_target
-from qlab.hardware.noise import MAX_SIMULATED_QUBITS, NoisyTile, error_key, error_matrix, simulate
+from qlab.hardware.noise import MAX_SIMULATED_QUBITS, NoisyTile, channels, simulate
 from qlab.hardware.planning import Plan, make_plan
 from qlab.hardware.request import as_kernel, check_inputs, plain_name
 
@@ -67,7 +65,8 @@ def noise_name(noise: Any) -> str:
     backend = get_backend(noise)
     if isinstance(noise, str | Real | NoiseModel):
         return str(backend.name)
-    return f"{backend.name} {_calibration_hash(backend.target)}"
+    times = [(qubit.t1, qubit.t2) for qubit in backend.target.qubit_properties or () if qubit]
+    return f"{backend.name} {content_hash(str(backend.target), times)[:10]}"
 
 
 def noisy_matrices(
@@ -97,8 +96,8 @@ def noisy_matrices(
 
 
 def with_noise(plan: Plan, backend: Any) -> Plan:
-    """The plan with the error after each gate and each readout's confusion matrix, by keys like 'cz 4 5'."""
-    noise = {}
+    """The plan with the errors of the gates and readouts that it runs."""
+    errors = backend.errors if isinstance(backend, AerModel) else []
     for qubits in plan.layout:
         joint = plan.method.name != "projected"
         held = len(qubits) if joint else NoisyTile(plan.circuit, qubits, {}, joint).width
@@ -107,27 +106,12 @@ def with_noise(plan: Plan, backend: Any) -> Plan:
                 f"A noise model simulates at most {MAX_SIMULATED_QUBITS} qubits at once, and the circuit "
                 f"needs {held}. `plan` prices it all the same."
             )
-        cut = used_target(backend.target, tile_on(plan.circuit, qubits, backend.target))
-        errors = backend.errors_on(cut, qubits) if isinstance(backend, AerModel) else _device_errors(cut)
-        for name, on, error in errors:
-            physical = [qubits[qubit] for qubit in on]
-            if error["type"] == "roerror":
-                noise[error_key(name, physical)] = np.array(error["probabilities"]).T
-            else:
-                key = error_key("before measure" if name == "measure" else name, physical)
-                noise[key] = error_matrix(error, len(on))
-    return replace(plan, noise=noise)
-
-
-Errors = Iterator[tuple[str, tuple[int, ...], Mapping[str, Any]]]
-
-
-def _device_errors(target: Target) -> Errors:
-    relaxes = bool(target.qubit_properties)
-    for name, on, error in basic_device_gate_errors(target=target, thermal_relaxation=relaxes):
-        yield name, on, error.to_dict()
-    for on, error in basic_device_readout_errors(target=target):
-        yield "measure", on, error.to_dict()
+        if not isinstance(backend, AerModel):
+            cut = used_target(backend.target, plan.circuit, qubits)
+            found = basic_device_gate_errors(target=cut, thermal_relaxation=bool(cut.qubit_properties))
+            found += [("measure", on, error) for on, error in basic_device_readout_errors(target=cut)]
+            errors += [(name, [qubits[qubit] for qubit in on], error.to_dict()) for name, on, error in found]
+    return replace(plan, noise=channels(errors))
 
 
 class AerModel:
@@ -138,46 +122,34 @@ class AerModel:
 
     def __init__(self, noise: Any, width: int) -> None:
         model = noise if isinstance(noise, NoiseModel) else _depolarising(noise)
-        self._errors = {
-            (name, tuple(on), error["type"]): {key: error[key] for key in error if key != "id"}
+        errors = [
+            (name, list(on), error | {"id": None})  # the id is random
             for error in model.to_dict()["errors"]
             for name in error["operations"]
             for on in error.get("gate_qubits", [()])
-        }
-        noisy = {name for name, _, _ in self._errors} - {"id", "delay", "reset"}
-        entanglers = [gate for gate in TWO_QUBIT if gate in noisy]
-        usable = noisy & {*ONE_QUBIT, *entanglers}
-        if noisy - usable and not (entanglers and usable & TURNING_GATES):
-            raise ValueError(
-                f"The noise model has errors on {', '.join(sorted(noisy - usable))}, which a device's "
-                f"circuit does not use. Put them on sx and on one of {', '.join(TWO_QUBIT)}."
-            )
-        if any(kind == "roerror" and len(on) > 1 for _, on, kind in self._errors):
+        ]
+        self.name = f"NoiseModel {content_hash(errors)[:10]}" if model is noise else f"{noise:g}"
+        gates = _gates_for({name for name, _, _ in errors})
+        self.errors = [
+            (name, on, error) for name, on, error in errors if name in gates and max([0, *on]) < width
+        ]
+        if any(name == "measure" and len(on) > 1 for name, on, _ in errors):
             raise ValueError("The noise model has a readout error on several qubits, which is not simulated.")
-        gates = {
-            "rz",
-            "measure",
-            *usable,
-            *(entanglers or ["cx"]),
-            *([] if usable & TURNING_GATES else ["sx"]),
-        }
-        edges = sorted({on for name, on, _ in self._errors if name in entanglers and on and max(on) < width})
-        if len({qubit for on in edges for qubit in on}) < width or not CouplingMap(edges).is_connected():
-            edges = list(permutations(range(width), 2))
-        coupling = CouplingMap(edges or [(0, 1)])
-        self.target = Target.from_configuration(sorted(gates), max(width, 2), coupling)
-        self.name = (
-            f"{noise:g}" if model is not noise else f"NoiseModel {_hash(sorted(self._errors.items()))}"
-        )
+        coupling = CouplingMap([on for _, on, _ in self.errors if len(on) == 2])
+        if coupling.size() < max(width, 2) or not coupling.is_connected():
+            coupling = CouplingMap.from_full(max(width, 2))
+        self.target = Target.from_configuration(gates, coupling.size(), coupling)
 
-    def errors_on(self, cut: Target, qubits: list[int]) -> Errors:
-        """As in Aer, an error on particular qubits takes the place of one on all."""
-        for name in cut.operation_names:
-            for on in cut[name]:
-                for kind in ("qerror", "roerror"):
-                    local = self._errors.get((name, tuple(qubits[qubit] for qubit in on), kind))
-                    if error := local or self._errors.get((name, (), kind)):
-                        yield name, on, error
+
+def _gates_for(noisy: set[str]) -> list[str]:
+    usable = noisy & {*ONE_QUBIT, *TWO_QUBIT}
+    missing = [plain for plain, kind in (("sx", TURNING_GATES), ("cx", TWO_QUBIT)) if usable.isdisjoint(kind)]
+    if missing and (unused := noisy - usable - {"id", "delay", "reset"}):
+        raise ValueError(
+            f"The noise model has errors on {', '.join(sorted(unused))}, which a device's circuit does not "
+            f"use. Put them on sx and on one of {', '.join(TWO_QUBIT)}."
+        )
+    return sorted({"rz", "measure", *usable, *missing})
 
 
 def _depolarising(rate: float) -> NoiseModel:
@@ -192,16 +164,3 @@ def _depolarising(rate: float) -> NoiseModel:
 def _is_device(backend: Any) -> bool:
     name = plain_name(backend) if isinstance(backend, str) else ""
     return isinstance(backend, IBMBackend) or name == LEAST_BUSY or name.startswith("ibm_")
-
-
-def _calibration_hash(target: Target) -> str:
-    gates = [
-        (name, on, getattr(known, "error", None), getattr(known, "duration", None))
-        for name in sorted(target.operation_names)
-        for on, known in target[name].items()
-    ]
-    return _hash([gates, [(qubit.t1, qubit.t2) for qubit in target.qubit_properties or () if qubit]])
-
-
-def _hash(content: Any) -> str:
-    return content_hash(content)[:10]

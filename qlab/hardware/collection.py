@@ -109,7 +109,8 @@ def estimate_run(plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigat
     for chunk in progress(range(plan.jobs), "Reading counts"):
         sent, counts = load(chunk)
         found = plan.method.estimate(counts, sent.chunks[chunk], np.array(sent.readout))
-        for tile in np.flatnonzero(found.quality <= found.only_noise) if mitigate else ():
+        if mitigate and (lost := found.quality <= found.only_noise).any():
+            tile = int(lost.argmax())
             raise OnlyNoise(
                 f"{plan.backend} returned only noise on qubits {sent.layout[tile]}: {plan.method.quality} is "
                 f"{found.quality[tile]:.3f}, and random bits give up to {found.only_noise[tile]:.3f}. "
@@ -242,7 +243,7 @@ class Tracker:
 
     def refresh_states(self) -> None:
         for job in progress(self.ledger.attempts, "Reading job states"):
-            awaits_bill = job.state != "COLLECTED" and job.billed_seconds is job.billed_units is None
+            awaits_bill = job.state != "COLLECTED" and job.billed_seconds is None and job.billed_units is None
             if job.id is not None and (job.state not in SETTLED or awaits_bill):
                 with _noting_refusal(job):
                     self.remote.refresh(job)

@@ -103,9 +103,15 @@ class Ledger:
             ) from error
 
     def save(self) -> None:
-        content = {"run_id": self.plan.run_id, "session": self.session, "revision": self.revision}
-        content |= {"note": self.note, "jobs": [asdict(job) for job in self.attempts]}  # type: ignore[dict-item]
-        write_json(self.folder / LEDGER_FILE, KIND, VERSION, content)
+        about = {
+            "run_id": self.plan.run_id,
+            "session": self.session,
+            "revision": self.revision,
+            "note": self.note,
+        }
+        write_json(
+            self.folder / LEDGER_FILE, KIND, VERSION, {**about, "jobs": list(map(asdict, self.attempts))}
+        )
 
     @property
     def jobs(self) -> list[QpuJob]:
@@ -219,6 +225,15 @@ def locked(folder: Path, patience: int | None = None) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def holds_run(folder: Path) -> bool:
+    if (folder / LEDGER_FILE).exists() and not (folder / PLAN_FILE).exists():
+        raise ValueError(
+            f"{folder} has a {LEDGER_FILE} but no {PLAN_FILE}, so its jobs may have been paid for already. "
+            f"Restore {PLAN_FILE}, or use a new folder."
+        )
+    return (folder / PLAN_FILE).exists()
 
 
 def saved_plan(folder: str | Path) -> Plan | None:

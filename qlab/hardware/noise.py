@@ -4,8 +4,9 @@ Aer simulates one binding after another. Here a block of density matrices goes t
 matrix product. They are held in the Pauli basis, where states and channels are real.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from qiskit.quantum_info import PTM, Kraus
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab._base.workers import check_stop
+from qlab.hardware.circuits import TWO_QUBIT
 from qlab.hardware.ledger import WAITING, QpuJob
 from qlab.hardware.methods import Counts
 from qlab.hardware.planning import Plan
@@ -30,10 +32,7 @@ ENDLESS_SHOTS = 1e12
 
 
 class SimulatedJobs:
-    """Has the methods of `DeviceJobs`. Jobs wait in the ledger like any others, and run when collected."""
-
-    def send(self, job: QpuJob, plan: Plan) -> str:
-        return f"simulated-{job.chunk}-{job.attempt}"
+    """Stands for `DeviceJobs`. Jobs wait in the ledger like any others, and run when collected."""
 
     def find(self) -> list[QpuJob]:
         return []
@@ -95,10 +94,10 @@ class NoisyTile:
             if step.name == "barrier":
                 self._tails |= {qubit: [] for qubit in on}
                 continue
-            steps, error = self._tails.get(on[0], body), noise.get(error_key(step.name, on))
+            steps, error = self._tails.get(on[0], body), noise.get(_key(step.name, on), noise.get(step.name))
             if step.name == "measure":
                 bits[on[0]] = circuit.find_bit(step.clbits[0]).index
-                before = noise.get(error_key("before measure", on), np.eye(4))
+                before = noise.get(_key("before measure", on), noise.get("before measure", np.eye(4)))
                 steps.append(Step(on, (MEASUREMENT if error is None else error @ MEASUREMENT) @ before))
                 continue
             self._add_gate(steps, step.operation, on)
@@ -106,10 +105,7 @@ class NoisyTile:
                 _add_matrix(steps, error, on)
         self._measured = sorted(bits, key=bits.__getitem__)
         self._stages = [(body, list(qubits))] if joint else list(_one_qubit_at_a_time(body, qubits))
-        self.width, live = 0, set[int]()  # the most qubits held at once
-        for steps, finished in self._stages:
-            live |= {*finished, *(qubit for step in steps for qubit in step.qubits)}
-            self.width, live = max(self.width, len(live)), live - set(finished)
+        self.width = max(len(held) for _, held in self._stages)
 
     def probabilities(self, bindings: np.ndarray, bases: int = 1) -> Iterator[np.ndarray]:
         """For consecutive blocks of rounds: rounds × outcomes, or rounds × qubits × 2 if not joint.
@@ -123,22 +119,28 @@ class NoisyTile:
         block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[::bases]
         for first in range(0, len(rows), block):
             angles = self._table.evaluate(rows[first : first + block]).T
-            states, live, read = np.ones(angles.shape[1]), list[int](), {}
-            for steps, finished in self._stages:
-                for qubit in sorted({*finished, *(q for step in steps for q in step.qubits)} - set(live)):
-                    states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
-                states = _evolve(states, live, steps, angles)
-                if not self._joint:
-                    own = states.swapaxes(0, live.index(finished[0]))[(slice(None), *[0] * (len(live) - 1))]
-                    read[finished[0]] = _outcomes(own, [effects.get(finished[0], TRACE)])
-                    states = states.take(0, live.index(finished[0]))
-                    live.remove(finished[0])
-            if self._joint:
-                order = [qubit for qubit in live if qubit not in effects] + self._measured[::-1]
-                states = states.transpose(*map(live.index, order), -1)
-                yield _outcomes(states, [effects.get(qubit, TRACE) for qubit in order])
-            else:
-                yield np.stack([read[qubit] for qubit in self._measured], axis=1)
+            yield self._joint_outcomes(angles, effects) if self._joint else self._marginals(angles, effects)
+
+    def _joint_outcomes(self, angles: np.ndarray, effects: dict[int, np.ndarray]) -> np.ndarray:
+        ((steps, qubits),) = self._stages
+        order = [qubit for qubit in qubits if qubit not in effects] + self._measured[::-1]
+        states = reduce(np.multiply.outer, [ZERO_STATE] * len(order) + [np.ones(angles.shape[1])])
+        return _outcomes(
+            _evolve(states, order, steps, angles), [effects.get(qubit, TRACE) for qubit in order]
+        )
+
+    def _marginals(self, angles: np.ndarray, effects: dict[int, np.ndarray]) -> np.ndarray:
+        states, live, read = np.ones(angles.shape[1]), list[int](), {}
+        for steps, (finished, *others) in self._stages:
+            for qubit in sorted({finished, *others} - set(live)):
+                states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
+            states = np.moveaxis(_evolve(states, live, steps, angles), live.index(finished), 0)
+            # Index 0 of an axis is the identity, so taking it traces that qubit out.
+            own = states.reshape(4, -1, angles.shape[1])[:, 0]
+            read[finished] = _outcomes(own, [effects.get(finished, TRACE)])
+            states = states[0]
+            live.remove(finished)
+        return np.stack([read[qubit] for qubit in self._measured], axis=1)
 
     def _add_gate(self, steps: list[Step], gate: Any, qubits: list[int]) -> None:
         if not gate.is_parameterized():
@@ -151,21 +153,30 @@ class NoisyTile:
                 self._add_gate(steps, step.operation, qubits)
 
 
-def error_key(gate: str, qubits: Sequence[int]) -> str:
+def channels(errors: Iterable[tuple[str, list[int], Mapping[str, Any]]]) -> dict[str, np.ndarray]:
+    """From each gate, its qubits and an Aer error's `to_dict()`: matrices, by keys such as 'cz 4 5'.
+
+    A key without qubits is for all. A readout has its confusion matrix, and a gate its transfer matrix.
+    """
+    found = {}
+    for gate, qubits, error in errors:
+        if error["type"] == "roerror":
+            found[_key(gate, qubits)] = np.array(error["probabilities"]).T
+            continue
+        width = 2 if gate in TWO_QUBIT else 1
+        total = np.zeros((4**width, 4**width))  # PTM(error) takes ten times as long
+        for chance, operations in zip(error["probabilities"], error["instructions"], strict=True):
+            term = np.eye(4**width).reshape(*[4] * width, -1)
+            for step in operations:
+                matrix = _transfer_matrix(step["name"], step.get("params", ()))
+                term = _apply(matrix, term, [width - 1 - qubit for qubit in step["qubits"]])
+            total += chance * term.reshape(total.shape)
+        found[_key("before measure" if gate == "measure" else gate, qubits)] = total
+    return found
+
+
+def _key(gate: str, qubits: Sequence[int]) -> str:
     return " ".join([gate, *map(str, qubits)])
-
-
-def error_matrix(error: Mapping[str, Any], qubits: int) -> np.ndarray:
-    """The transfer matrix of an Aer error's `to_dict()`. PTM(error) takes ten times as long."""
-    size = 4**qubits
-    total = np.zeros((size, size))
-    for chance, operations in zip(error["probabilities"], error["instructions"], strict=True):
-        term = np.eye(size).reshape(*[4] * qubits, size)
-        for step in operations:
-            matrix = _transfer_matrix(step["name"], step.get("params", ()))
-            term = _apply(matrix, term, [qubits - 1 - qubit for qubit in step["qubits"]])
-        total += chance * term.reshape(size, size)
-    return total
 
 
 _KNOWN: dict[tuple[Any, ...], np.ndarray] = {}
@@ -196,7 +207,7 @@ def _add_matrix(steps: list[Step], matrix: np.ndarray, qubits: list[int]) -> Non
 
 
 def _one_qubit_at_a_time(steps: list[Step], qubits: Sequence[int]) -> Iterator[tuple[list[Step], list[int]]]:
-    """The steps that finish each qubit, always taking the one that needs the fewest qubits brought in."""
+    """The steps that finish each qubit, and the few qubits that are then held, that one first."""
 
     def light_cone(qubit: int) -> tuple[set[int], list[Step], int]:
         reached, needed = {qubit}, []
@@ -210,7 +221,7 @@ def _one_qubit_at_a_time(steps: list[Step], qubits: Sequence[int]) -> Iterator[t
     while unfinished:
         cones = map(light_cone, sorted(live or unfinished))
         reached, needed, qubit = min(cones, key=lambda cone: len(cone[0] - live))
-        yield needed, [qubit]
+        yield needed, [qubit, *(live | reached) - {qubit}]
         done = set(needed)
         steps, live = [step for step in steps if step not in done], (live | reached) - {qubit}
         unfinished.remove(qubit)

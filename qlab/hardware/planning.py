@@ -160,7 +160,7 @@ class Plan:
         items = "distinct pairs at" if method.name == "pairs" else f"distinct rows × {method.bases} bases ×"
         prices = "; ".join(f"{name} {seconds:,} s" for name, seconds in self.prices.items())
         lines = {
-            "backend": self.origin + ", of a device that IBM has retired" * retired,
+            "backend": f"{self.origin}, of a device that IBM has retired" if retired else self.origin,
             "method": f"{method.name}, at a bandwidth of {inputs.bandwidth:g}",
             "measured": f"{len(method):,} {items} {inputs.options.shots:,} shots",
             "training states": inputs.reference and f"not measured, but from {inputs.reference}",
@@ -225,14 +225,14 @@ def make_plan(circuit: Any, inputs: Inputs, backend: Any, instance: str | None =
 
 def revised(plan: Plan, backend: Any, qubits: list[int] | None = None) -> Plan:
     """The plan itself while its tiles still work by the backend's calibration, or its chunks placed anew."""
-    from qlab.hardware.layout import WORST_TILE, tile_on
+    from qlab.hardware.circuits import WORST_TILE, tile_on
 
     method, tiles = plan.method, [tile_on(plan.circuit, tile, backend.target) for tile in plan.layout]
-    if all(
-        method.signal(now.survival) >= WORST_TILE * method.signal(then)
-        and set(now.qubits) <= set(qubits or now.qubits)
-        for now, then in zip(tiles, plan.survival, strict=True)
-    ):
+    work = all(
+        method.signal(tile.survival) >= WORST_TILE * method.signal(planned)
+        for tile, planned in zip(tiles, plan.survival, strict=True)
+    )
+    if work and (qubits is None or set().union(*plan.layout) <= set(qubits)):
         return plan
     shortest = min((tile.circuit for tile in tiles), key=lambda tile: (tile.num_qubits, tile.size()))
     placed = _placed([shortest], plan.inputs, backend, qubits or plan.inputs.options.qubits, len(tiles))
@@ -248,7 +248,7 @@ def _placed(templates: list[Any], inputs: Inputs, backend: Any, pool: Any, tiles
     from qiskit.exceptions import QiskitError
     from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
 
-    from qlab.hardware.layout import place, side_by_side, two_qubit_gates
+    from qlab.hardware.circuits import place, side_by_side, two_qubit_gates
 
     placed = place(templates, backend, pool, tiles, inputs.method.signal)
     whole = side_by_side(placed, backend.target.num_qubits, inputs.method.columns)

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qlab._base.advice import spell
+from qlab._base.advice import InputError, spell
 from qlab._base.progress import progress
 from qlab.hardware.collection import Result, Tracker, collect, pause, services
 from qlab.hardware.ledger import (
     FAILED,
-    LEDGER_FILE,
     PLAN_FILE,
     UNSENT,
     BudgetError,
@@ -24,6 +23,7 @@ from qlab.hardware.ledger import (
     QpuJob,
     ServiceError,
     Status,
+    holds_run,
     locked,
 )
 from qlab.hardware.planning import MAX_JOB_SECONDS, Plan, make_plan, revised
@@ -78,7 +78,7 @@ def submit(
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        if not (folder / PLAN_FILE).exists():
+        if not holds_run(folder):
             backend = _begin(folder, kernel.circuit, inputs, backend, service, budget_seconds)
         ledger = Ledger(folder)
         _require_same(ledger, inputs)
@@ -118,34 +118,33 @@ def _request(
     kernel = as_kernel(circuit, options.get("method"))
     if reference is not None:
         options |= {"method": options.get("method") or "states", "test_only": True}
-    if not isinstance(backend, str) and not hasattr(backend, "name"):
+    if not isinstance(backend, str):
         from qlab.hardware.backends import get_backend
 
-        backend = get_backend(backend)
-    name = plain_name(backend) if isinstance(backend, str) else str(backend.name)
-    inputs = check_inputs(kernel, X_train, X_test, name, **options)
+        backend = get_backend(backend).name
+    else:
+        backend = plain_name(backend)
+    inputs = check_inputs(kernel, X_train, X_test, backend, **options)
     if reference is not None:
-        if inputs.options.method == "pairs":
-            raise ValueError(
-                f"A reference holds states, which pairs do not use. Pass {spell(method='states')}."
-            )
         run = reference if isinstance(reference, Result) else collect(reference, service=service)
-        states = _stored_states(run, kernel, inputs.train)
-        return kernel, replace(inputs, reference=f"the run {run.plan.run_id}", known_states=states)
-    if inputs.options.test_only and inputs.options.method != "pairs":
-        states = np.asarray(kernel.states(inputs.train))
-        return kernel, replace(inputs, reference="the exact simulator", known_states=states)
-    return kernel, inputs
+        source, states = f"the run {run.plan.run_id}", _stored_states(run, kernel, inputs)
+    elif inputs.options.test_only and inputs.options.method != "pairs":
+        source, states = "the exact simulator", np.asarray(kernel.states(inputs.train))
+    else:
+        return kernel, inputs
+    return kernel, replace(inputs, reference=source, known_states=states)
 
 
-def _stored_states(run: Result, kernel: Any, rows: np.ndarray) -> np.ndarray:
+def _stored_states(run: Result, kernel: Any, inputs: Inputs) -> np.ndarray:
     from scipy.spatial import KDTree
 
-    states, measured = run.states_of_train, run.plan.inputs
+    if inputs.options.method == "pairs":
+        raise InputError("A reference holds states, which pairs do not use.", {"method": "states"})
+    states, measured, rows = run.states_of_train, run.plan.inputs, inputs.train
     run.plan.require_for(kernel, measured.train, measured.test)
     distances, positions = KDTree(measured.train).query(rows, p=np.inf)
-    for row in np.flatnonzero(distances > ROUNDING * (1 + np.abs(rows).max())):
-        raise ValueError(f"Row {row} of X_train is not among the training rows of the run in {run.folder}.")
+    if len(absent := np.flatnonzero(distances > ROUNDING * (1 + np.abs(rows).max()))):
+        raise ValueError(f"Row {absent[0]} of X_train is not among the training rows in {run.folder}.")
     return states[positions]
 
 
@@ -155,9 +154,9 @@ def _current_backend(backend: Any, inputs: Inputs, service: Any) -> tuple[Any, s
     from qlab.hardware.device import instance_of, recalibrated
 
     backend = get_backend(backend, inputs.width, service)
-    return (
-        (recalibrated(backend), instance_of(backend)) if isinstance(backend, IBMBackend) else (backend, None)
-    )
+    if isinstance(backend, IBMBackend):
+        return recalibrated(backend), instance_of(backend)
+    return backend, None
 
 
 def _begin(
@@ -166,16 +165,13 @@ def _begin(
     """Write the plan, unless it is refused: the folder then stays free for a smaller one."""
     from qlab.hardware.backends import with_noise
 
-    if (folder / LEDGER_FILE).exists():
-        raise ValueError(
-            f"{folder} has a {LEDGER_FILE} but no {PLAN_FILE}, so its jobs may have been paid for already. "
-            f"Restore {PLAN_FILE}, or use a new folder."
-        )
     backend, instance = _current_backend(backend, inputs, service)
     planned = make_plan(circuit, inputs, backend, instance)
     if planned.on_device:
         _allowance(planned, list(range(planned.jobs)), 0, budget)
-    (planned if planned.on_device else with_noise(planned, backend)).save(folder / PLAN_FILE)
+    else:
+        planned = with_noise(planned, backend)
+    planned.save(folder / PLAN_FILE)
     return backend
 
 
@@ -208,7 +204,7 @@ def _allowance(planned: Plan, chunks: list[int], committed: float, budget: float
     fault = "A device needs a budget" if budget is None else f"The budget of {budget:g} is too small"
     raise BudgetError(
         f"This would spend about {sum(map(planned.seconds, chunks)):,} QPU seconds on {planned.backend}"
-        f"{earlier}. {fault}, so nothing{' more' * bool(committed)} was sent. IBM stops a job at its share "
+        f"{earlier}. {fault}, so those jobs were not sent. IBM stops a job at its share "
         "of the budget, bills it and returns nothing, so the budget must leave room: pass "
         f"{spell(budget_seconds=least)} or more. More tiles, fewer shots or fewer rows cost less, and "
         "`plan` prices the other method."
@@ -231,49 +227,45 @@ class Sender(Tracker):
             self.store_counts()  # a result that was missing may be there now
         failed = ledger.having(*FAILED) if retry_failed else []
         chunks = [job.chunk for job in ledger.having("PLANNED") + failed]
-        if chunks and ledger.plan.on_device:
-            current = self._placed_well()
-            _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
-            queued = [job.chunk for job in ledger.having("QUEUED")]
-            self.remote.require_quota(sum(map(current.safe_seconds, chunks + queued)), self._quota)
-        for job in failed:
-            ledger.attempt(job.chunk, job.attempt + 1)
         if not ledger.plan.on_device:
-            for job in ledger.having("PLANNED"):
-                job.id, job.state = self.remote.send(job, ledger.plan), "QUEUED"
+            for job in ledger.having("PLANNED") + [
+                ledger.attempt(old.chunk, old.attempt + 1) for old in failed
+            ]:
+                job.id, job.state = f"simulated-{job.chunk}-{job.attempt}", "QUEUED"
             ledger.save()
-            return
-        with progress(None, "Submitting", total=len(chunks)) as bar:
-            while ledger.having("PLANNED"):
-                self._send_next_patiently()
-                bar.update(len(chunks) - len(ledger.having("PLANNED")) - bar.n)
+        elif chunks:
+            current, queued = self._placed_well(), [job.chunk for job in ledger.having("QUEUED")]
+            _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
+            self.remote.require_quota(sum(map(current.safe_seconds, chunks + queued)), self._quota)
+            for job in failed:
+                ledger.attempt(job.chunk, job.attempt + 1)
+            for job in progress(ledger.having("PLANNED"), "Submitting"):
+                self._send_patiently(job)
 
-    def _send_next_patiently(self) -> None:
-        """Until a job is sent. Every pause falls outside a batch or session, whose clock never stops."""
-        unsent = len(self.ledger.having("PLANNED"))
-        for wait in (*PAUSES_AFTER_429, None):
+    def _send_patiently(self, job: QpuJob) -> None:
+        """Every pause falls outside a batch or session, whose clock never stops."""
+        waits = list(PAUSES_AFTER_429)
+        while job.state == "PLANNED":  # it may have gone with the group of an earlier job
             try:
-                return self._send_group()
+                self._send_group()
             except ServiceError as error:
-                if error.http_status != 429 or wait is None:
-                    sent = sum(job.id is not None for job in self.ledger.jobs)
+                if error.http_status != 429 or not waits:
+                    sent = sum(other.id is not None for other in self.ledger.jobs)
                     raise ServiceError(
                         f"{error}\n{sent} of {self.ledger.plan.jobs} jobs are known to be sent. "
                         "Submit again, or resume, to send the rest: none will be sent twice.",
                         error.http_status,
                     ) from None
+                wait = waits.pop(0)
                 pause(min(error.retry_after or wait, LONGEST_PAUSE_SECONDS), "IBM asks for a pause")
-            if len(self.ledger.having("PLANNED")) < unsent:
-                break
-        return None
 
     def _send_group(self) -> None:
         """One job, or in one batch or session as many as can be sent without a pause."""
         ledger, alone = self.ledger, self.ledger.plan.inputs.options.mode == "job"
         group = ledger.having("PLANNED")[: 1 if alone else JOBS_PER_WINDOW]
         latest = sorted((job.sent_at for job in ledger.attempts if job.sent_at), reverse=True)
-        for sent_at in latest[JOBS_PER_WINDOW - len(group) :][:1]:
-            early = min(sent_at + RATE_WINDOW_SECONDS - time.time(), RATE_WINDOW_SECONDS)
+        if len(latest) > (room := JOBS_PER_WINDOW - len(group)):
+            early = min(latest[room] + RATE_WINDOW_SECONDS - time.time(), RATE_WINDOW_SECONDS)
             pause(max(early, 0), f"Keeping to {JOBS_PER_WINDOW} submissions a minute")
         try:
             for job in group:
@@ -297,10 +289,9 @@ class Sender(Tracker):
         try:
             self.ledger.switch_to(current := revised(current, device, self._qubits))
         except ValueError as error:
-            named = self._qubits or current.inputs.options.qubits
             raise type(error)(
                 f"The run's qubits no longer work well, and no others were found. {error} What was sent is "
-                f"kept. Resume after the next calibration{', or with other qubits' * bool(named)}."
+                "kept. Resume after the next calibration or, if you named the qubits, with other qubits."
             ) from None
         return current
 

@@ -43,7 +43,7 @@ def basis_angles(bases: np.ndarray, flips: np.ndarray | int = 0) -> np.ndarray:
 
 
 def density_matrices(frequencies: np.ndarray) -> np.ndarray:
-    """The linear estimates from rows × bases × outcomes. They hold all the noise, and 0 for what is unseen."""
+    """The linear estimates from rows × bases × outcomes. They hold all the noise, and 0 where unseen."""
     rows, _, size = frequencies.shape
     qubits = size.bit_length() - 1
     tensor = _expectations(frequencies).reshape(*[4] * qubits, rows)

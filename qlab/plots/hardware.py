@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from scipy.sparse.csgraph import shortest_path
 
-from qlab.hardware.layout import TWO_QUBIT
+from qlab.hardware.circuits import TWO_QUBIT
 from qlab.plots.style import PALETTE
 
 __all__ = ["against_exact", "chip_layout"]

@@ -59,7 +59,7 @@ def test_noisy_probabilities_equal_aers_density_matrix(name):
 
 
 def test_the_benchmark_agrees_with_the_runtimes_local_mode():
-    assert [row["peer_time"] for row in benchmark("quick")] == ["measured"] * 2
+    assert [row["peer_time"] for row in benchmark("quick")] == ["measured", "measured", "extrapolated"]
 
 
 @pytest.mark.parametrize(("span", "tiles", "most"), [(1, 1, 0.016), (1, 6, 0.016), (0.1, 1, 0.03)])
@@ -217,7 +217,9 @@ def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_
     assert "The cheaper is pairs" in command("plan", *files, *options, "--method", "states")
     assert "--method projected" in command("plan", *files, *options, "--gamma", 2)
     command("submit", tmp_path / "a", files[0], *options, "--method", "states")
-    assert "3 distinct rows" in command("submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a")
+    assert "3 distinct rows" in command(
+        "submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a"
+    )
     command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2, "--test-only")
     fidelity, projected = (hardware.collect(tmp_path / name) for name in "bc")
     assert fidelity.rmse(qlab.FidelityKernel(circuit, bandwidth=0.5))["corrected"] < 0.03

@@ -3,10 +3,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from hardware.standin import TOKEN
-from qlab.runs.jobs import single_job
 
 from qlab.pe import write_corpus
-from qlab.runs.runner import run
+from qlab.runs.course import single_job
+from qlab.runs.runner import run_one
 
 PROFILES = sorted(Path(__file__).parents[2].glob("params/04_ibm_hardware/*.yaml"))
 
@@ -29,7 +29,9 @@ def test_submit_and_collect_phases_share_a_ledger_from_any_folder(ibm, tmp_path,
     def phase(name, **more):
         (tmp_path / name).mkdir()
         monkeypatch.chdir(tmp_path / name)
-        outcome = run(single_job("04", settings | {"phase": name, "qubits": "2"} | more))
+        outcomes = []
+        run_one(single_job("04", settings | {"phase": name, "qubits": "2"} | more), "", outcomes.append)
+        (outcome,) = outcomes
         assert outcome.failure is None
         return outcome
 

@@ -171,7 +171,7 @@ def test_rows_of_random_bits_are_refused(ibm, send, folder, method):
         hardware.collect(folder)
 
 
-@pytest.mark.parametrize(("method", "most"), [("states", 0.025), ("pairs", 0.06)])
+@pytest.mark.parametrize(("method", "most"), [("states", 0.025), ("pairs", 0.04)])
 def test_a_readout_that_drifts_during_the_job(ibm, folder, method, most):
     kernel, rows = qlab.FidelityKernel(qlab.feature_map("zz", 3), bandwidth=0.3), ROWS[:8, :3]
     hardware.submit(kernel, rows, backend="ibm_manila", folder=folder, method=method, budget_seconds=60)
@@ -181,7 +181,6 @@ def test_a_readout_that_drifts_during_the_job(ibm, folder, method, most):
     )
     ibm.finish()
     errors = hardware.collect(folder).rmse(kernel)
-    print("DRIFT", errors)
     assert errors["corrected"] < min(most, 1.1 * errors["raw"])
 
 
