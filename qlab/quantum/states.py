@@ -233,8 +233,9 @@ class Simulator:
 def _what_fits(rows: int) -> str:
     qubits = min(WIDEST_VECTOR, max(1, available_memory() // (16 * (rows + 3))).bit_length() - 1)
     return (
-        f"For these rows, any circuit fits up to {qubits} qubits, and a few layers of gates between "
-        'neighbours (entanglement="linear") fit on hundreds. max_bond gives an approximation and its error.'
+        f"Any circuit fits up to {qubits} qubits for {rows:,} {'row' if rows == 1 else 'rows'}, and a few "
+        'layers of gates between neighbours (entanglement="linear") fit on hundreds. '
+        "max_bond gives an approximation and its error."
     )
 
 

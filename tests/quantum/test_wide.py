@@ -181,7 +181,9 @@ def test_a_capped_bond_tells_its_error(kind, max_bond):
 @pytest.mark.parametrize("layout", ["full", [(q, q + step) for step in (1, 7) for q in range(49 - step)]])
 def test_too_much_entanglement_is_refused_with_what_would_fit(kind, layout):
     kernel = kind(feature_map("zz", 49, entanglement=layout))
-    with pytest.raises(MemoryError, match=r"too entangled.*9\.0 PB.*fits up to \d+ qubits.*linear.*max_bond"):
+    with pytest.raises(
+        MemoryError, match=r"too entangled.*9\.0 PB.*fits up to \d+ qubits for 1,000 rows.*linear.*max_bond"
+    ):
         kernel(rows(1000, 49))
 
 
