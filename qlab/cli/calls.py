@@ -155,8 +155,9 @@ def _read(source: str | list[str], reading: dict[str, Any]) -> "pd.DataFrame":
     calls = load_calls(source, **reading)
     about = calls.attrs
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in about["dropped"].items())
-    words = f"Read {len(calls):,} calls from {about['name']} ({about['origin']} data)."
-    words += f" Rows dropped: {dropped or 'none'}."
+    words = f"Read {len(calls):,} calls from {about['name']}. Rows dropped: {dropped or 'none'}."
+    if about["origin"] == "generated":
+        words += " The calls are generated."
     if about.get("timezone"):
         words += f" Times are in {about['timezone']}."
     if unplaced := calls["lon"].isna().sum():

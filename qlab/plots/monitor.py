@@ -58,11 +58,11 @@ def episode_map(ax: Axes, history: pd.DataFrame, calls: pd.DataFrame) -> Axes:
     )
     spots = near.round(4).value_counts().reset_index()
     ax.scatter(
-        spots["lon"], spots["lat"], 16 * spots["count"] ** 0.6, ALERT, edgecolor="white", linewidth=0.4
+        spots["lon"], spots["lat"], 28 * spots["count"] ** 0.6, ALERT, edgecolor="white", linewidth=0.4
     )
     left_out = {"without a position": len(calls) - len(dots), "beyond the map": len(dots) - len(near)}
     notes = "".join(f"\n{count:,} more {why}" for why, count in left_out.items() if count)
-    ax.set_title(f"{len(near):,} calls at {len(spots):,} spots (history in grey){notes}", fontsize="medium")
+    ax.set_title(f"{len(near):,} calls (history in grey){notes}", fontsize="medium")
     ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
     ax.locator_params(nbins=4)
     ax.ticklabel_format(useOffset=False)
@@ -82,7 +82,7 @@ def surge_figure(
     if len(calls):
         own = np.histogram(mdates.date2num(calls["time"]), edges - 1e-8)[0]  # a call on an edge goes right
         ax.stairs(own, edges, fill=True, color=ALERT, label=f"The alert's {len(calls):,} calls")
-    raised = f"Raised at {alert['raised']:%H:%M} ({alert['signal']})"
+    raised = f"Raised at {alert['raised']:%H:%M}"
     ax.axvline(alert["raised"], color="black", lw=0.9, ls="--", label=raised)
     _legend_above(ax)
     if placed:
