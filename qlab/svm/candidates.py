@@ -156,7 +156,8 @@ class UsersEstimator(Model):
     seed: int
 
     def __post_init__(self) -> None:
-        given, self.settings = self.estimator, [{}]
+        given = self.estimator
+        self.settings: list[dict[str, Any]] = [{}]
         if isinstance(given, GridSearchCV):
             self.estimator, self.settings = given.estimator, list(ParameterGrid(given.param_grid))
         elif isinstance(given, RandomizedSearchCV):

@@ -39,6 +39,10 @@ class Choice:
     def built_in(self) -> bool:
         return isinstance(self.source, str)
 
+    @property
+    def is_estimator(self) -> bool:
+        return hasattr(self.source, "fit")
+
     def is_one_of(self, names: Collection[str]) -> bool:
         return self.built_in and self.source in names
 

@@ -1,36 +1,44 @@
 """Does a quantum kernel help on this table? Nested cross-validation, with equal budgets for both sides."""
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
 from qlab._base.checks import require_count, require_memory
 from qlab._base.metrics import balancing_weights
 from qlab._base.workers import run_tasks
+from qlab.quantum import Kernel, feature_map
 from qlab.quantum.states import check_angles
-from qlab.svm import candidates
-from qlab.svm.candidates import BoostedTrees, EncodedFold, KernelModel, Model, Outcome, UsersEstimator
+from qlab.svm.candidates import (
+    BoostedTrees,
+    EncodedFold,
+    KernelModel,
+    Model,
+    Outcome,
+    UsersEstimator,
+    Widths,
+    classical_widths,
+    quantum_widths,
+)
 from qlab.svm.circuits import QUANTUM, Choice, as_list, read_choices
 from qlab.svm.encoding import encode_views
 from qlab.svm.folds import Fold
 from qlab.svm.problem import Problem, make_problem
 from qlab.svm.results import CEILING, SIDES, Comparison
-from qlab.svm.tuning import TuningSet
+from qlab.svm.tuning import Loss, TuningSet
 
 CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
 WIDE = ("packed", "rbf wide")
-RBF = partial(candidates.classical_widths, "rbf")
-MOST_RAW_COLUMNS = 2000
+RBF = partial(classical_widths, "rbf")
+MOST_RAW_COLUMNS = 1000  # more are an image, and too large to copy for each fold
 METRICS = ("accuracy", "balanced_accuracy")
 FULLY_ENTANGLED = 16  # qubits; beyond them, only circuits of near neighbours can be simulated in good time
-
-Views = dict[str, tuple[Any, bool]]  # for each name: the number of angles, and whether they are mixed
 
 
 def compare(
@@ -85,146 +93,151 @@ def compare(
         )
     splitting: dict[str, Any] = {"groups": groups, "times": times, "folds": folds, "repeats": repeats}
     problem = make_problem(X, y, X_test, y_test, positive=positive, max_rows=max_rows, seed=seed, **splitting)
-    raw = _raw_columns(problem, encode)
-    if raw is not None and not encode:
-        qubits = raw.shape[1]
-    elif qubits != "all":
-        qubits = min(qubits, problem.width)
-    is_wide = qubits == "all" or qubits > FULLY_ENTANGLED
-    shape = {
-        "qubits": qubits,
-        "reps": (1 if qubits == "all" else 2) if reps is None else reps,
-        "entanglement": entanglement or ("linear" if is_wide else "full"),
-    }
-    sides = _choose(quantum, classical, also, qubits, packs=not is_wide and encode and problem.width > qubits)
-    models, views = _line_up(*sides, shape, problem, raw, encode, seed)
-    models = _even_budgets(models, problem.notes)
-
-    codes = problem.codes[problem.rows]
+    line_up = LineUp(problem, qubits, encode, reps, entanglement, seed)
+    models = _even_budgets(line_up.models(*line_up.choose(quantum, classical, also)), problem.notes)
     if metric == "auto":
-        metric = "balanced_accuracy" if balancing_weights(codes).max() > 2 else "accuracy"
-    run = partial(run_tasks, workers=workers, prefer="threads")
-    encoded = dict(run(partial(_encode_fold, problem, views, raw, metric), problem.folds, "Encoding"))
-    for model in models:
-        if qubits == "all" and isinstance(model, KernelModel) and model.view == "angles":
-            # The all-columns classifier is trained by least squares, which needs a valid kernel.
-            model.loss = "hinge" if model.name == "sigmoid" else "squared"
-            if model.side == "quantum":
-                model.qubits = max(fold.train["angles"].shape[1] for fold in encoded.values())
+        rare = balancing_weights(problem.codes[problem.rows]).max() > 2
+        metric = "balanced_accuracy" if rare else "accuracy"
 
+    run = partial(run_tasks, workers=workers, prefer="threads")
+    encoded = dict(run(partial(_encode_fold, line_up, metric), problem.folds, "Encoding"))
     # Where the classical side's trees see every column, they are the ceiling too.
     ceiling = BoostedTrees(CEILING, "ceiling", "columns" if encode else "raw", seed)
     stand_in = next((m for m in models if isinstance(m, BoostedTrees) and m.view == ceiling.view), ceiling)
     tried = [ceiling, *models] if stand_in is ceiling else models
     tasks = [(model, encoded[fold]) for model in tried for fold in range(len(encoded))]
-    task_bytes = 12 * len(codes) ** 2 + max(model.state_bytes for model in models)
-    require_memory(task_bytes, f"Comparing {len(codes):,} rows", "Use fewer qubits, or a lower max_rows.")
+    rows = len(problem.rows)
+    task_bytes = 12 * rows**2 + max(model.state_bytes for model in models)
+    require_memory(task_bytes, f"Comparing {rows:,} rows", "Use fewer qubits, or a lower max_rows.")
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         finished = dict(run(lambda task: task[0].run(task[1]), tasks, "Comparing", bytes_per_task=task_bytes))
     outcomes: dict[str, list[Outcome]] = {model.name: [] for model in tried}
-    for position, (model, _) in enumerate(tasks):
+    for position, (model, fold) in enumerate(tasks):
         outcomes[model.name].append(finished[position])
+        if isinstance(model, KernelModel) and model.side == "quantum" and qubits == "all":
+            model.qubits = model.qubits or fold.train[model.view].shape[1]
     outcomes[CEILING], ceiling.trials = outcomes[stand_in.name], stand_in.trials
     return _gather(problem, [*models, ceiling], outcomes, metric, float(false_positive_rate))
 
 
-def _raw_columns(problem: Problem, encode: bool) -> np.ndarray | None:
-    """The columns that vary, if all are numbers without gaps. With `encode=False` all columns must be."""
-    frame = problem.frame
-    if not encode:
-        return check_angles(frame, frame.shape[1])
-    if any(dtype.kind not in "biuf" for dtype in frame.dtypes) or frame.shape[1] > MOST_RAW_COLUMNS:
+class LineUp:
+    """Makes the models of both sides, and notes the encodings (views) that they need."""
+
+    def __init__(
+        self, problem: Problem, qubits: Any, encode: bool, reps: int | None, entanglement: Any, seed: int
+    ) -> None:
+        self.problem, self.encode, self.seed = problem, encode, seed
+        self.all_columns = encode and qubits == "all"
+        self.raw = (
+            _raw_columns(problem.frame) if encode else check_angles(problem.frame, problem.frame.shape[1])
+        )
+        if not self.all_columns:
+            qubits = min(qubits, problem.width) if encode else problem.frame.shape[1]
+        self.is_wide = self.all_columns or qubits > FULLY_ENTANGLED
+        self.qubits, self.reps = qubits, (1 if self.all_columns else 2) if reps is None else reps
+        self.entanglement = entanglement or ("linear" if self.is_wide else "full")
+        self.angles = qubits  # how many the classical side gets
+        self.views: dict[str, tuple[Any, bool]] = {}  # the number of angles, and whether they are mixed
+
+    def choose(self, quantum: Any, classical: Any, also: Any) -> tuple[list[Choice], list[Choice]]:
+        """The packed map and its twin join by default where one angle a qubit would drop something."""
+        packs = self.encode and not self.is_wide and self.problem.width > self.qubits
+        if quantum is None:
+            quantum = ["z", "zz"] if self.all_columns else QUANTUM if packs else QUANTUM[:-1]
+        ours = read_choices(quantum, QUANTUM, "quantum")
+        if classical is None:
+            packs = any(choice.is_one_of(WIDE) for choice in ours)
+            classical = ["rbf", "trees"] if self.all_columns else CLASSICAL if packs else CLASSICAL[:-1]
+        theirs = read_choices(classical, CLASSICAL, "classical")
+        for choice in read_choices(also, (*QUANTUM, *CLASSICAL), "also") if as_list(also) else ():
+            is_foreign = choice.is_estimator and not type(choice.source).__module__.startswith("qlab.")
+            (theirs if is_foreign or choice.is_one_of(CLASSICAL) else ours).append(choice)
+        names = [*SIDES, CEILING, "guess", *(choice.name for choice in ours + theirs)]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")
+        return ours, theirs
+
+    def models(self, quantum: list[Choice], classical: list[Choice]) -> list[Model]:
+        """Whatever a user's circuit sees, the classical side sees too."""
+        first = quantum[0]
+        if self.encode and not (self.all_columns or first.is_estimator or any(c.built_in for c in quantum)):
+            self.angles = self._kernel(first, self.qubits).num_features
+        ours = [self._quantum(choice) for choice in quantum]
+        theirs = [self._classical(choice) for choice in classical]
+        for view, (angles, _) in self.views.items():
+            if view not in ("angles", "wide"):
+                theirs.append(KernelModel(f"rbf on {view}", "classical", view, RBF, self._raw_fits(angles)))
+        return ours + theirs
+
+    def _quantum(self, choice: Choice) -> Model:
+        if choice.is_estimator:
+            return UsersEstimator(
+                choice.name, "quantum", self._view(choice, self.angles), choice.source, self.seed
+            )
+        if self.all_columns and choice.settings:  # the number of qubits then follows each fold's encoding
+
+            def widths(X: np.ndarray, count: int, loss: Loss) -> Widths:
+                return quantum_widths(self._kernel(choice, X.shape[1]), X, count, loss)
+
+            return KernelModel(choice.name, "quantum", self._view(choice, "all"), widths, loss="squared")
+        kernel = self._kernel(choice, self.qubits)
+        angles, qubits = kernel.num_features, kernel.circuit.num_qubits
+        if angles > qubits and not choice.built_in:
+            self.problem.notes.append(f"All {angles} parameters of {choice.name!r} take data.")
+        return KernelModel(
+            choice.name,
+            "quantum",
+            self._view(choice, angles),
+            partial(quantum_widths, kernel),
+            self._raw_fits(angles),
+            qubits=qubits,
+            state_bytes=kernel.state_bytes(len(self.problem.rows)),
+        )
+
+    def _classical(self, choice: Choice) -> Model:
+        angles = self.angles
+        if choice.is_one_of(WIDE) and not self.all_columns:
+            angles = feature_map("packed", self.qubits, entanglement=self.entanglement).num_parameters
+        view = self._view(choice, angles)
+        if choice.is_estimator:
+            return UsersEstimator(choice.name, "classical", view, choice.source, self.seed)
+        if not choice.built_in:
+            raise ValueError(f"classical must hold names or scikit-learn classifiers; got {choice.name!r}.")
+        if choice.source == "trees":
+            sees_all = self.encode and (self.all_columns or self.problem.width <= angles)
+            return BoostedTrees(choice.name, "classical", "columns" if sees_all else view, self.seed)
+        # The all-columns classifier is trained by least squares, which needs a valid kernel.
+        loss: Loss = "squared" if self.all_columns and choice.source != "sigmoid" else "hinge"
+        widths = partial(classical_widths, choice.source.removesuffix(" wide"))
+        return KernelModel(choice.name, "classical", view, widths, self._raw_fits(angles), loss)
+
+    def _kernel(self, choice: Choice, qubits: int) -> Kernel:
+        return choice.kernel(qubits, 1 if choice.is_one_of(WIDE) else self.reps, self.entanglement)
+
+    def _view(self, choice: Choice, angles: Any) -> str:
+        """The name of the encoding that gives this many angles."""
+        if choice.is_one_of(WIDE) and (self.all_columns or not self.encode):
+            raise ValueError(f"{' and '.join(WIDE)} need encode=True and a number of qubits.")
+        if not self.encode:
+            if angles != self.angles:
+                raise ValueError(
+                    f"X has {self.angles} columns, but the circuit {choice.name!r} takes {angles}."
+                )
+            return "raw"
+        view = "wide" if choice.is_one_of(WIDE) else "angles" if angles == self.angles else f"{angles} angles"
+        self.views[view] = angles, view == "wide" or (angles != "all" and angles > self.problem.width)
+        return view
+
+    def _raw_fits(self, angles: Any) -> bool:
+        return self.encode and self.raw is not None and self.raw.shape[1] == angles
+
+
+def _raw_columns(frame: pd.DataFrame) -> np.ndarray | None:
+    """The columns that vary, if all are numbers without gaps."""
+    if frame.shape[1] > MOST_RAW_COLUMNS or any(dtype.kind not in "biuf" for dtype in frame.dtypes):
         return None
     values = frame.to_numpy(float, na_value=np.nan)
     return values[:, np.ptp(values, axis=0) > 0] if np.isfinite(values).all() else None
-
-
-def _choose(quantum: Any, classical: Any, also: Any, qubits: Any, packs: bool) -> tuple[list[Choice], ...]:
-    """Each side's choices. The packed map and its twin join where one angle a qubit would drop something."""
-    if quantum is None:
-        quantum = ["z", "zz"] if qubits == "all" else [name for name in QUANTUM if packs or name != "packed"]
-    ours = read_choices(quantum, QUANTUM, "quantum")
-    if classical is None:
-        packed = any(choice.built_in and choice.source == "packed" for choice in ours)
-        classical = (
-            ["rbf", "trees"] if qubits == "all" else [n for n in CLASSICAL if packed or n != "rbf wide"]
-        )
-    theirs = read_choices(classical, CLASSICAL, "classical")
-    if isinstance(also, Mapping) or as_list(also):
-        for choice in read_choices(also, (*QUANTUM, *CLASSICAL), "also"):
-            is_ours = not hasattr(choice.source, "fit") or type(choice.source).__module__.startswith("qlab.")
-            (ours if (choice.source in QUANTUM if choice.built_in else is_ours) else theirs).append(choice)
-    names = [*SIDES, CEILING, "guess", *(choice.name for choice in ours + theirs)]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")
-    return ours, theirs
-
-
-def _line_up(
-    quantum: list[Choice],
-    classical: list[Choice],
-    shape: dict[str, Any],
-    problem: Problem,
-    raw: np.ndarray | None,
-    encode: bool,
-    seed: int,
-) -> tuple[list[Model], Views]:
-    """The models, and the views that they need. What a user's circuit sees, an RBF kernel sees too."""
-    qubits, all_columns = shape["qubits"], shape["qubits"] == "all"
-    if (all_columns or not encode) and any(c.built_in and c.source in WIDE for c in quantum + classical):
-        raise ValueError(f"{' and '.join(WIDE)} need encode=True and a number of qubits.")
-    kernels = {
-        choice.name: choice.kernel(
-            **shape | ({"reps": 1} if choice.built_in and choice.source in WIDE else {})
-        )
-        for choice in quantum
-        if not hasattr(choice.source, "fit") and not (all_columns and choice.settings)
-    }
-    shared = qubits  # the number of angles that the classical side gets
-    if encode and not all_columns and kernels and not any(choice.built_in for choice in quantum):
-        shared = next(iter(kernels.values())).num_features
-    main = "angles" if encode else "raw"
-    views: Views = {main: (shared, not all_columns and shared > problem.width)} if encode else {}
-    raw_width = raw.shape[1] if raw is not None and encode else None
-
-    models: list[Model] = []
-    twins: dict[str, Model] = {}
-    for choice in quantum + classical:
-        name, source, side = choice.name, choice.source, SIDES[not any(choice is each for each in quantum)]
-        view, angles = main, kernels[name].num_features if name in kernels else shared
-        if choice.built_in and source in WIDE:
-            angles = kernels["packed"].num_features if "packed" in kernels else qubits * (qubits + 1) // 2
-            view, views["wide"] = "wide", (angles, True)
-        elif angles != shared:
-            if not encode:
-                raise ValueError(f"X has {shared} columns, but the circuit {name!r} has {angles} parameters.")
-            view = f"{angles} angles"
-            views[view] = angles, angles > problem.width
-            problem.notes.append(f"All {angles} parameters of {name!r} take data.")
-            twins[view] = KernelModel(f"rbf on {view}", "classical", view, RBF, angles == raw_width)
-        if hasattr(source, "fit"):
-            models.append(UsersEstimator(name, side, view, source, seed))
-        elif side == "quantum" and name in kernels:
-            kernel = kernels[name]
-            widths = partial(candidates.quantum_widths, kernel)
-            size = {"qubits": kernel.circuit.num_qubits, "state_bytes": kernel.state_bytes(len(problem.rows))}
-            models.append(KernelModel(name, side, view, widths, angles == raw_width, **size))
-        elif side == "quantum":
-            models.append(KernelModel(name, side, view, partial(_on_every_angle, choice, shape)))
-        elif not choice.built_in:
-            raise ValueError(f"classical must hold names or scikit-learn classifiers; {name!r} is neither.")
-        elif source == "trees":
-            sees_all = encode and (all_columns or problem.width <= shared)
-            models.append(BoostedTrees(name, side, "columns" if sees_all else view, seed))
-        else:
-            widths = partial(candidates.classical_widths, source.removesuffix(" wide"))
-            models.append(KernelModel(name, side, view, widths, angles == raw_width))
-    return [*models, *twins.values()], views
-
-
-def _on_every_angle(choice: Choice, shape: dict[str, Any], X: np.ndarray, *grid: Any) -> candidates.Widths:
-    """With `qubits="all"`, the number of qubits follows each fold's encoding."""
-    return candidates.quantum_widths(choice.kernel(**shape | {"qubits": X.shape[1]}), X, *grid)
 
 
 def _even_budgets(models: list[Model], notes: list[str]) -> list[Model]:
@@ -249,14 +262,12 @@ def _even_budgets(models: list[Model], notes: list[str]) -> list[Model]:
     )
 
 
-def _encode_fold(
-    problem: Problem, views: Views, raw: np.ndarray | None, metric: str, fold: Fold
-) -> EncodedFold:
+def _encode_fold(line_up: LineUp, metric: str, fold: Fold) -> EncodedFold:
     """The encoder learns from labels, so for tuning it learns again, from rows that no inner fold tests."""
+    problem, views, raw, seed = line_up.problem, line_up.views, line_up.raw, line_up.seed
     (train, test), codes = fold, problem.codes
 
     def encoded(rows: np.ndarray, learning: np.ndarray) -> dict[str, np.ndarray]:
-        seed = problem.splitter.seed
         found = encode_views(problem.frame.iloc[rows], codes[rows], learning, views, seed) if views else {}
         return found if raw is None else found | {"raw": raw[rows]}
 

@@ -164,7 +164,8 @@ def _matrices(
     elif variant.noise is not None:
         for count in shots:
             options = {"shots": count, "seed": seed, "mitigate": variant.about["mitigate"]}
-            yield count, model, *hardware.noisy_matrices(kernel, train, test, variant.noise, **options)
+            noisy_train, noisy_test = hardware.noisy_matrices(kernel, train, test, variant.noise, **options)
+            yield count, model, noisy_train, noisy_test
     else:
         trained, tested = kernel.states(train), kernel.states(test)
         exact_train = exact_test = None  # for one shot count, no exact matrix is held beside the sampled one
@@ -247,7 +248,7 @@ def _splits(
 def _variants(choice: Choice, grid: Grid, components: int, not_run: dict[str, str]) -> Iterator[Variant]:
     """Those that the data's principal `components` can feed. If they feed no qubit count, that many run."""
     too_wide = f"It needs more principal components than the data has, which is {components}."
-    if hasattr(choice.source, "fit"):
+    if choice.is_estimator:
         raise ValueError(f"kernels must be kernels; the estimator {choice.name} can join qlab.compare.")
     if choice.built_in:
         not_run |= {f"{count} qubits": too_wide for count in grid["qubits"] if count > components}
@@ -315,7 +316,7 @@ def _cells(
     """The arguments of `score_cells` for each variant, on one split with one scaling."""
     split, column_scaling, component_scaling = encoding
     train, test = splits[split]
-    shared = {"train": len(train), "test": len(test), "seed": split[-1]}
+    shared: dict[str, Any] = {"train": len(train), "test": len(test), "seed": split[-1]}
     shared |= {"column_scaling": column_scaling, "component_scaling": component_scaling}
     encode = cache(partial(_encode, frame.iloc[train], frame.iloc[test], column_scaling, component_scaling))
     cells = []

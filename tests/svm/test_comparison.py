@@ -304,3 +304,19 @@ def test_the_command_takes_a_csv_to_a_verdict(tmp_path):
     assert (again.exit_code, "exists already" in again.stderr) == (1, True)
     misspelt = CliRunner().invoke(app, [*words[:3], "kinds of"])
     assert (misspelt.exit_code, "'kind'" in misspelt.stderr) == (1, True)
+
+
+def test_the_command_takes_separate_files_of_test_rows_and_labels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = easy(120)
+    rows = pd.DataFrame({"size": X[:, 0] + X[:, 1], "age": X[:, 1]})
+    kinds = pd.DataFrame({"label": np.where(y, np.array(["scan", "flood"])[np.arange(120) % 2], "normal")})
+    for name, part in {"train": slice(80), "test": slice(80, None)}.items():
+        rows[part].to_csv(f"{name}.csv", index=False)
+        kinds[part].to_csv(f"{name}_labels.csv", index=False)
+    words = "compare train.csv --labels train_labels.csv --test test.csv --test-labels test_labels.csv"
+    words += " --negative normal --false-positive-rate 0.1 --out table.csv"
+    result = CliRunner().invoke(app, words.split())
+    assert "positive class is 'not normal'" in result.stdout
+    assert "The 40 separate test rows" in result.stdout
+    assert pd.read_csv("table.csv", index_col="model").loc["quantum", "detection_at_10pct"] > 0.9

@@ -301,3 +301,11 @@ def test_a_split_with_groups_is_balanced_and_parts_no_group(members, seed):
     train, test = balanced_split(labels, 41, 20, seed, groups)
     assert (np.bincount(labels[train]).tolist(), np.bincount(labels[test]).tolist()) == ([21, 20], [10, 10])
     assert not set(groups[train]) & set(groups[test])
+
+
+def test_fits_that_could_outlast_a_stop_run_in_processes_and_score_the_same(tmp_path, monkeypatch):
+    settings = {"kernels": [lambda qubits, reps: ring(qubits, reps), "rbf"], "workers": 2} | SMALL
+    in_threads = sweep(X, y, **settings)
+    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "other"))
+    monkeypatch.setattr("qlab.svm.sweep.SLOW_FIT", 0)
+    pd.testing.assert_frame_equal(sweep(X, y, **settings).scores, in_threads.scores)
