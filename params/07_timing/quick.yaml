@@ -1,2 +1,2 @@
-# Every race at toy sizes.
+# Every benchmark at toy sizes.
 scales: [quick]

@@ -7,7 +7,19 @@ import pandas as pd
 
 from qlab._base.progress import progress
 
-AREAS = ("kernels", "sweep", "svm", "pe", "calls", "tdos", "monitor", "hardware")
+AREAS = (
+    "kernels",
+    "wide",
+    "training",
+    "sweep",
+    "svm",
+    "tables",
+    "pe",
+    "calls",
+    "tdos",
+    "monitor",
+    "hardware",
+)
 SCALES = ("quick", "usual", "large")
 COLUMNS = [
     "area",
@@ -24,7 +36,8 @@ COLUMNS = [
 
 
 def run_benchmarks(areas: Sequence[str], scales: Sequence[str]) -> pd.DataFrame:
-    """One row a race. `ratio` is the peer's time over qlab's, so above 1 qlab is faster."""
+    """One row a case and peer; no `areas` means all. `ratio` is the peer's time over qlab's."""
+    areas = areas or AREAS
     for what, chosen, known in (("areas", areas, AREAS), ("scales", scales, SCALES)):
         if not set(chosen) <= set(known):
             raise ValueError(f"{what} must be among {', '.join(known)}; got {list(chosen)}.")
@@ -37,7 +50,18 @@ def run_benchmarks(areas: Sequence[str], scales: Sequence[str]) -> pd.DataFrame:
     return frame.reindex(columns=[*COLUMNS, *frame.columns.difference(COLUMNS)])
 
 
-def against_best_peer(races: pd.DataFrame) -> pd.DataFrame:
-    """For each case, the race against its fastest peer. Yardsticks, which do another job, are no peers."""
-    real = races[races["peer_time"].isin(["measured", "extrapolated"])]
+def against_best_peer(timings: pd.DataFrame) -> pd.DataFrame:
+    """For each case, the row of its fastest peer. Yardsticks, which do another job, are no peers."""
+    real = timings[timings["peer_time"].isin(["measured", "extrapolated"])]
     return real.loc[real.groupby(["task", "case"], sort=False)["ratio"].idxmin()]
+
+
+def ratios_by_peer(timings: pd.DataFrame) -> pd.DataFrame:
+    """One row a case, with qlab's own cost and each peer's ratio in words."""
+    marks = (
+        timings["peer_time"].map({"extrapolated": " (extrapolated)", "yardstick": " (yardstick)"}).fillna("")
+    )
+    ratios = timings["ratio"].map(lambda ratio: f"{ratio:,.{0 if ratio >= 10 else 1}f}×") + marks
+    words = timings["peer"] + ": " + ratios.where(timings["peer_time"] != "absent", "absent")
+    cases = timings.assign(peers=words).groupby(["task", "case"], sort=False)
+    return cases.agg({"qlab_seconds": "first", "qlab_megabytes": "first", "peers": "; ".join}).reset_index()
