@@ -23,7 +23,7 @@ from qlab._base.storage import content_hash, decode
 from qlab.quantum import FidelityKernel, Kernel, feature_map
 from qlab.quantum.maps import MAP_NAMES
 from qlab.svm.qsvm import make_kernel, require_named_weights
-from qlab.svm.saving import _circuit_to_json
+from qlab.svm.saving import circuit_to_json
 
 QUANTUM = (*MAP_NAMES, "projected", "packed")
 
@@ -107,7 +107,7 @@ def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice
 def fingerprint(kernel: Kernel) -> str:
     """A hash that is the same in every process. QPY's bytes are not, since they hold random identifiers."""
     try:
-        gates = _circuit_to_json(kernel.circuit) | {"name": ""}
+        gates = circuit_to_json(kernel.circuit) | {"name": ""}
     except ValueError:  # a gate that has no standard form; its cells are then never taken for saved ones
         return uuid.uuid4().hex
     return content_hash(type(kernel).__name__, kernel.get_params() | {"circuit": gates})

@@ -1,31 +1,27 @@
-"""A classifier from raw columns: the table encoder, then a QSVM that tunes itself."""
+"""A detector for raw columns: the table encoder, a QSVM that tunes itself, and a threshold."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from math import ceil
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.utils import Tags
+from scipy.special import betaincinv
+from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_count
 from qlab._base.progress import progress
-from qlab._base.workers import run_tasks, thread_count
+from qlab._base.workers import check_stop, run_tasks, thread_count
 from qlab.quantum.training import Weights
-from qlab.svm.columns import as_frame
-from qlab.svm.detection import (
-    REFERENCE_ROWS,
-    Familiarity,
-    choose_threshold,
-    name_reasons,
-    require_benign_rows,
-)
-from qlab.svm.encoding import TableEncoder, Thermometer, Width, row_batches
+from qlab.svm.columns import TableEstimator, as_frame
+from qlab.svm.encoding import KEPT_COLUMNS, Scaler, TableEncoder, Thermometer, Width, row_batches
 from qlab.svm.folds import ClassWeight, Fold, Splitter, encode_labels, stratified_sample
 from qlab.svm.nystroem import winners
 from qlab.svm.qsvm import (
@@ -44,9 +40,14 @@ AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
 SCORED_ROWS = 1100
 THRESHOLD_FOLDS, LATEST_PERIODS = 5, 3
 ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
+ROUNDING = 1e-9  # a row's score can differ by this much between batches, and equal rows must be flagged alike
+REFERENCE_ROWS = 1000
+FIRST_REFERENCES = 64  # most rows are near one of these, and need no look at the others
+FAMILIAR_SHARE = 0.99
+LEAST_SPREAD = 0.05  # or a column that hardly varies would outweigh all others
 
 
-class QuantumClassifier(ClassifierMixin, BaseEstimator):
+class QuantumClassifier(ClassifierMixin, TableEstimator):
     """Takes numbers, text, dates and empty cells, and any labels. After `fit`, see `encoder_` and `svm_`.
 
     qubits: a number, onto which the columns are projected, or "all", which gives every useful column
@@ -93,11 +94,6 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         self.positive = positive
         self.false_positive_rate = false_positive_rate
         self.seed = seed
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
 
     def fit(
         self, X: Any, y: ArrayLike, groups: ArrayLike | None = None, times: ArrayLike | None = None
@@ -186,10 +182,9 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         if landmarks == "auto":
             landmarks = AUTO_LANDMARKS.get(loss) if len(frame) > FULL_KERNEL_ROWS else None
         shared = "weights", "initial", "steps", "bandwidth", "C", "shots", "class_weight", "positive", "seed"
-        svm = QSVM(
-            loss=loss, landmarks=landmarks, **circuit, **{name: getattr(self, name) for name in shared}
-        )
-        self.svm_ = svm.fit_encoded(angles, labels, None, splitter, encode)
+        settings = circuit | {name: getattr(self, name) for name in shared}
+        svm = QSVM(loss=loss, landmarks=landmarks, **settings)
+        self.svm_ = svm.fit(angles, labels, splitter=splitter, encode=encode)
         self.encoder_ = encoder
 
     def _circuit(self) -> tuple[Width, dict[str, Any]]:
@@ -237,9 +232,8 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         columns, rows = self.encoder_.columns_, stratified_sample(codes, 3 * REFERENCE_ROWS, self.seed)
         numbers = columns.read(frame.iloc[rows])
         timeless = ~np.isin(columns.sources_, columns.numeric_[columns.dates_])  # every later date is new
-        self.familiarity_ = Familiarity.learn(
-            numbers, np.flatnonzero(timeless & ~np.isnan(numbers).all(0)), self.seed
-        )
+        compared = np.flatnonzero(timeless & ~np.isnan(numbers).all(axis=0))
+        self.familiarity_ = Familiarity.learn(numbers, compared, self.seed)
         usual = numbers[self.benign_[codes[rows]]] if self.benign_.any() else numbers
         self.typical_benign_ = pd.DataFrame(usual).quantile(0.5, interpolation="lower").to_numpy(float)
 
@@ -282,14 +276,26 @@ class QuantumClassifier(ClassifierMixin, BaseEstimator):
         if reasons:
             found["reasons"] = np.full(len(numbers), "", object)
         if reasons and flagged.any():
-            found["reasons"][flagged] = name_reasons(
-                lambda rows: self._scores(decide(rows)),
-                numbers[flagged],
-                self.typical_benign_,
-                self.encoder_.columns_,
-                reasons,
-            )
+            found["reasons"][flagged] = self._reasons(decide, numbers[flagged], reasons)
         return found
+
+    def _reasons(self, decide: Callable[..., Any], numbers: np.ndarray, count: int) -> list[str]:
+        """For each row, the columns whose typical benign value, put in alone, would lower its score most."""
+        names = getattr(self, "feature_names_in_", np.array([f"x{i}" for i in range(self.n_features_in_)]))
+        scores, falls = self._scores(decide(numbers)), np.zeros((len(numbers), len(names)))
+        sources = self.encoder_.columns_.sources_
+        for source in np.unique(sources):
+            check_stop()
+            changed = np.where(sources == source, self.typical_benign_, numbers)
+            if len(rows := np.flatnonzero((changed != numbers)[:, sources == source].any(axis=1))):
+                falls[rows, source] = scores[rows] - self._scores(decide(changed[rows]))
+        largest = np.argsort(-falls, axis=1, kind="stable")[:, :count]
+        return ["; ".join(names[top[fall[top] > ROUNDING]]) for fall, top in zip(falls, largest, strict=True)]
+
+
+def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
+    """A scikit-learn classifier for any labelled table; `QuantumClassifier` lists the settings."""
+    return QuantumClassifier(qubits, **settings)
 
 
 def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> list[Fold]:
@@ -303,7 +309,7 @@ def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> lis
             held_out += int(is_benign[test].sum())
             if held_out * rate >= ENOUGH_FALSE_POSITIVES:
                 break
-    require_benign_rows(held_out, rate)
+    _require_benign_rows(held_out, rate)
     return folds
 
 
@@ -314,6 +320,71 @@ def _require_benign_class(benign: np.ndarray) -> None:
         )
 
 
-def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
-    """A scikit-learn classifier for any labelled table; `QuantumClassifier` lists the settings."""
-    return QuantumClassifier(qubits, **settings)
+def _require_benign_rows(rows: int, rate: float) -> None:
+    """A rate of 1 in n cannot be read from fewer than n rows."""
+    if not (isinstance(rate, Real) and 0 < float(rate) < 1):
+        raise ValueError(f"The false-positive rate must lie between 0 and 1, as 0.01 for 1%; got {rate!r}.")
+    if rows < (needed := ceil(1 / rate - 1e-9)):
+        problem = f"A false-positive rate of {100 * rate:g}% needs at least {needed:,} benign rows"
+        lowest = [{"false_positive_rate": ceil(1000 / rows) / 1000}] if rows > 1 else []
+        raise InputError(f"{problem}, and there are {rows:,}.", *lowest)
+
+
+def choose_threshold(benign_scores: np.ndarray, rate: float) -> tuple[float, dict[str, Any]]:
+    """The threshold, and the 95% interval of the share of fresh benign rows that will exceed it.
+
+    A fresh row exceeds the k-th highest of n scores with a chance of k/(n + 1), whatever their distribution.
+    """
+    rows = len(benign_scores)
+    _require_benign_rows(rows, rate)
+    k = rate * (rows + 1)
+    low, high = betaincinv(k, rows + 1 - k, [0.025, 0.975]).tolist()
+    about = {"false_positive_rate": float(rate), "rows": rows, "low": low, "high": high}
+    return float(np.quantile(benign_scores, 1 - rate, method="weibull") + ROUNDING), about
+
+
+@dataclass
+class Familiarity:
+    """How far a row is from the nearest of a sample of training rows, in standard deviations of rank.
+
+    Every column counts alike, useful or not, since one that was constant in training says most about a new
+    kind of row. Beyond a column's range, where ranks stop, the distance goes on growing. An empty cell
+    lies below the range.
+    """
+
+    scaler: Scaler
+    references: np.ndarray
+    limit: float
+
+    @classmethod
+    def learn(cls, numbers: np.ndarray, columns: np.ndarray, seed: int | None) -> Self:
+        """`numbers` is a sample of the training rows. 1% of them lie beyond the limit."""
+        scaler = Scaler.unweighted(numbers, columns[:: len(columns) // KEPT_COLUMNS + 1])
+        scaler.weights = 1 / (scaler(numbers).std(axis=0) + LEAST_SPREAD)
+        learnt = cls(scaler, np.empty(0), 0.0)
+        points = np.random.default_rng(seed).permutation(np.unique(learnt._points(numbers), axis=0))
+        learnt.references = points[:REFERENCE_ROWS].astype(np.float32)
+        distances = _squared_distances(points, learnt.references)
+        np.fill_diagonal(distances, np.inf)  # a reference is not its own neighbour
+        nearest = distances.min(axis=1) if len(points) > 1 else [0.0]
+        learnt.limit = float(np.quantile(nearest, FAMILIAR_SHARE)) * 1.001 + 0.001
+        return learnt
+
+    def unfamiliar(self, numbers: np.ndarray) -> np.ndarray:
+        points, far = self._points(numbers), np.ones(len(numbers), bool)
+        for references in np.split(self.references, [FIRST_REFERENCES]):
+            far[far] = _squared_distances(points[far], references).min(axis=1, initial=np.inf) > self.limit
+        return far
+
+    def _points(self, numbers: np.ndarray) -> np.ndarray:
+        values = numbers[:, self.scaler.columns]
+        low, high = (np.array([knots[end] for knots in self.scaler.knots]) for end in (0, -1))
+        with np.errstate(over="ignore"):
+            beyond = (values - np.clip(values, low, high)) / np.where(high > low, high - low, ROUNDING)
+        return self.scaler(numbers) + np.nan_to_num(np.clip(beyond, -10, 10), nan=-1) * self.scaler.weights
+
+
+def _squared_distances(points: np.ndarray, references: np.ndarray) -> np.ndarray:
+    references = references.astype(float)
+    lengths = np.vecdot(points, points)[:, None] + np.vecdot(references, references)
+    return lengths - 2 * points @ references.T

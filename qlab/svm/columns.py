@@ -5,17 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab.svm.folds import one_a_row, stratified_folds
-from qlab.tables.cells import cell_keys, listing, squash, to_numbers
+from qlab.tables.cells import cell_keys, holds_numbers, listing, squash, to_numbers
 
 ONE_HOT_VALUES = 24
-NUMERIC_SHARE = 0.9
 MOST_CLASSES = 50  # a numeric target with more values is a measurement
 TARGET_BINS = 5
 
@@ -40,6 +38,15 @@ def target_codes(y: Any, rows: int) -> np.ndarray:
     return pd.factorize(target, sort=True)[0]
 
 
+class TableEstimator(BaseEstimator):
+    """Tells scikit-learn that text and empty cells are welcome."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
 @dataclass
 class Categories:
     """What a text column becomes. `table` has a row for each of `keys`, and a last one for any other."""
@@ -47,14 +54,13 @@ class Categories:
     position: int
     keys: list[str]
     table: np.ndarray
-    names: list[str]
 
     def rows(self, column: pd.Series) -> np.ndarray:
         codes, keys = cell_keys(column)
         return pd.Index(self.keys).get_indexer([*keys, ""])[codes] % len(self.table)
 
 
-class ColumnEncoder(TransformerMixin, BaseEstimator):
+class ColumnEncoder(TransformerMixin, TableEstimator):
     """Learns what each column holds, and treats the next table alike. Labels are optional.
 
     Numbers stay as they are, dates count seconds, and a column with empty cells (NaN) gains an indicator of
@@ -62,20 +68,13 @@ class ColumnEncoder(TransformerMixin, BaseEstimator):
     and text that never repeats are left out. Later tables are matched by column name, if both have names.
 
     >>> week1 = pd.DataFrame({"port": ["80", "80", "dns", "dns", "ssh"], "bytes": [5, 9, 2, 1, 7], "v": 4})
-    >>> encoder = ColumnEncoder().fit(week1)
-    >>> encoder.get_feature_names_out().tolist()
-    ['bytes', 'port=80', 'port=dns', 'port is other']
-    >>> encoder.transform(pd.DataFrame({"v": 4, "bytes": [3], "port": [80.0]})).tolist()
+    >>> week2 = pd.DataFrame({"v": 4, "bytes": [3], "port": [80.0]})
+    >>> ColumnEncoder().fit(week1).transform(week2).tolist()  # bytes, then port: 80, dns or another
     [[3.0, 1.0, 0.0, 0.0]]
     """
 
     def __init__(self, seed: int | None = 0) -> None:
         self.seed = seed
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self.fit_transform(X, y)
@@ -93,8 +92,8 @@ class ColumnEncoder(TransformerMixin, BaseEstimator):
         """Like `fit_transform`, on class codes, and with the constant columns still in."""
         validate_data(self, frame, skip_check_array=True)
         kinds = np.array([dtype.kind for dtype in frame.dtypes.tolist()])
-        text = np.flatnonzero(np.isin(kinds, list("OSU"))).tolist()
-        text = [place for place in text if _holds_text(frame.iloc[:, place])]
+        objects = np.flatnonzero(np.isin(kinds, ["O", "S", "U"])).tolist()
+        text = [place for place in objects if _holds_text(frame.iloc[:, place])]
         numeric = np.setdiff1d(np.arange(len(kinds)), text)
         numbers = _numbers(frame, numeric, kinds[numeric] == "M")
         finite = np.isfinite(numbers)
@@ -118,20 +117,8 @@ class ColumnEncoder(TransformerMixin, BaseEstimator):
     @property
     def sources_(self) -> np.ndarray:
         """For each column that `read` gives, the position of the table's column that it comes from."""
-        text = [np.full(len(categories.names), categories.position) for categories in self.categories_]
+        text = [np.full(categories.table.shape[1], categories.position) for categories in self.categories_]
         return np.concatenate([self.numeric_, self.numeric_[self.with_gaps_], *text])
-
-    @property
-    def names_(self) -> np.ndarray:
-        """The table's column names, or x0, x1 and so on."""
-        unnamed = [f"x{place}" for place in range(self.n_features_in_)]
-        return np.array(getattr(self, "feature_names_in_", unnamed), object)
-
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        endings = [""] * len(self.numeric_) + [" is empty"] * len(self.with_gaps_)
-        endings += [name for categories in self.categories_ for name in categories.names]
-        names = self.names_ if input_features is None else np.array(input_features, object)
-        return (names[self.sources_] + np.array(endings, object))[self.varying_]
 
     def _varying(self, matrix: np.ndarray) -> np.ndarray:
         return matrix if self.varying_.all() else matrix[:, self.varying_]
@@ -152,10 +139,9 @@ class ColumnEncoder(TransformerMixin, BaseEstimator):
         if not set(repeated) - {""}:
             return None
         every_row = np.arange(len(repeated) + 1)[:, None]
-        common = [*range(len(repeated))][:ONE_HOT_VALUES]
+        common = range(min(len(repeated), ONE_HOT_VALUES))
         one_hot = OneHotEncoder(categories=[[*common, len(repeated)]], handle_unknown="ignore")
-        names = [*(f"={repeated[row]}" for row in common), " is other"]
-        learnt = Categories(place, repeated, one_hot.fit_transform(every_row).toarray(), names)
+        learnt = Categories(place, repeated, one_hot.fit_transform(every_row).toarray())
         rows = learnt.rows(column)
         values = learnt.table[rows]
         if len(repeated) > ONE_HOT_VALUES and codes.any() and np.bincount(codes).min() > 1:
@@ -163,29 +149,23 @@ class ColumnEncoder(TransformerMixin, BaseEstimator):
             rates = TargetEncoder(cv=stratified_folds(codes, 5, self.seed))
             values = np.hstack([values, rates.fit_transform(rows[:, None], codes)])
             learnt.table = np.hstack([learnt.table, rates.transform(every_row)])
-            names += [f" class rate {number}" for number in range(values.shape[1] - len(names))]
         return learnt, values
 
     def _places(self, frame: pd.DataFrame) -> np.ndarray:
-        """Where each training column is in `frame`. Only those that were of no use may be absent."""
+        """Where each training column is in `frame`. Only empty ones and unique text may be absent."""
         if not hasattr(self, "feature_names_in_") or not isinstance(frame.columns[0], str):
             validate_data(self, frame, skip_check_array=True, reset=False)
             return np.arange(self.n_features_in_)
-        names, found = self.feature_names_in_, frame.columns
-        if repeated := set(found[found.duplicated()]) & set(names):
+        needed = self.feature_names_in_[np.unique(self.sources_)]
+        known, given = set(self.feature_names_in_), set(frame.columns)
+        respelt = {squash(name): name for name in needed if name not in given}
+        names = pd.Index([name if name in known else respelt.get(squash(name), name) for name in frame])
+        if missing := [name for name in needed if name not in names]:
+            raise ValueError(f"Columns that the model was trained on are missing: {listing(missing)}.")
+        if repeated := set(names[names.duplicated()]) & set(needed):
             raise ValueError(f"The table has more than one column named {listing(sorted(repeated))}.")
-        exact = {name: place for place, name in enumerate(found.tolist())}
-        places = np.array([exact.get(name, -1) for name in names])
-        if absent := [place for place in np.unique(self.sources_) if places[place] < 0]:
-            spare = {place: squash(found[place]) for place in np.setdiff1d(range(len(found)), places)}
-            for place in absent:
-                alike = [other for other, name in spare.items() if name == squash(names[place])]
-                if len(alike) == 1:
-                    places[place] = alike[0]
-                    del spare[alike[0]]
-            if missing := [names[place] for place in absent if places[place] < 0]:
-                raise ValueError(f"Columns that the model was trained on are missing: {listing(missing)}.")
-        return places
+        places = {name: place for place, name in enumerate(names.tolist())}
+        return np.array([places.get(name, -1) for name in self.feature_names_in_])
 
 
 def _numbers(frame: pd.DataFrame, places: np.ndarray, dates: np.ndarray) -> np.ndarray:
@@ -207,22 +187,12 @@ def _numbers(frame: pd.DataFrame, places: np.ndarray, dates: np.ndarray) -> np.n
     return numbers
 
 
-def _parse(column: pd.Series, date: bool = False) -> np.ndarray:
-    if date or types.is_datetime64_any_dtype(column):
-        column = pd.to_datetime(column, errors="coerce", format="ISO8601", utc=True) - pd.Timestamp(
-            0, tz="UTC"
-        )
-    if types.is_timedelta64_dtype(column):
-        column = column.dt.total_seconds()
-    if types.is_numeric_dtype(column):
-        return column.to_numpy(float, na_value=np.nan)
-    return to_numbers(column)
+def _parse(column: pd.Series, date: bool) -> np.ndarray:
+    if date:
+        instants = pd.to_datetime(column, errors="coerce", format="ISO8601", utc=True)
+        column = instants - pd.Timestamp(0, tz="UTC")
+    return to_numbers(column.dt.total_seconds() if column.dtype.kind == "m" else column)
 
 
 def _holds_text(column: pd.Series) -> bool:
-    """Numbers with one marker such as "none" among them, or with a few stray words, are still numbers."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return True
-    parsed, cells = ~np.isnan(_parse(column)), cell_keys(column)[0]
-    words = np.unique(cells[~parsed & (cells >= 0)])
-    return not parsed.any() or (len(words) > 1 and parsed.sum() < NUMERIC_SHARE * (cells >= 0).sum())
+    return isinstance(column.dtype, pd.CategoricalDtype) or not holds_numbers(column)

@@ -1,18 +1,18 @@
 """From the raw columns of a table to angles: a few by projection, or several for every column."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils import Tags
+from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from qlab._base.checks import require_count
 from qlab._base.workers import check_stop
-from qlab.svm.columns import ColumnEncoder, as_frame, target_codes
+from qlab.svm.columns import ColumnEncoder, TableEstimator, as_frame, target_codes
 from qlab.svm.folds import stratified_sample
 
 LEARNING_ROWS = 10_000
@@ -25,7 +25,7 @@ THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold 
 Width = int | Literal["all"]
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):
+class TableEncoder(TransformerMixin, TableEstimator):
     """Angles for any table: numbers, text, dates and empty cells. Labels are optional, and help.
 
     A number of `components` gives at most so many angles (with `mix`, exactly so many), in [0, 1] on the
@@ -37,11 +37,6 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self.components = components
         self.mix = mix
         self.seed = seed
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
-        return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self.fit_transform(X, y)
@@ -212,7 +207,7 @@ class Thermometer:
             return cls(np.zeros(0, int), np.zeros(0), np.zeros(0, np.float32), np.zeros(0, bool))
         medians = np.nanmedian(numbers[:, varying].astype(float), axis=0)
         filled = np.where(np.isnan(numbers[:, varying]), medians, numbers[:, varying])
-        values, places, counts = zip(*(np.unique(c, False, True, True) for c in filled.T), strict=True)
+        values, _, places, counts = zip(*map(np.unique_all, filled.T), strict=True)
         # Each column has a weight for each gap between two neighbouring values.
         by_rank = [(count[:-1] + count[1:]) / 2 for count in counts]
         weights = _forest_weights(np.column_stack(places), codes, by_rank, seed) if codes.any() else by_rank
@@ -269,9 +264,11 @@ def _forest(columns: np.ndarray, codes: np.ndarray, leaf_rows: int, seed: int | 
     forest = RandomForestClassifier(
         max_features=tried, min_samples_leaf=leaf_rows, warm_start=True, random_state=seed
     )
-    for trees in range(10, 41, 10) if both.size > 2e5 else [40]:
-        check_stop()
-        forest.set_params(n_estimators=trees).fit(both, codes)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # a small sample of many classes
+        for trees in (10, 20, 30, 40) if both.size > 2e5 else (40,):
+            check_stop()
+            forest.set_params(n_estimators=trees).fit(both, codes)
     return forest
 
 

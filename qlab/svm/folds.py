@@ -165,7 +165,7 @@ class Splitter:
         """
         tuned = rows[stratified_sample(self.codes[rows], TUNING_ROWS, self.seed)]
         spare = learns and self.times is None  # in time order, the first period is never tested anyway
-        folds = self.split(tuned, INNER_FOLDS + spare)[int(spare) :]
+        folds = self.split(tuned, INNER_FOLDS + 1)[1:] if spare else self.split(tuned, INNER_FOLDS)
         tested = np.concatenate([np.empty(0, int), *(test for _, test in folds)])
         return tuned, folds, np.setdiff1d(np.arange(len(tuned)), tested)
 

@@ -92,21 +92,19 @@ class QSVM(ClassifierMixin, BaseEstimator):
         self.positive = positive
         self.seed = seed
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """`sample_weight` scales each row's C, as in `SVC`, and its part in the accuracy that is tuned."""
-        return self.fit_encoded(X, y, sample_weight)
-
-    def fit_encoded(
+    def fit(
         self,
         X: ArrayLike,
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
+        *,
         splitter: Splitter | None = None,
         encode: Encode | None = None,
     ) -> Self:
-        """`fit`, for angles that were themselves learnt from `y`.
+        """`sample_weight` scales each row's C, as in `SVC`, and its part in the accuracy that is tuned.
 
-        For tuning, `encode(rows, learning)` gives those rows' angles again, learnt from `rows[learning]`.
+        The rest is for angles that were themselves learnt from `y`. To tune on the folds of `splitter`,
+        `encode(rows, learning)` gives those rows' angles again, learnt from `rows[learning]` alone.
         """
         if self.loss not in tuning.PENALTIES:
             raise ValueError(f"Unknown loss {self.loss!r}. {suggestion(self.loss, tuning.PENALTIES)}")
@@ -235,7 +233,9 @@ class QSVM(ClassifierMixin, BaseEstimator):
         tuning_set: Callable[[], tuple[Any, TuningSet]],
     ) -> None:
         penalties = _candidates(self.C, "C") or tuning.PENALTIES[self.loss]
-        given = _candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth] * (kernel.bandwidth != 1)
+        given = _candidates(self.bandwidth, "bandwidth")
+        if not given and kernel.bandwidth != 1:  # the user's kernel has one of its own
+            given = [kernel.bandwidth]
 
         def grid(kernel: Any, rows: np.ndarray) -> list[float]:
             return given or [*tuning.bandwidth_grid(kernel.replace(shots=None), rows, self.loss), 1.0]
@@ -277,21 +277,25 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if self.landmarks is None:
             gram = self._gram(kernel, angles)
             return tuning.fit_svm(gram, codes, self.C_, weights, loss=self.loss, row_weights=row_weights)
-        if self.loss == "squared":  # landmarks do most good where a model of a small sample errs
-            sample = stratified_sample(codes, self.landmarks // 2 + 2, self.seed)
-            first = tuning.fit_svm(
-                self._gram(kernel, angles[sample]), codes[sample], self.C_, weights, loss="squared"
-            )
-            errors = Expansion(kernel, angles[sample], first).outputs(angles) - tuning.class_targets(codes)[1]
-            marks = hard_landmarks(angles, np.abs(errors).sum(axis=1), self.landmarks, self.seed)
-        else:
-            marks = choose_landmarks(angles, self.landmarks, self.seed)
+        marks = self._landmarks(angles, codes, weights)
         anchors = kernel.states(angles[marks])
         slices = progress(state_blocks(anchors, len(angles), len(marks)), "Comparing with landmarks")
         blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
         penalties = self.C_ * weights[codes] * row_weights
         solved = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, penalties, self.loss)
         return Solution(marks, *solved, np.unique(codes), pairwise=False)
+
+    def _landmarks(self, angles: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """They cover the rows evenly or, for least squares, lie where a model of a small sample errs."""
+        count = require_count("The number of landmarks", self.landmarks)
+        if self.loss == "hinge":
+            return choose_landmarks(angles, count, self.seed)
+        sample = stratified_sample(codes, count // 2 + 2, self.seed)
+        gram = self._gram(self.kernel_, angles[sample])
+        first = tuning.fit_svm(gram, codes[sample], self.C_, weights, loss="squared")
+        outputs = Expansion(self.kernel_, angles[sample], first).outputs(angles)
+        errors = np.abs(outputs - tuning.class_targets(codes)[1]).sum(axis=1)
+        return hard_landmarks(angles, errors, count, self.seed)
 
 
 @dataclass

@@ -23,9 +23,8 @@ from qlab._base.storage import read_arrays, write_arrays
 from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.training import TrainableFidelityKernel
-from qlab.svm.classifier import QuantumClassifier
+from qlab.svm.classifier import Familiarity, QuantumClassifier
 from qlab.svm.columns import Categories, ColumnEncoder
-from qlab.svm.detection import Familiarity
 from qlab.svm.encoding import Projection, Scaler, TableEncoder, Thermometer
 from qlab.svm.expansion import Expansion
 from qlab.svm.qsvm import QSVM, RBFKernel
@@ -105,7 +104,7 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, TrainableFidelityKernel):
         return _to_json(value.bound(), arrays)
     if isinstance(value, QuantumCircuit):
-        return {"circuit": _circuit_to_json(value)}
+        return {"circuit": circuit_to_json(value)}
     if PARTS.get(kind := type(value).__name__) is type(value):
         return {kind: {name: _to_json(item, arrays) for name, item in _attributes(value).items()}}
     if isinstance(value, list | tuple | range):
@@ -115,7 +114,8 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, Kernel):
-        return part.get_params()
+        settings = part.get_params().items()  # which simulator ran does not change an exact kernel
+        return {name: item for name, item in settings if item is not None and name != "simulator"}
     if is_dataclass(part):
         return {field.name: getattr(part, field.name) for field in fields(part)}
     if isinstance(part, Solution):
@@ -150,7 +150,7 @@ def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     return estimator
 
 
-def _circuit_to_json(circuit: QuantumCircuit) -> dict[str, Any]:
+def circuit_to_json(circuit: QuantumCircuit) -> dict[str, Any]:
     """Standard gates, with each angle as a formula in x[0], x[1] and so on."""
     plain = circuit.assign_parameters(ParameterVector("x", circuit.num_parameters)[:])
     if not all(step.is_standard_gate() or step.name == "barrier" for step in plain.data):

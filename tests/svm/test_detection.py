@@ -4,8 +4,7 @@ import pytest
 from scipy import stats
 
 import qlab
-from qlab.svm.classifier import QuantumClassifier
-from qlab.svm.detection import choose_threshold
+from qlab.svm.classifier import QuantumClassifier, choose_threshold
 
 SETTINGS = {"bandwidth": 1.5, "C": 10}
 

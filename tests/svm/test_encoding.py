@@ -35,13 +35,9 @@ def test_scikit_learn_accepts_it(estimator, check):
     check(estimator)
 
 
-def test_one_hot_columns_are_pandas_dummies(week):
-    encoded = ColumnEncoder().set_output(transform="pandas").fit_transform(week[["proto", "version", "hash"]])
-    pd.testing.assert_frame_equal(
-        encoded.sort_index(axis=1),
-        pd.get_dummies(week[["proto"]], prefix_sep="=", dtype=float),
-        check_column_type=False,
-    )
+def test_one_hot_columns_are_pandas_dummies_and_useless_columns_go(week):
+    expected = pd.get_dummies(week["proto"])[week["proto"].value_counts().index]
+    np.testing.assert_array_equal(ColumnEncoder().fit_transform(week[["proto", "version", "hash"]]), expected)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +59,7 @@ def test_the_next_file_may_be_spelled_otherwise(week, respell):
 
 
 def test_a_new_category_is_none_of_the_old_ones(week):
-    encoder = ColumnEncoder().set_output(transform="pandas").fit(week)
-    assert not encoder.transform(week.assign(proto="gre")).filter(like="proto").any(axis=None)
+    assert not ColumnEncoder().fit(week[["proto"]]).transform(week.assign(proto="gre")).any()
 
 
 def test_unusable_columns_are_named(week):
