@@ -309,7 +309,7 @@ def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> lis
             held_out += int(is_benign[test].sum())
             if held_out * rate >= ENOUGH_FALSE_POSITIVES:
                 break
-    _require_benign_rows(held_out, rate)
+    require_benign_rows(held_out, rate)
     return folds
 
 
@@ -320,7 +320,7 @@ def _require_benign_class(benign: np.ndarray) -> None:
         )
 
 
-def _require_benign_rows(rows: int, rate: float) -> None:
+def require_benign_rows(rows: int, rate: float) -> None:
     """A rate of 1 in n cannot be read from fewer than n rows."""
     if not (isinstance(rate, Real) and 0 < float(rate) < 1):
         raise ValueError(f"The false-positive rate must lie between 0 and 1, as 0.01 for 1%; got {rate!r}.")
@@ -336,7 +336,7 @@ def choose_threshold(benign_scores: np.ndarray, rate: float) -> tuple[float, dic
     A fresh row exceeds the k-th highest of n scores with a chance of k/(n + 1), whatever their distribution.
     """
     rows = len(benign_scores)
-    _require_benign_rows(rows, rate)
+    require_benign_rows(rows, rate)
     k = rate * (rows + 1)
     low, high = betaincinv(k, rows + 1 - k, [0.025, 0.975]).tolist()
     about = {"false_positive_rate": float(rate), "rows": rows, "low": low, "high": high}
