@@ -153,7 +153,8 @@ def _cucm(rows: pd.DataFrame, named: dict[str, str]) -> Layout:
     if "end" in roles:
         roles["duration"] = ""  # CUCM's own leaves out the wait
     if named.keys() >= {"globalcallidcallmanagerid", "globalcallidcallid"}:
-        node, call = (rows[named[f"globalcallidcall{part}"]].astype("str") for part in ("managerid", "id"))
+        parts = rows[[named["globalcallidcallmanagerid"], named["globalcallidcallid"]]].astype("str")
+        node, call = (part.str.removesuffix(".0") for _, part in parts.items())
         rows, roles["id"] = rows.assign(globalCallID=node + "-" + call), "globalCallID"
     return Layout(rows, roles, timezone="UTC")
 
@@ -219,9 +220,11 @@ def time_kind(column: pd.Series) -> str | None:
     spelt = column.dtype.kind in "OM" and _share(column, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
     if not (spelt or re.search(_TIME_WORDS, name)) or (few := written(sample(column))).empty:
         return None
+    numeric = few.dtype.kind not in "Mm" and number_share(few) > 0.5
+    if numeric and not re.search(_TIME_WORDS, name):
+        return None
     day, clock, *_ = read_stamps(few, ANY_ORDER)
     # 44582 is a spreadsheet's date, and also 04:45:82: only numbers that all fit a clock are one.
-    numeric = few.dtype.kind not in "Mm" and number_share(few) > 0.5
     if (
         numeric
         and not re.search("date|fecha|dia|day", name)
