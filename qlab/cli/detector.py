@@ -63,28 +63,17 @@ def train(
         benign = pd.concat([X for _, X in batches])
         typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
     model = qlab.make_classifier(qubits or "all", positive=table.positive, seed=seed)
-
-    def fit(rate: float | None) -> None:
-        if benign is None:
-            model.set_params(false_positive_rate=rate).fit(table.X, table.y, table.groups, table.times)
-            return
-        from qlab.svm.detection import require_benign_rows
-
-        require_benign_rows(len(benign), rate)  # before the training, which may be long
-        model.fit(table.X, table.y, table.groups, table.times).calibrate(benign, rate)
-
-    if false_positive_rate is not None:
-        fit(false_positive_rate)
-    elif table.positive is None and benign is None:
-        fit(None)
+    if table.positive is None and false_positive_rate is None and benign is None:
+        model.fit(table.X, table.y, table.groups, table.times)  # families, of which none is benign
     else:
         try:
-            fit(DEFAULT_RATE)
+            _fit(model, table, benign, DEFAULT_RATE if false_positive_rate is None else false_positive_rate)
         except InputError as error:
-            if not (lowest := error.advice and error.advice[0].get("false_positive_rate")):
+            lowest = error.advice[0].get("false_positive_rate") if error.advice else None
+            if false_positive_rate is not None or lowest is None:
                 raise
             typer.echo(f"{error.problem} The lowest rate that they allow is used instead.")
-            fit(lowest)
+            _fit(model, table, benign, lowest)
 
     about = {"name": table.name, "origin": table.origin, "sha256": table.sha256, "rows": len(table.y)}
     model.save(out, about | {"label": table.label, "giveaway": giveaway_note(table.X, table.y)})
@@ -124,6 +113,16 @@ def score(
         detector.origin_.get("giveaway"),
     ]
     typer.echo(" ".join(filter(None, notes)), err=True)
+
+
+def _fit(model: Any, table: Any, known_good: Any, rate: float) -> None:
+    from qlab.svm.detection import require_benign_rows
+
+    if known_good is None:
+        model.set_params(false_positive_rate=rate).fit(table.X, table.y, table.groups, table.times)
+    else:
+        require_benign_rows(len(known_good), rate)  # before the training, which may be long
+        model.fit(table.X, table.y, table.groups, table.times).calibrate(known_good, rate)
 
 
 def _what_it_flags(model: Any) -> str:

@@ -251,10 +251,7 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[bytes]:
 
 
 def _delimited(blocks: Iterator[bytes], options: _Options, is_arff: bool) -> Iterator[pd.DataFrame]:
-    if is_arff:
-        layout, blocks = _arff(blocks)
-    else:
-        layout = options.layout
+    layout, blocks = _arff(blocks) if is_arff else (options.layout, blocks)
     for block in blocks:
         start = units = 0
         if not layout:
@@ -373,7 +370,7 @@ def _arrays(stream: IO[bytes]) -> pd.DataFrame:
         if "x" not in keys or (X := stored[keys["x"]]).ndim != 2:
             raise ValueError(f"It needs a matrix X and labels y, but holds {listing(stored)}.")
         names = stored["feature_names"].astype(str) if "feature_names" in stored else _numbered(X.shape[1])
-        rows = pd.DataFrame(X, columns=delimited.unique_names(names), copy=False)
+        rows = pd.DataFrame(X, columns=delimited.unique_names(list(names)), copy=False)
         if "y" in keys:
             if (y := stored[keys["y"]]).size != len(X):
                 raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")

@@ -101,7 +101,7 @@ def against_rest(y: ArrayLike, positive: object = None, negative: object = None)
     return labels
 
 
-def clean_labels(column: pd.Series, unlabelled: object = None, classes: Sequence[Any] = ()) -> pd.Series:
+def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[Any] = ()) -> pd.Series:
     """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
     codes, spellings = cell_codes(column)
     keys, known = _keys(spellings), dict(zip(_keys(classes), classes, strict=True))
@@ -203,7 +203,8 @@ def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000
     scores, reach = {}, round(len(labels) ** 0.5 / 4)
     for name, column in frame.items():
         is_text = column.dtype.kind == "O"
-        values = cell_keys(column)[0] if is_text else column.to_numpy(float, na_value=np.inf)
+        # Empty cells are one value: infinity, which fmin takes in place of NaN.
+        values = cell_keys(column)[0] if is_text else np.fmin(column.to_numpy(float), np.inf)
         if (values != values[0]).any():
             scores[name] = _left_out_accuracy(values, members, 0 if is_text else reach)
     return pd.Series(scores, dtype=float).sort_values(ascending=False, kind="stable")
