@@ -116,7 +116,7 @@ def score(
 
 
 def _fit(model: Any, table: Any, known_good: Any, rate: float) -> None:
-    from qlab.svm.detection import require_benign_rows
+    from qlab.svm.classifier import require_benign_rows
 
     if known_good is None:
         model.set_params(false_positive_rate=rate).fit(table.X, table.y, table.groups, table.times)
