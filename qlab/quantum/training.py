@@ -137,7 +137,7 @@ def train_kernel(
     """The kernel on the circuit's other parameters, with `weights` trained for centred alignment with `y`.
 
     weights: parameters of the circuit, or their names; "w" names all of a `ParameterVector("w", n)`.
-    y: classes of any kind, or fractional numbers for regression.
+    y: classes of any kind, or for regression, numbers that are fractional or mostly distinct.
     steps: the gradients that L-BFGS takes. The best weights that it met are kept.
     initial: a number for all weights, or one each. By default they are random, between 0 and 1.
     batch_size: a larger table is trained on a new sample of this many rows every ten steps.
@@ -269,4 +269,6 @@ def _checked_labels(y: ArrayLike, rows: int) -> np.ndarray:
         raise ValueError(f"y has no label in row {codes.argmin()}. Drop such rows first.")
     if len(classes) < 2:
         raise ValueError("Training needs at least two classes in y.")
-    return labels.astype(float) if labels.dtype.kind == "f" and (labels % 1).any() else codes
+    mostly_distinct = len(classes) > max(20, rows / 2)
+    is_amount = labels.dtype.kind in "fiu" and (mostly_distinct or (labels % 1).any())
+    return labels.astype(float) if is_amount else codes

@@ -104,8 +104,9 @@ def test_large_tables_train_in_seeded_batches():
     assert abs(first.weights_[1]) > 3 * np.abs(first.weights_[[0, 2]]).max()
 
 
-def test_fractional_targets_are_regression():
-    kernel = train_kernel(scaled_circuit(), w, X, X[:, 2], steps=20)
+@pytest.mark.parametrize("amounts", [X[:, 2], (1000 * X[:, 2]).astype(int)])
+def test_amounts_are_a_regression_target(amounts):
+    kernel = train_kernel(scaled_circuit(), w, X, amounts, steps=20)
     assert centred_alignment(kernel(X), np.outer(X[:, 2], X[:, 2])) > 0.99
 
 
