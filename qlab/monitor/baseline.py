@@ -24,9 +24,10 @@ SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
 UNKNOWN, HOURLY_CHANGE, HOURLY_NOISE = 0.2**2, 1e-5, 0.15**2
 GROWTH, GROWTH_HOURS = 1.3, 48  # a rise of up to this factor is growth, once it has lasted so long
 HISTORY_HOURS = 96  # in a history, which the user vouches for, so is any rise that lasts this long
+SURE, HIGHEST_HOURS = 0.06**2, 14 * 24  # the way back from a fall to a level known so well stays open so long
 RISE_LIMIT = 4.0  # of the CUSUM that marks a rise
 SWING_HOURS, LARGEST_SWING = 4, 0.3
-# A state of the filter: the hour that it has reached, the level and its variance, the highest level so far,
+# A state of the filter: the hour that it has reached, the level and its variance, the highest recent level,
 # how far the last hours ran above the level, the CUSUM, and the hours that are held back while it is up.
 STATE = ("hour", "level", "variance", "highest", "swing", "cusum", "alarmed", "hours", "observed", "expected")
 
@@ -53,6 +54,9 @@ class Rhythm:
 
     def between(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         return self.until(end) - self.until(start)
+
+    def during(self, start: int, end: int) -> float:
+        return float(self.between(np.array([start]), np.array([end]))[0])
 
     @cached_property
     def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -96,29 +100,32 @@ class Levels:
 def _filter(
     state: np.ndarray, hours: np.ndarray, counts: np.ndarray, usual: np.ndarray, patience: float
 ) -> np.ndarray:
-    """Hours above the level are held back while a CUSUM is up, and teach nothing if it passes its limit."""
+    """Hours above the level are held back while a CUSUM is up, and teach nothing if they were a surge."""
     states = np.empty((len(hours), len(state)))
     hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected = state
     for row in range(len(hours)):
         passed, hour = hours[row] - hour, float(hours[row])
         variance = min(variance + HOURLY_CHANGE * passed, UNKNOWN)
+        highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)
         swing *= math.exp(-passed / SWING_HOURS)
         states[row] = hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected
         mean = level * usual[row] + 1e-9
         noise = math.sqrt(mean + (variance + HOURLY_NOISE / 2) * mean**2)
-        excess = max(counts[row] - mean, -2.5 * noise)  # an outage must not become normal either
+        excess = max(counts[row] - mean, -2.5 * noise)
         swing += 1.5 * min(excess, 2.5 * noise) / (mean + 10) / SWING_HOURS
         swing = min(max(swing, -LARGEST_SWING), LARGEST_SWING)
         cusum = min(max(cusum + excess / noise - 0.5, 0), RISE_LIMIT)
+        if swing == -LARGEST_SWING:  # a feed that has lost its calls is held back as well
+            cusum = RISE_LIMIT
         alarmed = max(alarmed, cusum == RISE_LIMIT)
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
         growth = observed < GROWTH * highest * expected
         lasting = held >= patience or (held >= GROWTH_HOURS and growth)
-        if lasting or (not cusum and (growth or not alarmed)):
+        if lasting or (not cusum and (not alarmed or (growth and observed > level * expected))):
             variance = UNKNOWN if lasting else variance
             gain = variance / (variance + 1 / (level * expected) + HOURLY_NOISE / held)
             level, variance = level + gain * (observed / expected - level), (1 - gain) * variance
-            highest = max(highest, level)
+            highest = max(highest, level) if variance < SURE else highest
         if lasting or not cusum:
             cusum = alarmed = held = observed = expected = 0.0
     return states
@@ -162,21 +169,19 @@ class Survey:
             expected = level * rhythm.between(flat, flat + SLOT)
             gaps = np.flatnonzero(np.diff(rhythm.until(time)) * np.minimum(level[cell[1:]], 1) > GAP_CALLS)
             covered = inside & _without(gaps, cell, len(flat)) & (expected > 0)
-            if spread:  # an opening hour is too sharp for a first fit, but it comes every week
+            if spread:  # such a fit blurs an opening hour, which comes every week, and follows a surge
                 weekly = (
                     pd.Series(np.where(covered, counts, np.inf)).groupby(_slot_of_week(flat)).transform("min")
                 )
-                expected = np.maximum(expected, np.minimum(weekly.to_numpy(), np.quantile(expected, 0.75)))
+                busy, busiest = np.quantile(expected, [0.75, 0.95])
+                expected = np.clip(expected, np.minimum(weekly.to_numpy(), busy), 1.5 * busiest)
             calm = covered & ~_surges(counts, expected, covered)
         tables = (each.reshape(starts.shape) for each in (counts, covered, calm))
         return cls(starts, *tables, cell, timezone, spread)  # type: ignore[call-arg, arg-type]
 
     def rhythm(self, without: np.ndarray | bool = False) -> Rhythm:
-        """Learnt from the calm half hours, without the marked days where other days can stand in."""
+        """Learnt from the calm half hours, without the marked days."""
         used = self.calm & ~np.reshape(without, (-1, 1))
-        if self.spread:
-            slots = _slot_of_week(self.starts)
-            used |= self.calm & (np.bincount(slots[used], minlength=SLOTS) == 0)[slots]
         return Rhythm(_fit_rates(self.starts[used], self.counts[used], self.spread)[0], self.timezone)
 
 

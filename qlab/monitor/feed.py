@@ -10,6 +10,7 @@ US_A_MINUTE = 60_000_000
 HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
+QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 
@@ -64,15 +65,25 @@ class Feed:
             columns = pd.util.hash_array(columns ^ np.nan_to_num(column, nan=-1).view(np.uint64))
         return np.where(self.id != 0, self.id, columns.view(np.int64))
 
-    def repeated(self) -> np.ndarray:
-        return pd.DataFrame({"time": self.time, "details": self.details()}).duplicated().to_numpy()
+    def rows(self) -> pd.DataFrame:
+        """Equal rows are told apart by `copy`, which counts the equal ones before them."""
+        rows = pd.DataFrame({"time": self.time, "details": self.details()})
+        return rows.assign(copy=rows.groupby(["time", "details"]).cumcount())
+
+    def among(self, known: "Feed") -> np.ndarray:
+        """The rows that equal a known call. Each known call answers for one row."""
+        equal = np.isin(self.time, known.time[known.time >= self.time.min(initial=2**62)])
+        if equal.any():
+            ours, theirs = self[equal].rows(), known[np.isin(known.time, self.time[equal])].rows()
+            equal[equal] = pd.MultiIndex.from_frame(ours).isin(pd.MultiIndex.from_frame(theirs))
+        return equal
 
 
 def to_feed(calls: pd.DataFrame, key: str) -> Feed:
     """`calls` have been through `check_calls`."""
     calls = with_pseudonyms(calls, key)
     columns = {name: calls[name] for name in ("lon", "lat", "duration", "abandoned") if name in calls}
-    columns |= {name: hashed(calls[name], key) for name in ("trunk", "id") if name in calls}
+    columns |= {name: hashed(calls, name, key) for name in ("trunk", "id") if name in calls}
     columns |= {name: calls[f"{name}_hash"] for name in ("number", "prefix") if f"{name}_hash" in calls}
     return Feed.of(microseconds(calls["time"]), **columns).in_order()
 
@@ -80,21 +91,22 @@ def to_feed(calls: pd.DataFrame, key: str) -> Feed:
 def with_pseudonyms(calls: pd.DataFrame, key: str) -> pd.DataFrame:
     if "number" not in calls:
         return calls
-    hashes = {f"{kind}_hash": hashed(sources(calls, kind), key) for kind in ("number", "prefix")}
+    hashes = {f"{kind}_hash": hashed(calls, kind, key) for kind in ("number", "prefix")}
     return calls.drop(columns="number").assign(**hashes)
 
 
 def sources(calls: pd.DataFrame, kind: str) -> pd.Series:
-    """Each call's "number", "prefix" or "trunk", as text."""
-    texts = calls.get("trunk" if kind == "trunk" else "number", pd.Series(index=calls.index, dtype="str"))
+    """Each call's "number", "prefix", "trunk" or "id", as text."""
+    texts = calls.get(kind.replace("prefix", "number"), pd.Series(index=calls.index, dtype="str"))
     if kind != "prefix":
         return texts
     return texts.where(texts.str.len() >= LINE_DIGITS + 3).str[:-LINE_DIGITS] + "x" * LINE_DIGITS
 
 
-def hashed(texts: pd.Series, key: str) -> np.ndarray:
-    """SipHash with a secret key. Without one, trying every telephone number would undo a hash."""
-    codes, distinct = pd.factorize(texts)
+def hashed(calls: pd.DataFrame, kind: str, key: str) -> np.ndarray:
+    """SipHash of `sources`. Numbers need the secret `key`, or trying them all would undo the hash."""
+    codes, distinct = pd.factorize(sources(calls, kind))
+    key = key if kind in ("number", "prefix") else "0" * len(key)
     hashes = pd.util.hash_array(np.asarray(distinct, object), hash_key=key, categorize=False)
     return np.r_[hashes.view(np.int64), 0][codes]
 

@@ -13,14 +13,26 @@ from qlab._base.checks import require_memory
 from qlab._base.workers import check_stop
 from qlab.monitor import signals as family
 from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, Survey, around, level_state
-from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, runs, watched
-from qlab.monitor.signals import LEAST_ECHO, LONGEST, RECENT, REPEAT, SPANS, Forecast, Signal, surprise
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, runs, watched, within
+from qlab.monitor.signals import (
+    LEAST_ECHO,
+    LONGEST,
+    RECENT,
+    REPEAT,
+    SHORT_SPAN,
+    SPANS,
+    Forecast,
+    Signal,
+    surprise,
+)
 from qlab.tdos.region import middle, to_metres
 
 LEAST_DAYS, LEAST_CALLS = 7, 200
 BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
+EVENT_START = 3  # times the usual calls, which a known event may bring in its first hour
+EVENT_THRESHOLD = 0.5  # events are rare and noisy, so a step counts in them at this part of the threshold
 LEAST_SILENCE = 20  # calls that must have been expected before a feed is called silent
 
 PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # where the fitted tail starts
@@ -30,7 +42,7 @@ SURGE_SHARE = 0.2  # of days, at most, are set aside
 LEAST_THRESHOLD, LEAST_SUBSET_THRESHOLD = 1.0, 4.5
 LARGEST_CARRY = 0.5  # more would let a slow attack raise its own baseline
 SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
-MARGIN = 2.5  # on the logarithm of the rate, for a week of traffic that is far from Poisson's law
+MARGIN = 2.5  # of safety, on the logarithm of the rate
 
 
 @dataclass(frozen=True)
@@ -52,9 +64,45 @@ class Model:
 
     def threshold(self, signal: Signal) -> float:
         """Real surges are alerts too, so chance gets what they leave of the budget."""
-        by_chance = np.clip(1.3 * self.budget - self.surges_per_week, self.budget / 2, self.budget)
+        by_chance = self.budget * np.clip(1.2 - self.surges_per_week / self.budget, 0.45, 0.9)
         score = np.expm1(signal.heaviness * (signal.height - np.log(by_chance))) / signal.heaviness
         return max(float(score), LEAST_THRESHOLD if signal.kind == "volume" else LEAST_SUBSET_THRESHOLD)
+
+    def strengths(self, feed: Feed, first: int, levels: Levels, exact: bool = False) -> np.ndarray:
+        """Score over threshold, by signal and by call from `first` on. This rewrites those calls' flags.
+
+        Unless `exact`, strengths below 1 may be given as 0.
+        """
+        time, flags = feed.time[first:], feed.flags[first:]
+        flags[:] = family.flag_repeats(feed.time, feed.lon, feed.lat, first)
+        forecasts = forecast(time, self.signals, self, levels)
+        pace, strengths = pace_of(feed, forecasts[RECENT]), np.empty((len(self.signals), len(time)))
+        in_event = np.flatnonzero(within(time, self.events + np.array([0, RECENT * US_A_MINUTE])))
+        flags[in_event] |= family.VOLUME
+        for signal, strength in zip(self.signals, strengths, strict=True):
+            threshold, ahead = self.threshold(signal), forecasts[signal.minutes]
+            measure = signal.measure(self.seen_by(signal, feed), ahead)
+            strength[:] = score(signal, measure, ahead, pace, 0.0 if exact else threshold) / threshold
+            if signal.kind == "volume" and len(in_event):  # more calls are expected, but no sudden step
+                step = self.step_up(signal, feed, first + in_event) if signal.minutes <= RECENT else 0
+                strength[in_event] = np.minimum(strength[in_event], step)
+            if signal.minutes <= SHORT_SPAN:
+                flags[strength > 1] |= signal.bit
+        return strengths
+
+    def step_up(self, signal: Signal, feed: Feed, rows: np.ndarray) -> np.ndarray:
+        """The strength of a volume signal against the busier of the 15 and 45 minutes before its span."""
+        now, start = feed.time[rows], feed.time[rows] - signal.span
+        first = np.searchsorted(feed.time, start, side="right")
+        pace = EVENT_START * within(now, self.events[:, [0, 0]] + np.array([0, HOUR]))
+        for earlier in (start - 15 * US_A_MINUTE, start - 45 * US_A_MINUTE):
+            calls = first - np.searchsorted(feed.time, earlier, side="right")
+            pace = np.maximum(pace, (calls + 1) / (self.rhythm.between(earlier, start) + 1e-9))
+        mean = pace * self.rhythm.between(start, now) + signal.echo
+        # The earlier count has noise of its own, but shares much of the drift.
+        extra = (1 + signal.clumping) * (1 + signal.minutes / 30) - 1 + signal.drift * mean / 2
+        lowered = np.where(within(now, self.events) & (signal.minutes == RECENT), EVENT_THRESHOLD, 1)
+        return surprise((rows - first).astype(float), mean, extra, 0.0) / (self.threshold(signal) * lowered)
 
     def lead_in(self, start: int) -> tuple[Feed, np.ndarray]:
         """The calls before a feed that starts then, and the level's state at the first of them."""
@@ -138,7 +186,7 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
         weeks=survey.covered.sum() / SLOTS,
         silence=max(LEAST_SILENCE, 2 * float(np.quantile(gaps[gaps > 0], 0.99))),
         unlocated=float(np.isnan(history.lon[calm]).mean()),
-        look_alike=bool(history[-100_000:].repeated().mean() > 0.01 or is_coarse(history)),
+        look_alike=bool(history[-100_000:].rows()["copy"].gt(0).mean() > 0.01 or is_coarse(history)),
         **settings,
     )
     signals = [
@@ -169,14 +217,11 @@ def _question_clock(time: np.ndarray) -> None:
         )
     counts = np.bincount(time % DAY // HOUR, minlength=24)
     used = np.flatnonzero(counts > 0.01 * counts.max())
-    if len(used) > 12:
-        return
     empty = f"Half the clock is empty: the history has calls in only {len(used)} hours of the day."
     if used[0] <= 1 and 11 <= used[-1] <= 12:
-        raise ValueError(
-            f"{empty} Are its times on a 12-hour clock? Export them with AM and PM, or to 24 hours."
-        )
-    warnings.warn(f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5)
+        raise ValueError(f"{empty} Are its times on a 12-hour clock? Export them with AM and PM.")
+    if len(used) <= 12:
+        warnings.warn(f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5)
 
 
 def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Signal]:
@@ -211,7 +256,9 @@ def _score_history(
     forecasts = forecast(time, signals, model, levels)
     folds = np.arange(len(survey.counts)) % FOLDS
     for fold in range(FOLDS):  # no future day will have been seen, so each is scored by a rhythm without it
-        rows, unseen = folds[cell // SLOTS_A_DAY] == fold, replace(model, rhythm=survey.rhythm(folds == fold))
+        rates, seen = survey.rhythm(without=folds == fold).rates, model.rhythm.rates
+        rates = np.clip(rates, seen / 1.5, seen * 1.5)  # no other day can stand in for a week's only closed one
+        rows, unseen = folds[cell // SLOTS_A_DAY] == fold, replace(model, rhythm=replace(model.rhythm, rates=rates))
         for minutes, part in forecast(time[rows], signals, unseen, levels).items():
             forecasts[minutes].calls[rows] = part.calls
     # Spans that reach into a gap or a surge would pass for overdispersion.
@@ -226,7 +273,7 @@ def _score_history(
         check_stop()
         ahead = forecasts[signal.minutes]
         measure = signal.measure(model.seen_by(signal, history), ahead, calm[cell])
-        rows = (settled_for > signal.minutes * US_A_MINUTE) & np.isfinite(measure[1])
+        rows = (settled_for > signal.span) & np.isfinite(measure[1])
         shortest = next(each for each in signals if each.kind == signal.kind)
         signal = _with_dispersion(signal, measure[:, rows], Forecast(*(a[rows] for a in ahead)), shortest)
         best[index, cell[firsts]] = np.maximum.reduceat(score(signal, measure, ahead, pace, 0.0), firsts)
@@ -247,8 +294,9 @@ def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Su
 
     # Signals often fire together, so the budget is set on the rarest of them, weighted by their shares.
     shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
-    together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 30, weeks), weeks)
-    together += MARGIN * (1 - 1 / hourly_volume(signals).dispersion) / np.sqrt(weeks)
+    together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 120, weeks), weeks)
+    # Unlike Poisson traffic, real traffic does things that its history did not, the more so if that is short.
+    together += MARGIN * (1 - 1 / hourly_volume(signals).dispersion) * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
     heights = [signal.height - share + together for signal, share in zip(signals, shares, strict=True)]
     return replace(
         model,

@@ -4,6 +4,7 @@ import secrets
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -15,30 +16,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from qlab._base.advice import InputError
-from qlab.monitor.alerts import Batch, to_table
-from qlab.monitor.baseline import Levels
-from qlab.monitor.feed import (
-    DAY,
-    HOUR,
-    US_A_MINUTE,
-    WEEK,
-    Feed,
-    hashed,
-    masked,
-    microseconds,
-    sources,
-    to_feed,
-    to_times,
-    with_pseudonyms,
-    within,
-)
+from qlab.monitor import feed as feeds
+from qlab.monitor.baseline import Levels, rescaled
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, microseconds, to_times, within
 from qlab.monitor.model import Model, is_coarse, learn
 from qlab.monitor.signals import KERNELS, KINDS, SOURCES
 from qlab.monitor.state import read_state, write_state
-from qlab.monitor.stream import PATIENCE, Stream
+from qlab.monitor.stream import PATIENCE, Alert, Stream
 from qlab.tables.calls import check_calls, check_timezone, zone_of
 
-BUDGETS = (0.01, 30)  # below, no history could vouch for the rate; above, episodes run into one another
+LEAST_BUDGET, MOST_BUDGET = 0.01, 30  # below, no history could vouch for the rate; above, episodes merge
 MAX_STEPS = 10_000_000
 _LIVE = threading.RLock()  # one for all monitors, which could not be copied with a lock of their own
 
@@ -85,7 +72,7 @@ class Monitor(BaseEstimator):
         # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
         new = new.no_tamer_than(old)
         with _LIVE:
-            self._stream.change_model(old, new)
+            self._stream.level = rescaled(self._stream.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
             self.model_ = new
         return self
 
@@ -105,12 +92,12 @@ class Monitor(BaseEstimator):
         show that. `now` is the present time, so that a silent feed raises an alert without a further row.
         """
         with _LIVE:
-            before = self._live().counts["too late"]
+            before = self.counts["too late"]
             alerts = self._take(self._stream, new_calls, overlap, now)
             if lost := self._stream.counts["too late"] - before:
                 warnings.warn(
-                    f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. The feed is at "
-                    f"{self.newest:%Y-%m-%d %H:%M:%S}. Use scan for the past.",
+                    f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. "
+                    f"The feed is at {self.newest:%Y-%m-%d %H:%M:%S}. Use scan for the past.",
                     stacklevel=2,
                 )
         return alerts
@@ -118,8 +105,9 @@ class Monitor(BaseEstimator):
     @property
     def alerts(self) -> pd.DataFrame:
         """The live feed's latest thousand alerts, as they stand now."""
+        self._require_fit()
         with _LIVE:
-            return self._table(self._live(), self._stream.alerts)
+            return self._table(self._stream, self._stream.alerts)
 
     @property
     def alerts_per_week(self) -> float:
@@ -129,8 +117,8 @@ class Monitor(BaseEstimator):
     @property
     def counts(self) -> dict[str, int]:
         """Calls that the live feed has used, and rows that were late or could not be used."""
-        with _LIVE:
-            return dict(self._live().counts)
+        self._require_fit()
+        return dict(self._stream.counts)
 
     @property
     def newest(self) -> pd.Timestamp:
@@ -163,48 +151,45 @@ class Monitor(BaseEstimator):
 
     def strengths(self, calls: pd.DataFrame) -> pd.DataFrame:
         """Each signal's score over its threshold, at each call of a log. Above 1, the signal fires."""
-        model, (feed, first, level) = self._model(), self._log(calls)
-        strengths = Batch.of(model, feed, first, level, exact=True).strengths
+        model, (feed, first, levels) = self._model(), self._log(calls)
+        strengths = model.strengths(feed, first, levels, exact=True)
         index = pd.Index(to_times(feed.time[first:]), name="time")
         return pd.DataFrame(strengths.T, index, [signal.name for signal in model.signals])
 
     def timeline(self, calls: pd.DataFrame, minutes: int = 15) -> pd.DataFrame:
         """Observed and expected calls in each step of so many minutes of a log."""
-        rhythm, (feed, first, state) = self._model().rhythm, self._log(calls)
+        rhythm, (feed, first, levels) = self._model().rhythm, self._log(calls)
         time, step = feed.time[first:], round(minutes * US_A_MINUTE)
         if step <= 0 or (time[-1] - time[0]) // step > MAX_STEPS:
             raise ValueError(f"minutes must cut the log into 1 to {MAX_STEPS:,} steps; got {minutes!r}.")
         observed = np.bincount(time // step - time[0] // step)
         starts = (time[0] // step + np.arange(len(observed))) * step
-        expected = Levels.of(feed.time, rhythm, state).at(starts) * rhythm.between(starts, starts + step)
-        return pd.DataFrame(
-            {"observed": observed, "expected": expected}, pd.Index(to_times(starts), name="time")
-        )
+        expected = levels.at(starts) * rhythm.between(starts, starts + step)
+        index = pd.Index(to_times(starts), name="time")
+        return pd.DataFrame({"observed": observed, "expected": expected}, index)
 
     def alert_calls(self, alert: Any, calls: pd.DataFrame, whole: bool = False) -> pd.DataFrame:
         """The calls that an alert's `observed` counts, or if `whole`, all such calls until it ended."""
-        model, calls = self._model(), self._checked(calls).sort_values("time", kind="stable")
-        end = alert.ended if whole else alert.raised
-        calls = calls[(calls["time"] > alert.since) & ~(calls["time"] > end)]
+        model, calls = self._model(), self._checked(calls)
+        after_end = calls["time"] > (alert.ended if whole else alert.raised)  # never, while it is open
+        calls = calls[(calls["time"] > alert.since) & ~after_end].sort_values("time", kind="stable")
         signal = next((each for each in model.signals if each.name == alert.signal), None)
         if signal and signal.kind in SOURCES:
-            texts = sources(calls, signal.kind).dropna()
-            named = (texts == alert.source) | (texts.map(masked) == alert.source)
-            calls = calls[sources(calls, signal.kind).isin(texts[named].mode())]
+            texts = feeds.sources(calls, signal.kind)
+            named = (texts == alert.source) | (texts.map(feeds.masked, na_action="ignore") == alert.source)
+            calls = calls[texts.isin(texts[named].mode())]  # other numbers may end in the same digits
         elif signal:
-            feed = model.seen_by(signal, to_feed(calls, self._key))
-            anchor = Feed.of([0], lon=[alert.lon], lat=[alert.lat])
-            calls = calls[
-                signal.members(feed, anchor)[0] if signal.kind == "local" else signal.key_of(feed) > 0
-            ]
+            feed = model.seen_by(signal, feeds.to_feed(calls, self._key))
+            at_alert = signal.members(feed, Feed.of([0], lon=[alert.lon], lat=[alert.lat]))[0]
+            calls = calls[at_alert if signal.kind == "local" else signal.key_of(feed) > 0]
         calls = calls if whole else calls[: alert.observed]  # more may share the time of the last
         if "number" in calls and not self.show_numbers:
-            return calls.assign(number=calls["number"].map(masked, na_action="ignore"))
+            return calls.assign(number=calls["number"].map(feeds.masked, na_action="ignore"))
         return calls
 
     def pseudonyms(self, calls: pd.DataFrame) -> pd.DataFrame:
         """The calls with keyed hashes in place of their numbers, to keep for this monitor's `relearn`."""
-        return with_pseudonyms(self._checked(calls), self._key)
+        return feeds.with_pseudonyms(self._checked(calls), self._key)
 
     def save(self, path: str | Path) -> None:
         """Write what was learnt and where the live feed stands, atomically, as JSON.
@@ -220,78 +205,72 @@ class Monitor(BaseEstimator):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         settings, model, stream, key, notes = read_state(Path(path))
-        monitor = cls(**settings)
+        monitor = cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()})
         monitor.model_, monitor._stream, monitor._key, monitor.notes = model, stream, key, notes
         monitor._fitted_with = monitor._fixed_settings()
         return monitor
 
     def _learn(self, calls: pd.DataFrame, zone: str | None, key: str, left_out: Any = ()) -> Model:
-        fixed, settings = self._fixed_settings(), self._free_settings(zone)
-        history = to_feed(check_calls(calls, zone, drop_untimed=True), key)
+        settings = self._free_settings(zone)
+        history = feeds.to_feed(check_calls(calls, zone, drop_untimed=True), key)
         periods = np.r_[settings["events"], np.array(left_out, np.int64).reshape(-1, 2)]
         history = history[~within(history.time, periods)] if len(periods) else history
-        return learn(history, self.kernel, fixed["watch"], settings, zone)
+        return learn(history, self.kernel, self._fixed_settings()["watch"], settings, zone)
 
-    def _take(
-        self, stream: Stream, calls: pd.DataFrame, overlap: bool | None, now: Any = None
-    ) -> pd.DataFrame:
+    def _take(self, stream: Stream, calls: pd.DataFrame, overlap: Any, now: Any = None) -> pd.DataFrame:
         model, checked = self._model(), self._checked(calls)
-        feed = to_feed(checked, self._key)
-        present = self._moments([now], model.rhythm.timezone)[0] if now is not None else 0
+        feed = feeds.to_feed(checked, self._key)
+        present = 0 if now is None else int(_moments([now], model.rhythm.timezone)[0])
+        if overlap not in (None, True, False):
+            raise ValueError(f"overlap must be True, False or None; got {overlap!r}.")
         if overlap is None and len(feed) and not feed.id.any():
-            twins = not stream.counts["calls"] and is_coarse(feed) and feed.repeated().any()
-            if model.look_alike or twins:
+            at_first_sight = not stream.counts["calls"] and is_coarse(feed) and feed.rows()["copy"].any()
+            if model.look_alike or at_first_sight:
                 raise InputError(
-                    "Different calls of this log can have equal rows, so a row that is sent again looks like a "
-                    "new call. Give each call an id, or say whether a batch may repeat rows of earlier ones.",
+                    "Different calls of this log can have equal rows, so a row that is sent again looks like "
+                    "a new call. Give each call an id, or say whether a batch may repeat earlier rows.",
                     {"overlap": True},
                     {"overlap": False},
                 )
         stream.counts["no time"] += len(calls) - len(feed)
-        raised = stream.take(model, feed, overlap, int(present))
-        for alert in raised:
+        raised = stream.take(model, feed, overlap, present)
+        for alert in raised:  # the stream knows only hashes, so the name comes from this batch
             if (kind := alert.signal.split()[0]) in SOURCES:
-                texts = sources(
-                    checked[checked["time"].between(*to_times([alert.since, alert.raised]))], kind
-                )
-                alert.source = next(iter(texts[hashed(texts, self._key) == alert.key]), "")
+                span = checked[checked["time"].between(*to_times([alert.since, alert.raised]))]
+                names = feeds.sources(span, kind)[feeds.hashed(span, kind, self._key) == alert.key]
+                alert.source = next(iter(names), "")
         return self._table(stream, raised)
 
-    def _table(self, stream: Stream, alerts: Sequence[Any]) -> pd.DataFrame:
-        table, weeks = (
-            to_table(alerts if self.show_numbers else [a.masked() for a in alerts], stream.clock),
-            stream.watched / WEEK,
-        )
+    def _table(self, stream: Stream, alerts: list[Alert]) -> pd.DataFrame:
+        table = stream.table(alerts if self.show_numbers else [alert.masked() for alert in alerts])
+        weeks = stream.watched / WEEK
         rate = stream.surges / weeks if weeks else np.nan
         table.attrs.update(counts=dict(stream.counts), weeks=weeks, alerts_per_week=rate)
         return table
 
-    def _log(self, calls: pd.DataFrame) -> tuple[Feed, int, np.ndarray]:
-        """A log after the history's last calls if it follows on, its first row, and the level's state."""
-        model, feed = self._model(), to_feed(self._checked(calls), self._key)
-        if not len(feed):
+    def _log(self, calls: pd.DataFrame) -> tuple[Feed, int, Levels]:
+        """A log, after the history's last calls if it follows on from them; its first row; its levels."""
+        model, log = self._model(), feeds.to_feed(self._checked(calls), self._key)
+        if not len(log):
             raise ValueError("The log holds no call with a time.")
-        before, level = model.lead_in(feed.time[0])
-        return before.merged(feed), len(before), level
+        before, level = model.lead_in(log.time[0])
+        feed = before.merged(log)
+        return feed, len(before), Levels.of(feed.time, model.rhythm, level)
 
     def _checked(self, calls: pd.DataFrame) -> pd.DataFrame:
-        zone = self._model().rhythm.timezone
+        self._require_fit()
+        zone = self.model_.rhythm.timezone
         return check_calls(calls, zone, stated=self.timezone is not None, drop_untimed=True)
 
-    def _live(self) -> Stream:
-        self._model()
-        return self._stream
+    def _require_fit(self) -> None:
+        check_is_fitted(self, "model_", msg="This monitor is not fitted. Call fit or Monitor.load first.")
 
     def _model(self) -> Model:
         """With the settings as they are now."""
-        check_is_fitted(
-            self, "model_", msg="This monitor is not fitted. Call fit(history) or Monitor.load(path)."
-        )
+        self._require_fit()
         for name, value in self._fixed_settings().items():
-            if value != self._fitted_with[name]:
-                raise ValueError(
-                    f"This monitor was fitted with {name}={self._fitted_with[name]!r}. Fit it again."
-                )
+            if value != (fitted := self._fitted_with[name]):
+                raise ValueError(f"This monitor was fitted with {name}={fitted!r}. Fit it again.")
         return replace(self.model_, **self._free_settings(self.model_.rhythm.timezone))
 
     def _fixed_settings(self) -> dict[str, Any]:
@@ -305,38 +284,40 @@ class Monitor(BaseEstimator):
         return {"kernel": self.kernel, "watch": watch, "timezone": self.timezone}
 
     def _free_settings(self, zone: str | None) -> dict[str, Any]:
+        """Those that take effect at once."""
         budget: Any = self.false_alarms_per_week
-        if not isinstance(budget, Real) or not BUDGETS[0] <= float(budget) <= BUDGETS[1]:
+        if not isinstance(budget, Real) or not LEAST_BUDGET <= float(budget) <= MOST_BUDGET:
             raise ValueError(
-                f"false_alarms_per_week must be from {BUDGETS[0]} to {BUDGETS[1]}; got {budget!r}."
+                f"false_alarms_per_week must be from {LEAST_BUDGET} to {MOST_BUDGET}; got {budget!r}."
             )
-        events = np.array([self._period(event, zone) for event in self.events], np.int64).reshape(-1, 2)
-        places = [np.ravel(place).tolist() for place in self.excluded_places]
-        for place in places:
-            if not (
-                len(place) == 3
-                and all(isinstance(x, Real) for x in place)
-                and abs(place[0]) <= 180
-                and abs(place[1]) <= 90
-                and place[2] > 0
-            ):
-                raise ValueError(
-                    f"excluded_places must be a list of (lon, lat, metres); got {place!r} in it."
-                )
+        events, places = _periods(self.events, zone), _places(self.excluded_places)
         return {"budget": float(budget), "events": events, "excluded_places": places}
 
-    def _period(self, event: Any, zone: str | None) -> tuple[int, int]:
-        problem = f'events must be a list of dates, or of (start, end) as in "2025-07-04 20:00"; got {event!r} in it.'
-        try:
-            moments = self._moments(list(event) if np.ndim(event) else [event], zone)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{problem} {error}") from error
-        if len(moments) == 1 and not moments[0] % DAY:
-            return moments[0], moments[0] + DAY
-        if len(moments) != 2 or moments[0] >= moments[1]:
-            raise ValueError(problem)
-        return moments[0], moments[1]
 
-    @staticmethod
-    def _moments(times: list[Any], zone: str | None) -> np.ndarray:
-        return microseconds(check_calls(pd.DataFrame({"time": times}), zone)["time"])
+def _periods(events: Sequence[Any], zone: str | None) -> np.ndarray:
+    """Rows of start and end. A date stands for its whole day."""
+    with suppress(ValueError, TypeError):
+        whole_day = np.array([np.ndim(event) == 0 for event in events], bool)
+        pairs = [(event, event) if day else event for event, day in zip(events, whole_day, strict=True)]
+        periods = _moments([time for start, end in pairs for time in (start, end)], zone).reshape(-1, 2)
+        periods = periods + np.outer(whole_day, [0, DAY])
+        if (periods[:, 0] < periods[:, 1]).all() and not (periods[whole_day] % DAY).any():
+            return periods
+    raise ValueError(
+        'events must be a list of dates such as "2025-12-31", or of (start, end) on the centre\'s clock, '
+        f'such as ("2025-07-04 20:00", "2025-07-05 02:00"); got {events!r}.'
+    )
+
+
+def _places(places: Sequence[Sequence[float]]) -> list[list[float]]:
+    with suppress(ValueError, TypeError):
+        rows = [[float(lon), float(lat), float(metres)] for lon, lat, metres in places]
+        if all(abs(lon) <= 180 and abs(lat) <= 90 and metres > 0 for lon, lat, metres in rows):
+            return rows
+    raise ValueError(f"excluded_places must be a list of (lon, lat, metres); got {places!r}.")
+
+
+def _moments(times: list[Any], zone: str | None) -> np.ndarray:
+    if not times:
+        return np.empty(0, np.int64)
+    return microseconds(check_calls(pd.DataFrame({"time": times}), zone)["time"])

@@ -24,12 +24,15 @@ SPANS = {
     "volume": {3: 0.15, 15: 0.12, 45: 0.18, 120: 0.27, 360: 0.25, 720: 0.02},
 }
 KINDS = tuple(SPANS)
+VOLUME = 1 << KINDS.index("volume")  # its bit in a call's flags
 SOURCES = ("number", "prefix", "trunk")
+KEYED = (*SOURCES, "local")  # these have many subsets, and the others one
 RECENT, SHORT_SPAN = 15, 30  # minutes: what "now" means to a long span, and the longest of the short ones
 LONGEST = 720 * US_A_MINUTE
 LEAST_ECHO = 0.02
 LEAST_COMPANY = 0.5  # expected of a subset: even where history saw no call, one incident may bring a few
 LEAST_SHARE = 0.05  # of calls that may be abandoned or unlocated, even if none of the history was
+HABIT_MARGIN = 1.5  # a regular caller may outdo its usual peak by this factor
 REGULAR_CALLS, REGULAR_DAYS = 10, 3  # it takes so much history to be remembered as a regular source
 
 KERNELS = ("gaussian", "harmonic", "quantum")
@@ -77,12 +80,16 @@ class Signal:
     height: float = 0.0
     heaviness: float = 1e-6
 
-    @property
+    @cached_property
     def name(self) -> str:
         if len(self.stencil):
             return f"local {self.limit:g} m"
         plain = (self.kind, self.minutes) == ("short calls", RECENT)
         return self.kind if plain else f"{self.kind} {self.minutes} min"
+
+    @cached_property
+    def span(self) -> int:
+        return self.minutes * US_A_MINUTE
 
     @property
     def bit(self) -> int:
@@ -108,7 +115,7 @@ class Signal:
             # Where repeats are common, a point is a tower or a district, and no sign of one incident.
             repeats = np.mean(calm.flags & REPEAT > 0)
             return {"keys": np.array([1]), "shares": np.array([1 - repeats * (repeats < MOST_REPEATS)])}
-        if self.kind not in (*SOURCES, "local"):
+        if self.kind not in KEYED:
             return {"keys": np.array([1]), "shares": np.array([max(key.mean(), LEAST_SHARE)])}
         counts = pd.Series(key[key != 0]).value_counts().sort_index()
         shares = counts[counts >= (1 if len(self.stencil) else REGULAR_CALLS)] / len(calm)
@@ -126,16 +133,19 @@ class Signal:
 
         `learnt_from` marks calls that a map of places was made from. They are judged as if it lacked them.
         """
-        start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - self.minutes * US_A_MINUTE))
+        start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - self.span))
         feed, volume = feed[start:], forecast.calls
         key, first = self.key_of(feed), len(feed) - len(volume)
+        if not key.any():
+            return np.array([np.zeros(len(volume)), np.full(len(volume), np.nan)])
         count, earlier = self._count(feed, key, first)
         if self.kind == "volume":
             return np.array(
                 [count, np.where(feed.flags[first:] & self._repeats, np.nan, self.shares * volume)]
             )
         known, shares = self._share_table
-        share = shares[found := known.get_indexer(key[first:])]
+        found = known.get_indexer(key[first:]) if self.kind in KEYED else 0
+        share = shares[found]
         if len(self.stencil):
             earlier, volume = np.minimum(earlier, MAX_NEIGHBOURS), np.minimum(volume, MAX_NEIGHBOURS)
             if learnt_from is not None:
@@ -143,7 +153,7 @@ class Signal:
         # In a general surge every subset grows with the rest: that is for the volume signals to report.
         usual = share * np.maximum(volume, (earlier - count) / np.maximum(1 - share, 0.1))
         if len(self.habits):
-            usual = np.maximum(usual, np.r_[self.habits, 0][found])
+            usual = np.maximum(usual, HABIT_MARGIN * np.r_[self.habits, 0][found])
         return np.array([count, np.where(key[first:] != 0, usual, np.nan)])
 
     def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
@@ -161,13 +171,13 @@ class Signal:
         return np.isin(self.key_of(feed), reached), float(self.shares[np.isin(self.keys, reached)].sum())
 
     def _count(self, feed: Feed, key: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-        span = self.minutes * US_A_MINUTE
         if len(self.stencil):
-            return _sum_affinity(feed.time, key, feed.lon + 1j * feed.lat, first, span, self.stencil)
+            return _sum_affinity(feed.time, key, feed.lon + 1j * feed.lat, first, self.span, self.stencil)
         # A long span would go on firing for hours after a flood, so it skips calls that have had an alert.
-        counted = feed.flags & (self.bit * (self.minutes > SHORT_SPAN) | self._repeats) == 0
-        codes = pd.factorize(key)[0] if self.kind in (*SOURCES, "local") else key
-        return _count_equal(feed.time, codes, counted, first, span)
+        alerted = self.bit | VOLUME if self.minutes > SHORT_SPAN else 0
+        counted = feed.flags & (alerted | self._repeats) == 0
+        codes = pd.factorize(key)[0] if self.kind in KEYED else key
+        return _count_equal(feed.time, codes, counted, first, self.span)
 
     @property
     def _repeats(self) -> int:

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from qlab._base.storage import atomic_path, content_hash, read_json, write_json
-from qlab.monitor.alerts import QUIET, Alert
 from qlab.monitor.baseline import Rhythm, level_state
-from qlab.monitor.feed import HOUR, US_A_MINUTE, Feed
+from qlab.monitor.feed import HOUR, QUIET, Feed
 from qlab.monitor.model import Model
 from qlab.monitor.signals import KINDS, ORIGIN_CELL, Signal
-from qlab.monitor.stream import Stream
+from qlab.monitor.stream import Alert, Stream
 
 KIND, VERSION = "qlab monitor", 2
 
@@ -23,7 +22,7 @@ def write_state(
     path: Path, settings: dict[str, Any], model: Model, stream: Stream, key: str, notes: dict[str, Any]
 ) -> None:
     """With the key beside its hashes, trying every number would undo them. So it has a file of its own."""
-    hashes = any(signal.kind in ("number", "trunk") for signal in model.signals) or stream.recent.id.any()
+    hashes = stream.recent.number.any() or any(each.kind in ("number", "prefix") for each in model.signals)
     if hashes and _stored_key(path) != key:
         with atomic_path(_key_path(path)) as scratch:
             scratch.touch(0o600)
@@ -44,7 +43,7 @@ def read_state(path: Path) -> tuple[dict[str, Any], Model, Stream, str, dict[str
     key = _stored_key(path) if state["key_check"] else None
     if state["key_check"] and content_hash(key) != state["key_check"]:
         warnings.warn(
-            f"{_key_path(path)} is missing, or is another monitor's. Regular callers and trunks will look new, "
+            f"{_key_path(path)} is missing, or is another monitor's. Regular callers will look new, "
             "and may raise alerts. Put the file back, or fit again.",
             stacklevel=3,
         )
@@ -114,30 +113,22 @@ def _upgrade(state: dict[str, Any]) -> None:
         Rhythm(**_arrays(model["rhythm"])),
     )
 
-    hours, tally = np.array(model.pop("last_week")), _arrays(stream.pop("tally"))
+    tally, week = _arrays(stream.pop("tally")), np.array(model.pop("last_week"))
     live = np.c_[tally["counts"], rhythm.between(tally["starts"], tally["starts"] + HOUR)]
-    for part, name, calls, week in [
-        (model, "last_level", "last_calls", hours),
-        (stream, "level", "recent", np.r_[hours, live][-len(hours) :]),
-    ]:
-        calm = week[:, 0] <= 1.3 * week[:, 1] + 3 * np.sqrt(week[:, 1]) * np.median(week[:, 0] / week[:, 1])
-        observed, expected = week[calm if calm.mean() > 0.8 else slice(None)].sum(axis=0)
-        part[name] = level_state(min(part[calls]["time"], default=0), observed / expected, 0.03**2)
-    model["weeks"] = model.pop("days") / 7
-    stream.update(
-        before_jump=stream.pop("against_leap"), started=min(stream["recent"]["time"][-1:], default=0)
-    )
+    model["last_level"] = _level(week, model["last_calls"]["time"])
+    stream["level"] = _level(np.r_[week, live][-len(week) :], stream["recent"]["time"])
+    model["weeks"], stream["before_jump"] = model.pop("days") / 7, stream.pop("against_leap")
+    stream["started"] = max(stream["recent"]["time"], default=0)
     for alert in stream["alerts"]:
         signal, ended, bits = signals[alert["signal"]], alert.pop("last_fired"), alert.pop("fired")
-        fired = [each for bit, each in enumerate(signals) if bits >> bit & 1]
-        since = alert["raised"] - signal.minutes * US_A_MINUTE
-        alert.update(
-            kind="surge",
-            signal=signal.name,
-            since=since,
-            ended=ended,
-            open_until=ended + QUIET,
-            signals=[each.name for each in fired],
-            kinds=sum({each.bit for each in fired}),
-            total_expected=alert["level"] * float(rhythm.between(np.array([since]), np.array([ended]))[0]),
-        )
+        since, fired = alert["raised"] - signal.span, [s for bit, s in enumerate(signals) if bits >> bit & 1]
+        alert.update(kind="surge", signal=signal.name, signals=[each.name for each in fired], since=since)
+        alert.update(ended=ended, open_until=ended + QUIET)
+        alert["total_expected"] = alert["level"] * rhythm.during(since, ended)
+        stream["last_fired"] = {each.kind: ended for each in fired}
+
+
+def _level(week: np.ndarray, time: list[int]) -> np.ndarray:
+    """The state at the first of these times, from the median day of a week's observed and expected calls."""
+    observed, expected = week.reshape(7, 24, 2).sum(axis=1).T
+    return level_state(min(time, default=0), float(np.median(observed / expected)), 0.04**2)

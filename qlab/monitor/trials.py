@@ -12,8 +12,7 @@ from qlab._base.checks import require_count, suggestion
 from qlab._base.compiled import compiled
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
-from qlab.monitor.alerts import QUIET
-from qlab.monitor.feed import HOUR, US_A_MINUTE, WEEK, microseconds, to_times, watched
+from qlab.monitor.feed import HOUR, QUIET, US_A_MINUTE, WEEK, microseconds, to_times, watched
 from qlab.monitor.monitor import Monitor
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tdos.region import shift
@@ -49,7 +48,7 @@ class Attack:
         metres: float | None = None,
         shape: str = "steady",
     ) -> "Attack":
-        """Copies of random calls of `source`, without their numbers, so that only their count gives them away.
+        """Copies of random calls of `source`, without their numbers: only their count gives them away.
 
         With `metres`, they lie round the place of one call, with that standard deviation on each axis.
         """

@@ -67,9 +67,45 @@ def test_calls_without_a_position_count(fitted, week):
     assert alerts.attrs["counts"]["no position"] == 40
 
 
-def test_a_gap_in_the_feed_raises_nothing_after_it(fitted, week):
-    alerts = fitted.scan(week[~week["time"].between(at(29, 5), at(33, 12))])
-    assert set(alerts["raised"]) <= set(fitted.scan(week)["raised"])
+def test_an_unlocated_flood_has_no_position(history, week):
+    log = mix(week, burst(NOON, 40).assign(lon=np.nan, lat=np.nan))
+    for watch in ("volume", "unlocated"):
+        alert = during(qlab.Monitor(watch=watch).fit(history).scan(log), NOON).iloc[0]
+        assert alert[["lon", "lat", "spread_m"]].isna().all()
+
+
+def test_a_break_between_exports_raises_nothing_and_is_no_part_of_the_rate(fitted, week):
+    alerts = fitted.scan(mix(week[~week["time"].between(at(29), at(33))], burst(at(34), 40)))
+    assert set(alerts["kind"]) == {"surge"}
+    assert alerts.attrs["weeks"] == pytest.approx(3 / 7, rel=0.02)
+    assert alerts.attrs["alerts_per_week"] == len(alerts) / alerts.attrs["weeks"]
+
+
+@pytest.mark.parametrize(("kept", "signal", "hours"), [(0, "silent feed", 1), (0.2, "thin feed", 4)])
+def test_lost_calls_raise_their_own_alert_and_teach_nothing(fitted, week, kept, signal, hours):
+    lost = week["time"].between(NOON, at(31, 12)) & (np.random.default_rng(0).random(len(week)) >= kept)
+    alerts = fitted.scan(week[~lost])
+    (alert,) = alerts[alerts["kind"] == "feed"].itertuples()
+    assert alert.signal == signal
+    assert 0 < minutes(alert.raised - NOON) < 60 * hours
+    assert 0 <= minutes(alert.ended - at(31, 12)) < 60
+    assert alert.total_observed < 0.4 * alert.total_expected
+    assert len(alerts) <= len(fitted.scan(week)) + 2
+
+
+@pytest.mark.parametrize("degrees", [0.002, 0.08])
+def test_an_alerts_calls_are_those_that_it_counts(fitted, week, degrees):
+    log = mix(week, burst(NOON, 25, 15, degrees=degrees), burst(at(32), 400))
+    alerts = fitted.scan(log)
+    assert [len(fitted.alert_calls(row, log)) for row in alerts.itertuples()] == alerts["observed"].tolist()
+    large = during(alerts, at(32)).iloc[0]
+    assert large.severity == "high"
+    assert len(fitted.alert_calls(large, log, whole=True)) == large.total_observed
+
+
+def test_six_hours_of_a_few_more_calls_are_found(fitted, week):
+    alerts = during(fitted.scan(mix(week, burst(at(30), 50, 360))), at(30), 365)
+    assert "volume 360 min" in alerts["signals"].iloc[0]
 
 
 def test_only_the_past_is_used(fitted, week):

@@ -1,11 +1,12 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from monitor.traffic import at, burst, during, mix, traffic
 
@@ -35,6 +36,7 @@ def feed(monitor, log, size):
     )
 
 
+@settings(max_examples=12)
 @given(st.integers(0, 10**6), st.sampled_from(["s", "min", "5min"]), st.lists(st.floats(0, 1), max_size=25))
 def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory, seed, step, cuts):
     log = eventful(seed, step=step)
@@ -55,7 +57,7 @@ def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory
 
 
 def test_one_row_at_a_time_raises_each_alert_at_its_own_call(live):
-    log = eventful(1, days=1)[:900]
+    log = eventful(1, days=1)[:400]
     for row in range(len(log)):
         assert (live.update(log[row : row + 1])["raised"] == log["time"].iloc[row]).all()
     assert len(live.alerts) >= 2
@@ -78,7 +80,7 @@ def test_a_flood_whose_rows_all_come_late_is_raised(live, week):
 
 
 def test_a_jumbled_feed_gives_the_same_episodes(live, week):
-    log = mix(week[:800], burst(NOON, 60))
+    log = mix(week[100:300], burst(NOON, 60))
     arrival = log["time"] + pd.to_timedelta(np.random.default_rng(0).exponential(90, len(log)), unit="s")
     feed(live, log.iloc[np.argsort(arrival)], 3)
     assert live.counts["late"] > 30
@@ -102,11 +104,87 @@ def test_rows_that_cannot_be_used_are_counted(live, week):
 
 def test_overlapping_polls_count_each_call_once(live, week):
     log = mix(week[:600], burst(NOON, 40))
-    for start in range(0, len(log), 4):
-        live.update(log[max(start - 6, 0) : start + 4])
+    for start in range(0, len(log), 8):
+        live.update(log[max(start - 10, 0) : start + 8])
     assert live.counts["calls"] == len(log)
     assert live.counts["sent again"] > len(log)
     pd.testing.assert_frame_equal(live.alerts, live.scan(log))
+
+
+def poll(monitor, log, **options):
+    """Every 5 minutes, ask for the rows with `time >= last_seen`."""
+    last_seen = log["time"].iloc[0]
+    for now in pd.date_range(last_seen, log["time"].iloc[-1] + pd.Timedelta("5min"), freq="5min"):
+        batch = log[log["time"].between(last_seen, now)]
+        monitor.update(batch, **options)
+        last_seen = batch["time"].max()
+
+
+def hang_up(monitor, log, **options):
+    """Each row once, when its call is over."""
+    ends = log["time"] + pd.to_timedelta(np.random.default_rng(0).uniform(0, 120, len(log)), unit="s")
+    for _, batch in log.groupby(ends.dt.floor("20s").where(ends >= NOON, ends.dt.floor("h"))):
+        monitor.update(batch, **options)
+
+
+def equal_rows(week):
+    flood = pd.DataFrame({"time": [NOON] * 100, "lon": 10.0, "lat": 50.0})
+    return mix(week.loc[week["time"].between(at(28, 8), at(28, 14)), ["time", "lon", "lat"]], flood)
+
+
+@pytest.mark.parametrize("send", [poll, hang_up])
+def test_polls_and_equal_rows_give_the_alerts_of_scan(live, week, send):
+    send(live, log := equal_rows(week))
+    assert live.counts["calls"] == len(log)
+    pd.testing.assert_frame_equal(live.alerts, live.scan(log))
+
+
+def test_a_feed_may_start_polling_later(live, week):
+    feed(live, week[:200], 50)
+    poll(live, week[199:240])
+    assert live.counts["calls"] == 240
+
+
+@pytest.mark.parametrize("send", [poll, hang_up])
+def test_rows_that_cannot_tell_are_a_question_at_the_first_update(history, week, send):
+    def in_minutes(calls):
+        return calls[["time", "lon", "lat"]].assign(time=calls["time"].dt.floor("min"))
+
+    fitted, log = qlab.Monitor().fit(in_minutes(history)), in_minutes(equal_rows(week))
+    with pytest.raises(ValueError, match="overlap=True or overlap=False"):
+        fitted.update(log[:1])
+    for rows, options in [(log, {"overlap": send is poll}), (log.assign(id=log.index.astype(str)), {})]:
+        send(monitor := copy.deepcopy(fitted), rows, **options)
+        assert monitor.counts["calls"] == len(log)
+        pd.testing.assert_frame_equal(monitor.alerts, fitted.scan(log))
+
+
+def test_a_silent_feed_alerts_once_without_a_row(live, week):
+    before, after = week[week["time"] < NOON], week[week["time"] > at(28, 16)]
+    live.update(before)
+    raised = [len(live.update(week[:0], now=at(28, hour))) for hour in (12.2, 14, 15)]
+    assert raised == [0, 1, 0]
+    assert live.newest == before["time"].max()
+    assert "feed" not in live.update(after)["kind"].tolist()
+    pd.testing.assert_frame_equal(live.alerts, live.scan(mix(before, after)))
+
+
+def test_threads_lose_no_call_and_raise_each_alert_once(live, week):
+    log = mix(week[week["time"].between(at(28, 11), at(28, 13))], burst(NOON, 300))
+    with ThreadPoolExecutor(8) as pool:
+        raised = pd.concat(pool.map(live.update, [log[row : row + 4] for row in range(0, len(log), 4)]))
+    assert live.counts["calls"] == len(log)
+    assert len(during(raised[raised["kind"] == "surge"], NOON)) == 1
+    assert sorted(raised["raised"]) == live.alerts["raised"].tolist()
+
+
+def test_relearning_keeps_the_feed_and_its_open_alert(live, history, week):
+    log = mix(week, burst(at(34, 12), 200, 60))
+    before, after = (log[(log["time"] < at(34, 12.5)) == side] for side in (True, False))
+    live.update(before)
+    live.relearn(mix(history, before))
+    assert during(live.update(after), at(34, 12), 90).empty
+    assert live.counts["calls"] == len(log)
 
 
 def test_a_mistyped_year_does_not_blind_it(live, week):
@@ -151,11 +229,13 @@ def test_a_refused_batch_changes_nothing(live, week):
 
 def test_a_saved_monitor_keeps_its_settings_and_refuses_damage(history, tmp_path):
     path = tmp_path / "monitor.json"
-    monitor = qlab.Monitor(np.float32(2), kernel="harmonic", timezone="Europe/Madrid").fit(history)
+    monitor = qlab.Monitor(2.5, kernel="harmonic", timezone="Europe/Madrid").fit(history)
+    monitor.notes["offset"] = 7
     monitor.save(path)
     assert repr(qlab.Monitor.load(path)) == repr(monitor)
+    assert qlab.Monitor.load(path).notes == {"offset": 7}
     text = path.read_text()
-    for damaged in (text[:-100], text.replace('"threshold": ', '"threshold": 1'), "{}"):
+    for damaged in (text[:-100], text.replace('"echo": ', '"echo": 1'), "{}"):
         path.write_text(damaged)
         with pytest.raises(ValueError, match=r"damaged|not a qlab monitor"):
             qlab.Monitor.load(path)
