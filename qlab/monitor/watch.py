@@ -38,7 +38,7 @@ from qlab.tables.files import read_rows
 POLL_SECONDS, SILENCE_SECONDS = 0.2, 10
 KEPT_DAYS = 56  # to learn from again
 FIRST_RELEARNING = pd.Timedelta(days=28)  # for a monitor that came without its history
-FEW_ROWS = 3
+FEW_ROWS, MANY_ROWS = 3, 100
 REMEMBERED_CALLS = 5000  # to know the rows that a new file repeats
 
 
@@ -108,7 +108,7 @@ class Watch:
         self.notes = {
             "position": {},
             "layout": None,
-            "date_order": history.attrs.get("date_order") if history is not None else None,
+            "settled": _settled(history) if history is not None else {},
             "latest": _ticks([newest]),  # the times of the latest calls, in order
             "new file": True,
             "replay": [],  # those of them that the current file may still repeat
@@ -151,15 +151,19 @@ class Watch:
         if (rows := self._rows(chunk.data, not chunk.before.strip())).empty:
             return check_calls(pd.DataFrame())
         table = pd.concat([earlier, rows], ignore_index=True)
-        order = {"date_order": self.notes["date_order"]} if self.notes["date_order"] else {}
+        settled = {
+            key: name
+            for key, name in self.notes["settled"].items()
+            if key == "date_order" or (name in table and name not in self.columns.values())
+        }
         try:
-            calls = parse_calls(table, order | self.columns, self.timezone or self.monitor.timezone)
+            calls = parse_calls(table, settled | self.columns, self.timezone or self.monitor.timezone)
         except ValueError as error:
             if len(table) > FEW_ROWS or not self.monitor.counts["calls"]:
                 raise  # the log is at fault, and not one line. The position is not saved.
             note(f"Rows left out: {len(rows)}. {error}")
             return check_calls(pd.DataFrame())
-        self.notes["date_order"] = calls.attrs["date_order"] or self.notes["date_order"]
+        self.notes["settled"] |= _settled(calls)
         calls = calls[calls.index >= len(earlier)]
         if lost := min(len(rows) - len(calls), calls.attrs["dropped"].get(NO_TIME, 0)):
             note(f"Rows left out for want of a usable time: {lost:,}.")
@@ -264,6 +268,17 @@ class Watch:
             note(f"Learnt again, from {len(calls):,} calls up to {self.monitor.newest:%Y-%m-%d}.")
         except ValueError as error:
             note(f"Keeping what was learnt before: {error}")
+
+
+def _settled(calls: pd.DataFrame) -> dict[str, str]:
+    """What many rows have shown and a few cannot: the dates' order, and whether a column is id or number."""
+    roles = calls.attrs.get("columns", {}) if len(calls) >= MANY_ROWS else {}
+    found = {
+        "date_order": calls.attrs.get("date_order"),
+        "id": roles.get("id"),
+        "number": roles.get("number"),
+    }
+    return {key: name for key, name in found.items() if name}
 
 
 def _ticks(times: Any) -> list[int]:

@@ -36,7 +36,9 @@ def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
     first = few.groupby("id")["time"].min().reset_index()
     rising = first.rank().corr().iloc[0, 1] >= 0.8
     times = rows[rows["id"].duplicated(keep=False)].groupby("id")["time"].nunique().max()
-    if either and rising and times > 1:
+    if either and times > 1 and len(first) < MOST_VARIANTS:  # so few values may rise by chance
+        return True
+    if either and times > 1 and rising:
         raise InputError(
             f"Column {ids.name!r} may number the calls or hold the callers' telephone numbers: "
             f"one value comes with {times} different times.",

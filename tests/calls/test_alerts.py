@@ -109,7 +109,7 @@ def test_the_report_stands_alone_and_hides_numbers(history, tmp_path):
     mix(calls, burst(at(20, 15), 60), flood).to_csv(tmp_path / "calls.csv", index=False)
     result = run(tmp_path / "calls.csv", "--report", tmp_path / "page.html", "--false-alarms-per-week", 0.1)
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    sections = page.split('<section id=')[1:]
+    sections = page.split("<section id=")[1:]
     assert len(sections) == len(result.stdout.splitlines()) - 1 == page.count("data:image/png")
     placed, unplaced = (
         next(part for part in sections if f"{day} Mar 2021, 15:0" in part) for day in (21, 23)

@@ -295,3 +295,14 @@ def test_mistakes_get_a_message(file, state, lines, tmp_path):
         assert "Another qlab watch" in refused(file, "--state", state)
     once(file, state, "--false-alarms-per-week", 0.5)
     assert calls_seen(state) == 50 and Monitor.load(state).false_alarms_per_week == 0.5
+
+
+def test_what_many_rows_settled_holds_for_a_new_file(file, state):
+    times = pd.date_range(at(28, 9), periods=130, freq="min").strftime("%d/%m/%Y %H:%M")
+    numbers = [*np.random.default_rng(0).integers(6 * 10**8, 7 * 10**8, 100), *range(600000001, 600000021)]
+    rows = [f"{time},{number}\n" for time, number in zip(times, numbers + numbers[-1:] * 10, strict=True)]
+    append(file, "time,call number\n", *rows[:100])
+    once(file, state)
+    file.write_text("".join(["time,call number\n", *rows[100:], "01/04/2021 09:00,600000030\n"]))
+    once(file, state)
+    assert calls_seen(state) == 131
