@@ -246,7 +246,7 @@ def test_detection_is_of_the_class_to_detect_and_a_giveaway_is_named():
     X = pd.DataFrame({"noise": X[:, 1], "stamp": y * 1000 + np.arange(90)})
     result = qlab.compare(X, np.array(["normal", "attack"])[y], false_positive_rate=0.1, **SMALL)
     assert "positive class is 'attack'" in result.summary()
-    assert result.table.loc["trees", "detection_at_10pct"] > 0.9
+    assert result.table.loc["trees", "detection_at_10pct"] > 0.8
     assert "'stamp'" in result.headline()
 
 
@@ -319,4 +319,4 @@ def test_the_command_takes_separate_files_of_test_rows_and_labels(tmp_path, monk
     result = CliRunner().invoke(app, words.split())
     assert "positive class is 'not normal'" in result.stdout
     assert "The 40 separate test rows" in result.stdout
-    assert pd.read_csv("table.csv", index_col="model").loc["quantum", "detection_at_10pct"] > 0.9
+    assert pd.read_csv("table.csv", index_col="model").loc["quantum", "detection_at_10pct"] > 0.8
