@@ -23,7 +23,7 @@ PEERS: dict[str, Callable[..., peers.Kernel | None]] = {
     "FidelityStatevectorKernel": peers.statevector_kernel,
     "FidelityQuantumKernel": peers.quantum_kernel,
 }
-BATCHED = ("PennyLane", "Aer")  # the others loop over entries in Python, so they race on small cases only
+BATCHED = ("PennyLane", "Aer")  # the others loop over entries in Python, so they get small cases only
 BLAS = "BLAS zherk alone"
 PAIRWISE_ROWS = 6
 
@@ -75,10 +75,10 @@ CASES = {
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    return [row for case in progress(CASES[scale], "Kernels") for row in race_case(case)]
+    return [row for case in progress(CASES[scale], "Kernels") for row in time_case(case)]
 
 
-def race_case(case: Case) -> list[dict[str, Any]]:
+def time_case(case: Case) -> list[dict[str, Any]]:
     circuit = own_circuit(case.qubits) if case.circuit == "own" else feature_map(case.circuit, case.qubits)
     random = np.random.default_rng(0)
     train = random.random((case.rows, case.qubits))

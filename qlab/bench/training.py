@@ -1,6 +1,7 @@
 """Training a kernel against Adam on PennyLane under `jax.jit`, with its compiling left out."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,34 +17,28 @@ LAYERS, STEPS, TIMED_STEPS, LEARNING_RATE = 3, 50, 3, 0.1
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    return [row for size in SIZES[scale] for row in race(*size)]
+    return [row for size in SIZES[scale] for row in _time_training(*size)]
 
 
-def race(qubits: int, rows: int) -> list[dict[str, Any]]:
-    """qlab takes 50 gradients too, and must end at least as well aligned."""
+def _time_training(qubits: int, rows: int) -> list[dict[str, Any]]:
+    """qlab is timed for as many gradients as it needs to reach the alignment of Adam's 50."""
     random = np.random.default_rng(0)
     X, initial = random.uniform(0, np.pi, (rows, qubits)), random.random((LAYERS, qubits, 2))
     y = np.sin(X[:, 0] + X[:, 1]) > np.cos(X[:, 2])
-    circuit, peer, reached = reuploading_circuit(qubits), None, np.nan
+    train = partial(train_kernel, reuploading_circuit(qubits), "w", X, y, initial=initial.ravel())
+    peer, steps, reached = None, STEPS, np.nan
     if find_spec("jax") and find_spec("pennylane"):
         adam = _adam_on_pennylane(X, y, initial)
-        first, *_, reached = adam(STEPS + 1)
-        peer = Extrapolated(lambda: adam(TIMED_STEPS), STEPS / TIMED_STEPS)
-    histories = []
+        reached = adam(STEPS + 1)[-1]
+        peer = Extrapolated(partial(adam, TIMED_STEPS), STEPS / TIMED_STEPS)
+        steps = 1 + int(np.argmax(train(steps=2 * STEPS).history_ >= reached))
 
-    def ours() -> np.ndarray:
-        histories.append(train_kernel(circuit, "w", X, y, steps=STEPS, initial=initial.ravel()).history_)
-        return histories[-1]
+    def agree(kernel: Any, alignments: list[float]) -> bool:
+        return bool(abs(kernel.history_[0] - alignments[0]) < 1e-8 and kernel.history_.max() >= reached)
 
-    def agree(history: np.ndarray, _: Any) -> bool:
-        return bool(abs(history[0] - first) < 1e-8 and history.max() >= reached)
-
-    case = f"{qubits} qubits, {rows} rows, {initial.size} weights, {STEPS} steps"
-    (row,) = time_peers("train a kernel", case, ours, {"PennyLane under jax.jit": peer}, agree)
-    steps_to_match = 1 + np.argmax(histories[0] >= reached) if peer else np.nan
-    return [
-        row | {"alignment": histories[0].max(), "peer_alignment": reached, "steps_to_match": steps_to_match}
-    ]
+    case, peers = f"{qubits} qubits, {rows} rows, {initial.size} weights", {"PennyLane under jax.jit": peer}
+    (row,) = time_peers("train a kernel", case, partial(train, steps=steps), peers, agree)
+    return [row | {"alignment": reached, "qlab_steps": steps}]
 
 
 def reuploading_circuit(qubits: int) -> QuantumCircuit:

@@ -56,7 +56,7 @@ def _linear_zz(qubits: int, rows: int, with_quimb: bool) -> list[dict[str, Any]]
     part = min(rows, EINSUM_ROWS)
     peers = {"NumPy einsum": Extrapolated(partial(_einsum, X[:part], Y[:part]), (rows / part) ** 2)}
     more = {QUIMB: _quimb(circuit, X, Y, rows**2)} if with_quimb else {}
-    return _fidelity_race(f"linear zz, {qubits:,} qubits, {rows:,} × {rows:,}", circuit, X, Y, peers | more)
+    return _time_fidelities(f"linear zz, {qubits:,} qubits, {rows:,} × {rows:,}", circuit, X, Y, peers | more)
 
 
 def _product(qubits: int, rows: int) -> list[dict[str, Any]]:
@@ -69,7 +69,7 @@ def _product(qubits: int, rows: int) -> list[dict[str, Any]]:
         return product**2
 
     peers = {"NumPy, qubit by qubit": Extrapolated(closed_form, rows / part / 2)}  # one triangle would do
-    return _fidelity_race(
+    return _time_fidelities(
         f"z, {qubits:,} qubits, {rows:,} × {rows:,}", feature_map("z", qubits, 1), X, None, peers
     )
 
@@ -77,10 +77,10 @@ def _product(qubits: int, rows: int) -> list[dict[str, Any]]:
 def _metcalf(qubits: int, rows: int) -> list[dict[str, Any]]:
     circuit, X = metcalf_circuit(qubits), np.random.default_rng(0).uniform(0, 2, (rows, qubits))
     peers = {QUIMB: _quimb(circuit, X, X, rows * (rows - 1) / 2)}
-    return _fidelity_race(f"Metcalf et al., {qubits} qubits, {rows:,} × {rows:,}", circuit, X, None, peers)
+    return _time_fidelities(f"Metcalf et al., {qubits} qubits, {rows:,} × {rows:,}", circuit, X, None, peers)
 
 
-def _fidelity_race(
+def _time_fidelities(
     case: str, circuit: QuantumCircuit, X: np.ndarray, Y: Any, peers: Any
 ) -> list[dict[str, Any]]:
     kernel = FidelityKernel(circuit)
