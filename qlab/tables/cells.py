@@ -145,7 +145,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
     thousand, such as degrees, need no settling: pass `grouped=False`.
     """
     if column.dtype.kind in "biuf":
-        return column.to_numpy(float, na_value=np.nan, copy=True)
+        return np.array(column, float)
     text = as_text(column)
     with suppress(pa.ArrowInvalid):
         floats(as_text(sample(column)))  # a cast that fails is slow, so a few cells go first
