@@ -81,7 +81,7 @@ def test_a_missing_column_is_named_and_no_rows_give_a_header(trained, tmp_path):
 
 def test_a_rate_that_the_rows_cannot_give_is_said_and_nothing_is_overwritten(trained, tmp_path):
     table, out = tmp_path / "few.csv", tmp_path / "model"
-    flows(60, 0).assign(copy=lambda rows: rows["label"] == "normal").to_csv(table, index=False)
+    flows(60, 0).assign(rate=0, copy=lambda rows: rows["label"] == "normal").to_csv(table, index=False)
     result = run("train", table, "--out", out, "--false-positive-rate", 0.001, fails=True)
     assert "1,000 benign rows" in result.stderr and not out.exists()
     assert "needs at least 100 benign rows" in run("train", table, "--out", out).stdout

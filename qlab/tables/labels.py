@@ -246,7 +246,8 @@ def giveaway_note(X: Any, y: ArrayLike) -> str:
     if not (found := giveaways(X, y)):
         return ""
     subject = f"Each of the columns {listing(found, 6)}" if len(found) > 1 else f"Column {listing(found)}"
+    accuracy = f"{min(found.values()):.0%}" + (" or more" if len(found) > 1 else "")
     return (
-        f"{subject} alone gives the label away (balanced accuracy {max(found.values()):.0%}). If that comes "
-        "from how the rows were collected, leave it out: no score with it will hold on new data."
+        f"{subject} alone gives the label away (balanced accuracy {accuracy}). If that comes from how the "
+        "rows were collected, leave it out: no score with it will hold on new data."
     )
