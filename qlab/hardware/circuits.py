@@ -248,12 +248,16 @@ def _cut_target(
     return cut
 
 
+def steps_on(circuit: QuantumCircuit, qubits: Sequence[int]) -> list[tuple[Any, tuple[int, ...]]]:
+    """The instructions of one tile of a chip's circuit, each with the numbers of its qubits."""
+    number = {circuit.qubits[qubit]: qubit for qubit in qubits}
+    own = [step for step in circuit.data if step.qubits[0] in number]
+    return [(step, tuple(number[qubit] for qubit in step.qubits)) for step in own]
+
+
 def used_target(target: Target, circuit: QuantumCircuit, qubits: Sequence[int]) -> Target:
     """Only the gates that a chip's circuit runs on these qubits, which are renumbered from 0."""
-    number = {circuit.qubits[qubit]: qubit for qubit in qubits}
-    used = {
-        (step.name, tuple(map(number.get, step.qubits))) for step in circuit.data if step.qubits[0] in number
-    }
+    used = {(step.name, on) for step, on in steps_on(circuit, qubits)}
     return _cut_target(target, qubits, lambda name, on: (name, on) in used)
 
 
@@ -352,8 +356,7 @@ def _placements(
 
 def tile_on(circuit: QuantumCircuit, qubits: Sequence[int], target: Target) -> Placement:
     """What a chip's circuit does on some of its qubits, and how well by the target's calibration."""
-    number = {circuit.qubits[qubit]: qubit for qubit in qubits}
-    steps = [(step, tuple(map(number.get, step.qubits))) for step in circuit.data if step.qubits[0] in number]
+    steps = steps_on(circuit, qubits)
     active = sorted({qubit for _, on in steps for qubit in on})
     measured = sorted((circuit.find_bit(step.clbits[0]).index, on) for step, on in steps if step.clbits)
     part = QuantumCircuit(len(active), len(measured))

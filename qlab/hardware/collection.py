@@ -120,7 +120,10 @@ def estimate_run(plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigat
         raw.append(found.raw)
         corrected.append(found.corrected)
         quality[chunk, : len(found.quality)] = found.quality
-    return Estimate(np.concatenate(raw or [[]]), np.concatenate(corrected or [[]]), quality, np.empty(0))
+    nothing = np.empty(0)  # equal rows alone need no job
+    return Estimate(
+        np.concatenate(raw or [nothing]), np.concatenate(corrected or [nothing]), quality, nothing
+    )
 
 
 def status(folder: str | Path, *, service: Any = None) -> Status:

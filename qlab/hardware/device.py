@@ -274,4 +274,5 @@ def _each_outcome(bits: Any) -> Counts:
 def _each_qubit(bits: Any) -> Counts:
     ones = bits.to_bool_array(order="little").sum(axis=1)
     table = np.stack([bits.num_shots - ones, ones], axis=-1).reshape(len(ones), -1)
-    return Counts(*np.nonzero(table), table[table > 0])
+    rounds, outcomes = np.nonzero(table)
+    return Counts(rounds, outcomes, table[rounds, outcomes])

@@ -91,11 +91,11 @@ class Ledger:
 
     def _read(self, path: Path) -> None:
         try:
-            stored = {"revision": "", "note": ""} | read_json(path, KIND, VERSION)  # version 1 lacks these
+            stored = read_json(path, KIND, VERSION)
             if stored["run_id"] != self.plan.run_id:
                 raise ValueError(f"{path} belongs to another run.")
-            self.session, self.revision, self.note = stored["session"], stored["revision"], stored["note"]
-            self.attempts = [QpuJob(**job) for job in stored["jobs"]]
+            self.session, self.attempts = stored["session"], [QpuJob(**job) for job in stored["jobs"]]
+            self.revision, self.note = stored.get("revision", ""), stored.get("note", "")  # new in version 2
         except (KeyError, TypeError, ValueError) as error:
             cause = error if isinstance(error, ValueError) else f"{path} is damaged."
             raise ValueError(

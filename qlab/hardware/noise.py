@@ -17,7 +17,7 @@ from qiskit.quantum_info import PTM, Kraus
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab._base.workers import check_stop
-from qlab.hardware.circuits import TWO_QUBIT
+from qlab.hardware.circuits import TWO_QUBIT, steps_on
 from qlab.hardware.ledger import WAITING, QpuJob
 from qlab.hardware.methods import Counts
 from qlab.hardware.planning import Plan
@@ -88,9 +88,9 @@ class NoisyTile:
         self._table, self._joint = AngleTable(circuit.parameters), joint
         self._tails: dict[int, list[Step]] = {}
         body: list[Step] = []
-        number, bits = {circuit.qubits[qubit]: qubit for qubit in qubits}, {}
-        for step in (step for step in circuit.data if step.qubits[0] in number):
-            on = [number[qubit] for qubit in step.qubits]
+        bits = {}
+        for step, touched in steps_on(circuit, qubits):
+            on = list(touched)
             if step.name == "barrier":
                 self._tails |= {qubit: [] for qubit in on}
                 continue

@@ -1,7 +1,7 @@
 """What the user asked for, checked, in a form that a later request can be compared with."""
 
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -94,14 +94,18 @@ class Inputs:
             )
         return replace(self, options=options)
 
+    def _settings(self) -> dict[str, Any]:
+        return asdict(self.options) | {
+            "bandwidth": self.bandwidth,
+            "gamma": self.gamma,
+            "reference": self.reference,
+        }
+
     def differences(self, other: "Inputs") -> list[str]:
         """What differs besides the backend, in words."""
-        settings = [(each.name, self.options, other.options) for each in fields(Options)]
-        settings += [(name, self, other) for name in ("bandwidth", "gamma", "reference")]
+        ours, theirs = self._settings(), other._settings()
         found = [
-            f"{name} ({getattr(ours, name)} there, {getattr(theirs, name)} here)"
-            for name, ours, theirs in settings
-            if getattr(ours, name) != getattr(theirs, name)
+            f"{name} ({ours[name]} there, {theirs[name]} here)" for name in ours if ours[name] != theirs[name]
         ]
         rows = [
             f"the {name} rows"
@@ -203,7 +207,7 @@ def _columns_of_angles(path: Path, encoding: str | None) -> dict[str, np.ndarray
     rows = read_rows(path, encoding=encoding, skipped="raise")
     if rows.empty:
         raise ValueError(f"{path.name} has no rows.")
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, cells in rows.items():
         if fold(name) in (*NOT_ANGLES, *columns):
             raise ValueError(f"{path.name}: column {name!r} would become a qubit. Keep only the angles.")

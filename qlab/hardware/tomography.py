@@ -68,7 +68,7 @@ def pure_states(frequencies: np.ndarray, densities: np.ndarray) -> tuple[np.ndar
     qubits, outcomes = size.bit_length() - 1, np.arange(size)
     states, eigenvectors = np.linalg.eigh(densities)[1][..., -1], _eigenvectors(qubits)
     pure = _expectations(abs(states.conj() @ eigenvectors.T).reshape(frequencies.shape) ** 2)[1:]
-    shares = np.vecdot(pure, _expectations(frequencies)[1:], axis=0) / np.vecdot(pure, pure, axis=0)
+    shares = (pure * _expectations(frequencies)[1:]).sum(axis=0) / np.square(pure).sum(axis=0)
     fidelity = (1 + (size - 1) * shares.clip(0, 1)[:, None, None]) / size
     flip = (1 - fidelity ** (0.5 / qubits)) / 1.5  # flips at a rate e cost a qubit 1.5e of its fidelity
     distances = np.bitwise_count(outcomes[:, None] ^ outcomes)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from qiskit.circuit import ParameterVector
 from sklearn.base import clone
 from sklearn.datasets import make_blobs, make_moons
 from sklearn.exceptions import NotFittedError
@@ -75,6 +76,20 @@ def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):
     assert not np.allclose(planned.train, model.angles(table), atol=1e-3)
     some = MeasuredClassifier(model, table[:50], y[:50], folder=folder, backend=0.0).plan().inputs
     np.testing.assert_allclose(some.train, model.angles(table[:50]))
+
+
+def test_a_stored_model_with_trained_weights_is_measured(folder, tmp_path):
+    x, w = ParameterVector("x", 2), ParameterVector("w", 2)
+    circuit = qlab.feature_map("z", 2, reps=1).assign_parameters(x)
+    circuit.ry(w[0], 0)
+    circuit.rxx(w[1], 0, 1)
+    circuit.compose(qlab.feature_map("z", 2, reps=1).assign_parameters(x), inplace=True)
+    qlab.make_classifier(feature_map=circuit, weights=w, steps=3).fit(X, Y).save(tmp_path / "model.npz")
+    model = qlab.load(tmp_path / "model.npz")
+    measured = MeasuredClassifier(model, X, Y, folder=folder, backend=0.002, method="states")
+    measured.submit()
+    np.testing.assert_allclose(measured.collect().train, model.kernel_(model.angles(X)), atol=0.06)
+    assert not measured.submit(X[measured.support_]).jobs  # their states are stored already
 
 
 def test_only_submit_spends_quota_and_a_later_process_finds_the_runs(ibm, folder):
