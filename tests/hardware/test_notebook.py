@@ -35,7 +35,7 @@ def test_submit_and_collect_phases_share_a_ledger_from_any_folder(ibm, tmp_path,
         assert outcome.failure is None
         return outcome
 
-    assert "not collected yet" in phase("submit", budget_seconds="60").record["headline"]
+    assert "not collected yet" in phase("submit", budget_seconds="70").record["headline"]
     ibm.finish()
     results = pd.read_csv(phase("collect").folder / "results.csv").set_index("matrices")
     assert len(ibm.jobs) == 1 and results.loc["corrected", "backend"] == "device ibm_manila"
