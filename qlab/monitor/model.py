@@ -32,7 +32,7 @@ BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
 EVENT_START = 3  # times the usual calls, which a known event may bring in its first hour
-EVENT_THRESHOLD = 0.5  # events are rare and noisy, so a step counts in them at this part of the threshold
+EVENT_THRESHOLD = 0.6  # events are rare and noisy, so a step counts in them at this part of the threshold
 LEAST_SILENCE = 20  # calls that must have been expected before a feed is called silent
 
 PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # where the fitted tail starts
@@ -221,7 +221,9 @@ def _question_clock(time: np.ndarray) -> None:
     if used[0] <= 1 and 11 <= used[-1] <= 12:
         raise ValueError(f"{empty} Are its times on a 12-hour clock? Export them with AM and PM.")
     if len(used) <= 12:
-        warnings.warn(f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5)
+        warnings.warn(
+            f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5
+        )
 
 
 def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Signal]:
@@ -257,8 +259,13 @@ def _score_history(
     folds = np.arange(len(survey.counts)) % FOLDS
     for fold in range(FOLDS):  # no future day will have been seen, so each is scored by a rhythm without it
         rates, seen = survey.rhythm(without=folds == fold).rates, model.rhythm.rates
-        rates = np.clip(rates, seen / 1.5, seen * 1.5)  # no other day can stand in for a week's only closed one
-        rows, unseen = folds[cell // SLOTS_A_DAY] == fold, replace(model, rhythm=replace(model.rhythm, rates=rates))
+        rates = np.clip(
+            rates, seen / 1.5, seen * 1.5
+        )  # no other day can stand in for a week's only closed one
+        rows, unseen = (
+            folds[cell // SLOTS_A_DAY] == fold,
+            replace(model, rhythm=replace(model.rhythm, rates=rates)),
+        )
         for minutes, part in forecast(time[rows], signals, unseen, levels).items():
             forecasts[minutes].calls[rows] = part.calls
     # Spans that reach into a gap or a surge would pass for overdispersion.
@@ -296,7 +303,9 @@ def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Su
     shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
     together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 120, weeks), weeks)
     # Unlike Poisson traffic, real traffic does things that its history did not, the more so if that is short.
-    together += MARGIN * (1 - 1 / hourly_volume(signals).dispersion) * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
+    together += (
+        MARGIN * (1 - 1 / hourly_volume(signals).dispersion) * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
+    )
     heights = [signal.height - share + together for signal, share in zip(signals, shares, strict=True)]
     return replace(
         model,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -211,14 +210,17 @@ def _running_sum(scores: np.ndarray) -> np.ndarray:
 
 
 def _threshold_for(statistic: pd.Series, alerts: int) -> float:
-    """The lowest threshold down to which a statistic, indexed by time, gives at most so many episodes."""
+    """The lowest threshold at which a statistic, indexed by time, gives at most so many episodes."""
     # Only a value that tops the quiet span before it can start an episode, so only those are tried.
     quiet = statistic.rolling(pd.Timedelta(QUIET, "us"), closed="both").max()
     values = np.unique(statistic[statistic == quiet])[::-1]
-    for threshold, lower in pairwise(values):
-        if len(_episode_starts(statistic, lower)) > alerts:
-            return float(threshold)
-    return float(values[-1])
+    lowest = values[0]
+    for threshold in values:
+        # A surge may break into several episodes at one height and be whole lower down, so go on a little.
+        if (episodes := len(_episode_starts(statistic, threshold))) > 2 * alerts + 10:
+            break
+        lowest = threshold if episodes <= alerts else lowest
+    return float(lowest)
 
 
 def _episode_starts(statistic: pd.Series, threshold: float) -> np.ndarray:

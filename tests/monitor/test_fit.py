@@ -174,7 +174,9 @@ def test_the_score_is_scipys_likelihood_ratio():
     ratio = nbinom.logpmf(count, size, size / (size + count)) - nbinom.logpmf(
         count, size, size / (size + mean)
     )
-    np.testing.assert_allclose(surprise(count, mean, 0.3 + 0.02 * mean, 0.0), np.where(count > mean, ratio, 0))
+    np.testing.assert_allclose(
+        surprise(count, mean, 0.3 + 0.02 * mean, 0.0), np.where(count > mean, ratio, 0)
+    )
     for floor in ratio[:3]:
         assert (surprise(count, mean, 0.3 + 0.02 * mean, floor - 1e-9)[:3] > 0)[ratio[:3] >= floor].all()
 

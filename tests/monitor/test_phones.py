@@ -21,7 +21,9 @@ def records(days, first_day=0):
     calls["trunk"] = rng.choice([f"T{line}" for line in range(12)], len(calls))
     calls["abandoned"] = rng.random(len(calls)) < 0.05
     daily_tests = [extra(at(day, rng.uniform(0, 23)), 20, number=ALARM_COMPANY) for day in range(days)]
-    return mix(calls, *(each.assign(time=each["time"] + pd.Timedelta(days=first_day)) for each in daily_tests))
+    return mix(
+        calls, *(each.assign(time=each["time"] + pd.Timedelta(days=first_day)) for each in daily_tests)
+    )
 
 
 def extra(start, calls, minutes=30, **columns):

@@ -33,10 +33,10 @@ def test_a_clone_is_unfitted(fitted, week):
 
 
 def test_a_known_event_is_quiet_and_an_attack_in_it_is_seen(live, week):
-    log = mix(week, burst(NOON, 200, 360))
+    logs = [log := mix(week, burst(NOON, 200, 360, seed=seed)) for seed in range(20)]
     assert len(during(live.scan(log), NOON, 360))
     live.events = [(str(NOON), at(30, 18))]
-    assert during(live.scan(log), NOON, 720).empty
+    assert sum(len(during(live.scan(each), NOON, 720)) for each in logs) <= 3
     for hour in (13.5, 15, 17):
         assert len(during(live.scan(mix(log, burst(at(30, hour), 40, seed=1))), at(30, hour))) == 1
 

@@ -61,7 +61,9 @@ def test_rivals_get_the_same_number_of_alerts(history, week, alerts):
 def test_the_cusum_adds_scipys_likelihood_ratios(history, week):
     steps = qlab.Monitor(watch="volume").fit(history).timeline(week, 5)
     seen, mean, size = steps["observed"], steps["expected"], 1e4  # Poisson traffic has a very large size
-    ratios = nbinom.logpmf(seen, size, size / (size + 2 * mean)) - nbinom.logpmf(seen, size, size / (size + mean))
+    ratios = nbinom.logpmf(seen, size, size / (size + 2 * mean)) - nbinom.logpmf(
+        seen, size, size / (size + mean)
+    )
     sums = np.cumsum(ratios)
     wanted = sums - np.minimum(np.minimum.accumulate(sums), 0)
     np.testing.assert_allclose(_cusum(history, week)(pd.Series(1, week["time"])), wanted, atol=0.3)
