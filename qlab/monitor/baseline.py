@@ -15,7 +15,7 @@ SLOT = 30 * US_A_MINUTE
 SLOTS_A_DAY = DAY // SLOT
 SLOTS = WEEK // SLOT
 MONDAY = 4 * DAY  # time zero fell on a Thursday
-GAP_CALLS = 15  # a silence that should have held this many calls is a gap in the feed
+GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
 BREAK = 3 * DAY  # a longer silence is a break between two exports
 WEEKDAY_SPREADS = (0, 0.15, 0.5, 1.5)  # of sharp steps in the log rate: none for emergencies, many for a bank
 SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
@@ -167,7 +167,8 @@ class Survey:
             rhythm = Rhythm(rates, timezone)
             level = Levels.of(time, rhythm, level_state(time[0]), history=True).at(flat)
             expected = level * rhythm.between(flat, flat + SLOT)
-            gaps = np.flatnonzero(np.diff(rhythm.until(time)) * np.minimum(level[cell[1:]], 1) > GAP_CALLS)
+            missed = np.diff(rhythm.until(time)) * np.minimum(level[cell[1:]], 1)
+            gaps = np.flatnonzero(missed > longest_silence(missed))
             covered = inside & _without(gaps, cell, len(flat)) & (expected > 0)
             if spread:  # such a fit blurs an opening hour, which comes every week, and follows a surge
                 weekly = (
@@ -183,6 +184,11 @@ class Survey:
         """Learnt from the calm half hours, without the marked days."""
         used = self.calm & ~np.reshape(without, (-1, 1))
         return Rhythm(_fit_rates(self.starts[used], self.counts[used], self.spread)[0], self.timezone)
+
+
+def longest_silence(missed: np.ndarray) -> float:
+    """Of the expected calls between one call and the next. A coarse clock makes long silences ordinary."""
+    return max(GAP_CALLS, 2 * float(np.quantile(missed[missed > 0], 0.99)))
 
 
 def around(values: np.ndarray, width: int) -> np.ndarray:

@@ -11,6 +11,7 @@ HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
 QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
+STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 

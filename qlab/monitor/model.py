@@ -11,20 +11,11 @@ from scipy.ndimage import maximum_filter1d
 
 from qlab._base.checks import require_memory
 from qlab._base.workers import check_stop
+from qlab.monitor import baseline
 from qlab.monitor import signals as family
 from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, Survey, around, level_state
-from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, runs, watched, within
-from qlab.monitor.signals import (
-    LEAST_ECHO,
-    LONGEST,
-    RECENT,
-    REPEAT,
-    SHORT_SPAN,
-    SPANS,
-    Forecast,
-    Signal,
-    surprise,
-)
+from qlab.monitor.feed import DAY, HOUR, STRAYS, US_A_MINUTE, WEEK, Feed, runs, watched, within
+from qlab.monitor.signals import RECENT, SPANS, Forecast, Signal, surprise
 from qlab.tdos.region import middle, to_metres
 
 LEAST_DAYS, LEAST_CALLS = 7, 200
@@ -33,7 +24,7 @@ FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
 EVENT_START = 3  # times the usual calls, which a known event may bring in its first hour
 EVENT_THRESHOLD = 0.6  # events are rare and noisy, so a step counts in them at this part of the threshold
-LEAST_SILENCE = 20  # calls that must have been expected before a feed is called silent
+LEAST_CHANCE, MOST_CHANCE = 0.45, 0.9  # of the budget, for alerts by chance
 
 PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # where the fitted tail starts
 LEAST_RANK = 20  # higher peaks are too few to say where the tail lies
@@ -54,7 +45,7 @@ class Model:
     surge_days: np.ndarray
     weeks: float  # of history, without its gaps
     surges_per_week: float = 0.0
-    silence: float = LEAST_SILENCE  # expected calls between two calls, beyond which the feed was silent
+    silence: float = baseline.GAP_CALLS  # expected calls between two calls, beyond which the feed was silent
     unlocated: float = 0.0  # share of calls
     look_alike: bool = False  # different calls often have equal rows
     # The user's settings that take effect without a new fit.
@@ -64,7 +55,7 @@ class Model:
 
     def threshold(self, signal: Signal) -> float:
         """Real surges are alerts too, so chance gets what they leave of the budget."""
-        by_chance = self.budget * np.clip(1.2 - self.surges_per_week / self.budget, 0.45, 0.9)
+        by_chance = self.budget * np.clip(1.2 - self.surges_per_week / self.budget, LEAST_CHANCE, MOST_CHANCE)
         score = np.expm1(signal.heaviness * (signal.height - np.log(by_chance))) / signal.heaviness
         return max(float(score), LEAST_THRESHOLD if signal.kind == "volume" else LEAST_SUBSET_THRESHOLD)
 
@@ -86,7 +77,7 @@ class Model:
             if signal.kind == "volume" and len(in_event):  # more calls are expected, but no sudden step
                 step = self.step_up(signal, feed, first + in_event) if signal.minutes <= RECENT else 0
                 strength[in_event] = np.minimum(strength[in_event], step)
-            if signal.minutes <= SHORT_SPAN:
+            if signal.minutes <= family.SHORT_SPAN:
                 flags[strength > 1] |= signal.bit
         return strengths
 
@@ -113,15 +104,12 @@ class Model:
     def no_tamer_than(self, old: "Model") -> "Model":
         """With the old model's rate of surges, and its tails where they were heavier."""
         tails = {signal.name: signal for signal in old.signals}
-        signals = [
-            replace(signal, heaviness=was.heaviness, height=was.height)
-            if (was := tails.get(signal.name, signal)).heaviness > signal.heaviness
-            else signal
-            for signal in self.signals
-        ]
-        return replace(
-            self, signals=tuple(signals), surges_per_week=max(self.surges_per_week, old.surges_per_week)
-        )
+        signals = []
+        for signal in self.signals:
+            heavier = max(signal, tails.get(signal.name, signal), key=lambda each: each.heaviness)
+            signals.append(replace(signal, heaviness=heavier.heaviness, height=heavier.height))
+        surges = max(self.surges_per_week, old.surges_per_week)
+        return replace(self, signals=tuple(signals), surges_per_week=surges)
 
     def seen_by(self, signal: Signal, feed: Feed) -> Feed:
         """To a local signal, a call from an excluded place has no position."""
@@ -141,9 +129,8 @@ def forecast(
     for minutes in {signal.minutes for signal in signals} | {RECENT}:
         start = time - minutes * US_A_MINUTE
         level, swing, variance = (levels.at(start, name) for name in ("level", "swing", "variance"))
-        forecasts[minutes] = Forecast(
-            level * (until_now - model.rhythm.until(start)), swing, variance, staleness
-        )
+        calls = level * (until_now - model.rhythm.until(start))
+        forecasts[minutes] = Forecast(calls, swing, variance, staleness)
     return forecasts
 
 
@@ -156,9 +143,8 @@ def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray
     """At each call. `pace` is the observed over the usual calls of the last minutes."""
     count, usual = measure
     mean = signal.mean(usual, ahead)
-    scores = surprise(
-        count, mean, signal.clumping + (signal.drift * (1 + ahead.staleness) + ahead.variance) * mean, floor
-    )
+    drift = signal.drift * (1 + ahead.staleness) + ahead.variance
+    scores = surprise(count, mean, signal.clumping + drift * mean, floor)
     if signal.kind == "volume" and signal.minutes > RECENT:
         scores[pace * usual < count] = 0  # a long span counts only while the excess goes on
     return scores
@@ -166,8 +152,9 @@ def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray
 
 def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, timezone: str | None) -> Model:
     """`settings` are the last fields of a model."""
+    _require(len(history), watched(history.time) / DAY + 1)
+    history = history[: np.searchsorted(history.time, history.time[-STRAYS] + DAY)]
     time = history.time
-    _require(len(history), watched(time) / DAY + 1)
     _question_clock(time)
     require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls", "Use fewer weeks.")
     history = replace(history, flags=family.flag_repeats(time, history.lon, history.lat, 0))
@@ -175,7 +162,9 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
     _require(survey.counts[survey.covered].sum(), survey.covered.sum() / SLOTS_A_DAY)
     rhythm, calm = survey.rhythm(), survey.calm.ravel()[survey.cell]
     levels = Levels.of(time, rhythm, level_state(time[0]), history=True)
-    last_calls = replace(history, flags=np.where(calm, history.flags, ~REPEAT)).since(time[-1] - LONGEST)
+    last_calls = replace(history, flags=np.where(calm, history.flags, ~family.REPEAT)).since(
+        time[-1] - family.LONGEST
+    )
     gaps = np.diff(rhythm.until(time)) * levels.at(time[:-1])
     model = Model(
         rhythm,
@@ -184,7 +173,7 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
         levels.state_at(last_calls.time[0]),
         surge_days=np.empty(0, np.int64),
         weeks=survey.covered.sum() / SLOTS,
-        silence=max(LEAST_SILENCE, 2 * float(np.quantile(gaps[gaps > 0], 0.99))),
+        silence=baseline.longest_silence(gaps),
         unlocated=float(np.isnan(history.lon[calm]).mean()),
         look_alike=bool(history[-100_000:].rows()["copy"].gt(0).mean() > 0.01 or is_coarse(history)),
         **settings,
@@ -303,9 +292,8 @@ def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Su
     shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
     together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 120, weeks), weeks)
     # Unlike Poisson traffic, real traffic does things that its history did not, the more so if that is short.
-    together += (
-        MARGIN * (1 - 1 / hourly_volume(signals).dispersion) * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
-    )
+    irregular = min(1 - 1 / hourly_volume(signals).dispersion, 0.5)
+    together += MARGIN * irregular * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
     heights = [signal.height - share + together for signal, share in zip(signals, shares, strict=True)]
     return replace(
         model,
@@ -332,8 +320,9 @@ def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, short
     carry = float(
         np.clip((weights * swing) @ (count - usual) / ((weights * swing) @ swing + 1e-9), 0, LARGEST_CARRY)
     )
-    echo = max(float(np.average(count - usual - carry * swing, weights=weights)), LEAST_ECHO)
-    mean = usual + carry * swing + echo
+    echo = max(float(np.average(count - usual - carry * swing, weights=weights)), family.LEAST_ECHO)
+    signal = replace(signal, echo=echo, carry=carry)
+    mean = signal.mean(usual, ahead)
     extra = (count - mean) ** 2 / mean - 1 - ahead.variance * mean
     # Clumping shows at any rate and drift grows with it, so a line through `extra` tells them apart.
     total, slope = max(extra.mean(), 0), np.cov(mean, extra, ddof=0)[0, 1] / (mean.var() + 1e-9)
@@ -341,7 +330,7 @@ def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, short
     if signal is not shortest:  # a clump is over in minutes, so a longer span adds only drift
         clumping = min(clumping, shortest.dispersion - 1)
     drift = float((total - clumping) / mean.mean())
-    return replace(signal, echo=echo, carry=carry, clumping=clumping, drift=drift, dispersion=1 + total)
+    return replace(signal, clumping=clumping, drift=drift, dispersion=1 + total)
 
 
 def _with_tail(signal: Signal, scores: np.ndarray, weeks: float) -> Signal:
@@ -354,9 +343,12 @@ def _with_tail(signal: Signal, scores: np.ndarray, weeks: float) -> Signal:
     peaks = _peaks(scores, signal.minutes, weeks)
     for heaviness in (1e-6, *np.geomspace(0.003, 1, 0 if signal.kind == "volume" else 40)):
         signal = replace(signal, heaviness=heaviness, height=0.0)
-        excess = -np.diff(_rarity(signal, peaks)) * np.arange(1, len(peaks))  # each has the mean 1
-        excess = excess[len(excess) // 20 :]  # without the very highest, which may be attacks
-        if excess.sum() <= len(excess) + np.sqrt(len(excess)):
+        rarity = _rarity(signal, peaks)
+        # Each scaled spacing has the mean 1. The very highest peaks may be attacks.
+        spacings = (-np.diff(rarity) * np.arange(1, len(peaks)))[len(peaks) // 20 :]
+        if spacings.sum() <= len(spacings) + np.sqrt(len(spacings)):
+            break
+        if np.ptp(rarity) <= np.log(2 * len(peaks)):  # even the highest is no surprise: the rest were ties
             break
     return replace(signal, height=_height(_rarity(signal, peaks), weeks))
 

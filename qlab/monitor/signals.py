@@ -14,7 +14,7 @@ from qlab.tdos.region import to_metres
 
 # The subsets, with their spans in minutes and each span's share of the false alarms.
 SPANS = {
-    "number": {30: 0.02, 720: 0.01},
+    "number": {30: 0.04, 720: 0.01},
     "prefix": {30: 0.02, 720: 0.01},
     "local": {15: 0.03, 360: 0.005},
     "trunk": {15: 0.02, 360: 0.01},

@@ -11,7 +11,7 @@ import numpy as np
 from qlab._base.storage import atomic_path, content_hash, read_json, write_json
 from qlab.monitor.baseline import Rhythm, level_state
 from qlab.monitor.feed import HOUR, QUIET, Feed
-from qlab.monitor.model import Model
+from qlab.monitor.model import MOST_CHANCE, Model
 from qlab.monitor.signals import KINDS, ORIGIN_CELL, Signal
 from qlab.monitor.stream import Alert, Stream
 
@@ -96,7 +96,7 @@ def _upgrade(state: dict[str, Any]) -> None:
     if len(settings["watch"]) == 3:
         settings["watch"] = list(KINDS)
     for signal in model["signals"]:
-        height = signal.pop("threshold") + np.log(settings["false_alarms_per_week"])
+        height = signal.pop("threshold") + np.log(MOST_CHANCE * settings["false_alarms_per_week"])
         signal.update(
             height=height,
             limit=signal.pop("short_seconds"),

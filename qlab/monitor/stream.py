@@ -8,14 +8,13 @@ import pandas as pd
 
 from qlab._base.workers import check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
-from qlab.monitor.feed import DAY, HOUR, QUIET, US_A_MINUTE, Feed, masked, to_times, watched, within
+from qlab.monitor.feed import DAY, HOUR, QUIET, STRAYS, US_A_MINUTE, Feed, masked, to_times, watched, within
 from qlab.monitor.model import Model, hourly_volume
 from qlab.monitor.signals import LONGEST, RECENT, Signal, surprise
 from qlab.tdos.region import middle, to_metres
 
 PATIENCE = 3 * HOUR  # for late rows; it covers the hour that the clock repeats in autumn
 LONGEST_QUIET = 3 * HOUR  # long spans and long episodes wait up to this long for their end
-STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
 THIN_CALLS, THIN_SCORE = 30, 12  # a feed is thin if so many calls are too few by this score, and by half
 KEPT_ALERTS = 1000
 BLOCK = 2**15  # calls judged at once: their arrays stay in the processor's cache

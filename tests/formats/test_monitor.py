@@ -1,0 +1,33 @@
+"""Monitors as each format version wrote them. The files are never made again, and must always open."""
+
+from pathlib import Path
+
+import pandas as pd
+
+import qlab
+from qlab.tdos import generate_calls
+
+HERE = Path(__file__).parent
+
+
+def test_format_1_keeps_its_thresholds_and_is_saved_anew(tmp_path):
+    monitor = qlab.Monitor.load(HERE / "v1" / "monitor.json")
+    assert monitor.signals.loc["volume 3 min", "threshold"].round(3) == 2.193
+    assert monitor.alerts[["signal", "observed", "expected"]].to_numpy().tolist() == [["volume 3 min", 3, 0.09]]
+    monitor.save(tmp_path / "monitor.json")
+    again = qlab.Monitor.load(tmp_path / "monitor.json")
+    pd.testing.assert_frame_equal(again.alerts, monitor.alerts)
+    flood = pd.DataFrame({"time": pd.date_range("2024-01-09 15:00", periods=20, freq="10s")})
+    assert again.update(flood)["kind"].tolist() == ["surge"]
+    assert "volume 360 min" in again.relearn(generate_calls("2023-12-20", 20, 80)).signals.index
+
+
+def test_format_2_goes_on_counting_a_hashed_number():
+    monitor = qlab.Monitor.load(HERE / "v2" / "monitor.json")
+    assert (monitor.notes, monitor.counts["calls"]) == ({"offset": 7}, 10)
+    more = pd.DataFrame({"time": ["2021-03-09 03:25:00"], "lon": 10.0, "lat": 50.1, "number": "+15550199"})
+    assert monitor.update(more).empty
+    (alert,) = monitor.alerts.itertuples()
+    assert alert.total_observed == 11
+    assert "number 30 min" in alert.signals
+    assert monitor.strengths(more)["number 30 min"].tolist() == [0]  # a scan does not see the live feed
