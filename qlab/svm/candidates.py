@@ -218,10 +218,12 @@ def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int, lo
     return np.exp(np.interp(np.linspace(inset, len(grid) - 1 - inset, count), range(len(grid)), grid))
 
 
-def quantum_widths(kernel: Kernel, X: np.ndarray, count: int, loss: Loss) -> Widths:
-    """The kernel's own bandwidth is always tried: a circuit may have been made for just that one."""
+def quantum_widths(kernel: Kernel, X: np.ndarray, count: int, loss: Loss, own: bool = True) -> Widths:
+    """With `own`, the kernel's bandwidth is among them: a circuit may have been made for just that one."""
     if not isinstance(kernel, ProjectedKernel):
-        bandwidths = [*_bandwidths(kernel.replace(bandwidth=1.0), X, count - 1, loss), kernel.bandwidth]
+        bandwidths = list(_bandwidths(kernel.replace(bandwidth=1.0), X, count - own, loss))
+        if own:
+            bandwidths.append(kernel.bandwidth)
         return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in bandwidths]
     widths: Widths = []
     natural = tuning.natural_bandwidth(FidelityKernel(kernel.circuit), X)

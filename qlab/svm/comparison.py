@@ -188,7 +188,7 @@ class LineUp:
             choice.name,
             "quantum",
             self._view(choice, angles),
-            partial(quantum_widths, kernel),
+            partial(quantum_widths, kernel, own=not choice.is_one_of(WIDE)),
             self._raw_fits(angles),
             qubits=qubits,
             state_bytes=kernel.state_bytes(len(self.problem.rows)),

@@ -259,8 +259,8 @@ class Comparison:
             )
             if trees > max(quantum, classical):
                 clear = all(self.contrast(CEILING, side, metric)[1] > 0 for side in SIDES)
-                standing = "beat both sides" if clear else "lead both sides, though not clearly,"
-                sentences.append(f"Boosted {CEILING} {standing} {figures}.")
+                doubt = "" if clear else ", though by less than the interval"
+                sentences.append(f"Boosted {CEILING} beat both sides {figures}{doubt}.")
             elif metric == self.metric:
                 sentences.append(f"Boosted {CEILING} do no better {figures}.")
         return sentences
