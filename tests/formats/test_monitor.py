@@ -30,4 +30,4 @@ def test_format_2_goes_on_counting_a_hashed_number():
     (alert,) = monitor.alerts.itertuples()
     assert alert.total_observed == 11
     assert "number 30 min" in alert.signals
-    assert monitor.strengths(more)["number 30 min"].tolist() == [0]  # a scan does not see the live feed
+    assert str(monitor.pseudonyms(more)["number_hash"].iloc[0]) in (HERE / "v2" / "monitor.json").read_text()
