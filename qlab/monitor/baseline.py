@@ -17,7 +17,7 @@ SLOTS = WEEK // SLOT
 MONDAY = 4 * DAY  # time zero fell on a Thursday
 GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
 BREAK = 3 * DAY  # a longer silence is a break between two exports
-WEEKDAY_SPREADS = (0, 0.15, 0.5, 1.5)  # of sharp steps in the log rate: none for emergencies, many for a bank
+WEEKDAY_SPREADS = (0.0, 0.15, 0.5, 1.5)  # of sharp steps in the log rate: none for emergencies, many for a bank
 SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
 
 # The level is a Kalman filter on hourly counts. Its variances are relative to the level.
@@ -177,8 +177,8 @@ class Survey:
                 busy, busiest = np.quantile(expected, [0.75, 0.95])
                 expected = np.clip(expected, np.minimum(weekly.to_numpy(), busy), 1.5 * busiest)
             calm = covered & ~_surges(counts, expected, covered)
-        tables = (each.reshape(starts.shape) for each in (counts, covered, calm))
-        return cls(starts, *tables, cell, timezone, spread)  # type: ignore[call-arg, arg-type]
+        counts, covered, calm = (each.reshape(starts.shape) for each in (counts, covered, calm))
+        return cls(starts, counts, covered, calm, cell, timezone, spread)
 
     def rhythm(self, without: np.ndarray | bool = False) -> Rhythm:
         """Learnt from the calm half hours, without the marked days."""

@@ -130,7 +130,7 @@ class Monitor(BaseEstimator):
     @property
     def notes(self) -> dict[str, Any]:
         """Yours to fill with anything that JSON can hold. It is saved and loaded with the monitor."""
-        return vars(self).setdefault("_notes", {})
+        return self.__dict__.setdefault("_notes", {})
 
     @notes.setter
     def notes(self, notes: dict[str, Any]) -> None:
@@ -205,7 +205,8 @@ class Monitor(BaseEstimator):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         settings, model, stream, key, notes = read_state(Path(path))
-        monitor = cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()})
+        settings |= {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
+        monitor = cls(**settings)
         monitor.model_, monitor._stream, monitor._key, monitor.notes = model, stream, key, notes
         monitor._fitted_with = monitor._fixed_settings()
         return monitor

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -108,7 +108,7 @@ class Signal:
             return np.isnan(feed.lon).astype(np.int64)
         return feed.abandoned if self.kind == "abandoned" else np.ones(len(feed), np.int64)
 
-    def learn_subsets(self, calm: Feed) -> dict[str, np.ndarray]:
+    def learn_subsets(self, calm: Feed) -> dict[str, Any]:
         """The `keys` of the history with their `shares` of its calls, and the `habits` of regular callers."""
         key = self.key_of(calm)
         if self.kind == "volume":

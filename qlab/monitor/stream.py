@@ -264,11 +264,11 @@ class Stream:
         level = levels.at(time[:-1])
         missed = level * np.diff(model.rhythm.until(time)) * (live | (np.diff(time) <= BREAK))
         found = []  # when each is raised, its signal, its first gap, and its observed and expected calls
-        for gap in first_gap + np.flatnonzero(missed[first_gap:] > model.silence):
+        for gap in (first_gap + np.flatnonzero(missed[first_gap:] > model.silence)).tolist():
             minutes = np.arange(time[gap], min(time[gap + 1], time[gap] + BREAK), US_A_MINUTE)
             due = level[gap] * np.diff(model.rhythm.until(minutes)) * ~within(minutes[1:], model.events)
             if len(overdue := minutes[1:][np.cumsum(due) > model.silence]):
-                found.append((int(overdue[0]), "silent feed", int(gap), 0, model.silence))
+                found.append((int(overdue[0]), "silent feed", gap, 0, model.silence))
         if not live:
             # One silence alone makes no thin feed. Whole thousandths add up alike however the feed was cut.
             counted = np.minimum(missed, model.silence) * ~within(time[1:], model.events)

@@ -231,7 +231,8 @@ def _episode_starts(statistic: pd.Series, threshold: float) -> np.ndarray:
 def _replays(time: np.ndarray, attack: Attack, trials: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Starts for each replay of the log, `trials` in all, where the log runs before and after each."""
     length = round(attack.minutes * US_A_MINUTE)
-    spacing, replays, empty = SPACING + 4 * length // HOUR // 2 * 2 * HOUR, [], 0
+    spacing, empty = SPACING + 2 * length // HOUR * 2 * HOUR, 0  # an odd number of hours
+    replays: list[np.ndarray] = []
     while (wanted := trials - sum(map(len, replays))) > 0:
         if watched(time) < 3 * WEEK / 7 or empty > 100:
             raise ValueError("Trials need at least 3 days of traffic, and stretches longer than the attack.")
