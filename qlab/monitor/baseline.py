@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,13 @@ SLOTS = WEEK // SLOT
 MONDAY = 4 * DAY  # time zero fell on a Thursday
 GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
 BREAK = 3 * DAY  # a longer silence is a break between two exports
-WEEKDAY_SPREADS = (0.0, 0.15, 0.5, 1.5)  # of sharp steps in the log rate: none for emergencies, many for a bank
+WEEKDAY_SPREADS = (
+    0.0,
+    0.15,
+    0.5,
+    1.5,
+)  # of sharp steps in the log rate: none for emergencies, many for a bank
+PLAIN_EVIDENCE = 20  # in log likelihood, for a wider one
 SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
 
 # The level is a Kalman filter on hourly counts. Its variances are relative to the level.
@@ -82,8 +89,8 @@ class Levels:
         firsts, counts = runs(time // HOUR)
         hours = time[firsts] // HOUR * HOUR
         # An hour answers for the empty hours after it, unless they are a gap in the feed.
-        own, all_ = rhythm.between(hours, hours + HOUR), np.diff(rhythm.until(hours), append=np.inf)
-        expected = np.where(all_ - own < GAP_CALLS, all_, own)
+        own, until_next = rhythm.between(hours, hours + HOUR), np.diff(rhythm.until(hours), append=np.inf)
+        expected = np.where(until_next - own < GAP_CALLS, until_next, own)
         patience = HISTORY_HOURS if history else np.inf
         return cls(hours, _filter(state, hours // HOUR, counts, expected, float(patience)))
 
@@ -109,9 +116,11 @@ def _filter(
         highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)
         swing *= math.exp(-passed / SWING_HOURS)
         states[row] = hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected
+
         mean = level * usual[row] + 1e-9
         noise = math.sqrt(mean + (variance + HOURLY_NOISE / 2) * mean**2)
         excess = max(counts[row] - mean, -2.5 * noise)
+        # The swing is a moving average of the relative excess. Hours of few calls count less in it.
         swing += 1.5 * min(excess, 2.5 * noise) / (mean + 10) / SWING_HOURS
         swing = min(max(swing, -LARGEST_SWING), LARGEST_SWING)
         cusum = min(max(cusum + excess / noise - 0.5, 0), RISE_LIMIT)
@@ -119,9 +128,12 @@ def _filter(
             cusum = RISE_LIMIT
         alarmed = max(alarmed, cusum == RISE_LIMIT)
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
+
+        # The held hours are learnt from if they ended without an alarm, were a mild rise, or have lasted.
         growth = observed < GROWTH * highest * expected
         lasting = held >= patience or (held >= GROWTH_HOURS and growth)
-        if lasting or (not cusum and (not alarmed or (growth and observed > level * expected))):
+        harmless = not alarmed or (growth and observed > level * expected)
+        if lasting or (harmless and not cusum):
             variance = UNKNOWN if lasting else variance
             gain = variance / (variance + 1 / (level * expected) + HOURLY_NOISE / held)
             level, variance = level + gain * (observed / expected - level), (1 - gain) * variance
@@ -147,11 +159,8 @@ class Survey:
     def of(cls, time: np.ndarray, timezone: str | None) -> "Survey":
         """Gaps and surges show against a rhythm that is learnt without them, so the two alternate."""
         days = time[runs(time // DAY)[0]] // DAY * DAY
-        spans = np.diff(days, append=days[-1] + DAY)
-        spans[spans > BREAK] = DAY
-        days = np.concatenate(
-            [np.arange(day, day + span, DAY) for day, span in zip(days, spans, strict=True)]
-        )
+        after = np.where(np.diff(days) > BREAK, days[:-1] + DAY, days[1:])  # a centre may close for a day
+        days = np.concatenate([*map(np.arange, days, after, repeat(DAY)), days[-1:]])
         starts = days[:, None] + np.arange(SLOTS_A_DAY) * SLOT
         flat = starts.ravel()
         counts = np.diff(np.searchsorted(time, flat), append=len(time))
@@ -171,9 +180,8 @@ class Survey:
             gaps = np.flatnonzero(missed > longest_silence(missed))
             covered = inside & _without(gaps, cell, len(flat)) & (expected > 0)
             if spread:  # such a fit blurs an opening hour, which comes every week, and follows a surge
-                weekly = (
-                    pd.Series(np.where(covered, counts, np.inf)).groupby(_slot_of_week(flat)).transform("min")
-                )
+                running = pd.Series(np.where(covered, counts, np.inf))
+                weekly = running.groupby(_slot_of_week(flat)).transform("min")
                 busy, busiest = np.quantile(expected, [0.75, 0.95])
                 expected = np.clip(expected, np.minimum(weekly.to_numpy(), busy), 1.5 * busiest)
             calm = covered & ~_surges(counts, expected, covered)
@@ -209,17 +217,15 @@ def _surges(counts: np.ndarray, expected: np.ndarray, covered: np.ndarray) -> np
 
 def _without(gaps: np.ndarray, cell: np.ndarray, cells: int) -> np.ndarray:
     """The half hours that no gap touches. A gap is given by the call before it."""
-    edges = np.bincount(cell[gaps], minlength=cells + 1) - np.bincount(
-        cell[gaps + 1] + 1, minlength=cells + 1
-    )
-    return np.cumsum(edges)[:-1] == 0
+    opened, closed = (np.bincount(edge, minlength=cells + 1) for edge in (cell[gaps], cell[gaps + 1] + 1))
+    return np.cumsum(opened - closed)[:-1] == 0
 
 
 def _best_rates(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
     """With the least spread between weekdays that the counts do not plainly reject, and that spread."""
     rates, evidence = _fit_rates(starts, counts, spread := WEEKDAY_SPREADS[0])
     for wider in WEEKDAY_SPREADS[1:]:
-        if (fit := _fit_rates(starts, counts, wider))[1] < evidence + 20:
+        if (fit := _fit_rates(starts, counts, wider))[1] < evidence + PLAIN_EVIDENCE:
             break
         (rates, evidence), spread = fit, wider
     return rates, spread

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +73,10 @@ def _stored_key(path: Path) -> str | None:
 
 
 def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        value = (
-            value.known() if isinstance(value, Feed) else {k: vars(value)[k] for k in value.__annotations__}
-        )
+    if isinstance(value, Feed):
+        value = value.known()
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -97,21 +97,14 @@ def _upgrade(state: dict[str, Any]) -> None:
         settings["watch"] = list(KINDS)
     for signal in model["signals"]:
         height = signal.pop("threshold") + np.log(MOST_CHANCE * settings["false_alarms_per_week"])
-        signal.update(
-            height=height,
-            limit=signal.pop("short_seconds"),
-            keys=[1],
-            shares=[signal.pop("short_share") or 1],
-        )
+        signal.update(height=height, limit=signal.pop("short_seconds"))
+        signal.update(keys=[1], shares=[signal.pop("short_share") or 1])
         if places := signal.pop("places"):
-            cells, counts = np.array(places.pop("cells")), np.array(places.pop("counts"))
-            signal.update(
-                limit=places.pop("radius"), keys=cells + ORIGIN_CELL, shares=counts / counts.sum(), **places
-            )
-    signals, rhythm = (
-        [Signal(**_arrays(each)) for each in model["signals"]],
-        Rhythm(**_arrays(model["rhythm"])),
-    )
+            cells, counts = np.array(places["cells"]), np.array(places["counts"])
+            signal.update(limit=places["radius"], origin=places["origin"], stencil=places["stencil"])
+            signal.update(keys=cells + ORIGIN_CELL, shares=counts / counts.sum())
+    signals = [Signal(**_arrays(each)) for each in model["signals"]]
+    rhythm = Rhythm(**_arrays(model["rhythm"]))
 
     tally, week = _arrays(stream.pop("tally")), np.array(model.pop("last_week"))
     live = np.c_[tally["counts"], rhythm.between(tally["starts"], tally["starts"] + HOUR)]

@@ -160,16 +160,15 @@ def rival(kind: Any, history: pd.DataFrame, traffic: pd.DataFrame, alerts: int) 
         scores = 1.0 if isinstance(kind, str) else kind.score_samples(calls)
         return pd.Series(scores, check_calls(calls, zone_of(calls))["time"]).dropna()
 
-    ordinary = values(traffic).sort_index(kind="stable")
-    statistic: Callable[[pd.Series], pd.Series]
-    if kind == "cusum":
-        statistic = _cusum(history, traffic)
-    elif kind == "count":
-        statistic = lambda ones: ones.rolling("15min").sum()  # noqa: E731
-    elif isinstance(kind, str):
+    def statistic(values: pd.Series) -> pd.Series:
+        if cusum:
+            return cusum(values)
+        return values.rolling("15min").sum() if kind == "count" else rolling_z(values, ordinary.to_numpy())
+
+    if isinstance(kind, str) and kind not in ("cusum", "count"):
         raise ValueError(f"There is no rival {kind!r}. Give 'cusum', 'count' or a fitted detector.")
-    else:
-        statistic = lambda scores: rolling_z(scores, ordinary.to_numpy())  # noqa: E731
+    cusum = _cusum(history, traffic) if kind == "cusum" else None
+    ordinary = values(traffic).sort_index(kind="stable")
     threshold = _threshold_for(statistic(ordinary), alerts)
 
     def alarm(extra: pd.DataFrame) -> np.ndarray:
@@ -189,7 +188,8 @@ def _cusum(history: pd.DataFrame, traffic: pd.DataFrame) -> Callable[[pd.Series]
     """Page's CUSUM for a doubling of negative binomial counts, round the monitor's own expected counts."""
     monitor = Monitor(watch="volume").fit(history)
     past, steps = (monitor.timeline(calls, CUSUM_MINUTES) for calls in (history, traffic))
-    seen, usual = past[past["observed"].rolling(72, center=True, min_periods=1).sum() > 0].to_numpy().T
+    running = past["observed"].rolling("6h", center=True).sum() > 0
+    seen, usual = past[running].to_numpy().T
     size = (usual**2).sum() / max(((seen - usual) ** 2 - usual).sum(), 1e-6)
     mean, ends = steps["expected"].to_numpy(), steps.index + pd.Timedelta(minutes=CUSUM_MINUTES)
     spread = np.log((size + 2 * mean) / (size + mean))

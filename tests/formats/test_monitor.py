@@ -13,7 +13,9 @@ HERE = Path(__file__).parent
 def test_format_1_keeps_its_thresholds_and_is_saved_anew(tmp_path):
     monitor = qlab.Monitor.load(HERE / "v1" / "monitor.json")
     assert monitor.signals.loc["volume 3 min", "threshold"].round(3) == 2.193
-    assert monitor.alerts[["signal", "observed", "expected"]].to_numpy().tolist() == [["volume 3 min", 3, 0.09]]
+    assert monitor.alerts[["signal", "observed", "expected"]].to_numpy().tolist() == [
+        ["volume 3 min", 3, 0.09]
+    ]
     monitor.save(tmp_path / "monitor.json")
     again = qlab.Monitor.load(tmp_path / "monitor.json")
     pd.testing.assert_frame_equal(again.alerts, monitor.alerts)
