@@ -30,6 +30,7 @@ from qlab.monitor.follow import (
     without_stray_quotes,
 )
 from qlab.monitor.monitor import Monitor
+from qlab.monitor.stream import PATIENCE
 from qlab.tables.call_cells import NO_TIME, parse_calls
 from qlab.tables.call_columns import check_columns
 from qlab.tables.calls import check_calls
@@ -105,11 +106,15 @@ class Watch:
         for stale in [*self.folder.glob("*.parquet"), *self.folder.glob("printed")]:
             stale.unlink()
         newest = self.monitor.newest
+        latest = [newest]
+        if history is not None:  # calls of its last hours may still be written, as they end
+            horizon, times = newest - pd.Timedelta(PATIENCE, "us"), history["time"]
+            latest = [horizon, *times[times.between(horizon, newest, "right")]]
         self.notes = {
             "position": {},
             "layout": None,
             "settled": _settled(history) if history is not None else {},
-            "latest": _ticks([newest]),  # the times of the latest calls, in order
+            "latest": _ticks(latest),  # the times of the latest calls, in order
             "new file": True,
             "replay": [],  # those of them that the current file may still repeat
             "heard": time.time(),
@@ -185,17 +190,17 @@ class Watch:
         """A new file may go back over the history, or over the file before it. Those calls count once."""
         times, latest = _ticks(calls["time"]), self.notes["latest"]
         if self.notes["new file"] and times:
-            first = min(times)
-            goes_back = first <= latest[0] or (first < latest[-1] and first in latest)
-            self.notes |= {"new file": False, "replay": latest if goes_back else []}
-        if not (replay := self.notes["replay"]):
+            self.notes |= {"new file": False, "replay": latest if _goes_back(times, latest) else []}
+        if not self.notes["replay"]:
             return calls
-        known = Counter(replay[1:])
-        unseen = np.array(times, np.int64) > replay[0]
-        for row in np.flatnonzero(unseen & np.isin(times, replay)):
-            unseen[row] = known[times[row]] == 0
-            known[times[row]] -= not unseen[row]
-        self.notes["replay"] = [replay[0], *known.elements()]
+        horizon, *remembered = self.notes["replay"]  # every call up to the horizon has been seen
+        known = Counter(remembered)
+        unseen = np.array(times, np.int64) > horizon
+        for row in np.flatnonzero(unseen & np.isin(times, remembered)):
+            if known[times[row]]:
+                known[times[row]] -= 1
+                unseen[row] = False
+        self.notes["replay"] = [horizon, *known.elements()]
         if not unseen.all():
             note(f"Calls passed over, since the monitor has seen their time: {(~unseen).sum():,}.")
         return calls[unseen]
@@ -279,6 +284,13 @@ def _settled(calls: pd.DataFrame) -> dict[str, str]:
         "number": roles.get("number"),
     }
     return {key: name for key, name in found.items() if name}
+
+
+def _goes_back(times: list[int], latest: list[int]) -> bool:
+    """Whether a file starts by repeating the `latest` calls. Late rows share only a few of their times."""
+    start, end = min(times), min(max(times), latest[-1] - 1)  # the very latest time may have more calls
+    new, known = (Counter(time for time in each if start <= time <= end) for each in (times, latest))
+    return start <= latest[0] or (new & known).total() > 0.75 * (new | known).total()
 
 
 def _ticks(times: Any) -> list[int]:

@@ -38,6 +38,7 @@ from qlab.tables.times import (
     read_stamps,
     without_placeholders,
 )
+from qlab.tables.zones import is_place, local_zone
 
 NO_TIME = "unusable time"
 COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator", "id", "number", "trunk", "abandoned")
@@ -78,7 +79,7 @@ def parse_calls(
             if either and "number" not in roles:
                 column["number"], roles["number"] = numbers, name
     cells |= {role: read(column[role]) for role, read in CELL_READERS.items() if role in column}
-    cells = _from_answer_and_end(cells, column, order, zone, layout) | cells
+    cells = _from_answer_and_end(cells, column, order, timezone, layout) | cells
 
     calls = pd.DataFrame({name: cells[name] for name in COLUMNS if name in cells}, rows.index, copy=False)
     dropped = rows.attrs.get("dropped", {})
@@ -94,11 +95,6 @@ def parse_calls(
     if "id" not in calls:
         return calls
     return fold_ids(calls, rows, "certain" if roles[kind] == layout.roles.get("id") else kind)
-
-
-def is_place(timezone: object) -> bool:
-    """Whether a zone is somewhere's own clock, unlike UTC or a bare offset."""
-    return "/" in str(timezone).removeprefix("Etc/")
 
 
 def read_names(column: pd.Series) -> pd.Series:
@@ -185,9 +181,9 @@ def _wall_clock(
         return moments, timezone or None, stamps.order
     own_zone = getattr(time.dtype, "tz", None)
     if not (timezone := timezone or (str(own_zone) if is_place(own_zone) else layout.timezone)):
-        # One offset, or two an hour apart, is a local clock. UTC alone is how databases store any clock.
-        if np.nan_to_num(offset).any() and np.nanmax(offset) - np.nanmin(offset) <= 3600:
-            return moments, None, stamps.order
+        # UTC alone is how databases store any clock, so it does not show the centre's.
+        if np.nan_to_num(offset).any() and (zone := local_zone(moments, offset)):
+            return moments, zone, stamps.order
         raise InputError(
             f"Column {time.name!r} is in UTC or in several zones, so the centre's own clock is unknown. "
             "Name its time zone, or keep UTC.",
@@ -211,7 +207,11 @@ def _check_zone_letters(time: pd.Series, timezone: str) -> None:
 
 
 def _from_answer_and_end(
-    cells: dict[str, Any], column: dict[str, pd.Series], order: str | None, zone: str | None, layout: Layout
+    cells: dict[str, Any],
+    column: dict[str, pd.Series],
+    order: str | None,
+    timezone: str | None,
+    layout: Layout,
 ) -> dict[str, np.ndarray]:
     """The duration, the wait and who gave up, from what the log says of the answer and of the hang-up."""
 
@@ -220,7 +220,7 @@ def _from_answer_and_end(
         filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
         kind = "moment" if layout.roles else time_kind(filled)
         if kind not in (None, "clock"):
-            seconds = (_wall_clock([filled], order, zone, layout)[0] - cells["time"]) / _SECOND
+            seconds = (_wall_clock([filled], order, timezone, layout)[0] - cells["time"]) / _SECOND
             return np.where(seconds >= 0, seconds, np.nan)
         if kind == "clock" and number_share(sample(later)) <= 0.5:
             start = cells["time"] - cells["time"].astype("datetime64[D]")

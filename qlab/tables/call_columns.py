@@ -32,12 +32,16 @@ _INCIDENT = "(de|del)?(master|cad)?(incidente?|inc|evento?|evnt|case|expediente|
 # Each role's names, without case or spacing, the likeliest first.
 _NAMES = {
     "number": (
-        f"(ani|src|cli|msisdn|caller|calling(party)?|(caller)?(tele)?phone|telefono|llamante){_NO}?",
-        f"{_NO}(de|del)?(telefono|llamante|origen)|(callback|from|source)?number",
+        f"(ani|src|cli|msisdn){_NO}?|(caller|calling(party)?){_NO}",
+        f"((caller)?(tele)?phone|telefono){_NO}?|{_NO}(de|del)?(telefono|llamante|origen)",
+        "caller|calling(party)?|llamante|from|(callback|from|source)?number",
     ),
-    "id": (f"{_CALL}{_NO}|{_NO}{_CALL}",),
-    "incident": (f"{_INCIDENT}{_NO}|{_NO}{_INCIDENT}", "id|folio|expediente|unique(key|id)|[a-z]*item"),
-    "trunk": (f"(trunk(group)?|troncal|(cell)?tower|cell(site|sector|id)|esrd|antena)({_NO}|name)?",),
+    "id": (f"{_CALL}id|id{_CALL}", f"{_CALL}{_NO}|{_NO}{_CALL}"),
+    "incident": (f"{_INCIDENT}{_NO}|{_NO}{_INCIDENT}", "id|folio|expediente|unique(key|id)"),
+    "trunk": (
+        f"(trunk|troncal)({_NO}|name)?",
+        f"(trunkgroup|(cell)?tower|cell(site|sector|id)|esrd|antena)({_NO}|name)?",
+    ),
     "duration": (
         f"(call|total)?(duration|dur|duracion)({_CALL})?{_UNIT}",
         f"(talk(time)?|calllength){_UNIT}",
@@ -52,6 +56,9 @@ _NAMES = {
     "abandoned": ("(is|was|call)?(abandon(ed|ada)?|missed)(call|flag)?",),
     "operator": (f"{_NO}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NO}?(name)?",),
 }
+# The other roles take the first of several columns: a tower serves as well as its sector.
+_ASKED_IF_SEVERAL = ("number", "id", "duration", "wait", "answer", "end", "abandoned")
+_OUTCOME = "(call)?(outcome|disposition|status)"
 ROLES = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES)
 SETTINGS = ("date_order", "crs")
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
@@ -171,24 +178,35 @@ def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
         chosen = roles.pop("time", None) or roles.pop("date", None)
         roles |= _find_time(rows.drop(columns=list(roles.values())), chosen)
     for role, patterns in _NAMES.items():
+        if role in given or (role == "incident" and "id" in given | roles):
+            continue
         free = [name for name in rows if name not in roles.values()]
-        found = [name for pattern in patterns for name in free if re.fullmatch(pattern, squash(name))]
-        if role == "abandoned":
-            outcomes = [
-                name for name in free if re.fullmatch("(call)?(outcome|disposition|status)", squash(name))
-            ]
-            found += [name for name in outcomes if _share(rows[name], ABANDONED_WORDS)]
-        if found and role not in given and not (role == "incident" and "id" in given | roles):
+        found = next(filter(None, (_named(free, pattern) for pattern in patterns)), [])
+        if role == "abandoned" and not found:
+            found = [name for name in _named(free, _OUTCOME) if _share(rows[name], ABANDONED_WORDS)]
+        if found and role in _ASKED_IF_SEVERAL:
+            roles |= _the_only(rows, [{role: name} for name in found], role)
+        elif found:
             roles[role] = found[0]
     return roles
+
+
+def _named(names: list[str], pattern: str) -> list[str]:
+    return [name for name in names if re.fullmatch(pattern, squash(name))]
 
 
 def _share(column: pd.Series, pattern: str) -> float:
     return float(matches(as_text(few), pattern).mean()) if len(few := sample(column)) else 0.0
 
 
+def _holds_digits(column: pd.Series) -> bool:
+    return bool(len(sample(column)) if column.dtype.kind in "iuf" else _share(column, r"\d"))
+
+
 def _the_only(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
     """Several options are one only where they hold the same cells."""
+    if len(options) == 1:
+        return options[0]
     first, *others = (rows[list(option.values())].set_axis(list(option), axis=1) for option in options)
     if not all(map(first.equals, others)):
         choices = listing(" with ".join(option.values()) for option in options)
@@ -203,7 +221,7 @@ def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
             {name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))}
             for axis in ("lon", "lat")
         )
-        filled = [name for name in rows if name in east ^ north and _share(rows[name], r"\d")]
+        filled = [name for name in rows if name in east ^ north and _holds_digits(rows[name])]
         return [{"lon": x, "lat": y} for x in filled if x in east for y in filled if y in north]
 
     options = (pairs(_GRID) if projected else []) or pairs(_DEGREES)
@@ -217,7 +235,8 @@ def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
 def time_kind(column: pd.Series) -> str | None:
     """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
     name = squash(column.name)
-    spelt = column.dtype.kind in "OM" and _share(column, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
+    kind = column.dtype.kind
+    spelt = kind == "M" or (kind == "O" and _share(column, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b"))
     if not (spelt or re.search(_TIME_WORDS, name)) or (few := written(sample(column))).empty:
         return None
     numeric = few.dtype.kind not in "Mm" and number_share(few) > 0.5

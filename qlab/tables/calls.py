@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -15,11 +14,12 @@ import pandas as pd
 from qlab._base.advice import InputError
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab.tables.call_cells import CELL_READERS, NO_TIME, is_place, parse_calls
+from qlab.tables.call_cells import CELL_READERS, NO_TIME, parse_calls
 from qlab.tables.call_columns import check_columns, stays_text
 from qlab.tables.cells import listing, squash
 from qlab.tables.files import about_file, is_table, read_rows, stack, with_plain_columns
 from qlab.tables.repeats import DUPLICATE, overlap, without
+from qlab.tables.zones import check_timezone, is_one_clock, on_clock
 
 Paths = str | Path | Sequence[str | Path]
 NO_POSITION = "unusable position"
@@ -56,6 +56,9 @@ def read_calls(
         digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
         defaults = {"name": "table", "origin": "real", "sha256": digest}
         calls.attrs |= {key: path.attrs.get(key, default) for key, default in defaults.items()}
+        if (own_zone := path.attrs.get("timezone")) and zone_of(path) == own_zone:  # read before
+            calls["time"] = on_clock(calls["time"], own_zone, timezone or own_zone, stated=True)
+            calls.attrs["timezone"] = timezone or own_zone
     else:
         calls = _read_files(_list_files(path), given, timezone, encoding)
     if not keep_unplaced:
@@ -89,7 +92,8 @@ def check_calls(
             f"The calls have no column {missing[0]!r}, only {listing(calls.columns)}. "
             "qlab.read_calls gives time, lon and lat from most exports."
         )
-    time = _on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
+    times = on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
+    time = times.to_numpy("datetime64[us]")
     lon, lat = _floats(calls, "lon"), _floats(calls, "lat")
     placed = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
     typed = {"time": time, "lon": np.where(placed, lon, np.nan), "lat": np.where(placed, lat, np.nan)}
@@ -134,28 +138,6 @@ def _timestamps(column: pd.Series) -> pd.Series:
     )
 
 
-def _on_clock(times: pd.Series, own_zone: str | None, timezone: str | None, stated: bool) -> np.ndarray:
-    if times.dt.tz is None and own_zone and timezone and own_zone != timezone:
-        summer = np.ones(len(times), bool)  # for the hour that the clock repeats
-        times = times.dt.tz_localize(own_zone, ambiguous=summer, nonexistent="shift_forward")
-    if times.dt.tz is not None:
-        if timezone is None:
-            raise InputError(
-                f"These times carry a time zone ({times.dt.tz}), and the history did not. "
-                "The centre's zone is needed to compare them.",
-                {"timezone": "America/New_York"},
-            )
-        times = times.dt.tz_convert(timezone).dt.tz_localize(None)
-    elif timezone and not (stated or own_zone or is_place(timezone)) and times.notna().any():
-        raise InputError(
-            f"The history was in {timezone}, and these times carry no time zone, so they may be on another "
-            "clock. Give them their zone, or name the clock that they are on.",
-            {"timezone": "America/New_York"},
-            {"timezone": "UTC"},
-        )
-    return times.to_numpy("datetime64[us]")
-
-
 def _floats(calls: pd.DataFrame, name: str) -> np.ndarray:
     if name not in calls:
         return np.full(len(calls), np.nan)
@@ -164,15 +146,6 @@ def _floats(calls: pd.DataFrame, name: str) -> np.ndarray:
         return column.to_numpy(float, na_value=np.nan)
     except (ValueError, TypeError) as error:
         raise ValueError(f"The column {name!r} must hold numbers: {error}") from error
-
-
-def check_timezone(timezone: str | None) -> ZoneInfo | None:
-    try:
-        return ZoneInfo(str(timezone)) if timezone else None
-    except (KeyError, ValueError, OSError):
-        raise ValueError(
-            f"There is no time zone {timezone!r}. Give a name such as 'America/New_York'."
-        ) from None
 
 
 def _list_files(path: Paths) -> list[Path]:
@@ -227,7 +200,7 @@ def _read_files(
 
 def _joined(parts: list[pd.DataFrame], name: str) -> pd.DataFrame:
     """The calls of files with different layouts."""
-    if len({part.attrs["timezone"] for part in parts}) > 1:
+    if not is_one_clock(*(part.attrs["timezone"] for part in parts)):
         raise InputError(f"The files {name} may be on different clocks.", {"timezone": "America/New_York"})
     calls = pd.concat(parts, ignore_index=True)
     if "abandoned" in calls:

@@ -10,10 +10,15 @@ from qlab._base.advice import InputError
 
 DUPLICATE, SAME_CALL = "duplicate", "another row of the same call"
 LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after it, an id has been used again
-MOST_VARIANTS = 10  # so many times, positions or exact copies under one id are a flood, not a call
+MOST_VARIANTS = 10  # so many times, positions or exact copies under one id show that it is none
 _TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
 # UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
-_NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+_NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+_SHARED_BY_A_CALL = {
+    "certain": ("id",),
+    "id": ("id", "number", "trunk"),
+    "incident": ("id", "number", "trunk", "lon", "lat", "time"),
+}
 
 
 def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -54,7 +59,8 @@ def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame
     rising = (ids.array[1:] > ids.array[:-1]).all()  # far quicker than hashing
     if rising or not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
-    placeholder = ids[shared].str.match(_NO_ID)
+    never_changes = kind != "certain" and len(ids) > 2 and ids.nunique(dropna=False) == 1
+    placeholder = ids[shared].str.match(_NO_ID) | never_changes
     legs = calls.loc[placeholder.index[~placeholder]]
     copies = (
         rows.loc[legs.index].astype({name: "str" for name in rows if rows[name].dtype == object}).duplicated()
@@ -75,18 +81,19 @@ def _first_rows(calls: pd.DataFrame, copies: pd.Series, kind: str) -> pd.Series:
     `copies` flags the exact copies of earlier rows. `kind` is "certain" for a phone system's own ids, "id"
     for others, and "incident" where many people may ring about one thing, so that only one time is one call.
     """
-    keys = ["id"] if kind == "certain" else [name for name in ("id", "number", "trunk") if name in calls]
+    keys = [name for name in _SHARED_BY_A_CALL[kind] if name in calls]
     rows = calls.assign(copy=copies, key=calls.groupby(keys, dropna=False, sort=False).ngroup())
     rows = rows.sort_values(["key", "time"], kind="stable")
     pause = rows["time"].diff().where(rows["key"].diff() == 0)
-    near, moved = pause <= LONGEST_PAUSE, pause > pd.Timedelta(0)
-    run = (~near).cumsum()
+    same_call = pause <= LONGEST_PAUSE
     if kind != "certain":
-        variant = rows["copy"] | ~rows.assign(run=run).duplicated(["run", "time", "lon", "lat"])
-        flood = variant.groupby(run).transform("sum") >= MOST_VARIANTS
+        variant = rows["copy"] | ~rows.duplicated(["key", "time", "lon", "lat"])
+        same_call &= variant.groupby(rows["id"]).transform("sum") < MOST_VARIANTS
         # Where ids mostly come round again days later, the few that do so within hours are new calls too.
-        recycled = 10 * (near & moved).sum() < (pause > LONGEST_PAUSE).sum()
-        run = (~near | flood | (moved & (recycled or kind == "incident"))).cumsum()
+        later = pause > pd.Timedelta(0)
+        if 10 * (same_call & later).sum() < (pause > LONGEST_PAUSE).sum():
+            same_call &= ~later
+    run = (~same_call).cumsum()
     return rows.index.to_series().groupby(run).transform("min").sort_index()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.checks import require_count
-from qlab.tables.calls import zone_of
+from qlab.tables.calls import check_calls, zone_of
 from qlab.tdos import reference
 from qlab.tdos.history import MAX_CALLS, as_generated
 from qlab.tdos.reference import (
@@ -122,7 +122,7 @@ def make_episode(
     extra = _extra_calls(kind, ordinary, region, np.zeros(calls, dtype=int), rng, DEFAULTS)
     start, zone = pd.Timestamp(start), zone_of(history)
     if start.tz and zone:
-        start = start.tz_convert(zone)
+        start = check_calls(pd.DataFrame({"time": [start]}), zone)["time"][0]
     first = np.datetime64(start.tz_localize(None), "us")
     extra["time"] = first + _progress_of_wave(kind, calls, rng) * minutes * ONE_MINUTE
     return _finished(extra, region, rng, zone)

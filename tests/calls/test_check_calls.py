@@ -1,8 +1,10 @@
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from qlab.tables.calls import check_calls, zone_of
+from qlab.tables.calls import check_calls, read_calls, zone_of
 
 LOCAL = pd.to_datetime(["2024-01-10 09:00", "2024-07-10 09:00"])
 ZONE = "America/Chicago"
@@ -57,3 +59,48 @@ def test_other_things_than_calls():
         check_calls(frame(LOCAL).assign(lon=1))
     with pytest.raises(ValueError, match="needs positions"):
         check_calls(frame(LOCAL).assign(lon=np.nan, lat=np.nan), positions=True)
+
+
+def written(times, zone):
+    """What a file of these instants gives, with the offsets of `zone` and read without `timezone`."""
+    text = pd.to_datetime(times, utc=True).tz_convert(zone).astype(str)
+    return read_calls(pd.DataFrame({"time": text}))
+
+
+WINTER, SUMMER = ["2024-01-10 09:00", "2024-01-11 09:00"], ["2024-07-10 09:00", "2024-07-11 09:00"]
+
+
+@pytest.mark.parametrize("times", [WINTER, SUMMER, WINTER + SUMMER])
+@pytest.mark.parametrize("other", [ZONE, "Europe/Athens", "Asia/Kolkata"])
+def test_files_with_the_offsets_of_two_zones_are_refused(times, other):
+    history, later = written(times, "Europe/Madrid"), written(times, other)
+    for calls in (later, frame(pd.to_datetime(times, utc=True))):
+        with pytest.raises(ValueError, match=r"different clocks.*timezone="):
+            check_calls(calls, zone_of(history), stated=False)
+    with pytest.raises(ValueError, match="history did not"):
+        check_calls(later, None, stated=False)
+
+
+def test_one_centres_offsets_are_one_clock_all_year():
+    for history, later in product([WINTER, SUMMER, WINTER + SUMMER], repeat=2):
+        calls = written(later, ZONE)
+        aware = frame(pd.to_datetime(later, utc=True).tz_convert(ZONE))
+        for zone in (zone_of(written(history, ZONE)), ZONE):
+            for each in (calls, aware, frame(calls["time"])):
+                assert check_calls(each, zone, stated=False)["time"].equals(calls["time"])
+
+
+def test_an_offset_is_converted_to_a_named_zone():
+    tokyo, chicago = written(WINTER, "Asia/Tokyo"), written(WINTER, ZONE)
+    assert check_calls(tokyo, ZONE)["time"].equals(chicago["time"])
+    assert read_calls(tokyo, timezone=ZONE)["time"].equals(chicago["time"])
+    assert zone_of(read_calls(tokyo)) == zone_of(tokyo)
+
+
+@pytest.mark.parametrize("second_name", ["time", "received"])
+def test_files_of_two_zones_are_not_joined(tmp_path, second_name):
+    (tmp_path / "a.csv").write_text("time\n2024-01-10T09:00:00+01:00\n")
+    (tmp_path / "b.csv").write_text(f"{second_name}\n2024-01-10T11:00:00+02:00\n")
+    with pytest.raises(ValueError, match="timezone="):
+        read_calls(tmp_path)
+    assert read_calls(tmp_path, timezone="UTC")["time"].dt.hour.tolist() == [8, 9]

@@ -351,3 +351,28 @@ def test_unusable_files_name_themselves_and_the_cause(tmp_path, name, content, m
         read_calls(tmp_path / name)
     with pytest.raises(FileNotFoundError, match="nothing"):
         read_calls(tmp_path / "nothing.csv")
+
+
+def test_an_id_that_many_calls_share_is_none_however_far_apart_they_are():
+    bursts = pd.date_range(WHEN[0], periods=4, freq="D").repeat(4) + pd.to_timedelta([0, 1, 2, 3] * 4, "min")
+    assert len(clean(time=bursts, call_id="TEMP1")) == 16
+    redials = pd.date_range(WHEN[0], periods=16, freq="min")
+    assert len(clean(time=redials, call_id=1, ani=np.repeat([5550100, 5550101], 8))) == 16
+
+
+def test_equally_likely_columns_are_a_question_for_other_roles_too():
+    with pytest.raises(ValueError, match=r"number is ambiguous.*'ANI', 'caller_id'"):
+        clean(time=WHEN, ANI=[5550100, 5550101], caller_id=[1, 2])
+    with pytest.raises(ValueError, match="wait is ambiguous"):
+        clean(time=WHEN, queue_time=[1, 2], ring_time=[3, 4])
+    assert clean(time=WHEN, caller=["Ann", "Bo"], phone=[5550100, 5550101])["number"][0] == "5550100"
+
+
+def test_one_incident_rung_in_from_several_places_is_several_calls():
+    cells = {"incident_id": ["E1", "E1", "E1", "E2"], "lat": [28.1, 28.1, 28.2, 28.3], "lon": -15.4}
+    assert clean(time=[WHEN[0]] * 4, **cells)["lat"].tolist() == [28.1, 28.2, 28.3]
+
+
+@pytest.mark.parametrize("ids", [["911"] * 3, ["sip:600111222@example.org"] * 2 + ["a1"]])
+def test_an_id_that_never_changes_or_is_an_address_folds_nothing(ids):
+    assert len(clean(time=pd.date_range(WHEN[0], periods=3, freq="min"), call_id=ids)) == 3

@@ -306,3 +306,26 @@ def test_what_many_rows_settled_holds_for_a_new_file(file, state):
     file.write_text("".join(["time,call number\n", *rows[100:], "01/04/2021 09:00,600000030\n"]))
     once(file, state)
     assert calls_seen(state) == 131
+
+
+def test_late_rows_at_the_start_of_a_file_are_no_repeats(file, tmp_path, history):
+    calls = mix(history, burst(at(28), 80, 5), burst(at(28, 9), 80, 5))
+    ends = calls["time"] + pd.to_timedelta(calls["duration"], "s")
+    minutes = calls["time"].dt.floor("min")[ends.sort_values().index]
+    first, second = len(history) + 30, len(history) + 110  # each within a flood
+    minutes.iloc[:first].to_csv(tmp_path / "history.csv", index=False)
+    for part in (minutes.iloc[first:second], minutes.iloc[second:]):
+        part.to_csv(file, index=False)
+        once(file, tmp_path / "state.json", "--history", tmp_path / "history.csv")
+    assert calls_seen(tmp_path / "state.json") == len(calls) - first
+
+
+def test_a_log_with_local_offsets_is_followed_through_a_clock_change(file, tmp_path):
+    calls = mix(traffic(16), burst(at(15, 15), 60))  # clocks go forward on day 13
+    times = calls["time"].dt.tz_localize("America/Chicago", nonexistent="shift_forward")
+    times[calls["time"] < at(9)].to_csv(tmp_path / "history.csv", index=False)
+    found = []
+    for end in (at(10), at(14), at(16)):
+        times[calls["time"] < end].to_csv(file, index=False)
+        found += once(file, tmp_path / "state.json", "--history", tmp_path / "history.csv")
+    assert sum(time.startswith("2021-03-16T15") for time, _ in found) == 1
