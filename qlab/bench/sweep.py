@@ -1,5 +1,6 @@
-"""The malware paper's whole grid, against the same grid on `FidelityStatevectorKernel`."""
+"""The malware paper's whole grid, against the same grid on `FidelityStatevectorKernel`, and shared work."""
 
+import itertools
 import os
 import tempfile
 from functools import partial
@@ -7,10 +8,12 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 
 from qlab.bench.kernels import same_kernel
 from qlab.bench.peers import statevector_kernel
-from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers
+from qlab.bench.timing import Extrapolated, Yardstick, peak_megabytes, time_peers
+from qlab.datasets import generate_table
 from qlab.pe import load_corpus
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import MAP_NAMES, feature_map
@@ -18,6 +21,8 @@ from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, paper_encoder
 from qlab.svm.sweep import sweep
 
 SHOTS = 1000
+SHARED = {"shots": [100, 1000, None], "C": [0.1, 1, 10]}
+SHARED_CELL = {"quick": (60, 4), "usual": (2000, 10)}  # training rows and qubits
 # Sizes, qubits, and the rows of the peer's smaller cells. The paper's grid has no tenfold version.
 GRIDS = {"quick": ([(200, 40)], [3], 30), "usual": (PAPER_SIZES, PAPER_QUBITS, 120)}
 
@@ -33,13 +38,9 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     peaks = []
 
     def ours() -> None:
-        with (
-            tempfile.TemporaryDirectory() as no_saved_cells,
-            patch.dict(os.environ, QLAB_CACHE=no_saved_cells),
-        ):
-            peaks.append(
-                peak_megabytes(partial(sweep, table.X, table.y, sizes=sizes, qubits=qubits, shots=SHOTS))
-            )
+        peaks.append(
+            peak_megabytes(partial(_afresh, table.X, table.y, sizes=sizes, qubits=qubits, shots=SHOTS))
+        )
 
     angles = paper_encoder(max(qubits), "none").fit_transform(table.X[: 2 * part])
     cells = [
@@ -64,7 +65,29 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
     entries = sum(train * (train - 1 + test) for train, test in sizes)
     case = f"{len(sizes) * len(qubits) * len(KERNELS)} cells, {SHOTS:,} shots"
     peer = {"FidelityStatevectorKernel": Extrapolated(theirs, entries / part**2)}
-    return [
+    grid = [
         row | {"qlab_megabytes": max(peaks)}
         for row in time_peers("simulator grid", case, ours, peer, agree, 1)
     ]
+    return grid + _shared_work(*SHARED_CELL[scale])
+
+
+def _shared_work(rows: int, qubits: int) -> list[dict[str, Any]]:
+    """Lists of shot counts and of C in one call, against a call for each pair."""
+    table = generate_table(2 * rows)
+    run = partial(_afresh, table.X, table.y, sizes=[[rows, rows // 5]], qubits=qubits, kernels="zz")
+
+    def one_by_one() -> pd.DataFrame:
+        return pd.concat(run(shots=shots, C=C) for shots, C in itertools.product(*SHARED.values()))
+
+    def agree(together: pd.DataFrame, apart: pd.DataFrame) -> bool:
+        return np.array_equal(together["accuracy"], apart["accuracy"])
+
+    case = f"3 shot counts × 3 C, {qubits} qubits, {rows:,} rows"
+    peer = {"qlab, cell by cell": Yardstick(one_by_one)}
+    return time_peers("shared work", case, partial(run, **SHARED), peer, agree, 1)
+
+
+def _afresh(*data: Any, **settings: Any) -> pd.DataFrame:
+    with tempfile.TemporaryDirectory() as no_saved_cells, patch.dict(os.environ, QLAB_CACHE=no_saved_cells):
+        return sweep(*data, **settings).scores
