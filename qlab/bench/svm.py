@@ -176,8 +176,8 @@ def _nystroem(qubits: int, rows: int) -> Rows:
 
 
 def _similar_models(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Models trained on different numbers of rows can agree only roughly."""
-    return bool(np.mean(ours == theirs) >= 0.9)
+    """Models of another kind, or trained on other rows, can agree only roughly. Chance is 0.5."""
+    return bool(np.mean(ours == theirs) >= 0.75)
 
 
 def _table(qubits: Width, rows: int) -> Rows:

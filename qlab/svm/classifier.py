@@ -38,7 +38,7 @@ from qlab.tables.labels import harmless_class, positive_class
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
 SCORED_ROWS = 1100
-THRESHOLD_FOLDS, LATEST_PERIODS = 5, 3
+SHORT_TABLE = 5000  # rows; up to here, ten folds are cheap, and their models are more like the final one
 ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
 ROUNDING = 1e-9  # a row's score can differ by this much between batches, and equal rows must be flagged alike
 REFERENCE_ROWS = 1000
@@ -299,11 +299,13 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
 
 
 def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> list[Fold]:
-    """Training rows, and the benign rows held out from them. In time order, the latest periods."""
+    """Training rows, and the benign rows held out from them. In time order, the later periods."""
     _require_benign_class(benign)
     is_benign, folds, held_out = benign[splitter.codes], [], 0
-    splits = splitter.split(np.arange(len(is_benign)), THRESHOLD_FOLDS)
-    for train, test in reversed(splits if splitter.times is None else splits[-LATEST_PERIODS:]):
+    splits = splitter.split(np.arange(len(is_benign)), 10 if len(is_benign) <= SHORT_TABLE else 5)
+    if splitter.times is not None:
+        splits = splits[len(splits) // 2 :]
+    for train, test in reversed(splits):
         if is_benign[test].any() and len(set(is_benign[train])) == 2:
             folds.append((train, test[is_benign[test]]))
             held_out += int(is_benign[test].sum())

@@ -51,7 +51,7 @@ def test_the_threshold_comes_from_rows_that_their_model_never_saw(order, monkeyp
     monkeypatch.setattr(QuantumClassifier, "decision_function", watched)
     given = {} if order == "copies" else {order: np.arange(200) % 100}
     qlab.make_classifier(3, false_positive_rate=0.1, loss="squared", **SETTINGS).fit(X, y, **given)
-    assert len(seen) == (3 if order == "times" else 5)
+    assert len(seen) == (5 if order == "times" else 10)
     for rows, trained_on, angles in seen:
         assert set(y[rows]) == {"normal"}
         assert np.abs(angles[:, None] - trained_on).sum(axis=2).min() > 1e-6
