@@ -28,7 +28,7 @@ from qlab.tables.cells import (
     written,
 )
 from qlab.tables.positions import PAIR_ROLES, read_positions
-from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, without
+from qlab.tables.repeats import DUPLICATE, fold_ids, holds_telephones, overlap, plainly_distinct, without
 from qlab.tables.times import (
     DAY_SECONDS,
     DateOrderError,
@@ -92,7 +92,7 @@ def parse_calls(
         "dropped": dropped,
     }
     calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
-    if "id" not in calls:
+    if "id" not in calls or plainly_distinct(layout.rows[roles[kind]]):
         return calls
     return fold_ids(calls, rows, "certain" if roles[kind] == layout.roles.get("id") else kind)
 

@@ -88,8 +88,6 @@ def _within(values: np.ndarray, limit: float) -> np.ndarray:
 
 def _read_degrees(column: pd.Series) -> np.ndarray:
     """Decimal degrees, or degrees, minutes and seconds with a hemisphere."""
-    if column.dtype == np.float64:
-        return column.to_numpy()  # a copy would take a tenth of the time of reading the file
     values = to_numbers(column, grouped=False)
     if column.dtype.kind == "O" and len(rest := np.flatnonzero(np.isnan(values) & column.notna())):
         text = as_text(column.iloc[rest])

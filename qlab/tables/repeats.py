@@ -34,13 +34,17 @@ def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFr
 
 def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
     """Whether "ids" are callers' numbers, which do not rise with time. `either`: the name may mean both."""
-    rows = pd.DataFrame({"id": ids, "time": time}).dropna()
+    rows = pd.DataFrame({"id": ids, "time": time}, copy=False)
+    rows = rows.dropna() if ids.hasnans or np.isnat(time).any() else rows
     few = rows.iloc[:: len(rows) // 2000 + 1]
     if not few["id"].str.match(_TELEPHONE).mean() > 0.5:
         return False
     first = few.groupby("id")["time"].min().reset_index()
     rising = first.rank().corr().iloc[0, 1] >= 0.8
-    times = rows[rows["id"].duplicated(keep=False)].groupby("id")["time"].nunique().max()
+    if rising and not either:
+        return False
+    repeated = rows[:0] if plainly_distinct(rows["id"]) else rows[rows["id"].duplicated(keep=False)]
+    times = repeated.groupby("id")["time"].nunique().max()
     if either and times > 1 and len(first) < MOST_VARIANTS:  # so few values may rise by chance
         return True
     if either and times > 1 and rising:
@@ -53,11 +57,21 @@ def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
     return not rising and (either or times > 1 or (len(first) == 1 and len(rows) > 2))
 
 
+def plainly_distinct(ids: pd.Series) -> bool:
+    """Whether ids are distinct numbers, or text that counts up. Hashing takes longer than reading them."""
+    if ids.dtype.kind in "iuf":
+        ordered = np.sort(ids.to_numpy(float, na_value=np.nan))
+        return not (ordered[1:] == ordered[:-1]).any()
+    if ids.dtype != "str":
+        return False
+    growth = np.diff(ids.str.len())  # A10 follows A9
+    return bool(np.where(growth == 0, ids.array[1:] > ids.array[:-1], growth > 0).all())
+
+
 def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     """One row for each call. `rows` are the table's own, and `kind` is as for `_first_rows`."""
     ids = calls["id"]
-    rising = (ids.array[1:] > ids.array[:-1]).all()  # far quicker than hashing
-    if rising or not (shared := ids.duplicated(keep=False) & ids.notna()).any():
+    if not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
     never_changes = kind != "certain" and len(ids) > 2 and ids.nunique(dropna=False) == 1
     placeholder = ids[shared].str.match(_NO_ID) | never_changes

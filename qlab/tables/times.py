@@ -150,9 +150,9 @@ def without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
     values = np.asarray(moments)
     first, end = np.array([str(YEARS.start), str(YEARS.stop)], values.dtype).view(np.int64)
     unknown = (values.view(np.int64) < first) | (values.view(np.int64) >= end)
-    return (np.where(unknown, np.array("NaT", values.dtype), values) if unknown.any() else values).astype(
-        "datetime64[us]"
-    )
+    if unknown.any():
+        values = np.where(unknown, np.array("NaT", values.dtype), values)
+    return values.astype("datetime64[us]")
 
 
 def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:

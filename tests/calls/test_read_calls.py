@@ -376,3 +376,17 @@ def test_one_incident_rung_in_from_several_places_is_several_calls():
 @pytest.mark.parametrize("ids", [["911"] * 3, ["sip:600111222@example.org"] * 2 + ["a1"]])
 def test_an_id_that_never_changes_or_is_an_address_folds_nothing(ids):
     assert len(clean(time=pd.date_range(WHEN[0], periods=3, freq="min"), call_id=ids)) == 3
+
+
+@pytest.mark.parametrize(
+    "ids", [[8, 9, 10, 10], [10, 8, 9, 10], ["A8", "A9", "A10", "A10"], ["A9", "A10", "A9", "B"]]
+)
+def test_one_repeat_among_ids_that_count_up_is_found(ids):
+    assert len(clean(time=[WHEN[0]] * 4, call_id=ids)) == 3
+
+
+def test_the_calls_can_be_edited(tmp_path, log):
+    log.to_csv(tmp_path / "log.csv", index=False)
+    calls = read_calls(tmp_path / "log.csv")
+    calls.loc[0] = calls.loc[1]
+    assert calls.duplicated()[1]
