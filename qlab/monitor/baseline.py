@@ -11,6 +11,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from qlab._base.compiled import compiled
 from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, runs
+from qlab.tables.zones import is_place
 
 SLOT = 30 * US_A_MINUTE
 SLOTS_A_DAY = DAY // SLOT
@@ -68,7 +69,7 @@ class Rhythm:
     @cached_property
     def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The hour that a wall clock repeats holds two hours of calls, and the one it skips holds none."""
-        if self.timezone is None or not len((odd := _odd_slots(self.timezone))[0]):
+        if not is_place(self.timezone) or not len((odd := _odd_slots(self.timezone))[0]):
             return None
         starts, extra = odd
         gained = extra * self.rates[_slot_of_week(starts)]
