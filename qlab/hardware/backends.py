@@ -1,6 +1,7 @@
 """Find a backend, and take the errors of a model: a fake backend, an Aer noise model or an error rate."""
 
 from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -55,6 +56,20 @@ def get_backend(backend: Any, qubits: int = 1, service: Any = None) -> Any:
     return find_device(name, qubits, service)
 
 
+def shared_backend(backend: Any, qubits: int = 1, service: Any = None) -> Any:
+    """`get_backend` for callers that only read. Parsing a model's calibration outlasts a small run."""
+    if isinstance(backend, str) and plain_name(backend) in FAKES:
+        return _shared_fake(plain_name(backend))
+    return get_backend(backend, qubits, service)
+
+
+@cache
+def _shared_fake(name: str) -> Any:
+    backend = FAKES[name]()
+    _ = backend.target  # built now, before threads share it
+    return backend
+
+
 def noise_name(noise: Any) -> str:
     """Checks that `noise` is no device, and names it. The name of an object holds a hash of its errors."""
     if _is_device(noise):
@@ -62,7 +77,7 @@ def noise_name(noise: Any) -> str:
             f"{getattr(noise, 'name', noise)} is a device, and only qlab.hardware.submit can spend quota. "
             "Give a fake backend, an Aer NoiseModel or an error rate."
         )
-    backend = get_backend(noise)
+    backend = shared_backend(noise)
     if isinstance(noise, str | Real | NoiseModel):
         return str(backend.name)
     times = [(qubit.t1, qubit.t2) for qubit in backend.target.qubit_properties or () if qubit]
@@ -87,7 +102,7 @@ def noisy_matrices(
     kernel = as_kernel(kernel, method)
     options = {"method": method, "shots": 1000 if shots is None else shots, "seed": seed or 0}
     inputs = check_inputs(kernel, X_train, X_test, noise_name(noise), **options)
-    backend = get_backend(noise, inputs.width)
+    backend = shared_backend(noise, inputs.width)
     plan = with_noise(make_plan(kernel.circuit, inputs, backend), backend)
     found = estimate_run(plan, lambda chunk: (plan, simulate(plan, chunk, shots is not None)), mitigate)
     values = found.corrected if mitigate else found.raw
@@ -99,8 +114,7 @@ def with_noise(plan: Plan, backend: Any) -> Plan:
     """The plan with the errors of the gates and readouts that it runs."""
     errors = backend.errors if isinstance(backend, AerModel) else []
     for qubits in plan.layout:
-        joint = plan.method.name != "projected"
-        held = len(qubits) if joint else NoisyTile(plan.circuit, qubits, {}, joint).width
+        held = len(qubits) if plan.method.joint else NoisyTile(plan.circuit, qubits, {}, joint=False).width
         if held > MAX_SIMULATED_QUBITS:
             raise ValueError(
                 f"A noise model simulates at most {MAX_SIMULATED_QUBITS} qubits at once, and the circuit "

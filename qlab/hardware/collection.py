@@ -21,7 +21,7 @@ LOCK_PATIENCE_SECONDS = 3
 POLL_SECONDS = 15
 LISTING_DELAY_SECONDS = 20  # allowed for an accepted job to show in a search by tag
 REQUEST_SECONDS = 900  # the client's time-out for a submission
-HEADWAY = {"DONE": 3, "RUNNING": 2, "QUEUED": 1}
+STAGES = {"DONE": 3, "RUNNING": 2, "QUEUED": 1}
 
 services: dict[str, Any] = {}  # by run, so that `collect(folder)` asks the service that `submit` was given
 
@@ -36,13 +36,13 @@ class Result(Status):
     def __init__(self, ledger: Ledger, mitigate: bool) -> None:
         super().__init__(ledger)
         self._mitigate = mitigate
-        self._found = estimate_run(self.plan, ledger.load_counts, mitigate) if self.complete else None
+        self._estimated = estimate_run(self.plan, ledger.load_counts, mitigate) if self.complete else None
 
     @property
     def _estimate(self) -> Estimate:
-        if self._found is None:
+        if self._estimated is None:
             raise IncompleteRun(f"The matrices are not complete yet. {self!r}")
-        return self._found
+        return self._estimated
 
     def _matrix(self, test: bool, corrected: bool) -> np.ndarray:
         values = self._estimate.corrected if corrected and self._mitigate else self._estimate.raw
@@ -109,11 +109,11 @@ def estimate_run(plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigat
     for chunk in progress(range(plan.jobs), "Reading counts"):
         sent, counts = load(chunk)
         found = plan.method.estimate(counts, sent.chunks[chunk], np.array(sent.readout))
-        if mitigate and (lost := found.quality <= found.only_noise).any():
+        if mitigate and (lost := found.quality <= found.noise_floor).any():
             tile = int(lost.argmax())
             raise OnlyNoise(
                 f"{plan.backend} returned only noise on qubits {sent.layout[tile]}: {plan.method.quality} is "
-                f"{found.quality[tile]:.3f}, and random bits give up to {found.only_noise[tile]:.3f}. "
+                f"{found.quality[tile]:.3f}, and random bits give up to {found.noise_floor[tile]:.3f}. "
                 "Use other qubits, a shallower circuit, more shots or another backend. To see what was "
                 f"measured, pass {spell(mitigate=False)}."
             )
@@ -220,18 +220,23 @@ class Tracker:
                     self._drop_duplicate(job, found)
         self.ledger.save()
 
-    def _drop_duplicate(self, job: QpuJob, twin: QpuJob) -> None:
-        """Keep whichever is further on. Twins need two copies of a folder, or a very late listing."""
-        self.remote.refresh(twin)
+    def _drop_duplicate(self, job: QpuJob, duplicate: QpuJob) -> None:
+        """Keep whichever is further on. A copied folder or a very late listing can send a job twice."""
+        self.remote.refresh(duplicate)
         if job.state != "COLLECTED":
             self.remote.refresh(job)
-            if HEADWAY.get(twin.state, 0) > HEADWAY.get(job.state, 0):
-                job.id, twin.id, job.state, twin.state = twin.id, job.id, twin.state, job.state
-                job.revision = twin.revision
-        if twin.state in WAITING:
-            self.remote.cancel(twin)
-        has_run = twin.state in ("RUNNING", "DONE")
-        job.duplicates[str(twin.id)] = self.ledger.plan.seconds(job.chunk) if has_run else 0
+            if STAGES.get(duplicate.state, 0) > STAGES.get(job.state, 0):
+                job.id, duplicate.id, job.state, duplicate.state = (
+                    duplicate.id,
+                    job.id,
+                    duplicate.state,
+                    job.state,
+                )
+                job.revision = duplicate.revision
+        if duplicate.state in WAITING:
+            self.remote.cancel(duplicate)
+        has_run = duplicate.state in ("RUNNING", "DONE")
+        job.duplicates[str(duplicate.id)] = self.ledger.plan.seconds(job.chunk) if has_run else 0
 
     def resolve_unconfirmed(self) -> None:
         """Decide whether each interrupted submission arrived."""

@@ -69,10 +69,10 @@ def recalibrated(backend: Any) -> Any:
 
 def instance_of(backend: Any) -> str:
     """Recognises the instance that pays for a backend's jobs. No public call says which that is."""
-    return _mark(backend._instance)
+    return _instance_hash(backend._instance)
 
 
-def _mark(crn: str) -> str:
+def _instance_hash(crn: str) -> str:
     return content_hash(crn)[:16]  # an instance's name holds the account's number
 
 
@@ -110,7 +110,7 @@ class DeviceJobs:
     def _paying_instance(self) -> dict[str, Any]:
         with talking_to(self._service, "list the account's instances"):
             for instance in self._service.instances():
-                if _mark(instance["crn"]) == self._plan.instance:
+                if _instance_hash(instance["crn"]) == self._plan.instance:
                     return dict(instance)
         raise ServiceError(
             "This run belongs to an IBM instance that the current account cannot use. "
@@ -146,24 +146,25 @@ class DeviceJobs:
         """IBM's client only warns when the quota is used up. `stated` is the user's word on what is left."""
         with talking_to(self._service, "read the remaining quota"):
             usage = self._backend.service.usage()
-        known = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
-        units = usage.get("usage_remaining_ru")
-        limits = usage.get("usage_limit_seconds"), usage.get("usage_limit_ru"), units
-        if usage.get("usage_limit_reached") or 0 in limits:
-            known.append(0)
-        counted = usage.keys() & {"usage_consumed_seconds", "usage_consumed_ru"}
-        if not known and not (units is None and counted and self._is_paid):
+        seconds_left = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
+        units_left = usage.get("usage_remaining_ru")
+        limits = usage.get("usage_limit_seconds"), usage.get("usage_limit_ru")
+        if usage.get("usage_limit_reached") or units_left == 0 or 0 in limits:
+            seconds_left.append(0)
+        reports_usage = "usage_consumed_seconds" in usage or "usage_consumed_ru" in usage
+        unlimited = self._is_paid and reports_usage and units_left is None
+        if not seconds_left and not unlimited:
             said = (
-                "no quota" if units is None else f"{units:g} resource units left, which have no fixed rate,"
+                f"{units_left:g} resource units left, which have no fixed rate," if units_left else "no quota"
             )
             raise BudgetError(
                 f"IBM reports {said} for this instance, so it is not known whether {seconds:,.0f} QPU "
                 "seconds are left. Look at the instance's page, and state how many are: "
                 f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
             )
-        if known and seconds > min(known):
+        if seconds > (left := min(seconds_left, default=seconds)):
             raise BudgetError(
-                f"The IBM instance has {min(known):,.0f} QPU seconds of quota left, and the jobs may need "
+                f"The IBM instance has {left:,.0f} QPU seconds of quota left, and the jobs may need "
                 f"{seconds:,.0f}. Resume this run when there is more, or plan a smaller one in a new folder."
             )
 
@@ -218,12 +219,14 @@ class DeviceJobs:
     def refresh(self, job: QpuJob) -> None:
         try:
             with talking_to(self._service, f"read the state of job {job.id}"):
-                state = self._api.job_get(job.id)["state"]
+                record = self._api.job_get(job.id)
         except ServiceError as error:
             if error.http_status != 404:
                 raise
             job.state, job.note = "MISSING", "IBM no longer has this job."
             return
+        state = record["state"]
+        job.limit_seconds = job.limit_seconds or record.get("cost")  # a job found by its tag has none yet
         job.state, job.note = STATES.get(state["status"].lower(), "QUEUED"), ""
         if job.state in ("ERROR", "CANCELLED"):
             job.note = _without_token(self._service, state.get("reason") or "")
@@ -238,7 +241,7 @@ class DeviceJobs:
                         usage.get("value"),
                         usage.get("qpu_charge_time_seconds"),
                     )
-                    if job.billed_units == 0:  # nothing is the same in any unit
+                    if job.billed_units == 0:  # zero units are zero seconds at any rate
                         job.billed_seconds = job.billed_seconds or 0
 
     def cancel(self, job: QpuJob) -> None:
@@ -258,12 +261,13 @@ class DeviceJobs:
             bits = getattr(result[0].data, f"tile{tile}", None) if result else None
             if bits is None or bits.shape != (rounds,) or not bits.num_shots:
                 return None
-            tally = (_each_qubit if plan.method.name == "projected" else _each_outcome)(bits)
+            tally = _count_outcomes(bits) if plan.method.joint else _count_each_qubit(bits)
             parts.append(tally._replace(cell=tally.cell * tiles + tile))
         return Counts.joined(parts)
 
 
-def _each_outcome(bits: Any) -> Counts:
+def _count_outcomes(bits: Any) -> Counts:
+    """All rounds at once: each shot becomes one integer, with its round above its bits."""
     seen = np.arange(bits.size)[:, None] << bits.num_bits
     for place, byte in enumerate(np.moveaxis(bits.array, -1, 0)[::-1]):
         seen = seen | byte.astype(np.int64) << 8 * place
@@ -271,7 +275,7 @@ def _each_outcome(bits: Any) -> Counts:
     return Counts(distinct >> bits.num_bits, distinct % 2**bits.num_bits, times)
 
 
-def _each_qubit(bits: Any) -> Counts:
+def _count_each_qubit(bits: Any) -> Counts:
     ones = bits.to_bool_array(order="little").sum(axis=1)
     table = np.stack([bits.num_shots - ones, ones], axis=-1).reshape(len(ones), -1)
     rounds, outcomes = np.nonzero(table)

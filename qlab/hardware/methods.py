@@ -7,7 +7,7 @@ each tile, and a *cell* is one tile in one round. Qiskit is not imported here, s
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from math import ceil
+from math import ceil, comb
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from qlab.quantum.repair import nearest_psd
 MIN_SIGNAL = 0.02  # below this share of the ideal signal, a correction would magnify noise 50 times
 MIN_STANDARD_ERRORS = 3
 MOST_CALIBRATIONS = 10
-BLOCK_OUTCOMES = 2**20
+BLOCK_OUTCOMES, BLOCK_ROWS = 2**20, 128  # small enough for a stop between blocks
 
 
 class OnlyNoise(ValueError):
@@ -54,7 +54,7 @@ class Estimate(NamedTuple):
     raw: np.ndarray  # of each item, as measured
     corrected: np.ndarray
     quality: np.ndarray  # of each tile
-    only_noise: np.ndarray  # what `quality` would not exceed, if the tile gave random bits
+    noise_floor: np.ndarray  # what `quality` would not exceed, if the tile gave random bits
 
 
 def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) -> np.ndarray:
@@ -79,6 +79,7 @@ class Method(ABC):
     quality: str  # what `Estimate.quality` is, in words
     bases = 1  # rounds for each item
     default_shots = 1000
+    joint = True  # whether an outcome has all the qubits' bits, or one qubit's
 
     def __init__(self, inputs: Any) -> None:
         self.inputs, self.width = inputs, inputs.width
@@ -89,7 +90,7 @@ class Method(ABC):
         self._first = np.sort(first)
         self.rows = inputs.bandwidth * rows[self._first]
         self._train, self._test = np.split(number, [len(inputs.train)])
-        self._trained = int(self._train.max()) + 1  # the number of distinct training rows
+        self._distinct_train = int(self._train.max()) + 1
 
     @property
     def columns(self) -> int:
@@ -144,17 +145,17 @@ class Pairs(Method):
 
     @cached_property
     def _wanted(self) -> np.ndarray:
+        """A pair is measured if either of its rows is wanted: with `test_only`, if one is a test row."""
         return np.isin(np.arange(len(self.rows)), self._test) | (not self.inputs.options.test_only)
 
     def __len__(self) -> int:
-        unwanted = int(np.sum(~self._wanted[: self._trained]))
-        among_training = (self._trained * (self._trained - 1) - unwanted * (unwanted - 1)) // 2
-        return among_training + (len(self.rows) - self._trained) * self._trained
+        train, unwanted = self._distinct_train, int(np.sum(~self._wanted))
+        return comb(train, 2) - comb(unwanted, 2) + (len(self.rows) - train) * train
 
     @cached_property
     def indices(self) -> np.ndarray:
-        needed = np.tri(len(self.rows), self._trained, -1, bool)
-        return np.argwhere(needed & (self._wanted[:, None] | self._wanted[: self._trained]))
+        needed = np.tri(len(self.rows), self._distinct_train, -1, bool)
+        return np.argwhere(needed & (self._wanted[:, None] | self._wanted[: self._distinct_train]))
 
     def rounds(self, items: int, tiles: int) -> int:
         working = ceil(items / tiles)
@@ -176,16 +177,16 @@ class Pairs(Method):
         taken = np.bincount(tile_of[pairs:], shots[pairs:])
         diagonals, uniform = np.bincount(tile_of[pairs:], zeros[pairs:]) / taken, 2.0**-self.width
         by_chance = MIN_STANDARD_ERRORS * np.sqrt(uniform * (1 - uniform) / taken)
-        only_noise = uniform + np.maximum(MIN_SIGNAL * (1 - uniform), by_chance)
+        noise_floor = uniform + np.maximum(MIN_SIGNAL * (1 - uniform), by_chance)
         raw = zeros[:pairs] / shots[:pairs]
-        corrected = correct_depolarising(raw, np.maximum(diagonals, only_noise)[tile_of[:pairs]], self.width)
-        return Estimate(raw, corrected, diagonals, only_noise)
+        corrected = correct_depolarising(raw, np.maximum(diagonals, noise_floor)[tile_of[:pairs]], self.width)
+        return Estimate(raw, corrected, diagonals, noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        distinct = np.ones((len(self.rows), self._trained))
+        distinct = np.ones((len(self.rows), self._distinct_train))
         below, beside = self.indices.T
         distinct[below, beside] = values
-        mirrored = below < self._trained
+        mirrored = below < self._distinct_train
         distinct[beside[mirrored], below[mirrored]] = values[mirrored]
         return distinct[np.ix_(self._test if test else self._train, self._train)]
 
@@ -199,12 +200,12 @@ class Rows(Method):
     angles: np.ndarray  # of each basis
 
     @property
-    def _known(self) -> int:
-        """The rows in front that need no measuring."""
-        return self._trained if self.inputs.options.test_only else 0
+    def _unmeasured(self) -> int:
+        """How many rows need no measuring: the training rows, if their states are known already."""
+        return self._distinct_train if self.inputs.options.test_only else 0
 
     def __len__(self) -> int:
-        return len(self.rows) - self._known
+        return len(self.rows) - self._unmeasured
 
     def rounds(self, items: int, tiles: int) -> int:
         return ceil(items / tiles) * self.bases
@@ -213,7 +214,7 @@ class Rows(Method):
         return most_rounds // self.bases
 
     def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
-        own = self.rows[self._known :][chunk.start : chunk.stop]
+        own = self.rows[self._unmeasured :][chunk.start : chunk.stop]
         rows = np.resize(own, (chunk.rounds // self.bases, tiles, own.shape[1]))  # spare tiles repeat rows
         angles = np.tile(self.angles[:, None], (len(rows), tiles, 1))
         return np.concatenate([rows.repeat(self.bases, axis=0), angles], axis=-1)
@@ -229,8 +230,8 @@ class Rows(Method):
 
     def states(self, values: np.ndarray, test: bool = False) -> np.ndarray:
         """The state of each training or test row."""
-        if self._known:
-            known = self.inputs.known_states[self._first[: self._known]]
+        if self._unmeasured:
+            known = self.inputs.known_states[self._first[: self._unmeasured]]
             if values.ndim > known.ndim:  # pure states, beside raw density matrices
                 known = tomography.as_real(known[:, :, None] * known[:, None].conj())
             values = np.concatenate([known, values.reshape(-1, *known.shape[1:])])
@@ -258,24 +259,29 @@ class States(Rows):
         raw, states, shares = map(np.concatenate, zip(*parts, strict=True))
         shots = counts.times.sum() / (chunk.rounds * tiles) * self.bases
         by_chance = tomography.share_by_chance(self.width, shots, max(1, len(states) // tiles))
-        only_noise = np.full(tiles, max(MIN_SIGNAL, by_chance))
-        return Estimate(raw, states, _tile_means(shares, tiles), only_noise)
+        noise_floor = np.full(tiles, max(MIN_SIGNAL, by_chance))
+        return Estimate(raw, states, _tile_means(shares, tiles), noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        from qlab.quantum.gram import fidelity_matrix
+        from qlab.quantum.gram import empty_matrix, fidelity_matrix
 
         left, right = self.states(values, test), self.states(values)
         if left.ndim == 2:
             return fidelity_matrix(left, right) if test else fidelity_matrix(left)
+        # Raw estimates are density matrices, and Tr(ρσ) is their inner product.
         left, right = (part.reshape(-1, 4**self.width).astype(float) for part in (left, right))
-        return np.where(np.equal.outer(self._test if test else self._train, self._train), 1.0, left @ right.T)
+        overlaps, rows = empty_matrix((len(left), len(right))), self._test if test else self._train
+        for first in progress(range(0, len(left), BLOCK_ROWS), "Raw overlaps"):
+            block = slice(first, first + BLOCK_ROWS)
+            overlaps[block] = np.where(rows[block, None] == self._train, 1.0, left[block] @ right.T)
+        return overlaps
 
 
 class Projected(Rows):
     """All qubits in X, in Y and in Z. Outcome 2q + b says that qubit q read b, so any width fits."""
 
     name, quality = "projected", "the length of a typical Bloch vector"
-    bases = 3
+    bases, joint = 3, False
 
     def __init__(self, inputs: Any) -> None:
         super().__init__(inputs)
@@ -292,12 +298,12 @@ class Projected(Rows):
         squares = np.sum(vectors**2, axis=2).mean(axis=1)
         # Entanglement shortens the vectors too, so only a whole job of shot noise is refused.
         by_chance = 3 / np.mean(zeros + ones) * (1 + MIN_STANDARD_ERRORS * np.sqrt(2 / vectors.size))
-        only_noise = np.full(tiles, np.sqrt(by_chance) * (squares.mean() <= by_chance))
+        noise_floor = np.full(tiles, np.sqrt(by_chance) * (squares.mean() <= by_chance))
         lengths = np.sqrt(_tile_means(squares, tiles))
         corrected = vectors / (1 - 2 * readout[np.arange(len(vectors)) % tiles, :, None]).clip(MIN_SIGNAL)
         corrected /= np.linalg.norm(corrected, axis=2, keepdims=True).clip(1)
         return Estimate(
-            vectors.reshape(len(table), -1), corrected.reshape(len(table), -1), lengths, only_noise
+            vectors.reshape(len(table), -1), corrected.reshape(len(table), -1), lengths, noise_floor
         )
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:

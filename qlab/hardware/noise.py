@@ -28,7 +28,7 @@ BLOCK_VALUES = 2**16  # half a megabyte of states stays in a core's cache
 ZERO_STATE = np.array([1.0, 0, 0, 1])  # the expectations of I, X, Y and Z
 MEASUREMENT = np.array([[1, 0, 0, 1], [1, 0, 0, -1]]) / 2
 TRACE = np.array([[[1.0, 0, 0, 0]]])
-ENDLESS_SHOTS = 1e12
+EXACT_SHOTS = 1e12  # turns probabilities into counts without shot noise
 
 
 class SimulatedJobs:
@@ -54,9 +54,9 @@ def simulate(plan: Plan, chunk: int, shot_noise: bool = True) -> Counts:
     random = np.random.default_rng([options.seed, int(content_hash(chunk, bindings.round(6))[:16], 16)])
     with progress(None, f"Simulating {plan.backend}", total=len(bindings) * tiles) as bar:
         for tile, qubits in enumerate(plan.layout):
-            first, simulator = 0, NoisyTile(plan.circuit, qubits, plan.noise, options.method != "projected")
+            first, simulator = 0, NoisyTile(plan.circuit, qubits, plan.noise, plan.method.joint)
             for chances in simulator.probabilities(bindings, plan.method.bases):
-                drawn = random.multinomial(options.shots, chances) if shot_noise else chances * ENDLESS_SHOTS
+                drawn = random.multinomial(options.shots, chances) if shot_noise else chances * EXACT_SHOTS
                 drawn = drawn.reshape(len(drawn), -1)
                 rounds, outcomes = np.nonzero(drawn)
                 parts.append(Counts((first + rounds) * tiles + tile, outcomes, drawn[rounds, outcomes]))
@@ -179,20 +179,20 @@ def _key(gate: str, qubits: Sequence[int]) -> str:
     return " ".join([gate, *map(str, qubits)])
 
 
-_KNOWN: dict[tuple[Any, ...], np.ndarray] = {}
+_TRANSFER_MATRICES: dict[tuple[Any, ...], np.ndarray] = {}
 
 
 def _transfer_matrix(name: str, params: Sequence[Any]) -> np.ndarray:
     key = name, *(np.asarray(value).tobytes() for value in params)
-    if key not in _KNOWN:
+    if key not in _TRANSFER_MATRICES:
         special: dict[str, Any] = {
             "kraus": lambda *ops: Kraus(list(ops)),
             "pauli": PauliGate,
             "unitary": UnitaryGate,
         }
         make = special.get(name) or get_standard_gate_name_mapping()[name].base_class
-        _KNOWN[key] = PTM(make(*params)).data.real
-    return _KNOWN[key]
+        _TRANSFER_MATRICES[key] = PTM(make(*params)).data.real
+    return _TRANSFER_MATRICES[key]
 
 
 def _add_matrix(steps: list[Step], matrix: np.ndarray, qubits: list[int]) -> None:

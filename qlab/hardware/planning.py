@@ -34,6 +34,8 @@ ROUNDS_PER_SUB_JOB, OVERRUN = 300, 1.2
 MAX_JOB_SECONDS, MAX_INSTRUCTIONS, MAX_TWO_QUBIT_GATES = 3 * 3600, 26_800_000, 5_000_000
 INSTRUCTIONS = {"barrier": 0, "rz": 1, "sx": 2, "x": 2, "measure": 10}
 OTHER_INSTRUCTIONS, START_INSTRUCTIONS = 5, 50 + 17  # two-qubit gates; initialisation and a reset
+
+# Our own limits.
 MAX_JOBS = 1000
 MAX_BOUND_VALUES = 2_000_000  # 16 MB a request
 MAX_RESULT_BITS = 200_000_000  # the client decodes each into a byte
@@ -96,8 +98,9 @@ class Plan:
         return sum(map(self.safe_seconds, range(self.jobs)))
 
     @property
-    def cheaper(self) -> str:
-        return min(self.prices, key=self.prices.__getitem__, default=self.method.name)
+    def cheaper(self) -> str | None:
+        """None for a submitted run's plan, which has not priced the other method."""
+        return min(self.prices, key=self.prices.__getitem__, default=None)
 
     @property
     def paper_jobs(self) -> int:
@@ -212,7 +215,7 @@ def make_plan(circuit: Any, inputs: Inputs, backend: Any, instance: str | None =
 
     method, options = inputs.method, inputs.options
     templates = pair_templates(circuit) if method.name == "pairs" else row_templates(circuit)
-    placed = _placed(templates, inputs, backend, options.qubits, min(options.tiles, len(method)))
+    placed = _place_tiles(templates, inputs, backend, options.qubits, min(options.tiles, len(method)))
     plan = Plan(inputs, secrets.token_hex(5), backend.name, instance, **placed)
     chunks = list(islice(method.chunks(len(plan.layout), _most_rounds(plan)), MAX_JOBS + 1))
     if len(chunks) > MAX_JOBS:
@@ -223,26 +226,26 @@ def make_plan(circuit: Any, inputs: Inputs, backend: Any, instance: str | None =
     return replace(plan, chunks=chunks)
 
 
-def revised(plan: Plan, backend: Any, qubits: list[int] | None = None) -> Plan:
+def recheck_placement(plan: Plan, backend: Any, qubits: list[int] | None = None) -> Plan:
     """The plan itself while its tiles still work by the backend's calibration, or its chunks placed anew."""
     from qlab.hardware.circuits import WORST_TILE, tile_on
 
     method, tiles = plan.method, [tile_on(plan.circuit, tile, backend.target) for tile in plan.layout]
-    work = all(
+    still_good = all(
         method.signal(tile.survival) >= WORST_TILE * method.signal(planned)
         for tile, planned in zip(tiles, plan.survival, strict=True)
     )
-    if work and (qubits is None or set().union(*plan.layout) <= set(qubits)):
+    if still_good and (qubits is None or set().union(*plan.layout) <= set(qubits)):
         return plan
     shortest = min((tile.circuit for tile in tiles), key=lambda tile: (tile.num_qubits, tile.size()))
-    placed = _placed([shortest], plan.inputs, backend, qubits or plan.inputs.options.qubits, len(tiles))
+    placed = _place_tiles([shortest], plan.inputs, backend, qubits or plan.inputs.options.qubits, len(tiles))
     chunks = plan.chunks
     if (count := len(placed["layout"])) < len(tiles):
         chunks = [Chunk(start, stop, method.rounds(stop - start, count)) for start, stop, _ in chunks]
     return replace(plan, **placed, chunks=chunks, revision=secrets.token_hex(3))
 
 
-def _placed(templates: list[Any], inputs: Inputs, backend: Any, pool: Any, tiles: int) -> dict[str, Any]:
+def _place_tiles(templates: list[Any], inputs: Inputs, backend: Any, pool: Any, tiles: int) -> dict[str, Any]:
     """The fields of a plan that follow from the qubits chosen."""
     from qiskit import qpy
     from qiskit.exceptions import QiskitError

@@ -57,8 +57,8 @@ class Inputs:
     backend: str
     options: Options
     width: int
-    structure: str  # a hash of the circuit's gates
-    angles: np.ndarray  # each angle's mean over the rows, with fixed uneven weights
+    structure: str  # with `angles`, the circuit's fingerprint
+    angles: np.ndarray
     train: np.ndarray
     test: np.ndarray
     bandwidth: float = 1.0
@@ -132,13 +132,31 @@ def as_kernel(kernel: Any, method: str | None = None) -> Any:
 
 
 def check_inputs(
-    kernel: Any, X_train: ArrayLike, X_test: ArrayLike | None, backend: str, **given: Any
+    kernel: Any,
+    X_train: ArrayLike,
+    X_test: ArrayLike | None,
+    backend: str,
+    method: str | None = None,
+    shots: int | None = None,
+    **given: Any,
 ) -> Inputs:
-    from qlab.hardware.circuits import simple_gates
-    from qlab.quantum.angles import AngleTable
+    from qlab.quantum import ProjectedKernel
     from qlab.quantum.states import check_angles
 
-    method, shots, options = _check_options(kernel, **given)
+    known = [each.name for each in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(
+            f"Unknown option {unknown[0]!r}. The options are {', '.join(known)} and reference, "
+            "and `submit` also takes budget_seconds and quota_seconds."
+        )
+    options, projected = Options(method or "pairs", **given), isinstance(kernel, ProjectedKernel)
+    if method == ("pairs" if projected else "projected"):
+        problem = f"The method {method} does not measure a {type(kernel).__name__}."
+        raise InputError(problem, {"method": "states"})
+    method = "projected" if projected else options.method
+    if shots is None and method != "states":  # a fidelity kernel's own shots are those of a pair
+        shots = kernel.shots
+
     circuit, columns = kernel.circuit, kernel.num_features
     if np.size(X_train) == 0:
         raise ValueError("X_train has no rows.")
@@ -146,36 +164,31 @@ def check_inputs(
     test = train[:0] if X_test is None or np.size(X_test) == 0 else check_angles(X_test, columns, "X_test")
     if options.test_only and not len(test):
         raise ValueError("test_only needs test rows.")
+    inputs = Inputs(
+        backend,
+        options,
+        circuit.num_qubits,
+        *_fingerprint(circuit, kernel.bandwidth * np.vstack([train, test])),
+        train,
+        test.copy(),
+        bandwidth=float(kernel.bandwidth),
+        gamma=float(kernel.gamma) if projected else None,
+    )
+    return inputs.measured_by(method, shots)
+
+
+def _fingerprint(circuit: Any, rows: np.ndarray) -> tuple[str, np.ndarray]:
+    """A hash of the gates, and a weighted mean of each gate's angle. Together they tell circuits apart."""
+    from qlab.hardware.circuits import simple_gates
+    from qlab.quantum.angles import AngleTable
+
     gates, table = simple_gates(circuit), AngleTable(circuit.parameters)
     used = [table.column(gate.angle) for gate in gates if gate.angle is not None]
-    rows = kernel.bandwidth * np.vstack([train, test])
     angles = np.zeros(len(used))
     for block in np.array_split(rows, len(rows) // 4096 + 1):
         # This also refuses a row for which an angle is undefined.
         angles += np.average(table.evaluate(block), axis=0, weights=np.sqrt(np.arange(len(block)) + 1))[used]
-    structure = content_hash(circuit.num_qubits, [gate[:2] for gate in gates])
-    scales = float(kernel.bandwidth), float(kernel.gamma) if method == "projected" else None
-    inputs = Inputs(backend, options, circuit.num_qubits, structure, angles, train, test.copy(), *scales)
-    return inputs.measured_by(method, shots)
-
-
-def _check_options(
-    kernel: Any, method: str | None = None, shots: int | None = None, **given: Any
-) -> tuple[str, int | None, Options]:
-    known = [each.name for each in fields(Options)]
-    if unknown := [name for name in given if name not in known]:
-        raise ValueError(
-            f"Unknown option {unknown[0]!r}. The options are {', '.join(known)} and reference, "
-            "and `submit` also takes budget_seconds and quota_seconds."
-        )
-    options, projected = Options(method or "pairs", **given), hasattr(kernel, "gamma")
-    if method == ("pairs" if projected else "projected"):
-        raise InputError(
-            f"The method {method} does not measure a {type(kernel).__name__}.", {"method": "states"}
-        )
-    method = "projected" if projected else options.method
-    # A fidelity kernel's own shots are those of a pair, and say nothing of the bases of a row.
-    return method, kernel.shots if shots is None and method != "states" else shots, options
+    return content_hash(circuit.num_qubits, [gate[:2] for gate in gates]), angles
 
 
 def plain_name(backend: str) -> str:
@@ -185,6 +198,14 @@ def plain_name(backend: str) -> str:
 
 def same_rows(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=ROUNDING, atol=ROUNDING)
+
+
+def find_rows(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Each row's position, or -1 if it is absent."""
+    from scipy.spatial import KDTree
+
+    distances, positions = KDTree(among).query(rows, p=np.inf)
+    return np.where(distances <= ROUNDING * (1 + np.abs(rows).max()), positions, -1)
 
 
 def read_angles(
@@ -207,11 +228,18 @@ def _columns_of_angles(path: Path, encoding: str | None) -> dict[str, np.ndarray
     rows = read_rows(path, encoding=encoding, skipped="raise")
     if rows.empty:
         raise ValueError(f"{path.name} has no rows.")
+    names = rows.columns.to_series()
+    # pandas heads an array's columns with 0, 1, 2. Any other number there may be an angle.
+    if np.isfinite(to_numbers(names)).any() and list(names) != [str(n) for n in range(len(names))]:
+        raise ValueError(
+            f"{path.name} begins with {', '.join(names)[:60]}, which may be a header or a row of angles. "
+            "Put a row of names, such as x0, x1, above the angles."
+        )
     columns: dict[str, np.ndarray] = {}
     for name, cells in rows.items():
         if fold(name) in (*NOT_ANGLES, *columns):
             raise ValueError(f"{path.name}: column {name!r} would become a qubit. Keep only the angles.")
-        columns[fold(name)] = angles = np.asarray(to_numbers(cells), float)
+        columns[fold(name)] = angles = to_numbers(cells, grouped=False)
         if len(bad := np.flatnonzero(~np.isfinite(angles))):
             cell = str(cells.iloc[bad[0]])[:60]
             fault = "is empty" if cells.isna().iloc[bad[0]] else f"holds {cell!r}, which is no angle"

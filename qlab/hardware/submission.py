@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
-from math import isfinite
+from math import ceil, isfinite
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,8 @@ from qlab.hardware.ledger import (
     holds_run,
     locked,
 )
-from qlab.hardware.planning import MAX_JOB_SECONDS, Plan, make_plan, revised
-from qlab.hardware.request import ROUNDING, Inputs, Options, as_kernel, check_inputs, plain_name
+from qlab.hardware.planning import MAX_JOB_SECONDS, Plan, make_plan, recheck_placement
+from qlab.hardware.request import Inputs, Options, as_kernel, check_inputs, find_rows, plain_name
 
 JOBS_PER_WINDOW, RATE_WINDOW_SECONDS = 5, 61  # IBM takes five submissions a minute
 PAUSES_AFTER_429 = (5, 20, 40)  # they outlast a minute in which another program used up the rate
@@ -79,7 +79,7 @@ def submit(
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         if not holds_run(folder):
-            backend = _begin(folder, kernel.circuit, inputs, backend, service, budget_seconds)
+            backend = _save_plan(folder, kernel.circuit, inputs, backend, service, budget_seconds)
         ledger = Ledger(folder)
         _require_same(ledger, inputs)
         if service := getattr(backend, "service", service):
@@ -127,7 +127,8 @@ def _request(
     inputs = check_inputs(kernel, X_train, X_test, backend, **options)
     if reference is not None:
         run = reference if isinstance(reference, Result) else collect(reference, service=service)
-        source, states = f"the run {run.plan.run_id}", _stored_states(run, kernel, inputs)
+        source = f"the run {run.plan.run_id} on the {run.plan.origin}"
+        states = _stored_states(run, kernel, inputs)
     elif inputs.options.test_only and inputs.options.method != "pairs":
         source, states = "the exact simulator", np.asarray(kernel.states(inputs.train))
     else:
@@ -136,30 +137,30 @@ def _request(
 
 
 def _stored_states(run: Result, kernel: Any, inputs: Inputs) -> np.ndarray:
-    from scipy.spatial import KDTree
-
     if inputs.options.method == "pairs":
         raise InputError("A reference holds states, which pairs do not use.", {"method": "states"})
-    states, measured, rows = run.states_of_train, run.plan.inputs, inputs.train
+    states, measured = run.states_of_train, run.plan.inputs
     run.plan.require_for(kernel, measured.train, measured.test)
-    distances, positions = KDTree(measured.train).query(rows, p=np.inf)
-    if len(absent := np.flatnonzero(distances > ROUNDING * (1 + np.abs(rows).max()))):
-        raise ValueError(f"Row {absent[0]} of X_train is not among the training rows in {run.folder}.")
+    positions = find_rows(inputs.train, measured.train)
+    if positions.min() < 0:
+        raise ValueError(
+            f"Row {positions.argmin()} of X_train is not among the training rows in {run.folder}."
+        )
     return states[positions]
 
 
 def _current_backend(backend: Any, inputs: Inputs, service: Any) -> tuple[Any, str | None]:
     """The backend object and, for a device, the instance that pays."""
-    from qlab.hardware.backends import IBMBackend, get_backend
+    from qlab.hardware.backends import IBMBackend, shared_backend
     from qlab.hardware.device import instance_of, recalibrated
 
-    backend = get_backend(backend, inputs.width, service)
+    backend = shared_backend(backend, inputs.width, service)
     if isinstance(backend, IBMBackend):
         return recalibrated(backend), instance_of(backend)
     return backend, None
 
 
-def _begin(
+def _save_plan(
     folder: Path, circuit: Any, inputs: Inputs, backend: Any, service: Any, budget: float | None
 ) -> Any:
     """Write the plan, unless it is refused: the folder then stays free for a smaller one."""
@@ -197,7 +198,7 @@ def _check_seconds(**settings: Any) -> None:
 
 def _allowance(planned: Plan, chunks: list[int], committed: float, budget: float | None) -> float:
     """What the jobs for these chunks may take between them, if the budget leaves each room to run over."""
-    least = int(np.ceil(committed + sum(map(planned.safe_seconds, chunks))))
+    least = ceil(committed + sum(map(planned.safe_seconds, chunks)))
     if budget is not None and budget >= least:
         return budget - committed
     earlier = f", on top of at most {committed:,.0f} for jobs already sent" if committed else ""
@@ -212,6 +213,8 @@ def _allowance(planned: Plan, chunks: list[int], committed: float, budget: float
 
 
 class Sender(Tracker):
+    """The only code that spends quota."""
+
     def __init__(
         self, ledger: Ledger, service: Any, budget: float | None, quota: float | None, qubits: Any = None
     ) -> None:
@@ -227,22 +230,20 @@ class Sender(Tracker):
             self.store_counts()  # a result that was missing may be there now
         failed = ledger.having(*FAILED) if retry_failed else []
         chunks = [job.chunk for job in ledger.having("PLANNED") + failed]
-        if not ledger.plan.on_device:
-            for job in ledger.having("PLANNED") + [
-                ledger.attempt(old.chunk, old.attempt + 1) for old in failed
-            ]:
-                job.id, job.state = f"simulated-{job.chunk}-{job.attempt}", "QUEUED"
-            ledger.save()
-        elif chunks:
-            current, queued = self._placed_well(), [job.chunk for job in ledger.having("QUEUED")]
+        if chunks and ledger.plan.on_device:
+            current, queued = self._checked_placement(), [job.chunk for job in ledger.having("QUEUED")]
             _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
             self.remote.require_quota(sum(map(current.safe_seconds, chunks + queued)), self._quota)
-            for job in failed:
-                ledger.attempt(job.chunk, job.attempt + 1)
-            for job in progress(ledger.having("PLANNED"), "Submitting"):
-                self._send_patiently(job)
+        for job in failed:
+            ledger.attempt(job.chunk, job.attempt + 1)
+        for job in progress(ledger.having("PLANNED"), "Submitting"):
+            if ledger.plan.on_device:
+                self._send_with_retries(job)
+            else:
+                job.id, job.state = f"simulated-{job.chunk}-{job.attempt}", "QUEUED"
+        ledger.save()
 
-    def _send_patiently(self, job: QpuJob) -> None:
+    def _send_with_retries(self, job: QpuJob) -> None:
         """Every pause falls outside a batch or session, whose clock never stops."""
         waits = list(PAUSES_AFTER_429)
         while job.state == "PLANNED":  # it may have gone with the group of an earlier job
@@ -263,31 +264,36 @@ class Sender(Tracker):
         """One job, or in one batch or session as many as can be sent without a pause."""
         ledger, alone = self.ledger, self.ledger.plan.inputs.options.mode == "job"
         group = ledger.having("PLANNED")[: 1 if alone else JOBS_PER_WINDOW]
-        latest = sorted((job.sent_at for job in ledger.attempts if job.sent_at), reverse=True)
-        if len(latest) > (room := JOBS_PER_WINDOW - len(group)):
-            early = min(latest[room] + RATE_WINDOW_SECONDS - time.time(), RATE_WINDOW_SECONDS)
-            pause(max(early, 0), f"Keeping to {JOBS_PER_WINDOW} submissions a minute")
+        self._wait_for_rate_limit(len(group))
         try:
             for job in group:
-                current, chunks = self._placed_well(), [other.chunk for other in ledger.having("PLANNED")]
-                # The limits add up to the budget, so IBM itself holds the run to it.
-                allowance = _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
-                needed = sum(map(current.safe_seconds, chunks))
+                current, unsent = self._checked_placement(), [each.chunk for each in ledger.having("PLANNED")]
+                allowance = _allowance(current, unsent, ledger.spent_seconds(at_most=True), self._budget)
                 self.remote.require_quota(current.safe_seconds(job.chunk), self._quota)
+                # Each job's time limit is its share of the budget, so IBM itself holds the run to it.
+                needs = {chunk: current.safe_seconds(chunk) for chunk in unsent}
+                total = sum(needs.values())
                 if not alone and job is group[0]:
-                    share = sum(current.safe_seconds(other.chunk) for other in group)
-                    ledger.session = self.remote.open_session(int(share * allowance // needed))
-                limit = int(current.safe_seconds(job.chunk) * allowance // needed)
-                job.limit_seconds, job.revision = min(limit, MAX_JOB_SECONDS), current.revision
+                    together = sum(needs[each.chunk] for each in group)
+                    ledger.session = self.remote.open_session(int(together * allowance // total))
+                job.limit_seconds = min(int(needs[job.chunk] * allowance // total), MAX_JOB_SECONDS)
+                job.revision = current.revision
                 self._send(job, current)
         finally:
             self.close_session()
 
-    def _placed_well(self) -> Plan:
+    def _wait_for_rate_limit(self, jobs: int) -> None:
+        """Wait until so many jobs can be sent at once."""
+        newest_first = sorted((job.sent_at for job in self.ledger.attempts if job.sent_at), reverse=True)
+        if in_the_way := newest_first[JOBS_PER_WINDOW - jobs :]:
+            seconds = np.clip(in_the_way[0] + RATE_WINDOW_SECONDS - time.time(), 0, RATE_WINDOW_SECONDS)
+            pause(float(seconds), f"Keeping to {JOBS_PER_WINDOW} submissions a minute")
+
+    def _checked_placement(self) -> Plan:
         """The plan for the next job: on other qubits, if the calibration has turned against the last ones."""
         current, device = self.ledger.plan_at(self.ledger.revision), self.remote.device_now()
         try:
-            self.ledger.switch_to(current := revised(current, device, self._qubits))
+            self.ledger.switch_to(current := recheck_placement(current, device, self._qubits))
         except ValueError as error:
             raise type(error)(
                 f"The run's qubits no longer work well, and no others were found. {error} What was sent is "

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from qlab import hardware
 from qlab._base.storage import content_hash
-from qlab.hardware.request import same_rows
+from qlab.hardware.request import find_rows, same_rows
 from qlab.quantum import Kernel
 from qlab.svm.folds import encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, winners
@@ -23,11 +23,21 @@ class MeasuredClassifier(ClassifierMixin):
     """Keeps a model's encoder, kernel and C, and fits its SVM again on measured values.
 
     `model` is a fitted `QSVM` or `make_classifier`, and X and y are its training rows or some of them.
-    `options` are those of `hardware.submit`. Only `submit` spends quota: predicting collects what was
-    submitted. The runs are kept under `folder`, so the same line in a later process finds them again.
+    A model does not keep its `sample_weight`, so give that again. `options` are those of `hardware.submit`.
+    Only `submit` spends quota: predicting collects what was submitted. The runs are kept under `folder`,
+    so the same line in a later process finds them again.
     """
 
-    def __init__(self, model: Any, X: Any, y: ArrayLike, *, folder: str | Path, **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        X: Any,
+        y: ArrayLike,
+        *,
+        folder: str | Path,
+        sample_weight: Any = None,
+        **options: Any,
+    ) -> None:
         self._svm = getattr(model, "svm_", model)
         check_is_fitted(self._svm)
         if not isinstance(getattr(self._svm, "kernel_", None), Kernel):
@@ -37,6 +47,11 @@ class MeasuredClassifier(ClassifierMixin):
         self.classes_, self._codes = encode_labels(y, len(self._angles))
         if self.classes_.tolist() != model.classes_.tolist():
             raise ValueError(f"y has the classes {self.classes_}, but the model has {model.classes_}.")
+        class_weights = np.array([self._svm.class_weight_[label] for label in self.classes_.tolist()])
+        weights = class_weights[self._codes] * (1 if sample_weight is None else np.asarray(sample_weight))
+        self._rows = np.flatnonzero(weights > 0)  # the others need no measuring
+        self._angles, self._codes = self._angles[self._rows], self._codes[self._rows]
+        self._weights = weights[self._rows]
         count = self._svm.landmarks
         self._landmarks = None if count is None else choose_landmarks(self._angles, count, self._svm.seed)
 
@@ -62,12 +77,12 @@ class MeasuredClassifier(ClassifierMixin):
     @property
     def support_(self) -> np.ndarray:
         """The training rows that a new row is compared with."""
-        return self._refitted[1].support
+        return self._rows[self._refitted[1].support]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """As in scikit-learn, for rows that `submit` has sent."""
+        """As in scikit-learn, for rows that `submit` has sent, in any calls and order."""
         solution = self._refitted[1]
-        outputs = self.collect(X).test @ solution.weights + solution.intercept
+        outputs = self._test_matrix(X) @ solution.weights + solution.intercept
         return outputs[:, 0] if len(self.classes_) == 2 else solution.class_scores(outputs)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -80,11 +95,36 @@ class MeasuredClassifier(ClassifierMixin):
     @cached_property
     def _refitted(self) -> tuple[hardware.Result, Solution]:
         run, svm, codes = self.collect(), self._svm, self._codes
-        weights = np.array([svm.class_weight_[label] for label in self.classes_.tolist()])
         if self._landmarks is None:
-            return run, fit_svm(run.train, codes, svm.C_, weights, loss=svm.loss)
-        solved = fit_on_landmarks([run.test], run.unrepaired_train, codes, svm.C_ * weights[codes], svm.loss)
+            return run, fit_svm(
+                run.train,
+                codes,
+                svm.C_,
+                np.ones(len(self.classes_)),
+                loss=svm.loss,
+                row_weights=self._weights,
+            )
+        solved = fit_on_landmarks([run.test], run.unrepaired_train, codes, svm.C_ * self._weights, svm.loss)
         return run, Solution(self._landmarks, *solved, np.unique(codes), pairwise=False)
+
+    def _test_matrix(self, X: Any) -> np.ndarray:
+        """From the run of just these rows or, if there is none, from the runs that hold some of them."""
+        folder, request = self._request(X)
+        if hardware.saved_plan(folder):
+            return self.collect(X).test
+        entries = np.full((len(request["X_test"]), len(self.support_)), np.nan)
+        for other in sorted(self.folder.glob("new-*")):
+            if saved := hardware.saved_plan(other):
+                positions = find_rows(request["X_test"], saved.inputs.test)
+                if (found := (positions >= 0) & np.isnan(entries[:, 0])).any():
+                    saved.require_for(request["circuit"], request["X_train"], saved.inputs.test)
+                    run = hardware.collect(other, service=self.options.get("service"))
+                    entries[found] = run.test[positions[found]]
+        if missing := np.isnan(entries[:, 0]).sum():
+            raise hardware.IncompleteRun(
+                f"{missing:,} of the {len(entries):,} rows have not been measured. Only submit(X) sends them."
+            )
+        return entries
 
     def _request(self, X_new: Any) -> tuple[Path, dict[str, Any]]:
         """The folder and the arguments of a run."""
@@ -93,8 +133,8 @@ class MeasuredClassifier(ClassifierMixin):
             if self._landmarks is not None:
                 request |= {"X_train": self._angles[self._landmarks], "X_test": self._angles}
             return self.folder / "train", request
-        run, new = self._refitted[0], np.asarray(self.model.angles(X_new), float)
-        request |= {"X_train": self._angles[self.support_], "X_test": new, "test_only": True}
+        (run, solution), new = self._refitted, np.asarray(self.model.angles(X_new), float)
+        request |= {"X_train": self._angles[solution.support], "X_test": new, "test_only": True}
         if run.plan.method.name != "pairs":
             request["reference"] = run
         # A hash alone would miss rows whose angles another machine rounds differently.

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 from hardware.standin import StandIn, loopback_only
 from qiskit_ibm_runtime.accounts import management
-from qiskit_ibm_runtime.fake_provider import FakeTorino
 
 import qlab
 from qlab import hardware
-from qlab.hardware import collection, submission
+from qlab.hardware import backends, collection, submission
 
 
 class Clock:
@@ -50,9 +49,9 @@ def ibm(server, monkeypatch, no_account_and_no_network):
     return server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def torino():
-    return FakeTorino()
+    return backends.shared_backend("fake_torino")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,7 @@ from requests.adapters import HTTPAdapter
 
 from qlab import hardware
 from qlab.hardware import collection
-from qlab.hardware.ledger import locked
+from qlab.hardware.ledger import Ledger, locked
 
 GUARDED_COMMAND = """
 import socket
@@ -87,11 +88,14 @@ def test_a_kill_at_every_point_of_placing_states_anew(ibm, send, tmp_path, monke
         died = dies_at(point, lambda settings=settings: send(**settings), monkeypatch)
         assert [job.id for job in send(**settings).jobs] == list(ibm.jobs) == ["job1", "job2"], point
         assert ibm.qubits_used("job1") != ibm.qubits_used("job2")
-        ibm.finish()
-        assert_exact(hardware.collect(folder))
+        ledger = Ledger(folder)
+        for job in ledger.jobs:  # its counts will be read by the placement that it ran on
+            assert ibm.qubits_used(job.id) == set(*ledger.plan_at(job.revision).layout), point
         if not died:
             break
+    ibm.finish()
     assert point > 10
+    assert_exact(hardware.collect(folder))
 
 
 def test_a_kill_at_every_point_of_collecting_and_retrying(ibm, send, tmp_path, monkeypatch, assert_exact):
@@ -140,10 +144,14 @@ def test_a_process_killed_between_acceptance_and_the_record(ibm, start, send, fo
     assert_exact(hardware.collect(folder))
 
 
-def test_two_processes_on_one_folder_submit_once(ibm, start):
-    processes = [start(), start()]
-    outputs = [process.communicate()[0].decode() for process in processes]
-    assert all("3 queued" in output and TOKEN not in output for output in outputs), outputs
+def test_two_processes_on_one_folder_submit_once(ibm, start, send):
+    process = start()
+    first_accepted = threading.Event()
+    ibm.on_accept = first_accepted.set
+    assert first_accepted.wait(300)
+    assert send().states == {"QUEUED": 3}  # while the other process has two jobs still to send
+    output = process.communicate()[0].decode()
+    assert "3 queued" in output and TOKEN not in output, output
     assert len(ibm.jobs) == 3
 
 

@@ -59,9 +59,32 @@ def test_each_kind_of_model_keeps_its_answers_among_three_classes(folder, model,
 @pytest.mark.parametrize("names", [["benign", "attack"], ["benign", "malware"]])
 def test_a_threshold_is_kept(folder, names):
     y = np.array(names)[CODES]
-    measured = measure(model := qlab.make_classifier(2), folder, y=y, method="states")
+    measured = measure(model := qlab.make_classifier(2, bandwidth=1, C=1), folder, y=y, method="states")
     model.calibration_, model.threshold_ = {"source": "a test"}, 1e6
     assert set(measured.predict(X[NEW])) == set(model.predict(X[NEW])) == {"benign"}
+
+
+def test_sample_weights_are_kept_and_rows_without_weight_are_not_measured(folder):
+    weights = np.arange(40) % 4
+    model = qlab.QSVM(bandwidth=0.2, C=10).fit(X[TRAIN], Y[TRAIN], weights)
+    options = {"backend": 0.0, "shots": 10**6, "sample_weight": weights}
+    measured = MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder, **options)
+    assert len(measured.submit().plan.inputs.train) == 30 and weights[measured.support_].all()
+    measured.submit(X[40:44])
+    np.testing.assert_allclose(
+        measured.decision_function(X[40:44]), model.decision_function(X[40:44]), atol=0.15
+    )
+
+
+@pytest.mark.parametrize("method", ["pairs", "states"])
+def test_rows_that_were_paid_for_are_found_in_any_order_and_across_runs(folder, method):
+    measured = measure(qlab.QSVM(bandwidth=0.2, C=1), folder, method=method)
+    measured.submit(more := X[:3] + 0.1)
+    scores = np.r_[measured.decision_function(X[NEW]), measured.decision_function(more)]
+    chosen = [31, 4, 29, 4, 30]
+    np.testing.assert_allclose(measured.decision_function(np.vstack([X[NEW], more])[chosen]), scores[chosen])
+    with pytest.raises(hardware.IncompleteRun, match="1 of the 4 rows"):
+        measured.predict(np.vstack([more, [9, 9]]))
 
 
 def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):

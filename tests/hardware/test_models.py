@@ -18,6 +18,7 @@ from qlab.bench.hardware import benchmark
 from qlab.cli import app
 from qlab.hardware.backends import with_noise
 from qlab.hardware.noise import NoisyTile
+from qlab.hardware.request import read_angles
 from qlab.plots.hardware import against_exact, chip_layout
 from qlab.svm.nystroem import LandmarkSVC, choose_landmarks
 
@@ -202,6 +203,26 @@ def test_the_commands_from_plan_to_matrices(problem, folder, tmp_path, assert_ex
     ]:
         train.write_text(content)
         assert cause in command("plan", *request, status=1)
+
+
+@pytest.mark.parametrize("first", ["1,2", "0.1x,0.2", "0.7", ",", "nan,0.2"])
+def test_a_first_row_of_angles_is_not_lost_as_a_header_or_title(tmp_path, first):
+    (path := tmp_path / "angles.csv").write_text(f"{first}\n0.1,0.2\n0.3,0.4\n0.5,0.6\n")
+    with pytest.raises(ValueError, match=r"row of angles|(?i:data row 1)"):
+        read_angles(path, None)
+
+
+@pytest.mark.parametrize("head", ["", "a;b\n", "0;1\n", "My angles\n\na;b\n"])
+def test_angles_with_three_decimals_are_not_thousands(tmp_path, head):
+    (path := tmp_path / "angles.csv").write_text(f"{head}1,234;2,345\n3,141;1,500\n")
+    assert read_angles(path, None)[0].tolist() == [[1.234, 2.345], [3.141, 1.5]]
+
+
+def test_a_changed_backend_does_not_reach_runs_that_name_it(problem):
+    before = hardware.plan(*problem, backend="fake_manila").survival
+    for properties in hardware.get_backend("fake_manila").target["measure"].values():
+        properties.error = 0.2
+    assert hardware.plan(*problem, backend="fake_manila").survival == before
 
 
 def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_path):

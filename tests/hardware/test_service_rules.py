@@ -80,6 +80,15 @@ def test_the_limits_of_a_resumed_run_still_add_up_to_the_budget(ibm, send):
     assert sum(job["cost"] for job in ibm.jobs.values()) == 100
 
 
+def test_jobs_found_by_their_tags_count_at_the_limits_that_ibm_holds(ibm, send, folder):
+    ibm.answers = [None, None, (403, False)]
+    with pytest.raises(hardware.ServiceError):
+        send()
+    (folder / "ledger.json").unlink()
+    send()
+    assert sum(job["cost"] for job in ibm.jobs.values()) == 100
+
+
 def test_ibms_reason_for_stopping_a_job_is_passed_on(ibm, send, folder):
     send()
     ibm.finish("job1", status="Cancelled", reason="Instance usage limit reached")

@@ -11,7 +11,7 @@ from qiskit_aer import noise as aer
 
 import qlab
 from qlab import hardware
-from qlab.hardware import tomography
+from qlab.hardware import methods, tomography
 from qlab.hardware.backends import with_noise
 from qlab.hardware.noise import NoisyTile
 
@@ -56,28 +56,32 @@ def test_random_and_ghz_states_are_found_from_the_bases_that_are_measured(qubits
         assert abs(np.vdot(found, state.data)) ** 2 > 0.995
 
 
-@pytest.fixture(scope="module")
-def boston():
-    return hardware.get_backend("fake_boston")
-
-
-def test_the_papers_simulator_size_fits_the_open_plan(boston):
+def test_the_papers_simulator_size_fits_the_open_plan():
     rows = np.random.default_rng(1).random((2400, 4))
-    plan = hardware.plan(KERNEL, rows[:2000], rows[2000:], backend=boston, tiles=18, method="states")
+    plan = hardware.plan(KERNEL, rows[:2000], rows[2000:], backend="fake_boston", tiles=18, method="states")
     assert plan.qpu_seconds == plan.prices["states"] < plan.budget_seconds <= 600
     assert plan.prices["pairs"] > 100 * plan.qpu_seconds and "The cheaper is states" in str(plan)
 
 
-def test_few_rows_are_cheaper_as_pairs_and_both_plans_agree(problem):
+def test_few_rows_are_cheaper_as_pairs_and_both_plans_agree(problem, folder):
     pairs, states = (hardware.plan(*problem, backend="fake_manila", method=m) for m in ("pairs", "states"))
     assert pairs.prices == states.prices == {"pairs": pairs.qpu_seconds, "states": states.qpu_seconds}
     assert states.cheaper == "pairs"
+    assert run(folder, *problem, method="states").plan.cheaper is None  # it priced only its own method
 
 
-@pytest.mark.parametrize("bandwidth", [1, 0.1])
-def test_states_on_boston(boston, folder, bandwidth):
+def test_raw_overlaps_do_not_depend_on_their_blocks(problem, folder, monkeypatch):
+    circuit, train, test = problem
+    whole = run(folder, circuit, train, np.vstack([test, train[1]]), method="states").raw_test
+    monkeypatch.setattr(methods, "BLOCK_ROWS", 3)
+    np.testing.assert_allclose(hardware.collect(folder).raw_test, whole)
+    assert np.argwhere(whole == 1).tolist() == [[3, 1]]
+
+
+@pytest.mark.parametrize(("bandwidth", "tiles"), [(1, 2), (0.1, 18)])
+def test_states_on_boston(folder, bandwidth, tiles):
     problem = KERNEL.replace(bandwidth=bandwidth), ROWS[:40], ROWS[40:]
-    result = run(folder, *problem, backend=boston, tiles=18, method="states")
+    result = run(folder, *problem, backend="fake_boston", tiles=tiles, method="states")
     corrected, raw = (result.train, result.test), (result.raw_train, result.raw_test)
     assert rmse(*problem, corrected) < min(0.016, rmse(*problem, raw) / 2)
     assert np.linalg.eigvalsh(result.train).min() > -1e-10 and (np.diag(result.train) == 1).all()
@@ -109,7 +113,8 @@ def test_a_new_row_costs_one_row(tmp_path, kind):
         assert result.plan.executions * 30 == first.plan.executions and not hasattr(result, "train")
         for matrix in (result.test, result.raw_test):
             np.testing.assert_allclose(matrix, kernel(new, X[29:4:-1]), atol=0.2)
-        assert ("exact simulator" in str(result.plan)) == (name == "exact")
+        source = "exact simulator" if name == "exact" else "on the noise model fake_manila"
+        assert source in result.plan.summary()["training states"]
     np.testing.assert_allclose(hardware.collect(tmp_path / "measured").test[1], first.train[7, 29:4:-1])
     known = run(tmp_path / "known", kernel, X[:30], X[:2], reference=first)
     assert not known.jobs and np.allclose(known.test, first.train[:2])
@@ -139,12 +144,12 @@ def test_a_projected_kernel_takes_three_bases_a_row(folder):
     assert errors[0] < errors[1] < 0.25 and np.linalg.eigvalsh(result.train).min() > -1e-10
 
 
-def test_a_projected_kernel_on_a_chain_too_wide_for_a_state_vector(boston, folder):
+def test_a_projected_kernel_on_a_chain_too_wide_for_a_state_vector(folder):
     circuit, rows = (
         qlab.feature_map("zz", 70, entanglement="linear"),
         np.random.default_rng(0).random((2, 70)),
     )
-    result = run(folder, circuit, rows, backend=boston, method="projected", shots=20_000)
+    result = run(folder, circuit, rows, backend="fake_boston", method="projected", shots=20_000)
     # A qubit's state depends on its neighbours up to two steps away.
     near = qlab.ProjectedKernel(qlab.feature_map("zz", 7, entanglement="linear")).states(rows[:, 30:37])
     np.testing.assert_allclose(result.states_of_train[:, 99:102], near[:, 9:12], atol=0.06)
