@@ -38,7 +38,7 @@ from qlab.tables.files import read_rows
 
 POLL_SECONDS, SILENCE_SECONDS = 0.2, 10
 KEPT_DAYS = 56  # to learn from again
-FIRST_RELEARNING = pd.Timedelta(days=28)  # for a monitor that came without its history
+FIRST_RELEARNING = pd.Timedelta(days=28)  # or sooner, once the log is as long as a short history
 FEW_ROWS, MANY_ROWS = 3, 100
 REMEMBERED_CALLS = 5000  # to know the rows that a new file repeats
 
@@ -106,10 +106,12 @@ class Watch:
         for stale in [*self.folder.glob("*.parquet"), *self.folder.glob("printed")]:
             stale.unlink()
         newest = self.monitor.newest
-        latest = [newest]
-        if history is not None:  # calls of its last hours may still be written, as they end
-            horizon, times = newest - pd.Timedelta(PATIENCE, "us"), history["time"]
+        latest, wait = [newest], FIRST_RELEARNING
+        if history is not None:
+            times = history["time"]
+            horizon = newest - pd.Timedelta(PATIENCE, "us")  # later calls may be written yet, as they end
             latest = [horizon, *times[times.between(horizon, newest, "right")]]
+            wait = min(wait, newest - times.min())
         self.notes = {
             "position": {},
             "layout": None,
@@ -119,7 +121,7 @@ class Watch:
             "replay": [],  # those of them that the current file may still repeat
             "heard": time.time(),
             "kept": 0,
-            "learnt": str(newest if history is not None else newest + FIRST_RELEARNING - self.relearning),
+            "learnt": str(max(newest, newest + wait - self.relearning)),  # the next time is counted from it
             "unprinted": [],
             "undelivered": [],
         }

@@ -204,11 +204,11 @@ def test_it_learns_again_as_the_log_grows(file, tmp_path, history, monkeypatch):
     monkeypatch.setattr(watch, "KEPT_DAYS", 14)
     history.to_csv(tmp_path / "history.csv", index=False)
     # A new shift: from now on, the busy hours come six hours later.
-    later = traffic(28, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
+    later = traffic(42, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
     later.to_csv(file, index=False)
     late_alerts = [
         sum(
-            time > at(49).isoformat()
+            time > at(63).isoformat()
             for time, _ in once(
                 file, tmp_path / f"{days}.json", "--history", tmp_path / "history.csv", "--relearn-days", days
             )
@@ -217,6 +217,14 @@ def test_it_learns_again_as_the_log_grows(file, tmp_path, history, monkeypatch):
     ]
     assert late_alerts[1] < 0.6 * late_alerts[0]
     assert len(list((tmp_path / "7.json.watch").glob("*.parquet"))) == 15
+
+
+def test_until_it_learns_again_its_alerts_are_those_of_a_scan(file, tmp_path, history, fitted):
+    history.to_csv(tmp_path / "history.csv", index=False)
+    log = mix(traffic(21, 28), *(burst(at(day, 14), 40, 5, seed=day) for day in range(29, 49, 3)))
+    log.to_csv(file, index=False)
+    found = once(file, tmp_path / "state.json", "--history", tmp_path / "history.csv")
+    assert found == [(alert.raised.isoformat(), alert.signal) for alert in fitted.scan(log).itertuples()]
 
 
 def test_silence_is_an_alert_once(file, state, lines, monkeypatch):
