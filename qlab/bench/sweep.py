@@ -21,7 +21,7 @@ from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, paper_encoder
 from qlab.svm.sweep import sweep
 
 SHOTS = 1000
-SHARED = {"shots": [100, 1000, None], "C": [0.1, 1, 10]}
+SHARED: dict[str, list[Any]] = {"shots": [100, 1000, None], "C": [0.1, 1, 10]}
 SHARED_CELL = {"quick": (60, 4), "usual": (2000, 10)}  # training rows and qubits
 # Sizes, qubits, and the rows of the peer's smaller cells. The paper's grid has no tenfold version.
 GRIDS = {"quick": ([(200, 40)], [3], 30), "usual": (PAPER_SIZES, PAPER_QUBITS, 120)}
