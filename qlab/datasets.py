@@ -19,7 +19,7 @@ from qlab.tables.labelled import LabelledTable, read_table
 
 TIMEOUT_SECONDS = 30
 _GENERATED = {"table": ["generated", "clusters"], "calls": ["generated"]}
-_CLASS_OPTIONS = ("positive", "negative", "unlabelled", "classes")
+_CLASS_OPTIONS = ("positive", "negative", "unlabelled", "like")
 
 
 @dataclass(frozen=True)
@@ -141,6 +141,8 @@ def relabelled(table: LabelledTable, options: Mapping[str, Any]) -> LabelledTabl
     given = {name: value for name, value in options.items() if value not in (None, "", (), [])}
     if others := [name for name in given if name not in _CLASS_OPTIONS]:
         raise ValueError(f"{others[0]} is for reading a file of columns, and {table.name} is not one.")
+    if like := given.pop("like", None):
+        given["classes"] = like.classes
     return table.relabel(**given) if given else table
 
 
@@ -162,7 +164,11 @@ def load_table(
     about_classes = {key: options.pop(key) for key in _CLASS_OPTIONS if key in options}
     table = replace(read_table(fetch(name), label, **options), name=DATASETS[name].title)
     if table.label == "class":
-        table = replace(table, y=table.y.map({0: "benign", 1: "malware"}), positive="malware")
+        words = {"0": "benign", "1": "malware"}
+        table = replace(table, y=table.y.astype(str).map(words), positive="malware")
+        about_classes |= {
+            key: words[str(code)] for key, code in about_classes.items() if code in (0, 1, *words)
+        }
     return relabelled(table.deduplicate(), about_classes)  # as the malware paper does before it splits
 
 

@@ -63,17 +63,16 @@ def load_labelled(
     table = load(source, label or None, seed, dict(options))
     if not test:
         return table
-    alike = {"positive": None, "negative": None, "classes": table.classes, "labels": test_labels}
-    same_label = None if test_labels or holds_files(test) else table.label
-    return replace(table, test=load(test, same_label, seed + 1, options | alike))
+    alike = {"positive": None, "negative": None, "drop": (), "keep": (), "like": table, "labels": test_labels}
+    return replace(table, test=load(test, None, seed + 1, options | alike))
 
 
 def load_batches(
-    source: str | Path, columns: Sequence[str] | None, **options: Any
+    source: str | Path, columns: Sequence[str] | None, text: Sequence[str] | None, **options: Any
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Every row of a table or file of a corpus, in the pairs of `read_batches`, whose `options` these are."""
     if not holds_files(source):
-        return read_batches(fetch(source) if source == "clamp" else source, columns, **options)
+        return read_batches(fetch(source) if source == "clamp" else source, columns, text, **options)
     if columns is None:
         raise ValueError("The model was trained on columns without names, so it cannot score files.")
     return feature_batches(source, columns)
@@ -86,7 +85,13 @@ def score_batches(model: Any, source: str | Path, reasons: int = 0, **options: A
     """
     columns = ["score", "flagged", "unfamiliar"]
     columns += ["predicted"] * (len(model.classes_) > 2) + ["reasons"] * bool(reasons)
-    for about, X in load_batches(source, getattr(model, "feature_names_in_", None), **options):
+    features, text = getattr(model, "feature_names_in_", None), None
+    if features is not None:
+        text = [features[categories.position] for categories in model.encoder_.columns_.categories_]
+    for about, X in load_batches(source, features, text, **options):
+        if features is None:  # a model of arrays takes its columns by place
+            X = X.drop(columns="label", errors="ignore")
+            X.columns = pd.RangeIndex(X.shape[1])
         found = model.detect(X, reasons) if len(X) else pd.DataFrame(columns=columns)
         found = found.astype({"flagged": "boolean", "unfamiliar": "boolean"})  # which may be empty
         if "predicted" in found:

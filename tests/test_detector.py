@@ -70,6 +70,31 @@ def test_every_row_is_scored_in_order_whatever_the_columns_and_batches(trained, 
     assert found["score"][~usable].isna().all() and found["reasons"].mode()[0] == "rate"
 
 
+def test_the_model_and_not_the_batch_decides_what_is_text(tmp_path):
+    random = np.random.default_rng(0)
+    port = random.choice(["22", "80", "443", "dns", "icmp"], 300)
+    frame = pd.DataFrame({"port": port, "size": random.normal(size=300), "label": port == "dns"})
+    qlab.make_classifier("all").fit(frame[["port", "size"]], frame["label"]).save(tmp_path / "model")
+    later = pd.DataFrame(
+        {"port": ["dns", *["22", "80", "443"] * 5], "size": [*"01234567890123", "bad", "odd"]}
+    )
+    later.to_csv(tmp_path / "later.csv", index=False)
+    result = run("score", tmp_path / "model", tmp_path / "later.csv")
+    expected = qlab.load(tmp_path / "model").detect(later)["score"]
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(result.stdout))["score"], expected)
+    assert "count as empty: 2 in 'size'" in result.stderr
+
+
+def test_a_model_of_arrays_scores_columns_by_place(tmp_path):
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    model = qlab.make_classifier(2).fit(X, X[:, 0] > 0)
+    model.save(tmp_path / "model")
+    np.savez(tmp_path / "later.npz", X=X, y=X[:, 0] > 0)
+    np.testing.assert_allclose(
+        scores(tmp_path / "model", tmp_path / "later.npz")["score"], model.detect(X)["score"]
+    )
+
+
 def test_a_missing_column_is_named_and_no_rows_give_a_header(trained, tmp_path):
     model, path = trained[0] / "model", tmp_path / "later.csv"
     flows(5, 2).drop(columns="port").to_csv(path, index=False)

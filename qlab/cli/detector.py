@@ -59,7 +59,7 @@ def train(
     typer.echo(table.summary())
     benign = None
     if known_good:
-        batches = list(load_batches(known_good, list(table.X), encoding=encoding))
+        batches = list(load_batches(known_good, list(table.X), table.text_columns, encoding=encoding))
         benign = pd.concat([X for _, X in batches])
         typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
     model = qlab.make_classifier(qubits or "all", positive=table.positive, seed=seed)

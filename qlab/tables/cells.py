@@ -14,6 +14,7 @@ from qlab._base.checks import suggestion
 
 SAMPLE_CELLS = 200
 NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n"})
+FEW_VALUES = 20  # so few numbers, each repeated, may be codes
 STRAY_SHARE = 0.1  # of words in a column that is still one of numbers
 _TRUTH = {"true": "1", "yes": "1", "sí": "1", "verdadero": "1", "false": "0", "no": "0", "falso": "0"}
 _PLAIN = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
@@ -195,9 +196,20 @@ def number_share(column: pd.Series) -> float:
 
 
 def holds_numbers(column: pd.Series) -> bool:
-    """Among many numbers, a few words or one for "none" are stray. Beside 0 and 1, they are categories."""
-    few = written(sample(column))
-    is_word = np.isnan(to_numbers(few, grouped=False))
-    if not is_word.any():
-        return True
-    return few[~is_word].nunique() > 2 and (few[is_word].nunique() == 1 or is_word.mean() <= STRAY_SHARE)
+    """The one rule for a column of numbers and words, which the reader and the model's encoder share.
+
+    A few words are stray, and so is one word for "none" among measurements. Beside 0 and 1, or often beside
+    a few codes such as ports, words are categories.
+    """
+    if column.dtype.kind in "biufM":
+        return column.dtype.kind != "M"
+    counts = as_text(column).to_pandas().value_counts()
+    if len(counts) > 5 * SAMPLE_CELLS:
+        counts = as_text(sample(column)).to_pandas().value_counts()
+    counts = counts.loc[written(counts.index.to_series())]
+    is_word = np.isnan(to_numbers(counts.index.to_series(), grouped=False))
+    numbers, others = counts[~is_word], counts[is_word]
+    if others.empty or len(numbers) <= 2:
+        return others.empty
+    are_measurements = len(numbers) > min(FEW_VALUES, numbers.sum() / 3)
+    return bool(others.sum() <= STRAY_SHARE * counts.sum() or (len(others) == 1 and are_measurements))

@@ -4,9 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -29,6 +29,8 @@ _VALUE = (
 _NAMES = ("label", "class", "target", "id", "name", "y")
 _TOTAL = r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?"
 
+Bytes = bytes | memoryview
+
 
 class Layout(TypedDict):
     """What the first lines show, which is all that parsing the later ones needs."""
@@ -46,71 +48,101 @@ class Layout(TypedDict):
 class Header(NamedTuple):
     names: list[str]  # as written; none in a file without a header
     start: int  # the row after it
-    units: int = 0  # rows between it and the first record
+    units: int = 0  # rows of units, or empty ones, between it and the first record
 
 
-def find_header(head: Sequence[Sequence[str]], header: bool | None = None) -> Header:
-    """The header is the row with the most names above the numbers and dates of the body."""
-    width = max(map(len, head))
-    cells = np.array([[cell.strip() for cell in row] + [""] * (width - len(row)) for row in head], object)
-    flat = pd.Series(cells.ravel(), dtype="str")
-    values = matches(pa.array(flat), _VALUE).reshape(cells.shape)
-    words = ~values & ~flat.str.lower().isin(NO_VALUE).to_numpy().reshape(cells.shape)
-    filled = (cells != "").sum(axis=1)
-    used = np.flatnonzero(filled)
-    used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
-    body = used[len(used) // 2 :][-20:]
-    valued = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)  # the columns of values
-    in_use = (cells[body] != "").any(axis=0)
-    fullness = filled / np.median(filled[body])
-    own_values, stray_words = values[:, valued].sum(axis=1), words[:, valued].sum(axis=1)
-    is_record = own_values >= np.maximum(stray_words, 1)
+class _Head:
+    """The first rows of a file. Each cell is a value (a number or a date), a word, or empty."""
 
-    def recurring(row: int) -> float:
+    def __init__(self, rows: Sequence[Sequence[str]]) -> None:
+        width = max(map(len, rows))
+        padded = [[cell.strip() for cell in row] + [""] * (width - len(row)) for row in rows]
+        self.cells = cells = np.array(padded, object)
+        flat = pd.Series(cells.ravel(), dtype="str")
+        self.values = matches(pa.array(flat), _VALUE).reshape(cells.shape)
+        self.words = ~self.values & ~flat.str.lower().isin(NO_VALUE).to_numpy().reshape(cells.shape)
+        self.filled = (cells != "").sum(axis=1)
+
+        # The later half of the rows shows what a record is like. Rows of one cell may be a long title.
+        used = np.flatnonzero(self.filled)
+        used = np.flatnonzero(self.filled >= min(self.filled[used[len(used) // 2 :]].max(), 2))
+        body = used[len(used) // 2 :][-20:]
+        self.used_columns = (cells[body] != "").any(axis=0)
+        self.value_columns = self.values[body].sum(axis=0) >= np.maximum(self.words[body].sum(axis=0), 1)
+        self.fullness = self.filled / np.median(self.filled[body])
+        self.own_values = self.values[:, self.value_columns].sum(axis=1)
+        self.stray_words = self.words[:, self.value_columns].sum(axis=1)
+        self.is_record = self.own_values >= np.maximum(self.stray_words, 1)
+
+    def first_record(self) -> int:
+        """A row such as "Exported on, 2022-01-01" holds a value too, but has a gap or a word too many."""
+        choices = [self.is_record & (self.stray_words == 0), self.is_record, self.filled > 0]
+        return int(np.argwhere((self.fullness >= 1) & choices)[0, 1])
+
+    def recurring(self, row: int) -> float:
         """The share of a row's words that come again in their columns, as categories do and names do not."""
-        below = cells[row + 1 :][(cells[row + 1 :] != cells[row]).any(axis=1) | (width == 1)]
-        return float((below == cells[row]).any(axis=0)[words[row]].sum() / max(words[row].sum(), 1))
+        cells, words, below = self.cells[row], self.words[row], self.cells[row + 1 :]
+        if len(cells) > 1:
+            below = below[(below != cells).any(axis=1)]  # not the header of a second, joined file
+        return float((below == cells).any(axis=0)[words].sum() / max(words.sum(), 1))
 
-    def merit(row: int) -> tuple[int, ...]:
+    def may_be_names(self, row: int) -> bool:
+        has_words = self.fullness[row] >= 0.5 and self.words[row].any() and not self.is_record[row]
+        return bool(has_words and self.recurring(row) <= 0.5)
+
+    def merit(self, row: int, first_record: int) -> tuple[int, ...]:
         """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
-        gaps, is_comment = sum(filled[row:first] == 0), cells[row, 0].startswith("#")
-        return len(set(cells[row][words[row] & in_use])), -gaps, not is_comment, -row
+        names = set(self.cells[row][self.words[row] & self.used_columns])
+        gaps, is_comment = sum(self.filled[row:first_record] == 0), self.cells[row, 0].startswith("#")
+        return len(names), -gaps, not is_comment, -row
 
-    # "Exported on, 2022-01-01" holds a value too, but it is not as full as a record, or has a word too many.
-    choices = (fullness >= 1) & [is_record & (stray_words == 0), is_record, filled > 0]
-    first = int(np.argwhere(choices)[0, 1])
-    above = [row for row in range(first) if fullness[row] >= 0.5 and not is_record[row]]
-    above = [row for row in above if words[row].any() and recurring(row) <= 0.5]
-    if valued.any() and above and header is not False:
-        top = max(above, key=merit)
-        end = next(row for row in range(top + 1, first + 1) if values[row].any() or recurring(row))
-        return Header(list(cells[top][: len(head[top])]), top + 1, end - top - 1)
-    as_long = np.array(list(map(len, head))) >= len(head[first])
-    top = int((as_long & ((own_values > 0) | (fullness >= 0.5))).argmax())
-    if header is None and valued.any():
-        header = bool(stray_words[top] and not recurring(top)) or _are_names(cells[top:], valued)
-    elif header is None:
-        header = recurring(top) <= 0.5
-    return Header(list(cells[top][: len(head[top])]), top + 1) if header else Header([], top)
+    def is_units_or_empty(self, row: int) -> bool:
+        if set(self.cells[row]) <= {"", "-"}:
+            return True
+        return bool(self.stray_words[row] and not self.values[row].any() and not self.recurring(row))
 
-
-def _are_names(cells: np.ndarray, valued: np.ndarray) -> bool:
-    """Whether a first row of numbers names the columns, as 0, 1, 2 and 400, 410, label do."""
-    if any(fold(cell) in _NAMES and cell not in cells[1:] for cell in cells[0]):
-        return True
-    numbers = [cell for cell in cells[0, valued] if cell]
-    counting = numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
-    over_fractions = valued.all() and not "".join(cells.ravel()).isdigit()
-    return bool(counting and (len(numbers) > 3 or over_fractions))
+    def names_its_columns(self, row: int) -> bool:
+        """For a first row much like the others: all words, or numbers such as 0, 1, 2 or 400, 410."""
+        cells = self.cells[row:]
+        if not self.value_columns.any():
+            return self.recurring(row) <= 0.5
+        if any(fold(cell) in _NAMES and cell not in cells[1:] for cell in cells[0]):
+            return True
+        numbers = cells[0, self.value_columns & self.values[row]].tolist()
+        if not all(map(str.isdecimal, numbers)) or numbers != sorted(set(numbers), key=int):
+            return False
+        if self.stray_words[row]:
+            return not self.recurring(row)
+        count = [str(number) for number in range(len(numbers) + 1)]
+        if len(numbers) > 3:
+            return numbers in (count[:-1], count[1:])
+        over_fractions = self.value_columns.all() and re.search("[.,]", "".join(cells.ravel()))
+        return bool(over_fractions and numbers == count[:-1])  # as pandas numbers them
 
 
-def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int, int]:
+def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> Header:
+    """The header is the row with the most names above the numbers and dates of the body."""
+    head = _Head(rows)
+    first = head.first_record()
+    above = list(filter(head.may_be_names, range(first)))
+    if head.value_columns.any() and above and header is not False:
+        top = max(above, key=lambda row: head.merit(row, first))
+        units = list(takewhile(head.is_units_or_empty, range(top + 1, first)))
+        return Header([cell.strip() for cell in rows[top]], top + 1, len(units))
+    as_long = np.array(list(map(len, rows))) >= len(rows[first])
+    top = int((as_long & ((head.own_values > 0) | (head.fullness >= 0.5))).argmax())
+    if head.names_its_columns(top) if header is None else header:
+        return Header([cell.strip() for cell in rows[top]], top + 1)
+    return Header([], top if head.words[:top].any() else 0)  # a title has words
+
+
+def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int, int]:
     """The layout of UTF-8 text, the byte after its header, and how many rows of units follow that."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    lines = list(islice(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), HEAD_ROWS))
+    lines = list(islice(io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline=""), HEAD_ROWS))
     if not "".join(lines).strip(f'{SEPARATORS}" \r\n'):
         raise ValueError("It is empty.")
-    if data.count(0, 0, 400) > 40:
+    if bytes(data[:400]).count(0) > 40:
         raise InputError("It is not text, or is UTF-16 without its mark.", {"encoding": "utf-16-le"})
     separator = _find_separator(lines)
     spaced = [" ".join(line.split()) for line in lines] if separator == " " else lines
@@ -148,6 +180,8 @@ def find_layout(data: bytes, header: bool | None = None, ragged: bool = False) -
         ragged=ragged,
         plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
     )
+    if width > 1:  # a blank line is then no row
+        units = sum(len(row) > 1 or bool("".join(row).strip()) for row in head[start : start + units])
     return layout, len("".join(lines[: ends[start - 1] if start else 0]).encode()), units
 
 
@@ -182,29 +216,31 @@ def whole_rows(data: bytes) -> int:
     return last  # the quote is a stray one, as in 5" disk
 
 
-def parse(
-    data: bytes, layout: Layout, text: Callable[[str], bool], start: int = 0, units: int = 0
-) -> pd.DataFrame:
-    """The rows from byte `start` on. Columns that are not plain, or for which `text` is true, stay text."""
+def pieces(data: Bytes) -> Iterator[bytes]:
+    """Copies that fit in the processor's cache, for the methods that only `bytes` has."""
+    return (bytes(data[start : start + 2**17]) for start in range(0, len(data), 2**17))
+
+
+def parse(data: Bytes, layout: Layout, text: Callable[[str], bool], units: int, is_end: bool) -> pd.DataFrame:
+    """The rows after the header. Columns that are not plain, or for which `text` is true, stay text."""
     separator, quote, names = layout["separator"].encode(), layout["quote"].encode(), layout["names"]
-    quoted = data.find(quote, start) >= 0
+    quoted = any(quote in piece for piece in pieces(data))
     if separator == b" ":
-        data, start = b"\n".join(b" ".join(line.split()) for line in data[start:].splitlines()), 0
+        data = b"\n".join(b" ".join(line.split()) for line in bytes(data).splitlines())
     elif quoted and layout["padded"]:
-        data, start = re.sub(re.escape(separator) + b" +" + quote, separator + quote, data[start:]), 0
-    if len(names) == 1:  # an empty line is then an empty cell, except at the end
-        data, start = data[start:].rstrip(), 0
-    table, long_rows = _split(pa.py_buffer(data)[start:], layout, quoted, text)
-    if quoted and np.count_nonzero(np.frombuffer(data, np.uint8)[start:] == ord("\n")) > len(table):
+        data = re.sub(re.escape(separator) + b" +" + quote, separator + quote, data)
+    if len(names) == 1 and is_end:  # an empty line is an empty cell, except at the end of the file
+        data = bytes(data).rstrip()
+    table, long_rows = _split(pa.py_buffer(data), layout, quoted, text)
+    if quoted and np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(table):
         _check_quotes(table, layout["separator"])
     rows = table.to_pandas(split_blocks=True, date_as_object=False)
     if layout["padded"]:
         rows = rows.apply(
             lambda column: column.str.lstrip().replace("", None) if column.dtype == "str" else column
         )
-    rows = mark_non_records(
-        rows, names, dict.fromkeys(range(units), NOTE) | dict.fromkeys(long_rows, TOO_LONG)
-    )
+    skipped = dict.fromkeys(range(units), NOTE) | dict.fromkeys(long_rows, TOO_LONG)
+    rows = mark_non_records(rows, names, skipped, is_end)
     rows.attrs = {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
     return rows
 
@@ -283,7 +319,9 @@ def unique_names(names: Sequence[object]) -> list[str]:
     return result
 
 
-def mark_non_records(rows: pd.DataFrame, names: list[str], skipped: dict[int, str]) -> pd.DataFrame:
+def mark_non_records(
+    rows: pd.DataFrame, names: list[str], skipped: dict[int, str], is_end: bool = True
+) -> pd.DataFrame:
     """Name the columns, and add to the reasons in `skipped`, which become the column SKIPPED."""
     rows.columns = unique_names(names)
     rows = rows.drop(
@@ -296,19 +334,38 @@ def mark_non_records(rows: pd.DataFrame, names: list[str], skipped: dict[int, st
         skipped |= dict.fromkeys(alike.index[(alike == alike.columns).all(axis=1)], NOTE)
     if rows.iloc[:, 0].hasnans:
         skipped |= dict.fromkeys(np.flatnonzero(rows.isna().all(axis=1)).tolist(), EMPTY)
-    places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))
-    last_rows = rows.iloc[places].to_numpy(object)
-    for index, place in enumerate(places[:-1][:FOOT_ROWS]):
-        if not _is_footer(last_rows[index], last_rows[index + 1 :]):
-            break
-        skipped[place] = NOTE
+    if is_end:
+        skipped |= dict.fromkeys(_footer(rows, skipped), NOTE)
     return rows.assign(**{SKIPPED: pd.Series(skipped, dtype="str")}) if skipped else rows
 
 
-def _is_footer(row: np.ndarray, above: np.ndarray) -> bool:
-    """A lone note, or a row that starts with a "Total" that its column does not repeat."""
-    filled = np.flatnonzero(~pd.isna(row))
-    first = row[filled[0]]
-    if len(filled) == 1 and len(row) > 2:
-        return not matches(pa.array([fold(first)]), _VALUE)[0]
-    return bool(re.fullmatch(_TOTAL, fold(first))) and first not in above[:, filled[0]].tolist()
+def _footer(rows: pd.DataFrame, skipped: dict[int, str]) -> list[int]:
+    """The places of the notes and totals under the last record."""
+    places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))
+    cells, footer = rows.iloc[places].to_numpy(object), []  # from the bottom up
+    for index, place in enumerate(places[:-1][:FOOT_ROWS]):
+        if not _is_note_or_total(cells[index], cells[index + 1 :]):
+            break
+        footer.append(place)
+    return footer
+
+
+def _is_note_or_total(row: np.ndarray, above: np.ndarray) -> bool:
+    """Either starts with a word that its column does not repeat, and has no other word."""
+    column, *others = np.flatnonzero(~pd.isna(row))
+    caption = fold(row[column])
+    if not _is_word(caption) or row[column] in above[:, column].tolist() or any(map(_is_word, row[others])):
+        return False
+    if not others and len(row) > 2:
+        return bool(column == 0 or " " in caption)
+    # In a full row and a column of names, "sum" or "mean" is one more name.
+    stands_out = len(others) + 1 < len(row) or not any(map(_is_word, above[:, column]))
+    return bool(re.fullmatch(_TOTAL, caption)) and ("total" in caption or stands_out)
+
+
+def _is_word(cell: object) -> bool:
+    return (
+        isinstance(cell, str)
+        and fold(cell) not in NO_VALUE
+        and not matches(pa.array([fold(cell)]), _VALUE)[0]
+    )

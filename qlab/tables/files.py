@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal, NamedTuple
 
@@ -29,11 +29,12 @@ from qlab._base.checks import require_memory
 from qlab._base.storage import decode
 from qlab.tables import delimited
 from qlab.tables.cells import listing, sample, spell, squash
-from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, Layout
+from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, Bytes, Layout
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
+NOTE_ROWS, NOTE_BYTES = 20, 2**15  # a longer sheet of numbers, or a larger text file, is more than a note
 _PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -99,13 +100,13 @@ def read_rows(
 
     `attrs` holds name, origin, sha256, dropped, header and, for delimited text, decimal and layout.
     """
-    path = Path(path).expanduser()
+    path = _existing(path) if content is None else Path(path)
     options = _Options(encoding, header, False, text if callable(text) else lambda _: text, layout, ragged)
-    stream = _open(path) if content is None else io.BytesIO(content)
-    with stream, about_file(path.name), ThreadPoolExecutor(1) as pool:
+    with about_file(path.name), ThreadPoolExecutor(1) as pool:
         _check_size(path.stat().st_size if content is None else len(content))
-        digest = pool.submit(hashlib.sha256, data := stream.read())
-        rows = stack(list(_tables(io.BytesIO(data), path, options)))
+        data = _file_bytes(path) if content is None else content
+        digest = pool.submit(hashlib.sha256, data)
+        rows = stack(list(_tables(pa.BufferReader(data), path, options)))
         if skipped == "raise" and SKIPPED in rows:
             place = rows[SKIPPED].first_valid_index()
             raise ValueError(
@@ -118,12 +119,16 @@ def read_rows(
 
 
 def read_row_batches(
-    path: str | Path, *, encoding: str | None = None, header: bool | None = None
+    path: str | Path,
+    *,
+    encoding: str | None = None,
+    header: bool | None = None,
+    text: Callable[[str], bool] = lambda name: False,
 ) -> Iterator[pd.DataFrame]:
     """`read_rows(skipped="keep")` in flat memory, except for workbooks and NPZ files."""
-    path = Path(path).expanduser()
-    with _open(path) as stream, about_file(path.name):
-        yield from _tables(stream, path, _Options(encoding, header, batched=True))
+    path = _existing(path)
+    with path.open("rb") as stream, about_file(path.name):
+        yield from _tables(stream, path, _Options(encoding, header, True, text))
 
 
 def drop_skipped(rows: pd.DataFrame) -> pd.DataFrame:
@@ -172,12 +177,20 @@ def about_file(name: str) -> Iterator[None]:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _open(path: Path) -> IO[bytes]:
-    if path.is_dir() or not path.exists():
-        raise FileNotFoundError(
-            f"{path} is a folder, not a table." if path.is_dir() else f"There is no file {path}."
-        )
-    return path.open("rb")
+def _existing(path: str | Path) -> Path:
+    if (path := Path(path).expanduser()).is_dir():
+        raise FileNotFoundError(f"{path} is a folder, not a table.")
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    return path
+
+
+def _file_bytes(path: Path) -> Any:
+    """Arrow reuses its memory, and so reads a file five times as fast as `read_bytes`. It takes no pipe."""
+    if not path.is_file():
+        return path.read_bytes()
+    with pa.input_stream(path, compression=None) as stream:
+        return stream.read_buffer()
 
 
 def _check_size(size: int) -> None:
@@ -186,9 +199,9 @@ def _check_size(size: int) -> None:
     require_memory(MEMORY_PER_BYTE * size, "Reading this table")
 
 
-def _whole(stream: IO[bytes]) -> bytes:
-    if isinstance(stream, io.BytesIO):
-        return stream.getvalue()
+def _whole(stream: IO[bytes]) -> Bytes:
+    if isinstance(stream, pa.BufferReader):
+        return memoryview(stream.read_buffer())
     blocks = []
     for block in iter(partial(stream.read, BATCH_BYTES), b""):
         blocks.append(block)
@@ -211,7 +224,12 @@ def _tables(stream: IO[bytes], name: PurePath, options: _Options) -> Iterator[pd
     if suffix in _PARQUET:
         return _parquet(stream, options.batched)
     blocks = _text_blocks(stream, options)
-    return map(_json_records, blocks) if suffix in _JSON else _delimited(blocks, options, suffix == ".arff")
+    if suffix in _JSON:
+        return _json(map(bytes, blocks))
+    if suffix == ".arff":
+        layout, rows = _arff(map(bytes, blocks))
+        return _delimited(rows, options._replace(layout=layout))
+    return _delimited(blocks, options)
 
 
 def _archive(stream: IO[bytes]) -> IO[bytes]:
@@ -222,11 +240,13 @@ def _archive(stream: IO[bytes]) -> IO[bytes]:
     return stream
 
 
-def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[bytes]:
+def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
     """The text as UTF-8, which Arrow reads, in blocks of whole rows."""
 
-    def as_utf8(data: bytes, encoding: str | None) -> bytes:
-        return data if data.isascii() and not encoding else decode(data, "It", encoding).encode()
+    def as_utf8(data: Bytes, encoding: str | None) -> Bytes:
+        if not encoding and all(piece.isascii() for piece in delimited.pieces(data)):
+            return data
+        return decode(bytes(data), "It", encoding).encode()
 
     try:
         codecs.lookup(options.encoding or "utf-8")
@@ -250,13 +270,13 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[bytes]:
             pending = pending[end:]
 
 
-def _delimited(blocks: Iterator[bytes], options: _Options, is_arff: bool) -> Iterator[pd.DataFrame]:
-    layout, blocks = _arff(blocks) if is_arff else (options.layout, blocks)
-    for block in blocks:
+def _delimited(blocks: Iterator[Bytes], options: _Options) -> Iterator[pd.DataFrame]:
+    layout = options.layout
+    for block, following in pairwise(chain(blocks, [b""])):
         start = units = 0
         if not layout:
             layout, start, units = delimited.find_layout(block, options.header, options.ragged)
-        rows = delimited.parse(block, layout, options.text, start, units)
+        rows = delimited.parse(block[start:], layout, options.text, units, is_end=not following)
         yield rows if layout["header"] else _with_known_names(rows)
 
 
@@ -281,9 +301,9 @@ def _members(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.Data
     archive = zipfile.ZipFile(stream)
     names = {member: PurePath(member.filename) for member in archive.infolist() if member.file_size}
     members = [member for member, name in names.items() if is_table(name) and name.suffix.lower() != ".zip"]
-    members = [m for m in members if names[m].suffix.lower() not in (".txt", ".json")] or members  # notes
-    if members[1:] and all(any(part in names[m].name.lower() for m in members) for part in ("train", "test")):
-        raise ValueError("It holds training and test files, which must not be joined. Unpack it first.")
+    notes = [m for m in members if names[m].suffix.lower() in (".txt", ".json") and m.file_size < NOTE_BYTES]
+    if any(names[member].suffix.lower() not in (".txt", ".json") for member in members):
+        members = [member for member in members if member not in notes]
     if any(member.flag_bits & 1 for member in members):
         raise ValueError("It has a password. Unpack it first.")
     _check_size(0 if options.batched else sum(member.file_size for member in members))
@@ -294,26 +314,38 @@ def _members(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.Data
 
 
 def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFrame]:
-    """Sheets or members with the same columns are one table. Much smaller ones are notes, and counted."""
+    """Sheets or members with the same columns are one table. Notes beside it are left out, and counted."""
     firsts = {name: next(batches) for name, batches in parts.items()}
-    groups: dict[tuple[str, ...], list[str]] = {}
+    groups: dict[frozenset[str], list[str]] = {}
     for name, table in firsts.items():
-        groups.setdefault(tuple(squash(column) for column in table if column != SKIPPED), []).append(name)
+        groups.setdefault(frozenset(squash(column) for column in table if column != SKIPPED), []).append(name)
     if not groups:
         raise ValueError("It holds no table.")
-    sizes = {tuple(names): sum(firsts[name].size for name in names) for names in groups.values()}
-    main, *others = sorted(sizes, key=lambda names: -sizes[names])
-    if others and 2 * sizes[others[0]] > sizes[main]:
+    main = max(groups.values(), key=lambda names: sum(firsts[name].size for name in names))
+    others = {name: table for name, table in firsts.items() if name not in main}
+    size = sum(firsts[name].size for name in main)
+    if rivals := [name for name, table in others.items() if 2 * table.size > size or not _is_note(table)]:
         raise ValueError(
-            f"It holds tables with different columns: {listing([main[0], others[0][0]])}. "
+            f"It holds tables with different columns: {listing([main[0], *rivals])}. "
             "Save each one that you need as a file of its own."
         )
+    if main[1:] and all(
+        any(part in PurePath(name).name.lower() for name in main) for part in ("train", "test")
+    ):
+        raise ValueError("It holds training and test data, which must not be joined. Save each by itself.")
     first = firsts[main[0]]
     first.attrs["dropped"] = {
-        f"in {n!r}, which has other columns": len(firsts[n]) for n in chain(*others) if len(firsts[n])
+        f"in {name!r}, which has other columns": len(table) for name, table in others.items() if len(table)
     }
     for name in main:
         yield from (_named_like(table, first) for table in chain([firsts[name]], parts[name]))
+
+
+def _is_note(table: pd.DataFrame) -> bool:
+    """A few rows, as in a summary, or a description of the columns, which is text but for a numbering."""
+    values = table.select_dtypes(["number", "datetime"])
+    is_numbering = values.shape[1] == 1 and values.iloc[:, 0].tolist() == list(range(1, len(table) + 1))
+    return len(table) <= NOTE_ROWS or values.empty or is_numbering
 
 
 def _named_like(table: pd.DataFrame, model: pd.DataFrame) -> pd.DataFrame:
@@ -376,6 +408,13 @@ def _arrays(stream: IO[bytes]) -> pd.DataFrame:
                 raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")
             rows["label"] = y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel()
     return rows
+
+
+def _json(blocks: Iterator[bytes]) -> Iterator[pd.DataFrame]:
+    first = next(blocks)
+    if first.lstrip().startswith(b"["):  # an array cannot be cut into batches
+        first = b"".join([first, *blocks])
+    return map(_json_records, chain([first], blocks))
 
 
 def _json_records(block: bytes) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +22,8 @@ from qlab.tables.cells import (
     find_column,
     holds_numbers,
     listing,
+    number_share,
+    sample,
     squash,
     to_numbers,
 )
@@ -29,8 +31,10 @@ from qlab.tables.delimited import SKIPPED
 from qlab.tables.files import about_file, drop_skipped, read_row_batches, read_rows
 from qlab.tables.times import holds_dates, read_times
 
+ROWS_AN_ID = 4  # at most, on average, as in a few numbered tables that were joined
+_MAYBE_IDENTIFIER = r"id|idx|index|indice|uid|row"  # also a CAN message's type, a measure or a user
 _IDENTIFIER = (
-    r"id|idx|index|indice|unnamed\d*|level0|row(id|no|num|number|names?)?|[ug]uid|file(name|path)"
+    rf"{_MAYBE_IDENTIFIER}|unnamed\d*|level0|row(id|no|num|number|names?)|[ug]uid|file(name|path)"
     r"|(file|sample|flow|record)(id|no|number)|(file|sample)?(md5|sha(1|256|512)?|hash)(hash|sum)?"
 )
 _ADDRESS = r"(src|source|dst|dest|destination)?ip(v4|v6)?(src|dst)?(addr|address)?|id(orig|resp)h"
@@ -70,6 +74,10 @@ class LabelledTable:
         """The labels that occur, with the positive one last."""
         return tuple(sorted(labelling.sorted_classes(self.y), key=lambda label: label == self.positive))
 
+    @property
+    def text_columns(self) -> list[str]:
+        return [name for name, dtype in self.X.dtypes.items() if dtype.kind == "O"]
+
     def deduplicate(self) -> Self:
         """Without the rows that repeat an earlier one in every feature and in the label."""
         return self._keep(~pd.concat([self.X, self.y], axis=1).duplicated().to_numpy(), "duplicate")
@@ -81,12 +89,12 @@ class LabelledTable:
         unlabelled: object = None,
         classes: Sequence[Any] = (),
     ) -> Self:
-        """The rows that have a label, under the options of `read_table` that have these names."""
+        """The rows that have a label, under `read_table`'s options, or in an earlier table's `classes`."""
         y = labelling.clean_labels(self.y, unlabelled, classes)
         if y.nunique() < (1 if classes else 2):
             found = f"only the class {listing(y[:1])}" if len(y) else "no labels"
             raise ValueError(f"Column {self.label!r} holds {found}; a classifier needs two classes or more.")
-        if (count := y.nunique()) > min(labelling.MOST_CLASSES, max(len(y) // 2, 10)):
+        if (count := y.nunique()) > labelling.most_classes(len(y)):
             problem = f"Column {self.label!r} has {count:,} values in {len(y):,} rows, which are not classes."
             raise InputError(problem, {"label": "NAME"})
         y.attrs = self.y.attrs
@@ -141,7 +149,7 @@ def read_table(
     negative: object = None,
     unlabelled: object = None,
     labels: str | Path | None = None,
-    classes: Sequence[Any] = (),
+    like: LabelledTable | None = None,
     group: str | None = None,
     time: str | None = None,
     drop: Sequence[str] = (),
@@ -153,31 +161,41 @@ def read_table(
 
     `label` names the label column, and `labels` a separate file that holds it. `positive` is the class to
     detect, and `negative` the harmless one; among many classes, either is set against all the others. Rows
-    labelled `unlabelled` (a value or a list) are left out. `classes` are those of an earlier table, whose
-    spelling and positive class a test file then shares.
+    labelled `unlabelled` (a value or a list) are left out. `like` is a training table, whose label, classes,
+    columns and their types a test file then shares.
 
     The `group` and `time` columns are no features: they come back as `.groups` and `.times`, for folds.
     Columns in `drop` are left out, and those in `keep` stay although they are identifiers or dates.
     """
     rows = read_rows(path, encoding=encoding, header=header, skipped="keep")
-    about, beside = rows.attrs, read_rows(labels, encoding=encoding, skipped="keep") if labels else None
+    about, beside = rows.attrs, None
+    if labels:  # where pandas numbered the columns, it also wrote a 0 above the labels
+        beside = read_rows(labels, encoding=encoding, header="0" in rows or None, skipped="keep")
     with about_file(about["name"]):
         left_out = dict(about.get("not_features", {}))
         if beside is not None:
+            own = set(rows)
             rows, added = _join(rows, beside)
             label = label or (added[0] if len(added) == 1 else None)
-            left_out |= dict.fromkeys(added, "a column of the file of labels")
+            left_out |= {name: "a column of the file of labels" for name in added if name not in own}
         if (rows := drop_skipped(rows)).empty:
             raise ValueError("It has a header but no rows.")
         dropped, decimal, rows.attrs = rows.attrs["dropped"], decimal_mark(rows), {}
         group, time = (find_column(rows, name) if name else None for name in (group, time))
         asked = dict.fromkeys(_columns(rows, drop), "asked")
         asked |= {name: "a key for folds" for name in (group, time) if name}
-        label = find_column(rows, label) if label else labelling.find_label(rows.drop(columns=list(asked)))
-        left_out = _not_features(rows, rows[label]) | left_out
-        kept = [label, *_columns(rows, keep)]
+        features = [] if like is None else _matching(rows, like.X.columns)
+        if like is not None and not label:
+            label = next(iter(_matching(rows, [like.label])), None)
+        candidates = rows.drop(columns=[*asked, *features])
+        label = find_column(rows, label) if label else labelling.find_label(candidates)
+        unused = dict.fromkeys(rows, "unused in training") if like else _not_features(rows, rows[label])
+        left_out = unused | left_out
+        kept = {label, *features, *_columns(rows, keep)}
         left_out = {name: why for name, why in left_out.items() if name not in kept} | asked
-        X = _typed_columns(rows.drop(columns=[label, *left_out]), decimal)
+        X = _typed_columns(
+            rows.drop(columns=[label, *left_out]), decimal, like.text_columns if like else None
+        )
         if X.columns.empty:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
         table = LabelledTable(
@@ -194,12 +212,13 @@ def read_table(
         )
         if table.times is not None:
             table = table._keep(~np.isnan(table.times), "no time")
-        return table.relabel(positive, negative, unlabelled, classes)
+        return table.relabel(positive, negative, unlabelled, like.classes if like else ())
 
 
 def read_batches(
     path: str | Path,
     columns: Sequence[str] | None = None,
+    text: Collection[str] | None = None,
     *,
     encoding: str | None = None,
     header: bool | None = None,
@@ -208,45 +227,63 @@ def read_batches(
 
     Each pair describes all the rows of a batch (`row`, counted from 1; identifiers; why it is `skipped`),
     and then holds the typed features of those that are not skipped, under the same index. The features are
-    those of `columns` that the file has, in any spelling, or by default all but the identifiers.
+    those of `columns` that the file has, in any spelling, or by default all but the identifiers. `text`
+    names those that a model takes as categories; without it, each batch's cells decide a column's type.
     """
-    start, wanted = 0, set(map(squash, [] if columns is None else columns))
-    for rows in read_row_batches(path, encoding=encoding, header=header):
+    start, as_written = 0, set(map(squash, text or ()))
+
+    def stays_text(name: str) -> bool:
+        return squash(name) in as_written or bool(re.fullmatch(_IDENTIFIER, squash(name)))
+
+    for rows in read_row_batches(path, encoding=encoding, header=header, text=stays_text):
         rows.index = pd.RangeIndex(start, start + len(rows))
         skipped = rows.pop(SKIPPED).fillna("") if SKIPPED in rows else pd.Series("", rows.index)
         if not start:  # JSON may leave a key out of a later batch
             identifiers = [name for name in rows if _is_identifier(rows[name])]
-            found = [name for name in rows if squash(name) in wanted or not (wanted or name in identifiers)]
+            found = list(rows.columns.drop(identifiers)) if columns is None else _matching(rows, columns)
         with about_file(Path(path).name):
             if not found:
                 raise ValueError(f"It has none of the columns that are needed, only {listing(rows)}.")
-            X = _typed_columns(rows.reindex(columns=found)[skipped == ""], decimal_mark(rows))
+            X = _typed_columns(rows.reindex(columns=found)[skipped == ""], decimal_mark(rows), text)
         about = pd.DataFrame({"row": rows.index + 1}, rows.index)
         yield about.assign(**rows.reindex(columns=identifiers).convert_dtypes(), skipped=skipped), X
         start += len(rows)
 
 
-def _typed_columns(rows: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
+def _matching(rows: pd.DataFrame, names: Collection[str]) -> list[str]:
+    """The columns that have one of these names, in any spelling."""
+    wanted = set(map(squash, names))
+    return [name for name in rows if squash(name) in wanted]
+
+
+def _typed_columns(rows: pd.DataFrame, decimal: str | None, text: Collection[str] | None) -> pd.DataFrame:
     """Numbers and dates out of their spellings. `attrs["unreadable"]` counts the cells that became NaN."""
     X, infinite, unreadable = rows.copy(deep=False), np.isinf(rows.select_dtypes("floating")).any(), {}
     untyped = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "iufM" or infinite.get(name)]
+    categories = _matching(rows, text) if text else []
     for name in progress(untyped, "Reading columns"):
-        X[name] = _typed(rows[name], decimal)
+        X[name] = (
+            _stripped(rows[name]) if name in categories else _typed(rows[name], decimal, text is not None)
+        )
         if X[name].dtype.kind == "f" and (lost := cell_keys(rows[name][X[name].isna()])[0] >= 0).any():
             unreadable[name] = int(lost.sum())
     X.attrs = {"unreadable": unreadable}
     return X
 
 
-def _typed(column: pd.Series, decimal: str | None) -> pd.Series | np.ndarray:
+def _typed(column: pd.Series, decimal: str | None, expect_numbers: bool) -> pd.Series | np.ndarray:
     if column.dtype.kind == "m":
         return column.dt.total_seconds()
-    if holds_numbers(column):
+    if holds_numbers(column) or (expect_numbers and number_share(sample(column)) > 0):
         numbers = to_numbers(column, decimal)
         return np.where(np.isinf(numbers), np.nan, numbers)
-    if holds_dates(column):
+    if _is_date(column):
         with suppress(ValueError):  # dates that do not show their order of day and month stay as written
             return read_times(column)
+    return _stripped(column)
+
+
+def _stripped(column: pd.Series) -> pd.Series:
     text = column.astype("str").str.strip()
     return text.mask(text.str.lower().isin(NO_VALUE))
 
@@ -256,10 +293,19 @@ def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
 
 
 def _is_identifier(column: pd.Series) -> bool:
-    """By its name, so that every file of one kind gives the same columns. An `index` of 0.7 is a measure."""
-    if re.fullmatch(_IDENTIFIER, squash(column.name)):
-        return not (holds_numbers(column) and (to_numbers(column, grouped=False) % 1 > 0).any())
-    return bool(re.fullmatch(_ADDRESS, squash(column.name))) and not holds_numbers(column)
+    """By its name, unless the cells deny it: an `index` of 0.7, an `id` of few values or an `ip` of "v6"."""
+    name = squash(column.name)
+    if re.fullmatch(_ADDRESS, name):
+        return column.dtype.kind == "O" and sample(column).astype("str").str.contains("[.:].*[.:]").any()
+    if not re.fullmatch(_IDENTIFIER, name):
+        return False
+    if re.fullmatch(_MAYBE_IDENTIFIER, name) and column.nunique() < column.count() / ROWS_AN_ID:
+        return False
+    return not (holds_numbers(column) and (to_numbers(column, grouped=False) % 1 > 0).any())
+
+
+def _is_date(column: pd.Series) -> bool:
+    return holds_dates(column) and "version" not in squash(column.name)  # such as 5.1.20
 
 
 def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
@@ -268,7 +314,7 @@ def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
     for name, column in rows.items():
         if _is_identifier(column):
             reasons[name] = "an identifier"
-        elif holds_dates(column):
+        elif _is_date(column):
             reasons[name] = "a date"
         elif name != y.name and labelling.is_other_label(column, y):
             reasons[name] = "another form of the label"
@@ -280,7 +326,7 @@ def _join(rows: pd.DataFrame, labels: pd.DataFrame) -> tuple[pd.DataFrame, list[
     ours = {squash(name): name for name in rows}
     records, file = drop_skipped(labels), labels.attrs["name"]
     shared = [name for name in records if squash(name) in ours and labels.attrs["header"]]
-    keys = [name for name in shared if _is_identifier(records[name]) or records[name].is_unique]
+    keys = [name for name in shared if re.fullmatch(_IDENTIFIER, squash(name)) or records[name].is_unique]
     if keys and records.shape[1] > 1:
         key = max(keys, key=lambda name: squash(name) != "unnamed0")
         records = records.dropna(subset=key).drop_duplicates()
@@ -290,15 +336,28 @@ def _join(rows: pd.DataFrame, labels: pd.DataFrame) -> tuple[pd.DataFrame, list[
             raise ValueError(f"{file} has several different rows for one {key!r}.")
         records = records.reindex(codes[len(records) :])
     elif len(labels) == len(rows):
+        _check_order(rows, labels)
         records = labels.drop(columns=SKIPPED, errors="ignore")
     else:
         raise ValueError(
             f"It has {len(rows):,} rows and {file} has {len(labels):,}. "
             "They need a row each, in one order, or a column of ids with the same name."
         )
-    if not labels.attrs["header"]:
+    if not labels.attrs["header"] or list(records) == ["0"]:
         records = records.rename(columns=lambda name: "label" if records.shape[1] == 1 else f"label {name}")
     return rows.assign(**{name: records[name].to_numpy() for name in records}), list(records)
+
+
+def _check_order(rows: pd.DataFrame, labels: pd.DataFrame) -> None:
+    """Labels cannot pair by place with rows that have the same ids, under another name, in another order."""
+    for theirs in (name for name in labels if _is_identifier(labels[name])):
+        for ours in (name for name in rows if _is_identifier(rows[name])):
+            left, right = np.split(cell_keys(pd.concat([rows[ours], labels[theirs]]).astype(object))[0], 2)
+            if set(left) == set(right) and (left != right).any():
+                raise ValueError(
+                    f"Its {ours!r} and the {theirs!r} of {labels.attrs['name']} hold the same ids in "
+                    "different orders. To pair the rows by them, give both columns one name."
+                )
 
 
 def _read_groups(column: pd.Series) -> np.ndarray:

@@ -11,29 +11,28 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import cell_codes, cell_keys, listing, squash, words
+from qlab.tables.cells import cell_codes, cell_keys, holds_numbers, listing, squash, words
 
 MOST_CLASSES = 200
 GIVEAWAY_ACCURACY = 0.97
 FEWEST_ROWS = 20  # in fewer, a column may match the label by chance
 _HARMLESS = (
     r"benign[oa]?|goodware|good|legit(imate|im[oa])?|normal|clean|limpio|safe|whitelist(ed)?|ham|genuine"
+    r"|harmless|trusted|benignware|cleanware"
 )
 _HARMFUL = (
     r"mal(wares?|icious|icios[oa]|ign\w*)?|attacks?|ataque|danin[oa]|harmful|anomal\w+|abnormal|bad|evil"
     r"|blacklist(ed)?|infected|intrusion|threat|suspicious"
 )
-_KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|botnet|d?dos"
+_KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos"
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
 _NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
-_LABEL_NAME = (
-    r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|class(name|id)?|clase|classification"
-    r"|groundtruth|ytrue|target|verdict|veredicto"
-)
-_FLAG_NAME = rf"(is|es)?({_ANY_WORD})(flag)?|y"
+_PLAIN_LABEL_NAME = r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
+_LABEL_NAME = rf"{_PLAIN_LABEL_NAME}|class(name|id)?|clase|classification|target|verdict|veredicto"
+_FLAG_NAME = rf"(is|es)?({_ANY_WORD})(flag)?"
 _VAGUE_NAME = (  # of features as often as of labels
     rf"y|result(ado)?|outcome|diagnosis|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
-    rf"|({_ANY_WORD})(type|name|class)|\w+label"
+    rf"|({_ANY_WORD})(type|name|class)|\w+label|(is)?(suspicious|threat|safe|good|bad|(black|white)list(ed)?)"
 )
 
 
@@ -111,6 +110,13 @@ def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[An
     kept = [code for code, key in enumerate(keys) if key not in absent]
     names = _typed([spellings[code] for code in kept])
     rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)
+    if known and names and known.keys().isdisjoint(keys):
+        # Only new kinds of attack is a fair test of "not normal". Another word or number for normal is not.
+        are_attacks = rest is not None and not any(harm(name) < 0 or name == 0 for name in names)
+        if not are_attacks:
+            raise ValueError(
+                f"Its classes, {listing(names)}, are not the training data's, {listing(classes)}."
+            )
     names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
     return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
 
@@ -147,27 +153,44 @@ def _names_classes(column: pd.Series) -> bool:
     return len(values) <= MOST_CLASSES and {-1, 1} <= set(map(harm, values))
 
 
+def _is_flag(column: pd.Series) -> bool:
+    return _is_named(column, _FLAG_NAME) and not _is_named(column, _VAGUE_NAME) and column.nunique() <= 3
+
+
+def _is_vague(column: pd.Series) -> bool:
+    """Whether it has few values under a name that features have too. A `target` in words may be a host."""
+    is_host = _is_named(column, "target") and not holds_numbers(column) and not _names_classes(column)
+    return (is_host or _is_named(column, _VAGUE_NAME)) and column.nunique() <= most_classes(len(column))
+
+
+def most_classes(rows: int) -> int:
+    return min(MOST_CLASSES, max(rows // 2, 10))
+
+
 def find_label(rows: pd.DataFrame) -> str:
     """The one column whose name or words say that it is the label. None or several are a question."""
-    named = [name for name in rows if _is_named(rows[name], _LABEL_NAME)]
-    hinted = [
-        name
-        for name, column in rows.drop(columns=named).items()
-        if _names_classes(column)
-        or (_is_named(column, _FLAG_NAME) and column.nunique() <= 3)
-        or (_is_named(column, _VAGUE_NAME) and name == rows.columns[-1] and not named)
+    named = [
+        name for name, column in rows.items() if _is_named(column, _LABEL_NAME) and not _is_vague(column)
     ]
+    others = rows.drop(columns=named)
+    hinted = [name for name, column in others.items() if _names_classes(column) or _is_flag(column)]
+    vague = [name for name, column in others.items() if name not in hinted and _is_vague(column)]
+    evident, last = named + hinted, rows.columns[-1]
+    if any(_is_named(rows[name], _PLAIN_LABEL_NAME) for name in named):
+        vague = []
+    elif evident:
+        vague = [name for name in vague if name == last or squash(name) == "target"]
     plausible = named + [
-        name for name in hinted if not (named and is_other_label(rows[name], rows[named[0]]))
+        name for name in hinted + vague if not (named and is_other_label(rows[name], rows[named[0]]))
     ]
-    if len(plausible) == 1:
+    if len(plausible) == 1 and (evident or plausible == [last]):
         return plausible[0]
-    if plausible:
+    if len(plausible) > 1:
         problem = f"Each of {listing(plausible)} could be the label."
     else:
         problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
         few_values = (name for name in rows.columns[::-1] if 1 < rows[name].nunique() <= len(rows) / 2 + 1)
-        plausible = list(islice(few_values, 3)) or ["NAME"]
+        plausible = list(dict.fromkeys([*plausible, *islice(few_values, 3)])) or ["NAME"]
     raise InputError(problem, *({"label": name} for name in plausible))
 
 

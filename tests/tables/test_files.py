@@ -18,12 +18,16 @@ TEXTS = {
     "plain": (HEADER + BODY, 0),
     "byte order mark": ("\ufeff" + HEADER + BODY, 0),
     "old Mac": ((HEADER + BODY).replace("\n", "\r"), 0),
+    "doubled carriage returns": ((HEADER + BODY).replace("\n", "\r\r\n"), 0),
+    "blank line under the header": (HEADER + "\n \n" + BODY, 0),
+    "units between blank lines": (HEADER + "\ntext,bytes,text\n\n" + BODY, 1),
     "title": ("Sizes, by name\n\n" + HEADER + BODY, 0),
     "padded details": ("Exported by,me,\nOn,2022-01-01,\n,,\n" + HEADER + BODY, 0),
     "title as wide as the table": ("Sizes, names, notes\n\n" + HEADER + BODY, 0),
     "comments": ("# one\n# two; three\n" * 20 + HEADER + BODY, 0),
     "group names": ("File,File,Other\n" + HEADER + BODY, 0),
     "units": (HEADER + "text,bytes,text\n" + BODY, 1),
+    "no units": (HEADER + ",-,\n" + BODY, 1),
     "total": (HEADER + BODY + "Total,10,\n", 1),
     "footnote": (HEADER + BODY + "\n4 rows selected.\n", 1),
     "joined files": (HEADER + BODY.replace("c,", HEADER + "c,"), 1),
@@ -62,6 +66,48 @@ def test_records_are_not_taken_for_details_or_totals():
     rows = read_rows("a.csv", content=b"By;me\nOn;2021-04-01\n\nsize;count\n1;2\n3;4\n")
     assert list(rows) == ["size", "count"] and len(rows) == 2
     assert len(read_rows("a.csv", content=b"pooling,a,b\nmean,1,2\nmax,3,4\nmean,5,6\n")) == 3
+
+
+@pytest.mark.parametrize("row", ["?,?,rare", ",,rare", "sum,4,y", "total,4,y", "mean,4,1", "Average,,x"])
+def test_an_odd_first_or_last_record_stays(row):
+    body = "p,1,x\nq,2,y\nr,3,x\ns,5,y\n"
+    for text in (f"{row}\n{body}", f"{body}{row}\n"):
+        rows = read_rows("a.csv", content=f"name,size,class\n{text}".encode())
+        assert list(rows) == ["name", "size", "class"] and len(rows) == 5
+
+
+def test_an_odd_first_row_without_a_header_is_no_title():
+    body = b"0.1,0.2,0.3\n" * 4
+    assert cells(read_rows("a.csv", content=b"0.5,0.6\n" + body))[0] == ["0.5", "0.6", ""]
+    with pytest.raises(ValueError, match=r"Data row 1 .*empty"):
+        read_rows("a.csv", content=b",,\n" + body, skipped="raise")
+
+
+def test_only_the_last_batch_has_a_footer_and_a_json_array_is_one_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BATCH_BYTES", 50)
+    table = pd.DataFrame({"name": [f"file{n}" for n in range(60)], "size": [1, None] * 30, "kind": None})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_json(tmp_path / "a.json", orient="records", indent=1)
+    assert len(drop_skipped(stack(list(read_row_batches(tmp_path / "a.csv"))))) == 59
+    assert [len(batch) for batch in read_row_batches(tmp_path / "a.json")] == [60]
+
+
+def test_a_second_table_is_a_question_however_much_smaller(tmp_path):
+    large = pd.DataFrame({"a": range(500), "b": 0.5})
+
+    def read(**tables):
+        with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+            for name, table in tables.items():
+                table.to_excel(book, sheet_name=name, index=False)
+        return read_rows(tmp_path / "a.xlsx")
+
+    assert read(one=large[:400], two=large[400:][["b", "a"]]).equals(large.astype(float))
+    about = pd.DataFrame({"No.": range(1, 41), "Name": [f"column {n}" for n in range(40)]})
+    assert len(read(about=about, data=large)) == 500
+    with pytest.raises(ValueError, match="different columns"):
+        read(raw=large, features=large[:40].add_prefix("mean "))
+    with pytest.raises(ValueError, match="must not be joined"):
+        read(Training=large, Test=large)
 
 
 def test_headers_that_are_missing_numbered_or_repeated():
@@ -145,6 +191,9 @@ def test_a_sheet_with_only_a_header_is_an_empty_table(tmp_path):
         "0.5,0,attackt\n0.1,1,normal\n0.7,1,normal\n0.2,0,worm\n0.3,0,normal\n0.9,1,normal\n",  # a rare label
         "?,?,worm\n0.1,1,normal\n0.7,1,worm\n0.2,0,worm\n0.3,0,normal\n0.9,1,normal\n",
         "bad,3,4,worm\n1,1,2,normal\n7,1,2,worm\n2,0,2,worm\n3,0,2,normal\n9,1,2,normal\n",
+        "0.5,oops,0.7\n" + "0.1,0.2,0.3\n" * 5,
+        "40,bad,12,x\n" + "1,2,3,y\n" * 5,
+        "0\n1\n-1\n0\n1\n1\n",
         "1,2,3\n4,5,6\n1,1,1\n2,2,2\n3,3,3\n0,0,0\n",
         "p,x,s\ne,x,s\ne,b,y\np,x,y\ne,b,s\np,b,y\n",
         "benign\nmalware\nbenign\nbenign\nmalware\nbenign\n",

@@ -92,10 +92,25 @@ def test_a_value_can_mean_unlabelled(read, value):
 
 def test_a_test_file_shares_the_classes_of_its_training_file(read):
     frame = X.assign(label=["NORMAL.", "new attack"] * 30)
-    assert read(frame, classes=("normal", "not normal")).y.tolist() == ["normal", "not normal"] * 30
-    assert read(frame[::2], classes=("worm", "normal")).positive == "normal"
-    table = read(X.assign(label=[0, 4] * 30), classes=("0", "not 0"))
-    assert table.y.tolist() == ["0", "not 0"] * 30
+    attacks = read(X.assign(label=["normal", "worm", "scan"] * 20), negative="normal")
+    worms = read(X.assign(label=["normal", "worm"] * 30), positive="normal")
+    assert read(frame, like=attacks).y.tolist() == ["normal", "not normal"] * 30
+    assert read(frame[1::2], like=attacks).y.tolist() == ["not normal"] * 30
+    assert read(frame[::2], like=worms).positive == "normal"
+    numbered = read(X.assign(label=[0, 1, 2] * 20), negative=0)
+    assert read(X.assign(label=[0, 4] * 30), like=numbered).y.tolist() == ["0", "not 0"] * 30
+    for like in (attacks, worms):
+        for labels in (Y, np.where(Y, "malware", "benign")):
+            with pytest.raises(ValueError, match="not the training data's"):
+                read(X.assign(label=labels), like=like)
+
+
+def test_a_test_file_shares_the_columns_and_types_of_its_training_file(read):
+    ports, ids = ["80", "443", "22", "dns", "icmp"] * 12, [1, 2, 3] * 20
+    training = read(X.assign(port=ports, id=ids, flagged=Y), label="flagged")
+    later = X.assign(port=["dns", *range(1, ROWS)], id=range(ROWS), extra=1, Flagged=Y)
+    table = read(later, like=training)
+    assert list(table.X) == list(training.X) and table.X["port"][0] == "dns" and table.label == "Flagged"
 
 
 FLAG = np.arange(ROWS) % 2
@@ -107,7 +122,12 @@ FLAG = np.arange(ROWS) % 2
         ({"packed": FLAG, "flagged": Y}, 'not evident.*label="flagged" or label="packed"'),
         ({"proto": np.where(FLAG, "tcp", "udp")}, "not evident"),
         ({"type": np.where(FLAG, "tcp", "udp")}, "not evident"),
-        ({"target": np.where(FLAG, "db", "mail"), "is_attack": Y}, "'target', 'is_attack' could be"),
+        ({"target": np.where(FLAG, "db", "mail"), "is_attack": Y}, "'is_attack', 'target' could be"),
+        ({"target": FLAG, "Result": Y}, "could be"),
+        ({"class": np.where(FLAG, "IN", "CH"), "outcome": Y}, "could be"),
+        ({"diagnosis": np.where(Y, "M", "B"), "y": np.arange(ROWS) % 9}, "could be"),
+        ({"suspicious": FLAG, "decision": Y}, "not evident"),
+        ({"target": np.where(FLAG, "db", "mail"), "compromised": Y}, "not evident"),
         ({"label": FLAG, "kind": np.where(Y, "malware", "benign")}, "'label', 'kind' could be"),
         ({"label": Y, "class": Y * (1 + FLAG)}, "could be"),
         ({"label": 1}, "only the class"),
@@ -171,6 +191,26 @@ def test_the_order_of_rows_and_their_repeats_change_nothing(read):
     assert table.deduplicate().y.tolist() == frame["label"].tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("ID", ["0316", "018f", "0260"]), ("uid", [0, 1000, 33]), ("ip", ["v4", "v6", "v4"]),
+     ("os_version", ["5.1.20", "6.2.11", "7.3.10"])],
+)  # fmt: skip
+def test_a_feature_that_looks_like_an_identifier_or_a_date_stays(read, name, values):
+    assert read(X.assign(**{name: values * 20}, label=Y)).X[name].tolist() == values * 20
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_text"),
+    [(["-"] * 1999 + ["ftp"], True), (["80", "443", "22", "other"] * 500, True),
+     ([*range(1000), *["none"] * 1000], False), ([3, 4, 5] * 666 + ["bad", "bad"], False)],
+)  # fmt: skip
+def test_numbers_or_text_is_decided_whatever_the_order(read, cells, is_text):
+    frame = pd.DataFrame({"cell": cells, "label": [0, 1] * 1000})
+    for rows in (frame, frame[::-1], frame.sample(frac=1, random_state=0)):
+        assert read(rows).text_columns == ["cell"] * is_text
+
+
 def test_spellings_become_numbers_and_text_stays_text(read):
     frame = X.assign(
         machine=["0x14c", "0X8664"] * 30,
@@ -221,9 +261,19 @@ def test_a_separate_file_of_labels_pairs_by_id_or_by_place(read, tmp_path):
     assert table.y.tolist() == [0, *Y[2:]] and table.X["size"][1] == X["size"][2]
     with pytest.raises(ValueError, match=r"59 rows and labels\.csv has 60"):
         read(X[1:], labels=path)
+    labels[::-1].to_csv(path, index=False)
+    with pytest.raises(ValueError, match="same ids in different orders"):
+        read(X.assign(hash=ids), labels=path)
     pd.concat([labels, labels[:1].assign(label=1)]).to_csv(path, index=False)
     with pytest.raises(ValueError, match="several different rows"):
         read(X.assign(sha256=ids), labels=path)
+
+
+def test_a_file_of_labels_takes_no_feature_away(read, tmp_path):
+    pd.Series(Y).to_csv(path := tmp_path / "labels.csv", index=False)  # under the name 0
+    assert list(read(pd.DataFrame(RANDOM.random((ROWS, 4))), labels=path, header=True).X) == list("0123")
+    pd.DataFrame({"packed": FLAG, "label": Y}).to_csv(path, index=False)
+    assert "packed" in read(X.assign(packed=FLAG), labels=path).X
 
 
 def test_nsl_kdd_gets_its_published_names_and_loses_its_difficulty(tmp_path):
@@ -240,7 +290,7 @@ def test_batches_account_for_every_row(tmp_path, monkeypatch):
     lines[41], lines[51] = ",,", "1,2,3,4"
     (tmp_path / "a.csv").write_text("\n".join(lines))
     about, features = map(pd.concat, zip(*read_batches(tmp_path / "a.csv"), strict=True))
-    assert about["row"].tolist() == list(range(1, ROWS + 1)) and about["id"].iloc[-1] == 159
+    assert about["row"].tolist() == list(range(1, ROWS + 1)) and about["id"].iloc[-1] == "159"
     assert about["skipped"][about["skipped"] != ""].to_dict() == {
         40: "empty",
         50: "more cells than the header",
