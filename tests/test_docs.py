@@ -2,13 +2,18 @@
 
 import doctest
 import importlib
+import inspect
+import pkgutil
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import nbformat
 import pytest
+import yaml
 
 import qlab
 from qlab.runs.course import profile_jobs, single_job
@@ -39,10 +44,24 @@ def test_run_commands_name_real_notebooks_and_parameters(page):
             assert profile_jobs(target, overrides) or single_job(target, overrides)
 
 
-@each_page
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    text = page.read_text("utf-8")
+    if page.suffix == ".ipynb":
+        text = "".join(cell.source for cell in nbformat.reads(text, 4).cells if cell.cell_type == "markdown")
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append((file, anchor))
+    assert broken == []
 
 
 @pytest.mark.parametrize(
@@ -55,9 +74,24 @@ def test_docstring_examples(path):
     assert doctest.testmod(module).failed == 0
 
 
-def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in qlab.__all__ if f"qlab.{name}(" not in page] == []
+def test_the_api_page_has_every_public_name_and_each_one_loads():
+    listed = set(re.findall(r"\w+", " ".join(re.findall("`.+?`", (ROOT / "docs/api.md").read_text("utf-8")))))
+    figures = [getattr(qlab.plots, module.name) for module in pkgutil.iter_modules(qlab.plots.__path__)]
+    faces = [getattr(qlab, name) for name in qlab.__all__ if inspect.ismodule(getattr(qlab, name))]
+    public = {
+        name: getattr(face, name)
+        for face in (qlab, *faces, *figures)
+        for name in getattr(face, "__all__", ())
+    }
+    assert public.keys() - listed == set()
+
+
+def test_the_version_is_the_same_everywhere():
+    assert (
+        tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"] == qlab.__version__
+    )
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text("utf-8"))["version"] == qlab.__version__
+    assert f"## {qlab.__version__}" in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 def test_importing_the_package_and_the_command_is_light():

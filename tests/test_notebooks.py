@@ -13,6 +13,8 @@ import nbformat
 import pandas as pd
 import pytest
 
+import qlab
+from qlab.runs.cells import reads_and_writes
 from qlab.runs.course import notebooks, single_job
 
 ROOT = Path(__file__).parent.parent
@@ -48,8 +50,16 @@ def test_the_quick_profile_runs_from_the_wheel(notebook, quick_run):
     assert record["headline"]
     assert "generated" in {entry["origin"] for entry in record["data"]}
     assert len(pd.read_csv(folder / "results.csv"))
-    assert list(folder.glob("figures/*.png"))
-    assert (folder / f"{notebook.name}.html").is_file()
+    for kind, usual, for_a_paper in (("figures", "png", "pdf"), ("tables", "csv", "tex")):
+        names = [{path.stem for path in folder.glob(f"{kind}/*.{suffix}")} for suffix in (usual, for_a_paper)]
+        assert names[0] == names[1]
+    page = (folder / f"{notebook.name}.html").read_text(encoding="utf-8")
+    alts = re.findall(r'<img alt="(.*?)"', page)
+    assert alts
+    assert [alt for alt in alts if len(alt.split()) < 5] == []
+    assert not re.search(r"\$|\\[a-z]{2}", re.sub(r"(?s)<(pre|code|style|table)\b.*?</\1>", "", page)), (
+        "raw TeX"
+    )
     index = html.unescape((quick_run / "index.html").read_text(encoding="utf-8"))
     assert f'href="{notebook.name}/{notebook.name}.html"' in index
     assert max(re.findall(r"[\w ]+", record["headline"]), key=len) in index
@@ -69,9 +79,27 @@ def test_a_notebook_is_committed_ready_to_read(notebook):
     assert "?" in cells[0].source
     assert "running time" in cells[0].source.lower()
     prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert re.search(r"docs/(results|performance)\.md", prose)
     assert "## Limits" in prose
     assert prose.partition("## Exercises")[2].count("<details>") in (2, 3)
     assert all(cell.execution_count for cell in cells if cell.cell_type == "code"), "run `make notebooks`"
     assert_clean_outputs(notebook.path)
     assert notebook.path.stat().st_size < 1.5e6
     assert not re.search(r"[\"\s'(]/(home|tmp|root|Users|work)/", notebook.path.read_text(encoding="utf-8"))
+    assert "jupyter.widget" not in notebook.path.read_text(encoding="utf-8")
+
+
+@each_notebook
+def test_cells_use_public_names_leave_parameters_alone_and_read_only_what_came_before(notebook):
+    parameters, *cells = (
+        cell.source for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"
+    )
+    assert not re.search(r"\bnull\b", parameters)
+    modules = re.findall(r"^(?:from|import) qlab\.([\w.]+)", "\n".join(cells), re.M)
+    assert set(modules) <= set(qlab.__all__)
+    steps = [reads_and_writes(cell) for cell in cells]
+    later, earlier = set().union(*(writes for _, writes in steps)), set()
+    assert later & notebook.parameters.keys() == set()
+    for reads, writes in steps:
+        assert reads & later <= earlier
+        earlier |= writes
