@@ -17,9 +17,10 @@ from qlab.quantum.gates import Gate
 from qlab.quantum.lanes import LANES, empty_lanes, load, spread, store
 
 MAX_BOND = 128  # a fidelity then takes about a millisecond for each qubit
-MAX_CROSSINGS = 48  # doublings of one bond; past this, a circuit is not even tried without a cap
-TRIAL_QUBITS = 20
-ROUNDING = 1e-14
+# Where gates could double a bond this often, reaching MAX_BOND takes minutes, so we give up at a lower one.
+MANY_CROSSINGS, MAX_BOND_OF_MANY_CROSSINGS = 48, 16
+TRIAL_QUBITS = 20  # the stretch of a long chain that is tried first
+ROUNDING = 1e-14  # smaller Schmidt values are dropped
 # The operator that adds its qubit's bit to a bond of size 2, modulo 2.
 _PARITY = np.einsum(
     "lir,oi->loir", [[[1, 0], [0, 1]], [[0, 1], [1, 0]]], np.eye(2, dtype=complex), order="C"
@@ -130,7 +131,7 @@ class Chain:
 
 
 class TooEntangled(MemoryError):
-    pass
+    """The exact state needs a bond above the limit that this error holds."""
 
 
 class ChainCircuit:
@@ -149,6 +150,8 @@ class ChainCircuit:
         for gate in self.gates:
             for (first, last), rank in zip(pairwise(sorted(gate.qubits)), _ranks(gate), strict=True):
                 self.crossings[first + 1 : last + 1] += np.log2(rank)
+        crowded = self.crossings.max() > MANY_CROSSINGS
+        self.bond_limit = max_bond or (MAX_BOND_OF_MANY_CROSSINGS if crowded else MAX_BOND)
 
     @property
     def largest_bonds(self) -> np.ndarray:
@@ -172,10 +175,9 @@ class ChainCircuit:
         bonds = np.exp2(self.crossings.clip(max=30)).round().astype(int)
         if bonds.max() > min(WIDEST_IN_LANES, self.max_bond or np.inf):
             return None
-        lean = bonds.max() <= 4 or chain_multiplications(bonds) < 4 * chain_multiplications(
-            self.generic_bonds
-        )
-        return bonds if lean else None
+        if bonds.max() > 4 and chain_multiplications(bonds) >= 4 * chain_multiplications(self.generic_bonds):
+            return None  # compressing saves more than it costs
+        return bonds
 
     @cached_property
     def _busiest_part(self) -> "ChainCircuit | None":
@@ -184,7 +186,9 @@ class ChainCircuit:
             return None
         first = int(np.convolve(self.crossings[1:], np.ones(TRIAL_QUBITS), "valid").argmax())
         part = range(first, first + TRIAL_QUBITS)
-        return ChainCircuit([gate for gate in self.gates if all(q in part for q in gate.qubits)], part, None)
+        trial = ChainCircuit([gate for gate in self.gates if all(q in part for q in gate.qubits)], part, None)
+        trial.bond_limit = self.bond_limit
+        return trial
 
     def empty(self, rows: int) -> Chain:
         bonds = np.ones(len(self.crossings), int) if self.fixed_bonds is None else self.fixed_bonds
@@ -194,13 +198,12 @@ class ChainCircuit:
         return self._simulate(angles, compress=self.fixed_bonds is None)
 
     def _simulate(self, angles: np.ndarray, compress: bool) -> Chain:
-        if not self.max_bond and self.crossings.max() > MAX_CROSSINGS:
-            raise TooEntangled
         if self._busiest_part:
             self._busiest_part._simulate(angles[:1], compress=True)
         rows, sites = len(angles), len(self.qubits)
         tensors = [np.tile(np.array([[[1], [0]]], complex), (rows, 1, 1, 1))] * sites  # |0⟩ on each
-        schmidt, lost = [np.ones((rows, 1))] * sites, np.zeros((sites, rows))
+        schmidt = [np.ones((rows, 1))] * sites
+        lost = np.zeros((sites, rows))  # the share of the state's length that a cap has cut at each bond
         for gate in self.gates:
             check_stop()
             operators, span = _operators(gate, angles), range(min(gate.qubits), max(gate.qubits) + 1)
@@ -210,7 +213,7 @@ class ChainCircuit:
                 tensors[site], bond = _apply(operator, tensors[site]), operator.shape[4]
             if compress and len(span) > 1:
                 self._compress(tensors, schmidt, span, lost)
-        if lost.any():
+        if lost.any():  # normalise again
             tensors[0] = tensors[0] / np.sqrt(_overlaps(tensors, tensors).real)[:, None, None, None]
         bonds = np.array([1, *[tensor.shape[3] for tensor in tensors]])
         numbers = np.concatenate([tensor.reshape(rows, -1) for tensor in tensors], axis=1)
@@ -223,7 +226,7 @@ class ChainCircuit:
         """Shrink the bonds in `span`. Tensors are right isometries; `schmidt` weights their left bonds."""
         rows, first = lost.shape[1], span[0]
         lefts = [schmidt[first][:, :, None] * np.eye(tensors[first].shape[1])]
-        for tensor in tensors[first : span[-1]]:
+        for tensor in tensors[first : span[-1]]:  # all that lies left of each site, as a small triangle
             check_stop()
             weighted = lefts[-1] @ tensor.reshape(rows, tensor.shape[1], -1)
             lefts.append(np.linalg.qr(weighted.reshape(rows, -1, tensor.shape[3]), mode="r"))
@@ -232,9 +235,9 @@ class ChainCircuit:
             matrix, before = tensors[site].reshape(rows, tensors[site].shape[1], -1), tensors[site - 1]
             _, values, basis = np.linalg.svd(lefts.pop() @ matrix, full_matrices=False)
             bond = max(1, int(np.sum(values.max(axis=0) > ROUNDING)))
-            if bond > (self.max_bond or MAX_BOND):
+            if bond > self.bond_limit:
                 if not self.max_bond:
-                    raise TooEntangled
+                    raise TooEntangled(self.bond_limit)
                 bond = self.max_bond
                 lost[site] += np.linalg.norm(values[:, bond:], axis=1) / np.linalg.norm(values, axis=1)
             schmidt[site] = values[:, :bond] / np.linalg.norm(values[:, :bond], axis=1, keepdims=True)
@@ -262,11 +265,9 @@ def _operators(gate: Gate, angles: np.ndarray) -> list[np.ndarray]:
     if len(gate.qubits) == 1:
         return [np.array(gate.matrices(angles)[:, None, :, :, None], order="C")]
     order = tuple(np.argsort(gate.qubits).tolist())
-    return (
-        list(_split_fixed(gate.detail, order))
-        if gate.kind == "matrix"
-        else _split(gate.matrices(angles), order)
-    )
+    if gate.kind == "matrix":
+        return list(_split_fixed(gate.detail, order))
+    return _split(gate.matrices(angles), order)
 
 
 @lru_cache(maxsize=256)
@@ -295,12 +296,15 @@ def _split(matrices: np.ndarray, order: tuple[int, ...]) -> list[np.ndarray]:
 
 @compiled(fastmath=True)
 def _apply(operators: np.ndarray, tensors: np.ndarray) -> np.ndarray:
+    """One qubit's tensors after its part of a gate, whose bonds multiply their own."""
     rows, left, _, right = tensors.shape
     result = np.zeros((rows, operators.shape[1] * left, 2, operators.shape[4] * right), np.complex128)
     for row in range(rows):
         for own_left, out, in_, own_right in np.ndindex(operators.shape[1:]):
             factor = operators[row % len(operators), own_left, out, in_, own_right]
-            for i in range(left if factor != 0 else 0):
+            if factor == 0:
+                continue
+            for i in range(left):
                 for j in range(right):
                     result[row, own_left * left + i, out, own_right * right + j] += (
                         factor * tensors[row, i, in_, j]

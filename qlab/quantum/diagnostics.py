@@ -11,6 +11,7 @@ from scipy.special import entr
 from qlab._base.progress import progress
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
+from qlab.quantum.repair import stoppable
 from qlab.quantum.shots import check_shots
 
 ROUNDING = 1e-12
@@ -51,10 +52,11 @@ def geometric_difference(classical: ArrayLike, quantum: ArrayLike, ridge: float 
     if not ridge > 0:
         raise ValueError(f"ridge must be a positive number; got {ridge!r}.")
     C, Q = (matrix * len(matrix) / _trace(matrix) for matrix in _same_size(classical, quantum))
-    values, vectors = np.linalg.eigh(C)
+    values, vectors = stoppable(np.linalg.eigh, C)
     values = values.clip(min=0)
     half = vectors * np.sqrt(values) / (values + ridge)
-    return float(np.sqrt(np.linalg.eigvalsh(half.T @ Q @ half)[-1]))  # AᵀA and AAᵀ share their eigenvalues
+    # AᵀA and AAᵀ share their eigenvalues.
+    return float(np.sqrt(stoppable(np.linalg.eigvalsh, half.T @ Q @ half)[-1]))
 
 
 def spectrum(K: ArrayLike) -> np.ndarray:
@@ -64,7 +66,7 @@ def spectrum(K: ArrayLike) -> np.ndarray:
     [0.75, 0.25]
     """
     matrix = _square(K)
-    return np.linalg.eigvalsh(matrix)[::-1] / _trace(matrix)
+    return stoppable(np.linalg.eigvalsh, matrix)[::-1] / _trace(matrix)
 
 
 def effective_rank(K: ArrayLike) -> float:

@@ -89,7 +89,7 @@ class Kernel(BaseKernel):
         if Y is None or np.ndim(X) != 1 or np.ndim(Y) != 1:
             return self.evaluate(X, Y)
         first, second = self._remembered_state(X), self._remembered_state(Y)
-        return 1.0 if first is second else self._pair(first, second)
+        return 1.0 if first is second else self._entry(first, second)
 
     def states(self, X: ArrayLike) -> Any:
         """What the kernel needs of each row, indexable by rows. Keep it to compare rows many times."""
@@ -111,6 +111,7 @@ class Kernel(BaseKernel):
         return self._simulator.state_bytes(rows, self._parameter_values(example)[0])
 
     def _least_bytes(self, rows: int) -> int:
+        """Like `state_bytes`, but without simulating: bonds that depend on the row are left out."""
         return self._simulator.state_bytes(rows)
 
     @abstractmethod
@@ -141,17 +142,20 @@ class Kernel(BaseKernel):
 
     def _remembered_state(self, row: ArrayLike) -> Any:
         """Estimators that ask pair by pair would otherwise simulate each row once for every other."""
-        values = np.asarray(row, dtype=complex)
-        key = self.bandwidth, values.tobytes()
+        key = self.bandwidth, self.shots, self.seed, np.asarray(row, dtype=complex).tobytes()
         if (state := self._remembered.get(key)) is None:
-            state = self.states(row)
+            state = self._one_state(row)
             if len(self._remembered) * (state.nbytes + 1000) > REMEMBERED_BYTES:
                 self._remembered.clear()
             self._remembered[key] = state
         return state
 
-    def _pair(self, first: Any, second: Any) -> float:
-        return float(self.from_states(first, second)[0, 0])
+    def _one_state(self, row: ArrayLike) -> Any:
+        return self.states(row)
+
+    @abstractmethod
+    def _entry(self, first: Any, second: Any) -> float:
+        """The kernel between two results of `_one_state`."""
 
     def _report_truncation(self, error: float) -> None:
         if error > max(self.truncation_error, 1e-12):
@@ -244,7 +248,7 @@ class FidelityKernel(Kernel):
             return super()._on_cluster(X, Y, scheduler)
         return self.from_states(X, Y, exact=self.replace(shots=None)._on_cluster(X, Y, scheduler))
 
-    def _pair(self, first: Any, second: Any) -> float:
+    def _entry(self, first: Any, second: Any) -> float:
         if self.shots or isinstance(first, States):
-            return super()._pair(first, second)
+            return float(self.from_states(first, second)[0, 0])
         return min(abs(complex(np.vdot(first, second))) ** 2, 1.0)

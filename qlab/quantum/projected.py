@@ -59,6 +59,12 @@ class ProjectedKernel(Kernel):
         self._report_truncation(error)
         return vectors.reshape(len(rows), 3 * self.circuit.num_qubits)
 
+    def _one_state(self, row: ArrayLike) -> np.ndarray:
+        return self.features(row)  # measured once, or the entries would not fit into one valid matrix
+
+    def _entry(self, first: np.ndarray, second: np.ndarray) -> float:
+        return float(np.exp(-self.gamma * np.sum((first - second) ** 2)))
+
     def _measured(self, expectations: np.ndarray) -> np.ndarray:
         if self.shots:
             chances = np.clip((1 + expectations) / 2, 0, 1)

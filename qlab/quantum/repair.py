@@ -1,9 +1,18 @@
 """Repair of a measured training matrix."""
 
+import multiprocessing
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
 import numpy as np
+from joblib.externals.loky import ProcessPoolExecutor
 from numpy.typing import ArrayLike
 
 from qlab._base.checks import require_memory
+from qlab._base.workers import check_stop
+
+QUICK_ROWS = 2000  # an eigendecomposition of this size takes about a second
 
 
 def nearest_psd(matrix: ArrayLike) -> np.ndarray:
@@ -19,11 +28,25 @@ def nearest_psd(matrix: ArrayLike) -> np.ndarray:
         raise ValueError(f"Only a square training matrix can be repaired; got shape {square.shape}.")
     if not np.isfinite(square).all():
         raise ValueError("The matrix holds NaN or infinity.")
-    require_memory(4 * square.nbytes, f"Repairing a matrix of {len(square):,} rows")
+    require_memory(6 * square.nbytes, f"Repairing a matrix of {len(square):,} rows")
     if not np.allclose(square, square.T, atol=1e-8):
         raise ValueError(
             "The matrix is not symmetric, so it is not a training matrix. Leave test matrices be."
         )
-    values, vectors = np.linalg.eigh(square)
+    values, vectors = stoppable(np.linalg.eigh, square)
     factor = vectors[:, values > 0] * np.sqrt(values[values > 0])
     return factor @ factor.T
+
+
+def stoppable(decompose: Callable[[np.ndarray], Any], matrix: np.ndarray) -> Any:
+    """`decompose(matrix)`. Nothing interrupts LAPACK, so a large one runs in a process that can be ended."""
+    if len(matrix) <= QUICK_ROWS or multiprocessing.current_process().daemon:  # a daemon may have no children
+        return decompose(matrix)
+    pool = ProcessPoolExecutor(1)
+    try:
+        task = pool.submit(decompose, matrix)
+        while not futures.wait([task], timeout=0.1).done:
+            check_stop()
+        return task.result()
+    finally:
+        pool.shutdown(kill_workers=True)

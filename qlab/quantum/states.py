@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from scipy.linalg import khatri_rao
@@ -18,14 +19,16 @@ from scipy.sparse import csgraph, csr_array
 
 from qlab._base.checks import ALWAYS_FITS, available_memory, readable_bytes, require_memory
 from qlab._base.workers import run_in_threads
-from qlab.quantum.chains import MAX_BOND, Chain, ChainCircuit, TooEntangled, chain_multiplications, chain_size
+from qlab.quantum.chains import Chain, ChainCircuit, TooEntangled, chain_multiplications, chain_size
 from qlab.quantum.gates import Gate, GateList
 from qlab.quantum.layers import FusedCircuit
 from qlab.quantum.vectors import Vectors
 
 Method = Literal["auto", "vector", "chain"]
 ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
-ALWAYS_VECTOR, EASY_VECTOR, WIDEST_VECTOR = 9, 20, 30  # qubits of a group
+ALWAYS_VECTOR = 9  # qubits; such a group is never a chain
+EASY_VECTOR = 20  # a wider group is worth a trial, to see what bonds it really needs
+WIDEST_VECTOR = 30
 TASK_ROWS, TASK_AMPLITUDES, TASK_CHAIN_NUMBERS = 2048, 2**17, 2**19
 FEW_AMPLITUDES = 2**14  # not worth cutting into tasks
 SECONDS_PER_AMPLITUDE, CHAIN_LAYERS = 1e-8, 20  # for each layer; a chain's numbers cost as much as this many
@@ -52,8 +55,10 @@ def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
     return rows
 
 
-class States:
-    """The states of some rows, as factors. Index it by rows; `np.asarray` gives the full state vectors."""
+class States(NDArrayOperatorsMixin):
+    """The states of some rows, as factors. Picking rows keeps that form; other uses get the full vectors."""
+
+    ndim, dtype = 2, np.dtype(complex)
 
     def __init__(self, factors: Sequence[Vectors | Chain], phases: np.ndarray) -> None:
         self.factors, self.phases = factors, phases
@@ -70,6 +75,8 @@ class States:
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, int | np.integer):
             return np.asarray(self[[rows]])[0]
+        if isinstance(rows, tuple):
+            return np.asarray(self)[rows]
         return States([factor[rows] for factor in self.factors], self.phases[rows])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -81,6 +88,13 @@ class States:
                 product = khatri_rao(vector.T, product.T).T  # each row's Kronecker product
         tensor = product.reshape(rows, *[2] * len(order))
         return np.moveaxis(tensor, -1 - np.arange(len(order)), -1 - order).reshape(self.shape)
+
+    def conj(self) -> np.ndarray:
+        return np.conj(self)
+
+    @property
+    def T(self) -> np.ndarray:
+        return np.asarray(self).T
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -157,8 +171,8 @@ class Simulator:
         sizes = Counter(len(group) for part in self.vectors for group in part.qubits)
         parts = [f"{count:,} × a {size}-qubit vector" for size, count in sorted(sizes.items())]
         if self.chain:
-            bond = self.chain.largest_bonds.max()
-            parts.append(f"a {len(self.chain.qubits)}-qubit chain with bonds up to {bond:.3g}")
+            bond = min(self.chain.largest_bonds.max(), self.chain.bond_limit)
+            parts.append(f"a {len(self.chain.qubits)}-qubit chain with bonds up to {bond:.0f}")
         return " and ".join(parts)
 
     def state_bytes(self, rows: int, example: np.ndarray | None = None) -> int:
@@ -203,6 +217,7 @@ class Simulator:
         return vectors, max(errors)
 
     def _in_blocks(self, rows: np.ndarray, keep: Callable[[slice, States], None]) -> None:
+        """Simulate a block of rows at a time, on all cores, and hand each to `keep`."""
         # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
         numbers = self.state_bytes(len(rows), rows[0]) // (16 * len(rows)) if len(rows) > 1 else 1
         most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
@@ -216,10 +231,10 @@ class Simulator:
         angles = self.angles.evaluate(rows)
         try:
             factors = [part.simulate(angles) for part in self._parts]
-        except TooEntangled:
+        except TooEntangled as error:
             raise MemoryError(
                 f"The circuit is too entangled to simulate. On {self.qubits:,} qubits, a state vector takes "
-                f"{readable_bytes(16 * 2**self.qubits)} and a chain needs a bond above {MAX_BOND}. "
+                f"{readable_bytes(16 * 2**self.qubits)} and a chain needs a bond above {error}. "
                 + _what_fits(total)
             ) from None
         return States(factors, np.exp(1j * (angles @ self._global_phase)))
@@ -235,7 +250,7 @@ def _what_fits(rows: int) -> str:
     return (
         f"Any circuit fits up to {qubits} qubits for {rows:,} {'row' if rows == 1 else 'rows'}, and a few "
         'layers of gates between neighbours (entanglement="linear") fit on hundreds. '
-        "max_bond gives an approximation and its error."
+        "max_bond sets another limit, and cuts the states to it with a stated error."
     )
 
 

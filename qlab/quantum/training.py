@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
-from qiskit.circuit import Parameter
+from qiskit.circuit import Parameter, ParameterVector
 from qiskit_machine_learning.kernels import TrainableKernel
 from scipy.optimize import minimize
 
@@ -23,9 +23,9 @@ from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.states import Method, Simulator, States, check_angles
 
 STEPS_A_BATCH = 10
-FIRST_STEP, RESTART_SPREAD = 4.0, 0.7  # radians
+RESTART_SPREAD = 0.7  # radians
 TASK_PRODUCTS = 2**30
-Weights: TypeAlias = Sequence[Parameter | str] | Parameter | str
+Weights: TypeAlias = Sequence[Parameter | ParameterVector | str] | Parameter | ParameterVector | str
 
 
 class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
@@ -51,7 +51,7 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
             circuit, bandwidth=bandwidth, shots=shots, seed=seed, simulator=simulator, max_bond=max_bond
         )
         positions = {parameter: position for position, parameter in enumerate(self.circuit.parameters)}
-        self._weights = _find_weights(list(positions), training_parameters)
+        self._weights = _find_weights(self.circuit, training_parameters)
         self._weight_positions = [positions.pop(weight) for weight in self._weights]
         self._feature_positions = list(positions.values())
         self.initial = initial
@@ -74,10 +74,11 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
             raise ValueError("The weights have no values yet. Train them, or pass initial.")
         given = self.initial
         if isinstance(given, Mapping):
-            given = [given.get(weight, given.get(weight.name, np.nan)) for weight in self._weights]
-        values = (
-            np.ravel(given).astype(float) if np.ndim(given) else np.full(len(self._weights), float(given))
-        )
+            by_weight = self._by_weight(given)
+            given = [by_weight.get(weight, np.nan) for weight in self._weights]
+        values = np.ravel(given).astype(float)
+        if np.ndim(given) == 0:
+            values = values.repeat(len(self._weights))
         if len(values) != len(self._weights) or not np.isfinite(values).all():
             raise ValueError(
                 f"The {len(self._weights)} weights need a number each; got {np.isfinite(values).sum()}."
@@ -86,10 +87,17 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
 
     def assign_training_parameters(self, parameter_values: Any) -> None:
         if isinstance(parameter_values, Mapping) and self.initial is not None:
-            parameter_values = dict(zip(self._weights, self.parameter_values, strict=True)) | dict(
-                parameter_values
-            )
+            present = dict(zip(self._weights, self.parameter_values, strict=True))
+            parameter_values = present | self._by_weight(parameter_values)
         self._configure({"initial": copy(parameter_values)})
+
+    def _by_weight(self, values: Mapping[Any, Any]) -> dict[Parameter, float]:
+        """A key may stand for a whole vector, as in Qiskit's `assign_parameters`."""
+        by_weight: dict[Parameter, float] = {}
+        for key, value in values.items():
+            weights = _find_weights(self.circuit, key)
+            by_weight.update(zip(weights, np.broadcast_to(value, len(weights)), strict=True))
+        return by_weight
 
     def bound(self) -> FidelityKernel:
         """A plain kernel, whose circuit has the present weights in it."""
@@ -110,6 +118,7 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
         if not square * target_square:
             return 0.0, np.zeros(len(self._weights))
         lengths = np.sqrt(square * target_square)
+        # The derivatives by the logarithm of each fidelity, times `lengths`.
         by_log = (target - product / square * own) * K
         factors = (states if isinstance(states, States) else States.of_vectors(states)).factors
         gradient = _through_states(self._simulator, values, factors, by_log)
@@ -139,7 +148,7 @@ def train_kernel(
     weights: parameters of the circuit, or their names; "w" names all of a `ParameterVector("w", n)`.
     y: classes of any kind, or for regression, numbers that are fractional or mostly distinct.
     steps: the gradients that L-BFGS takes. The best weights that it met are kept.
-    initial: a number for all weights, or one each. By default they are random, between 0 and 1.
+    initial: a number for all weights, one each, or a dict. By default they are random, between 0 and 1.
     batch_size: a larger table is trained on a new sample of this many rows every ten steps.
 
     The result also has `weights_`, and `history_`: the alignment at each step, on that step's rows.
@@ -185,23 +194,21 @@ def _ascend(
     points: list[np.ndarray] = []
     alignments: list[float] = []
 
-    def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         if len(points) == steps:  # SciPy's own limit lets a line search run over
             raise StopIteration
         check_stop()
-        points.append(FIRST_STEP * scaled)
-        kernel.assign_training_parameters(points[-1])
+        points.append(weights.copy())
+        kernel.assign_training_parameters(weights)
         alignment, gradient = kernel._alignment(X, target)
         alignments.append(alignment)
         bar.update()
-        return -np.log(max(alignment, 1e-12)), -FIRST_STEP * gradient / max(alignment, 1e-12)
+        return -np.log(max(alignment, 1e-12)), -gradient / max(alignment, 1e-12)
 
     start = kernel.parameter_values
     with suppress(StopIteration):
         while True:
-            minimize(
-                loss, start / FIRST_STEP, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4}
-            )
+            minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4})
             start = random.normal(points[np.argmax(alignments)], RESTART_SPREAD)
     kernel.assign_training_parameters(points[np.argmax(alignments)])
     return alignments
@@ -239,16 +246,20 @@ def _through_states(
     return simulator.angles.gradient(values, by_angle)
 
 
-def _find_weights(parameters: list[Parameter], weights: Weights) -> list[Parameter]:
-    named = defaultdict(list)
+def _find_weights(circuit: QuantumCircuit, weights: Weights) -> list[Parameter]:
+    """The weights in the order given, or in the circuit's order if they come as a set."""
+    parameters, named = list(circuit.parameters), defaultdict(list)
     for parameter in parameters:
         for key in {parameter, parameter.name, parameter.name.partition("[")[0]}:
             named[key].append(parameter)
     found: list[Parameter] = []
-    for weight in [weights] if isinstance(weights, Parameter | str) else weights:
-        if weight not in named:
-            raise ValueError(f"The weight {weight} is not a parameter of the circuit.")
-        found += named[weight]
+    for entry in [weights] if isinstance(weights, Parameter | str) else weights:
+        for weight in entry if isinstance(entry, ParameterVector) else [entry]:
+            if weight not in named:
+                raise ValueError(f"The weight {weight} is not a parameter of the circuit.")
+            found += named[weight]
+    if isinstance(weights, set | frozenset):
+        found.sort(key=parameters.index)
     if len(set(found)) < len(found):
         raise ValueError("A weight is named twice.")
     if not 0 < len(found) < len(parameters):
@@ -262,6 +273,8 @@ def _find_weights(parameters: list[Parameter], weights: Weights) -> list[Paramet
 def _checked_labels(y: ArrayLike, rows: int) -> np.ndarray:
     """Whole-number codes for classes, or floats for regression."""
     labels = np.ravel(y)
+    if labels.dtype.kind == "f":
+        labels = np.where(np.isinf(labels), np.nan, labels)
     if len(labels) != rows:
         raise ValueError(f"X has {rows:,} rows, but y has {len(labels):,} labels.")
     codes, classes = pd.factorize(labels)

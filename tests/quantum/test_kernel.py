@@ -1,7 +1,10 @@
+import multiprocessing
 import pickle
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,7 +24,7 @@ from threadpoolctl import threadpool_limits
 
 from qlab import FidelityKernel, ProjectedKernel, feature_map
 from qlab.quantum.gram import fidelity_matrix
-from qlab.quantum.repair import nearest_psd
+from qlab.quantum.repair import nearest_psd, stoppable
 from qlab.quantum.shots import sample_tile
 
 
@@ -275,3 +278,20 @@ def test_a_cluster_gives_the_same_matrix(monkeypatch):
             kernel = kind(circuit, shots=shots, seed=1)
             found = kernel.evaluate(X, columns, scheduler=cluster.scheduler_address)
             np.testing.assert_allclose(found, kernel(X, columns), atol=1e-12)
+
+
+def test_a_projected_row_is_measured_once_when_asked_for_pair_by_pair():
+    kernel, X = ProjectedKernel(feature_map("zz", 3), bandwidth=0.3, shots=50), rows(30, 3)
+    assert np.linalg.eigvalsh([[kernel(a, b) for b in X] for a in X]).min() > -1e-10
+    seeded = kernel.replace(seed=1)
+    assert seeded(X[0], X[1]) == pytest.approx(seeded(X)[0, 1])
+
+
+def test_a_large_repair_runs_in_a_process_that_ends_with_it(monkeypatch):
+    monkeypatch.setattr("qlab.quantum.repair.QUICK_ROWS", 1)
+    before = set(multiprocessing.active_children())
+    np.testing.assert_allclose(nearest_psd([[1, 2], [2, 1]]), 1.5)
+    monkeypatch.setattr("qlab.quantum.repair.check_stop", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        stoppable(partial(np.linalg.matrix_power, n=2**10_000), np.eye(1000))
+    assert set(multiprocessing.active_children()) <= before

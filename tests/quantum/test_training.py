@@ -144,6 +144,7 @@ def test_bad_input_names_the_cause():
         ({"y": y[:5]}, "60 rows.*5 labels"),
         ({"y": np.ones(60)}, "two classes"),
         ({"y": [None, *y[1:]]}, "no label in row 0"),
+        ({"y": [np.inf, *X[1:, 0]]}, "no label in row 0"),
         ({"initial": [1, 2]}, "3 weights"),
         ({"steps": -1}, "steps"),
     ]:
@@ -151,3 +152,20 @@ def test_bad_input_names_the_cause():
             train_kernel(**good | change)
     with pytest.raises(ValueError, match="no values yet"):
         TrainableFidelityKernel(scaled_circuit(), w)(X)
+
+
+def test_weights_and_their_values_may_be_spelt_in_many_ways():
+    v, circuit, start = ParameterVector("v", 12), scaled_circuit(), np.linspace(0.1, 1.5, 15)
+    for i in range(12):
+        circuit.rx(v[i], i % 3)
+        circuit.cz(i % 3, (i + 1) % 3)
+    expected = FidelityKernel(circuit.assign_parameters({v: start[:12], w: start[12:]}))(X)
+    for weights, initial in [
+        ([v, w], start),
+        ([*w, *v], np.roll(start, 3)),
+        ({*w, *v}, start),
+        (["w", "v"], {v: start[:12], "w": start[12:]}),
+        ([weight.name for weight in (*v, *w)], dict(zip((*v, *w), start, strict=True))),
+    ]:
+        kernel = train_kernel(circuit, weights, X, y, steps=0, initial=initial)
+        np.testing.assert_allclose(kernel(X), expected, atol=1e-12)

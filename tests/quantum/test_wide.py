@@ -196,3 +196,20 @@ def test_memory_is_the_result_and_the_chains():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.25 * (8 * 2000**2 + 16 * 2000 * 40 * 32)
+
+
+def test_many_gates_across_a_bond_are_simulated_if_they_entangle_little():
+    x, circuit, X = ParameterVector("x", 60), QuantumCircuit(60), 0.3 * rows(4, 60)
+    for qubit in range(60):
+        circuit.ry(x[qubit], qubit)
+    circuit.cx(0, range(1, 60))  # the same for every row, so it leaves the fidelities as they were
+    expected = np.prod(np.cos((X[:, None] - X) / 2) ** 2, axis=2)
+    np.testing.assert_allclose(FidelityKernel(circuit)(X), expected, atol=1e-10)
+
+
+def test_factored_states_stand_in_for_the_array_of_vectors():
+    kernel, X = FidelityKernel(feature_map("z", 6)), rows(5, 6)
+    states = kernel.states(X)
+    np.testing.assert_allclose(abs(states.conj() @ states.T) ** 2, kernel(X), atol=1e-12)
+    np.testing.assert_allclose(states[:, 3], vectors(kernel.circuit, X)[:, 3], atol=1e-12)
+    np.testing.assert_allclose((abs(states) ** 2).sum(axis=1), 1)
