@@ -100,8 +100,8 @@ def noisy_matrices(
     They are what `submit` and `collect` would give, except that without `shots` there is no shot noise.
     """
     kernel = as_kernel(kernel, method)
-    options = {"method": method, "shots": 1000 if shots is None else shots, "seed": seed or 0}
-    inputs = check_inputs(kernel, X_train, X_test, noise_name(noise), **options)
+    planned_shots = 1000 if shots is None else shots
+    inputs = check_inputs(kernel, X_train, X_test, noise_name(noise), method, planned_shots, seed=seed or 0)
     backend = shared_backend(noise, inputs.width)
     plan = with_noise(make_plan(kernel.circuit, inputs, backend), backend)
     found = estimate_run(plan, lambda chunk: (plan, simulate(plan, chunk, shots is not None)), mitigate)

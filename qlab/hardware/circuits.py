@@ -92,7 +92,8 @@ def _stages(gates: Sequence[Gate]) -> list[Stage]:
     reached: dict[int, int] = {}
     for gate in gates:
         level = max(reached.get(qubit, 0) for qubit in gate.qubits)
-        level += level % 2 != (gate.name in PHASE_GATES)
+        if level % 2 != (gate.name in PHASE_GATES):  # the odd levels hold the phase gates
+            level += 1
         stages.setdefault(level, []).append(gate)
         reached |= dict.fromkeys(gate.qubits, level)
     return [stages[level] for level in sorted(stages)]
@@ -139,11 +140,13 @@ def _assemble(
 ) -> tuple[QuantumCircuit, list[int]]:
     # CX leaves |+…+⟩ as it is. So next to the opening and closing layers of H, CX gates can be left out.
     hadamards = Counter(Gate("h", (qubit,)) for qubit in range(width))
-    on_plus = len(stages) > 1 + uncomputes and Counter(stages[0]) == hadamards
+    on_plus = len(stages) > (2 if uncomputes else 1) and Counter(stages[0]) == hadamards
     circuit, wires = QuantumCircuit(width), list(range(width))
     for index, stage in enumerate(stages):
         gates = [gate._replace(qubits=tuple(wires[qubit] for qubit in gate.qubits)) for gate in stage]
-        gates, moved = (linear and _on_a_line(gates, width)) or (gates, list(range(width)))
+        moved = list(range(width))
+        if linear and (on_line := _on_a_line(gates, width)):
+            gates, moved = on_line
         if on_plus and uncomputes and index == len(stages) - 2:
             gates = _without_last_cx(gates)
         elif on_plus and index == 1 and _diagonal_phases(stage, width) is not None:

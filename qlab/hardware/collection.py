@@ -90,7 +90,7 @@ class Result(Status):
         """How far the raw and the corrected entries are from the exact simulator's, for the run's kernel."""
         inputs, with_train = self.plan.inputs, not self.plan.inputs.options.test_only
         self.plan.require_for(kernel, inputs.train, inputs.test)
-        rows = np.vstack([inputs.train] * with_train + [inputs.test])
+        rows = np.vstack([inputs.train, inputs.test]) if with_train else inputs.test
         exact = as_kernel(kernel, inputs.options.method).replace(shots=None)(rows, inputs.train)
         raw = np.vstack([self.raw_train, self.raw_test]) if with_train else self.raw_test
         corrected = np.vstack([self.train, self.test]) if with_train else self.test

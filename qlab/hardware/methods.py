@@ -154,8 +154,16 @@ class Pairs(Method):
 
     @cached_property
     def indices(self) -> np.ndarray:
-        needed = np.tri(len(self.rows), self._distinct_train, -1, bool)
-        return np.argwhere(needed & (self._wanted[:, None] | self._wanted[: self._distinct_train]))
+        """The later and the earlier row of each pair, in ascending order. Stored counts depend on it."""
+        train, wanted = np.arange(self._distinct_train), self._wanted
+        keys = []
+        for later, earlier in (
+            (np.flatnonzero(wanted), train),
+            (np.flatnonzero(~wanted), train[wanted[train]]),
+        ):
+            rows, columns = np.nonzero(later[:, None] > earlier)
+            keys.append(later[rows] * len(train) + earlier[columns])
+        return np.column_stack(np.divmod(np.sort(np.concatenate(keys)), len(train)))
 
     def rounds(self, items: int, tiles: int) -> int:
         working = ceil(items / tiles)
@@ -183,12 +191,13 @@ class Pairs(Method):
         return Estimate(raw, corrected, diagonals, noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        distinct = np.ones((len(self.rows), self._distinct_train))
-        below, beside = self.indices.T
-        distinct[below, beside] = values
-        mirrored = below < self._distinct_train
-        distinct[beside[mirrored], below[mirrored]] = values[mirrored]
-        return distinct[np.ix_(self._test if test else self._train, self._train)]
+        shown, lines = np.unique(self._test if test else self._train, return_inverse=True)
+        distinct, line_of = np.ones((len(shown), self._distinct_train)), np.full(len(self.rows), -1)
+        line_of[shown] = np.arange(len(shown))
+        for row, column in self.indices.T, self.indices.T[::-1]:  # a pair gives its mirror entry too
+            inside = (line_of[row] >= 0) & (column < self._distinct_train)
+            distinct[line_of[row[inside]], column[inside]] = values[inside]
+        return distinct[np.ix_(lines, self._train)]
 
     def repaired(self, train: np.ndarray) -> np.ndarray:
         return nearest_psd(train)
@@ -298,7 +307,7 @@ class Projected(Rows):
         squares = np.sum(vectors**2, axis=2).mean(axis=1)
         # Entanglement shortens the vectors too, so only a whole job of shot noise is refused.
         by_chance = 3 / np.mean(zeros + ones) * (1 + MIN_STANDARD_ERRORS * np.sqrt(2 / vectors.size))
-        noise_floor = np.full(tiles, np.sqrt(by_chance) * (squares.mean() <= by_chance))
+        noise_floor = np.full(tiles, np.sqrt(by_chance) if squares.mean() <= by_chance else 0.0)
         lengths = np.sqrt(_tile_means(squares, tiles))
         corrected = vectors / (1 - 2 * readout[np.arange(len(vectors)) % tiles, :, None]).clip(MIN_SIGNAL)
         corrected /= np.linalg.norm(corrected, axis=2, keepdims=True).clip(1)

@@ -49,7 +49,8 @@ class SimulatedJobs:
 
 
 def simulate(plan: Plan, chunk: int, shot_noise: bool = True) -> Counts:
-    bindings, tiles, options, parts = plan.bindings(chunk), len(plan.layout), plan.inputs.options, []
+    bindings, tiles, options = plan.bindings(chunk), len(plan.layout), plan.inputs.options
+    parts = []
     # Other rows get other noise under one seed.
     random = np.random.default_rng([options.seed, int(content_hash(chunk, bindings.round(6))[:16], 16)])
     with progress(None, f"Simulating {plan.backend}", total=len(bindings) * tiles) as bar:

@@ -18,7 +18,7 @@ MAX_QUBITS = 7
 CHECKS = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 2, 2]])
 PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 EIGENVECTORS = np.array([[[1, 1], [1, -1]], [[1, 1j], [1, -1j]], [[2**0.5, 0], [0, 2**0.5]]]) / 2**0.5
-MOST_STEPS, TOLERANCE = 40, 3e-4  # of the likelihood's climb, which mostly ends within ten steps
+MOST_STEPS, TOLERANCE = 40, 3e-4  # of the gradient ascent, which mostly ends within ten steps
 USUAL_STEP, LONGEST_STEP = 0.5, 10
 MIN_SHARE, MAX_SHARE = 0.1, 0.98  # with some white noise allowed for, a stray outcome cannot pull far
 SHOTS_A_ROW = {4: 8100, 5: 12_150, 6: 19_440, 7: 29_160}  # a wider state has more amplitudes to estimate
@@ -61,20 +61,23 @@ def as_real(densities: np.ndarray) -> np.ndarray:
 def pure_states(frequencies: np.ndarray, densities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest pure state of each row, and its share in the linear estimate (1 on an ideal device).
 
-    The climb starts from the top eigenvector, which depolarising noise does not move. Half of the fidelity
-    that is missing is put down to flipped bits, and half to white noise: either alone biases close rows.
+    Gradient ascent starts from the top eigenvector, which depolarising noise does not move. Half of the
+    missing fidelity is put down to flipped bits, and half to white noise: either alone biases close rows.
     """
     rows, bases, size = frequencies.shape
     qubits, outcomes = size.bit_length() - 1, np.arange(size)
     states, eigenvectors = np.linalg.eigh(densities)[1][..., -1], _eigenvectors(qubits)
     pure = _expectations(abs(states.conj() @ eigenvectors.T).reshape(frequencies.shape) ** 2)[1:]
     shares = (pure * _expectations(frequencies)[1:]).sum(axis=0) / np.square(pure).sum(axis=0)
+
+    # The noise that the likelihood allows for.
     fidelity = (1 + (size - 1) * shares.clip(0, 1)[:, None, None]) / size
     flip = (1 - fidelity ** (0.5 / qubits)) / 1.5  # flips at a rate e cost a qubit 1.5e of its fidelity
     distances = np.bitwise_count(outcomes[:, None] ^ outcomes)
     confusion = flip**distances * (1 - flip) ** (qubits - distances)
     share = ((np.sqrt(fidelity) * size - 1) / (size - 1)).clip(MIN_SHARE, MAX_SHARE)
-    moved, earlier = np.zeros_like(states), np.zeros_like(states)
+
+    moved, earlier = np.zeros_like(states), np.zeros_like(states)  # the last step, and its gradient
     for _ in range(MOST_STEPS):
         check_stop()
         amplitudes = states.conj() @ eigenvectors.T

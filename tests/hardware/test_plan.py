@@ -170,17 +170,29 @@ def test_bad_requests_are_refused_with_the_cause_and_leave_no_run(changes, cause
     st.lists(st.integers(0, 12), max_size=6),
     st.integers(1, 4),
     st.integers(2, 30),
+    st.booleans(),
 )
-def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(train, test, tiles, most_rounds):
+def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(
+    train, test, tiles, most_rounds, test_only
+):
     rows = np.array(train, float)[:, None], np.array(test, float)[:, None]
-    pairs, measured = Inputs("", Options(), 1, "", np.empty(0), *rows).method, []
+    pairs, measured = Inputs("", Options(test_only=test_only), 1, "", np.empty(0), *rows).method, []
     for chunk in pairs.chunks(tiles, most_rounds):
         cells, rounds = pairs.values(chunk, tiles), chunk.rounds
         equal = cells[..., 0] == cells[..., 1]
         assert rounds <= most_rounds and equal.any(axis=0).all()
         measured += cells[~equal].tolist()
-    needed = {frozenset((a, b)) for a in train + test for b in train if a != b}
+    wanted = test if test_only else train + test
+    needed = {frozenset((a, b)) for a in wanted for b in train if a != b}
+    assert pairs.indices.tolist() == sorted(pairs.indices.tolist())
     assert len(measured) == len(needed) and set(map(frozenset, measured)) == needed
     values = np.array([1 + abs(a - b) for a, b in measured])
-    matrices = pairs.matrix(values, test=False), pairs.matrix(values, test=True)
-    assert np.array_equal(np.vstack(matrices), 1 + abs(np.subtract.outer(train + test, train)))
+    matrices = [pairs.matrix(values, test=False)] * (not test_only) + [pairs.matrix(values, test=True)]
+    assert np.array_equal(np.vstack(matrices), 1 + abs(np.subtract.outer(wanted, train)))
+
+
+def test_new_rows_against_many_take_memory_for_their_own_pairs_only():
+    train, test = np.arange(300_000.0)[:, None], np.array([[-1.0], [7.0]])
+    pairs = Inputs("", Options(test_only=True), 1, "", np.empty(0), train, test).method
+    distances = abs(np.diff(pairs.rows[pairs.indices, 0])).ravel()
+    assert np.array_equal(pairs.matrix(1 + distances, test=True), 1 + abs(test - train.T))
