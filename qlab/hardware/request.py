@@ -228,13 +228,6 @@ def _columns_of_angles(path: Path, encoding: str | None) -> dict[str, np.ndarray
     rows = read_rows(path, encoding=encoding, skipped="raise")
     if rows.empty:
         raise ValueError(f"{path.name} has no rows.")
-    names = rows.columns.to_series()
-    # pandas heads an array's columns with 0, 1, 2. Any other number there may be an angle.
-    if np.isfinite(to_numbers(names)).any() and list(names) != [str(n) for n in range(len(names))]:
-        raise ValueError(
-            f"{path.name} begins with {', '.join(names)[:60]}, which may be a header or a row of angles. "
-            "Put a row of names, such as x0, x1, above the angles."
-        )
     columns: dict[str, np.ndarray] = {}
     for name, cells in rows.items():
         if fold(name) in (*NOT_ANGLES, *columns):
@@ -244,4 +237,11 @@ def _columns_of_angles(path: Path, encoding: str | None) -> dict[str, np.ndarray
             cell = str(cells.iloc[bad[0]])[:60]
             fault = "is empty" if cells.isna().iloc[bad[0]] else f"holds {cell!r}, which is no angle"
             raise ValueError(f"{path.name}: column {name!r} of data row {bad[0] + 1} {fault}.")
+    names = rows.columns.to_series()
+    # pandas heads an array's columns with 0, 1, 2. Any other number there may be an angle.
+    if np.isfinite(to_numbers(names)).any() and list(names) != [str(n) for n in range(len(names))]:
+        raise ValueError(
+            f"{path.name} begins with {', '.join(names)[:60]}, which may be a header or a row of angles. "
+            "Put a row of names, such as x0, x1, above the angles."
+        )
     return columns

@@ -205,9 +205,9 @@ def test_the_commands_from_plan_to_matrices(problem, folder, tmp_path, assert_ex
         assert cause in command("plan", *request, status=1)
 
 
-@pytest.mark.parametrize("first", ["1,2", "0.1x,0.2", "0.7", ",", "nan,0.2"])
+@pytest.mark.parametrize("first", ["1,2,3,4", "0.1x,0.2,0.3,0.4", "0.7", ",,,", "nan,0.2,0.3,0.4"])
 def test_a_first_row_of_angles_is_not_lost_as_a_header_or_title(tmp_path, first):
-    (path := tmp_path / "angles.csv").write_text(f"{first}\n0.1,0.2\n0.3,0.4\n0.5,0.6\n")
+    (path := tmp_path / "angles.csv").write_text(f"{first}\n0.1,0.2,0.3,0.4\n0.5,0.6,0.7,0.8\n")
     with pytest.raises(ValueError, match=r"row of angles|(?i:data row 1)"):
         read_angles(path, None)
 
