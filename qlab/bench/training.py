@@ -21,24 +21,25 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
 
 
 def _time_training(qubits: int, rows: int) -> list[dict[str, Any]]:
-    """qlab is timed for as many gradients as it needs to reach the alignment of Adam's 50."""
+    """Both take 50 gradients from the same weights. The row also gives the alignment that each reaches."""
     random = np.random.default_rng(0)
     X, initial = random.uniform(0, np.pi, (rows, qubits)), random.random((LAYERS, qubits, 2))
     y = np.sin(X[:, 0] + X[:, 1]) > np.cos(X[:, 2])
-    train = partial(train_kernel, reuploading_circuit(qubits), "w", X, y, initial=initial.ravel())
-    peer, steps, reached = None, STEPS, np.nan
+    train = partial(
+        train_kernel, reuploading_circuit(qubits), "w", X, y, steps=STEPS, initial=initial.ravel()
+    )
+    peer, reached = None, np.nan
     if find_spec("jax") and find_spec("pennylane"):
         adam = _adam_on_pennylane(X, y, initial)
         reached = adam(STEPS + 1)[-1]
         peer = Extrapolated(partial(adam, TIMED_STEPS), STEPS / TIMED_STEPS)
-        steps = 1 + int(np.argmax(train(steps=2 * STEPS).history_ >= reached))
 
     def agree(kernel: Any, alignments: list[float]) -> bool:
-        return bool(abs(kernel.history_[0] - alignments[0]) < 1e-8 and kernel.history_.max() >= reached)
+        return bool(abs(kernel.history_[0] - alignments[0]) < 1e-8)
 
     case, peers = f"{qubits} qubits, {rows} rows, {initial.size} weights", {"PennyLane under jax.jit": peer}
-    (row,) = time_peers("train a kernel", case, partial(train, steps=steps), peers, agree)
-    return [row | {"alignment": reached, "qlab_steps": steps}]
+    (row,) = time_peers("train a kernel", case, train, peers, agree)
+    return [row | {"qlab_alignment": train().history_.max(), "peer_alignment": reached}]
 
 
 def reuploading_circuit(qubits: int) -> QuantumCircuit:

@@ -13,7 +13,7 @@ from qlab.quantum.lanes import LANES, empty_lanes
 from qlab.quantum.shots import sample_tile
 from qlab.quantum.states import States
 
-TILE = 256  # rows and columns of a matrix that a thread holds at once
+TILE, SMALLEST_TILE = 256, 64  # rows and columns of a matrix that a thread holds at once
 BLOCK_ENTRIES, FEW_MULTIPLICATIONS = 2**23, 2**21
 SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION, SECONDS_PER_TASK = 3e-9, 5e-11, 0.02
 
@@ -94,11 +94,14 @@ def _tiled(
 ) -> np.ndarray:
     """A matrix from `fill(tile, rows, columns)`, where the tile's width is padded to whole lanes."""
     result = empty_matrix(shape)
-    if symmetric and multiplications * result.size > FEW_MULTIPLICATIONS:
-        height = width = min(TILE, max(64, shape[0] // 256 * LANES))  # less is computed twice on the diagonal
-    else:
-        height, width = TILE if symmetric else min(TILE, max(64, (shape[0] + 1) // 2)), TILE
+    height = width = TILE
+    if not symmetric:  # at least two rows of tiles, so that two cores have work
+        height = min(TILE, max(SMALLEST_TILE, ceil(shape[0] / 2)))
+    elif multiplications * result.size > FEW_MULTIPLICATIONS:
+        # Tiles on the diagonal compute their entries twice, so each spans about an eighth of the rows.
+        height = width = min(TILE, max(SMALLEST_TILE, shape[0] // 8 // LANES * LANES))
     seconds = SECONDS_PER_ENTRY * (4 if shots else 1) + multiplications * SECONDS_PER_MULTIPLICATION
+    # A thread's task is a strip of up to eight tiles.
     strip = width * int(min(8, 1 + SECONDS_PER_TASK / (height * width * seconds)))
 
     def fill_strip(corner: tuple[int, int]) -> None:

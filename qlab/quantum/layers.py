@@ -86,7 +86,7 @@ class LocalLayer:
             else:
                 parts = np.array([np.eye(2), 1j * PAULIS[gate.kind]]) @ fixed.pop(gate.qubits[0], np.eye(2))
                 rotations[gate.qubits[0]].append((gate.columns[0], gate.detail, parts))
-        for qubit, own in enumerate(rotations):
+        for qubit, own in enumerate(rotations):  # fixed gates at the end join the last rotation
             column, weight, parts = own.pop() if own else (0, 0.0, np.array([np.eye(2), np.eye(2)]))
             own.append((column, weight, fixed[qubit] @ parts))
         fields = zip(*[rotation for own in rotations for rotation in own], strict=True)
@@ -116,12 +116,14 @@ class PhaseLayer:
             else:
                 wires[gate.qubits[1]] ^= wires[gate.qubits[0]]
         masks, columns, weights = (np.array(field) for field in zip(*sorted(terms), strict=True))
+        # The steps of a fast Walsh transform, without those on blocks that hold no term.
         live, butterflies = set(masks.tolist()), []
         for half in (1 << qubit for qubit in range(qubits)):
             starts = {start & ~half for start in live}
             butterflies += [(start, half, start in live, start + half in live) for start in starts]
             live = starts
         self._terms = masks, columns, weights, np.array(butterflies)
+        # Where the CX gates send each index with one bit set. Other indices go to XORs of these.
         self._images = np.array(
             [sum((wire >> bit & 1) << qubit for qubit, wire in enumerate(wires)) for bit in range(qubits)]
         )
@@ -315,10 +317,8 @@ def _undo_phase(
             state[i], costate[i] = states[row, destinations[i]], costates[row, destinations[i]]
         for i in range(len(state)):
             slopes[i] = (costate[i] * np.conj(state[i])).imag
-            states[row, i], costates[row, i] = (
-                state[i] * np.conj(diagonal[i]),
-                costate[i] * np.conj(diagonal[i]),
-            )
+            states[row, i] = state[i] * np.conj(diagonal[i])
+            costates[row, i] = costate[i] * np.conj(diagonal[i])
         for k in range(len(butterflies) - 1, -1, -1):
             for step in range(butterflies[k, 1]):
                 low = np.uint64(butterflies[k, 0] + step)

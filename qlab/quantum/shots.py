@@ -107,9 +107,9 @@ def _by_table(shots: int, p: np.ndarray, streams: np.ndarray, tables: np.ndarray
     for j in range(len(p)):
         bits, level = np.int64(streams[j]), int(p[j] * LEVELS)
         entry = np.int64(tables[np.uint64(level), np.uint64(bits & 255)])
-        counts[j] = _window_start(shots, level) + (
-            (bits if bits & 0xFFFFFF00 < entry & ~255 else entry) & 255
-        )
+        # Of the stream's bits, 8 pick a slot, 24 choose between it and its alias, and 32 draw the rest.
+        keeps_slot = bits & 0xFFFFFF00 < entry & ~255
+        counts[j] = _window_start(shots, level) + ((bits if keeps_slot else entry) & 255)
         chances[j] = (p[j] * LEVELS - level) / (LEVELS - level)
         draws[j] = ((bits >> 32 & 0xFFFFFFFF) + 0.5) * 2.0**-32
     waiting = 0

@@ -59,6 +59,7 @@ class States(NDArrayOperatorsMixin):
     """The states of some rows, as factors. Picking rows keeps that form; other uses get the full vectors."""
 
     ndim, dtype = 2, np.dtype(complex)
+    __array_ufunc__: Any  # left unset, so that NumPy's operators convert through `__array__`
 
     def __init__(self, factors: Sequence[Vectors | Chain], phases: np.ndarray) -> None:
         self.factors, self.phases = factors, phases
@@ -151,6 +152,7 @@ class Simulator:
         listed = GateList(circuit)
         self.qubits, self.angles, self._global_phase = circuit.num_qubits, listed.angles, listed.global_phase
         members, columns, chained, chain_gates = defaultdict(list), defaultdict(list), [], []
+        # `members` and `columns` gather the groups that have the same gates, under that pattern.
         for qubits, gates, shortest in _groups(listed.gates, self.qubits):
             if order := _chain_order(gates, (qubits, shortest), method, max_bond):
                 chained += order
@@ -199,7 +201,7 @@ class Simulator:
 
             self._in_blocks(rows, keep)
         first = states.factors[0]
-        if isinstance(first, Vectors) and first.qubits.shape[1] == self.qubits:
+        if isinstance(first, Vectors) and first.qubits.shape[1] == self.qubits:  # one group holds every qubit
             first.amplitudes *= states.phases[:, None, None]
             return first.amplitudes.reshape(len(rows), 2**self.qubits)
         return states
