@@ -24,7 +24,8 @@ _HARMFUL = (
     r"mal(wares?|icious|icios[oa]|ign\w*)?|attacks?|ataque|danin[oa]|harmful|anomal\w+|abnormal|bad|evil"
     r"|blacklist(ed)?|infected|intrusion|threat|suspicious"
 )
-_KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos"
+_KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos|exploit|fake|scam"
+_MILD_WORD = r"suspicious|threat|safe|good|bad"  # which features use too
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
 _NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
 _PLAIN_LABEL_NAME = r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
@@ -32,7 +33,7 @@ _LABEL_NAME = rf"{_PLAIN_LABEL_NAME}|class(name|id)?|clase|classification|target
 _FLAG_NAME = rf"(is|es)?({_ANY_WORD})(flag)?"
 _VAGUE_NAME = (  # of features as often as of labels
     rf"y|result(ado)?|outcome|diagnosis|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
-    rf"|({_ANY_WORD})(type|name|class)|\w+label|(is)?(suspicious|threat|safe|good|bad|(black|white)list(ed)?)"
+    rf"|({_ANY_WORD})(type|name|class)|\w+label|(is)?({_MILD_WORD}|(black|white)listed)"
 )
 
 
@@ -153,6 +154,13 @@ def _names_classes(column: pd.Series) -> bool:
     return len(values) <= MOST_CLASSES and {-1, 1} <= set(map(harm, values))
 
 
+def _names_harm(column: pd.Series) -> bool:
+    """Whether it names classes, and in stronger words than "normal" and "suspicious"."""
+    return _names_classes(column) and any(
+        harm(value) > 0 and not re.fullmatch(_MILD_WORD, squash(value)) for value in column.unique()
+    )
+
+
 def _is_flag(column: pd.Series) -> bool:
     return _is_named(column, _FLAG_NAME) and not _is_named(column, _VAGUE_NAME) and column.nunique() <= 3
 
@@ -173,9 +181,14 @@ def find_label(rows: pd.DataFrame) -> str:
         name for name, column in rows.items() if _is_named(column, _LABEL_NAME) and not _is_vague(column)
     ]
     others = rows.drop(columns=named)
-    hinted = [name for name, column in others.items() if _names_classes(column) or _is_flag(column)]
-    vague = [name for name, column in others.items() if name not in hinted and _is_vague(column)]
+    hinted = [name for name, column in others.items() if _names_harm(column) or _is_flag(column)]
+    vague = [
+        name
+        for name in others
+        if name not in hinted and (_is_vague(rows[name]) or _names_classes(rows[name]))
+    ]
     evident, last = named + hinted, rows.columns[-1]
+    # A vague column is no rival to one called "label". To others it is, as `target` or in the last place.
     if any(_is_named(rows[name], _PLAIN_LABEL_NAME) for name in named):
         vague = []
     elif evident:

@@ -126,6 +126,7 @@ FLAG = np.arange(ROWS) % 2
         ({"target": FLAG, "Result": Y}, "could be"),
         ({"class": np.where(FLAG, "IN", "CH"), "outcome": Y}, "could be"),
         ({"diagnosis": np.where(Y, "M", "B"), "y": np.arange(ROWS) % 9}, "could be"),
+        ({"mode": np.where(FLAG, "normal", "suspicious"), "hit": Y}, "not evident"),
         ({"suspicious": FLAG, "decision": Y}, "not evident"),
         ({"target": np.where(FLAG, "db", "mail"), "compromised": Y}, "not evident"),
         ({"label": FLAG, "kind": np.where(Y, "malware", "benign")}, "'label', 'kind' could be"),
