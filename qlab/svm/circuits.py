@@ -6,7 +6,7 @@ import os
 import re
 import runpy
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -49,13 +49,21 @@ class Choice:
     @property
     def settings(self) -> tuple[str, ...]:
         """Which of qubits, reps and entanglement it takes."""
-        if self.built_in:
-            entangles = self.source != "z"
-        elif isinstance(self.source, QuantumCircuit | Kernel):
+        if isinstance(self.source, QuantumCircuit | Kernel):
             return ()
-        else:
-            entangles = "entanglement" in inspect.signature(self.source).parameters
+        entangles = self.source != "z" if self.built_in else "entanglement" in self._arguments
         return ("qubits", "reps", "entanglement") if entangles else ("qubits", "reps")
+
+    @property
+    def own_entanglement(self) -> Any:
+        """The default of a function's `entanglement` argument, or None."""
+        argument = self._arguments.get("entanglement")
+        return None if argument is None or argument.default is argument.empty else argument.default
+
+    @property
+    def _arguments(self) -> Mapping[str, inspect.Parameter]:
+        is_function = not isinstance(self.source, str | QuantumCircuit | Kernel)
+        return inspect.signature(self.source).parameters if is_function else {}
 
     def kernel(self, qubits: int = 1, reps: int = 1, entanglement: Any = "full") -> Kernel:
         """The exact kernel. Settings that it does not take are ignored."""
@@ -65,8 +73,9 @@ class Choice:
             return make_kernel(self.source, qubits, reps, entanglement)
         made = self.source
         if self.settings:
-            layout = {"entanglement": entanglement} if "entanglement" in self.settings else {}
-            made = made(qubits, reps, **layout)
+            named = {"reps": reps, "entanglement": entanglement}
+            named = {name: value for name, value in named.items() if name in self._arguments}
+            made = made(qubits, **named) if "reps" in named else made(qubits, reps, **named)
         if not isinstance(made, QuantumCircuit | Kernel):
             raise ValueError(f"{self.name}({qubits}, {reps}) must give a circuit or a kernel; got {made!r}.")
         kernel = made.replace(shots=None) if isinstance(made, Kernel) else FidelityKernel(made)
@@ -75,7 +84,8 @@ class Choice:
 
 
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range | np.ndarray | pd.Series) else [value]
+    several = isinstance(value, Sequence | Set | Iterator | np.ndarray | pd.Series | pd.Index)
+    return list(value) if several and not isinstance(value, str) else [value]
 
 
 def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice]:
@@ -95,7 +105,7 @@ def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice
                 raise ValueError(f"{what} must hold names, circuits, kernels or functions; got {source!r}.")
             name = stem = str(given or own_name)
             number = 1
-            while name in choices or name in known:
+            while name in choices or (name in known and not given):
                 number += 1
                 name = f"{stem} {number}"
             choices[name] = Choice(name, source)

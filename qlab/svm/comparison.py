@@ -135,6 +135,7 @@ class LineUp:
             qubits = min(qubits, problem.width) if encode else problem.frame.shape[1]
         self.is_wide = self.all_columns or qubits > FULLY_ENTANGLED
         self.qubits, self.reps = qubits, (1 if self.all_columns else 2) if reps is None else reps
+        self.given_entanglement = entanglement
         self.entanglement = entanglement or ("linear" if self.is_wide else "full")
         self.angles = qubits  # how many the classical side gets
         self.views: dict[str, tuple[Any, bool]] = {}  # the number of angles, and whether they are mixed
@@ -212,7 +213,8 @@ class LineUp:
         return KernelModel(choice.name, "classical", view, widths, self._raw_fits(angles), loss)
 
     def _kernel(self, choice: Choice, qubits: int) -> Kernel:
-        return choice.kernel(qubits, 1 if choice.is_one_of(WIDE) else self.reps, self.entanglement)
+        entanglement = self.given_entanglement or choice.own_entanglement or self.entanglement
+        return choice.kernel(qubits, 1 if choice.is_one_of(WIDE) else self.reps, entanglement)
 
     def _view(self, choice: Choice, angles: Any) -> str:
         """The name of the encoding that gives this many angles."""

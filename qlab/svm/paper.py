@@ -79,6 +79,10 @@ class ColumnScaling(TransformerMixin, BaseEstimator):
 class QubitPCA(PCA):
     """In double precision, and with errors that speak of qubits."""
 
+    def fit(self, X: ArrayLike, y: None = None) -> Self:
+        self.fit_transform(X)
+        return self
+
     def fit_transform(self, X: ArrayLike, y: None = None) -> np.ndarray:
         rows, columns = np.shape(X)
         if self.n_components > min(rows, columns):
@@ -87,7 +91,7 @@ class QubitPCA(PCA):
                 f"{columns:,} and {rows:,}. Set qubits to at most {min(rows, columns)}."
             )
         # In single precision, the number of BLAS threads would change the angles in their sixth digit.
-        return super().fit_transform(np.asarray(X, dtype=float))
+        return super().fit_transform(np.array(X, dtype=float))
 
 
 def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") -> Pipeline:
@@ -102,7 +106,7 @@ def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") 
     return make_pipeline(
         ColumnEncoder(),
         ColumnScaling(columns),
-        QubitPCA(qubits, random_state=0),
+        QubitPCA(qubits, copy=False, random_state=0),  # it works on a copy of its own
         MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler(),
     )
 

@@ -1,5 +1,6 @@
 """What a sweep or a comparison found: tables, intervals and the verdict."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from qlab._base import metrics
 from qlab._base.checks import suggestion
 from qlab._base.metrics import half_width
 from qlab.quantum import diagnostics
-from qlab.svm.candidates import KernelModel, Model, Outcome, shown_rows
+from qlab.svm.candidates import Model, Outcome, shown_rows
 from qlab.svm.problem import Problem
 
 CELL = ["train", "test", "qubits"]
 SETTINGS = ["reps", "entanglement", "bandwidth", "noise", "mitigate", "shots", "C"]
 SETTINGS += ["column_scaling", "component_scaling"]
+SCORES = ["accuracy", "f1", "f1_weighted"]
 SIDES = ("quantum", "classical")
 CEILING = "trees on all columns"
 FOUR_IN_FIVE = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
@@ -37,25 +39,32 @@ class Sweep:
         """What must be said beside any of these scores."""
         backends = [backend for backend in self.scores["backend"].unique() if backend != "classical"]
         origin = f"Quantum kernels: {'; '.join(backends)}." if backends else "Classical kernels only."
+        fed_more = self.scores.query("features > qubits")["kernel"].unique()
+        if len(fed_more) and self.scores["kernel"].nunique() > 1:
+            origin += (
+                f" More than one principal component a qubit went to {', '.join(fed_more)}, "
+                "so a lead there may be owed to the inputs."
+            )
         return f"{origin} {self.giveaway}".strip()
 
     @property
     def models(self) -> pd.Series:
         """The model of each row of `scores`."""
-        names, quantum = self.scores["kernel"], self.scores["backend"] != "classical"
+        scores = self._with_choices_named()
+        names = scores["kernel"]
         for setting in SETTINGS:
-            values = self.scores[setting]
-            if setting in ("shots", "noise"):  # here, an empty cell is a choice too
-                values = values.astype(object).mask(quantum & values.isna(), "none")
-            if values.groupby(self.scores["kernel"]).nunique().max() > 1:
-                words = values.map(
-                    lambda value, name=setting: setting_phrase(name, value), na_action="ignore"
-                )
-                names = names + (", " + words.astype("str")).fillna("")
-        return names.rename("model")
+            if scores.groupby("kernel")[setting].nunique().max() > 1:
+                names = names + [
+                    "" if pd.isna(value) else f", {setting_phrase(setting, value)}"
+                    for value in scores[setting]
+                ]
+        # A user's function may give circuits of one width for several qubit counts.
+        alike = scores.groupby([names, *CELL])["features"].transform("nunique") > 1
+        return names.mask(alike, names + ", " + scores["features"].astype(str) + " features").rename("model")
 
     def summary(self, metric: str = "accuracy") -> pd.DataFrame:
         """The mean over seeds, and half the width of its 95% interval."""
+        _require_score(metric)
         keys = [*CELL, "kernel", self.models, *SETTINGS]
         by_cell = self.scores.groupby(keys, sort=False, dropna=False)[metric]
         return by_cell.agg(mean="mean", half_width=half_width).reset_index()
@@ -71,22 +80,49 @@ class Sweep:
     def against(self, rival: str = "rbf", metric: str = "accuracy") -> pd.DataFrame:
         """Each model's score minus the rival's on the same split, averaged over the grid within a seed.
 
-        `rival` is a model, or a kernel, which then meets each model at the same settings.
+        `rival` is a model or a kernel. A kernel meets each model at the settings that both take, and where
+        that leaves several of its own, each gets a row, such as "rbf against zz, reps 1".
         """
-        scores = self.scores.assign(model=self.models)
+        _require_score(metric)
+        scores = self._with_choices_named().assign(model=self.models)
         is_rival = (scores["model"] == rival) | (scores["kernel"] == rival)
         if not is_rival.any():
             raise ValueError(f"{rival!r} is not in the grid. {suggestion(rival, scores['model'].unique())}")
-        theirs = scores[is_rival]
-        varied = [name for name in SETTINGS if theirs[name].nunique(False) > 1]
-        pairs = scores[~is_rival].merge(theirs, "left", on=[*CELL, "seed", *varied], suffixes=("", "_rival"))
-        gaps = pairs.assign(gap=pairs[metric] - pairs[f"{metric}_rival"])
-        by_seed = gaps.groupby(["model", "seed"], sort=False)["gap"].mean().groupby("model", sort=False)
-        return by_seed.agg(difference="mean", half_width=half_width)
+        others, rivals = scores[~is_rival], scores[is_rival]
+        pairs = others.merge(rivals, on=[*CELL, "seed"], suffixes=("", "_rival"))
+        for setting in SETTINGS:
+            if rivals[setting].nunique() > 1:
+                ours, theirs = pairs[setting], pairs[f"{setting}_rival"]
+                pairs = pairs[(ours == theirs) | ours.isna() | theirs.isna()]
+        several = pairs.groupby("model")["model_rival"].transform("nunique") > 1
+        names = pairs["model"].mask(several, pairs["model"] + " against " + pairs["model_rival"])
+        gaps = pairs[metric] - pairs[f"{metric}_rival"]
+        by_seed = gaps.groupby([names.rename("model"), pairs["seed"]], sort=False).mean()
+        table = by_seed.groupby("model", sort=False).agg(difference="mean", half_width=half_width)
+        unpaired = others["model"][~others["model"].isin(pairs["model"])].unique()
+        if len(unpaired):
+            warnings.warn(
+                f"{rival} never ran with the qubits and settings of {'; '.join(unpaired)}, so there is no "
+                "difference to give. Add those to the grid.",
+                stacklevel=2,
+            )
+        return table.reindex(pd.Index([*table.index, *unpaired], name="model"))
+
+    def _with_choices_named(self) -> pd.DataFrame:
+        """`scores`, with "none" where a quantum kernel has no shots or no noise, since that is a choice too."""
+        quantum = self.scores["backend"] != "classical"
+        choices = self.scores[["shots", "noise"]].astype(object)
+        choices[quantum] = choices[quantum].fillna("none")
+        return self.scores.assign(**choices)
 
     def __repr__(self) -> str:
         left_out = [f"Not run: {setting}. {reason}" for setting, reason in self.not_run.to_numpy()]
         return "\n".join([self.table().to_string(), self.caption, *self.notes, *left_out])
+
+
+def _require_score(metric: str) -> None:
+    if metric not in SCORES:
+        raise ValueError(f"Unknown metric {metric!r}. {suggestion(metric, SCORES)}")
 
 
 def setting_phrase(setting: str, value: Any) -> str:
@@ -205,24 +241,21 @@ class Comparison:
     def diagnostics(self) -> pd.DataFrame:
         """How each tuned quantum kernel sees the rows, beside the tuned RBF kernel on the same angles."""
         train, matrices, rows = self.folds[-1][0], self.matrices, {}
+        codes = self.problem.codes[train][shown_rows(len(train))]
         rbf_on = {self.models[name].view: K for name, K in matrices.items() if name.startswith("rbf")}
         for name, K in matrices.items():
-            model = self.models[name]
-            if isinstance(model, KernelModel) and (model.side == "quantum" or name.startswith("rbf")):
-                rbf = rbf_on.get(model.view)
-                is_fidelity = model.side == "quantum" and "γ" not in self.outcomes[name][-1].setting
-                rows[name] = {
-                    "label_alignment": diagnostics.target_alignment(
-                        K, self.problem.codes[train][shown_rows(len(train))]
-                    ),
-                    "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
-                    "geometric_difference": np.nan
-                    if rbf is None
-                    else diagnostics.geometric_difference(rbf, K),
-                    "effective_rank": diagnostics.effective_rank(K),
-                    "spread": diagnostics.off_diagonal_spread(K),
-                    "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
-                }
+            is_quantum, rbf = self.models[name].side == "quantum", rbf_on.get(self.models[name].view)
+            if not (is_quantum or name.startswith("rbf")):
+                continue
+            is_fidelity = is_quantum and "γ" not in self.outcomes[name][-1].setting
+            rows[name] = {
+                "label_alignment": diagnostics.target_alignment(K, codes),
+                "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
+                "geometric_difference": np.nan if rbf is None else diagnostics.geometric_difference(rbf, K),
+                "effective_rank": diagnostics.effective_rank(K),
+                "spread": diagnostics.off_diagonal_spread(K),
+                "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
+            }
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
 
     def headline(self) -> str:

@@ -24,11 +24,11 @@ from qlab.svm.columns import as_frame
 from qlab.svm.folds import Fold, copy_groups
 from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, balanced_split, paper_encoder
 from qlab.svm.problem import count_columns, read_classes
-from qlab.svm.results import CELL, SETTINGS, Sweep, setting_phrase
+from qlab.svm.results import CELL, SCORES, SETTINGS, Sweep, setting_phrase
 from qlab.tables.labels import giveaway_note
 
 CLASSICAL = {"linear": "linear", "polynomial": "poly", "rbf": "rbf", "sigmoid": "sigmoid"}  # SVC's names
-COLUMNS = [*CELL, "kernel", "seed", *SETTINGS, "features", "accuracy", "f1", "f1_weighted", "backend"]
+COLUMNS = [*CELL, "kernel", "seed", *SETTINGS, "features", *SCORES, "backend"]
 SHARED_COMPONENTS = 16  # one PCA serves all widths up to this, whichever of them a grid has
 PRECOMPUTED_ROWS = 10_000  # beyond them libsvm computes a classical kernel, slowly but in little memory
 SLOW_FIT = 1e8  # C × rows²; beyond it one fit can outlast a stop, and only a process can be ended in mid-fit
@@ -40,7 +40,6 @@ class Variant(NamedTuple):
     """A kernel with the settings that need a simulation of their own."""
 
     about: dict[str, Any]  # its columns in the results
-    features: int  # the principal components that it gets
     kernel: Kernel | str
     identity: str  # tells its saved cells from those of another kernel of that name
     noise: Any = None
@@ -74,6 +73,7 @@ def sweep(
         (qubits, reps) that give either, QPY or OpenQASM 3 files, or "module:function". A mapping names them.
     reps: None is 2, and 1 for "packed".
     entanglement: None is the paper's, `zz_entanglement` for the ZZ circuit and "full" for the others.
+        A function keeps its own default.
     noise: None, a fake backend or its name, an Aer noise model, or the error rate of a two-qubit gate.
     positive: the class whose F1 is given, where the classes' names do not tell.
 
@@ -100,10 +100,10 @@ def sweep(
 
     encodings = list(itertools.product(splits, grid["column_scaling"], grid["component_scaling"]))
     prepare = partial(_cells, frame, codes, splits, variants, grid)
-    made = dict(
-        run_tasks(prepare, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads")
+    encoded = run_tasks(
+        prepare, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads"
     )
-    cells = [cell for position in sorted(made) for cell in made[position]]
+    cells = [cell for _, of_one_split in sorted(encoded) for cell in of_one_split]
     prefer = "processes" if max(grid["C"]) * train**2 > SLOW_FIT else "threads"
     results, saved = run_grid(
         score_cells, cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=prefer
@@ -132,10 +132,9 @@ def score_cells(
     """The rows of the results that share one simulation: each shot count, and each C on its matrix."""
     rows, positive = [], 1 if split["train_labels"].max() == 1 else None
     source = "simulator" if _variant.noise is None else "noise model"
+    matrices = _matrices(_variant, split["train"], split["test"], shots, about["seed"])
     try:
-        for count, model, train, test in _matrices(
-            _variant, split["train"], split["test"], shots, about["seed"]
-        ):
+        for count, model, train, test in matrices:
             backend = f"{source}, {count} shots" if count else f"{source}, exact"
             for penalty in C:
                 check_stop()
@@ -172,13 +171,8 @@ def _matrices(
         if len(shots) > 1:
             exact_train, exact_test = kernel.from_states(trained), kernel.from_states(tested, trained)
         for count in shots:
-            measure = kernel.replace(shots=count, seed=seed).from_states
-            yield (
-                count,
-                model,
-                measure(trained, exact=exact_train),
-                measure(tested, trained, exact=exact_test),
-            )
+            draw = kernel.replace(shots=count, seed=seed).from_states
+            yield count, model, draw(trained, exact=exact_train), draw(tested, trained, exact=exact_test)
 
 
 def _classical_matrix(name: str, rows: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -255,12 +249,14 @@ def _variants(choice: Choice, grid: Grid, components: int, not_run: dict[str, st
         grid = grid | {"qubits": [count for count in grid["qubits"] if count <= components] or [components]}
     if choice.is_one_of(CLASSICAL):
         for count in grid["qubits"]:
-            about = {"kernel": choice.name, "qubits": count, "backend": "classical"}
-            yield Variant(about, count, choice.source, choice.source)
+            about = {"kernel": choice.name, "qubits": count, "features": count, "backend": "classical"}
+            yield Variant(about, choice.source, choice.source)
         return
     seen = []  # a function may give the same circuit for several qubit counts
     for shape in _shapes(choice, grid):
         about = {"kernel": choice.name, **shape}
+        if "entanglement" in about:
+            about["entanglement"] = str(about["entanglement"])  # it may be a list of pairs
         try:
             kernel = choice.kernel(**shape)
             about["qubits"] = kernel.circuit.num_qubits
@@ -268,27 +264,36 @@ def _variants(choice: Choice, grid: Grid, components: int, not_run: dict[str, st
         except MemoryError as error:  # too entangled to simulate
             not_run[_describe(about)] = str(error)
             continue
-        if kernel.num_features > components and not choice.built_in:  # the packed map's spare rotations rest
+        about["features"] = min(kernel.num_features, components)  # the packed map's spare rotations stay at 0
+        if kernel.num_features > components and not choice.built_in:
             not_run[_describe(about)] = too_wide
         elif about not in seen:
             seen.append(about)
-            features, identity = min(kernel.num_features, components), fingerprint(kernel)
-            for bandwidth, noise in itertools.product(grid["bandwidth"], grid["noise"]):
-                scaled = kernel.replace(bandwidth=bandwidth * kernel.bandwidth)
-                for mitigate in [None] if noise is None else grid["mitigate"]:
-                    noisy = (
-                        {} if noise is None else {"noise": hardware.noise_name(noise), "mitigate": mitigate}
-                    )
-                    yield Variant(about | {"bandwidth": bandwidth} | noisy, features, scaled, identity, noise)
+            yield from _measurements(about, kernel, grid)
+
+
+def _measurements(about: dict[str, Any], kernel: Kernel, grid: Grid) -> Iterator[Variant]:
+    """One circuit at each bandwidth and under each noise."""
+    identity = fingerprint(kernel)
+    for bandwidth, noise in itertools.product(grid["bandwidth"], grid["noise"]):
+        scaled = kernel.replace(bandwidth=bandwidth * kernel.bandwidth)
+        settings = about | {"bandwidth": bandwidth}
+        if noise is None:
+            yield Variant(settings, scaled, identity)
+        else:
+            settings["noise"] = hardware.noise_name(noise)
+            for mitigate in grid["mitigate"]:
+                yield Variant(settings | {"mitigate": mitigate}, scaled, identity, noise)
 
 
 def _shapes(choice: Choice, grid: Grid) -> Iterator[dict[str, Any]]:
     """The qubits, depths and layouts of a choice, with the defaults filled in."""
-    papers = grid["zz_entanglement"] if choice.is_one_of(["zz", "projected"]) else ["full"]
+    is_zz = choice.is_one_of(["zz", "projected"])
+    defaults = grid["zz_entanglement"] if is_zz else [choice.own_entanglement or "full"]
     values = {
         "qubits": grid["qubits"],
         "reps": [reps or (1 if choice.is_one_of(["packed"]) else 2) for reps in grid["reps"]],
-        "entanglement": [each for given in grid["entanglement"] for each in ([given] if given else papers)],
+        "entanglement": [each for given in grid["entanglement"] for each in ([given] if given else defaults)],
     }
     for combination in itertools.product(*(values[setting] for setting in choice.settings)):
         yield dict(zip(choice.settings, combination, strict=True))
@@ -321,12 +326,12 @@ def _cells(
     encode = cache(partial(_encode, frame.iloc[train], frame.iloc[test], column_scaling, component_scaling))
     cells = []
     for variant in variants:
-        about = shared | variant.about | {"features": variant.features}
+        about = shared | variant.about
         cell = {"about": about, "identity": variant.identity, "C": grid["C"], "_variant": variant}
         cell["shots"] = [] if isinstance(variant.kernel, str) else grid["shots"]
-        width = getattr(variant.kernel, "num_features", variant.features)
+        width = getattr(variant.kernel, "num_features", about["features"])
         for side, angles in zip(("train", "test"), encode(max(SHARED_COMPONENTS, width)), strict=True):
-            fed = angles[:, : variant.features]
+            fed = angles[:, : about["features"]]
             cell[side] = np.pad(fed, [(0, 0), (0, width - fed.shape[1])])
         cells.append(cell | {"train_labels": codes[train], "test_labels": codes[test]})
     return cells
@@ -351,9 +356,5 @@ def _require_some(found: Any, not_run: dict[str, str]) -> None:
 
 
 def _describe(about: dict[str, Any]) -> str:
-    shape = [
-        setting_phrase(name, about[name])
-        for name in ("qubits", "reps", "entanglement", "noise")
-        if name in about
-    ]
-    return ", ".join([about["kernel"], *shape])
+    settings = [name for name in ("qubits", "reps", "entanglement", "noise") if name in about]
+    return ", ".join([about["kernel"], *(setting_phrase(name, about[name]) for name in settings)])

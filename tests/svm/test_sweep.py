@@ -309,3 +309,56 @@ def test_fits_that_could_outlast_a_stop_run_in_processes_and_score_the_same(tmp_
     monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr("qlab.svm.sweep.SLOW_FIT", 0)
     pd.testing.assert_frame_equal(sweep(X, y, **settings).scores, in_threads.scores)
+
+
+def test_a_rival_with_several_settings_gets_a_row_for_each_that_a_model_does_not_take():
+    result = sweep(X, y, kernels=["zz", "z", ring(3, 1), "rbf"], reps=[1, 2], shots=[None, 20], **SMALL)
+    accuracy, gaps = result.scores.set_index(result.models)["accuracy"], result.against("zz")["difference"]
+    assert len(gaps) == 4 + 4 + 4
+    for row, model, rival in [
+        ("z, reps 1, exact", "z, reps 1, exact", "zz, reps 1, exact"),
+        ("circuit, 20 shots against zz, reps 2, 20 shots", "circuit, 20 shots", "zz, reps 2, 20 shots"),
+        ("rbf against zz, reps 1, exact", "rbf", "zz, reps 1, exact"),
+    ]:
+        assert gaps[row] == accuracy[model] - accuracy[rival]
+    with pytest.raises(ValueError, match="f1_weighted"):
+        result.table("f1 weighted")
+
+
+def test_a_circuit_whose_width_the_rival_lacks_is_named():
+    result = sweep(X, y, kernels=[ring(4, 1), "rbf"], **SMALL)
+    with pytest.warns(UserWarning, match="rbf never ran .* circuit"):
+        assert result.against().isna().all(axis=None)
+
+
+def test_a_function_keeps_its_own_entanglement_and_takes_reps_by_name():
+    def chain(qubits, entanglement="linear", reps=5):
+        return zz_feature_map(qubits, reps, entanglement)
+
+    scores = sweep(X, y, kernels=[chain, "zz"], shots=None, entanglement=[None, "full"], **SMALL).scores
+    assert scores["entanglement"].tolist() == ["linear", "full"] * 2
+    assert scores["accuracy"][:2].tolist() == scores["accuracy"][2:].tolist()
+
+
+def test_circuits_of_one_width_with_other_inputs_stay_apart_and_more_inputs_are_said():
+    def two_a_qubit(count, reps):
+        circuit = QuantumCircuit((count + 1) // 2)
+        for place, angle in enumerate(ParameterVector("x", count)):
+            (circuit.rz if place % 2 else circuit.ry)(angle, place // 2)
+        return circuit
+
+    result = sweep(X, y, sizes=[[60, 40]], qubits={3, 4}, kernels={"zz": two_a_qubit, "rbf": "rbf"})
+    assert list(result.table()) == ["zz, 3 features", "zz, 4 features", "rbf"]
+    assert "a qubit went to zz" in result.caption
+
+
+def test_a_layout_may_be_a_list_of_pairs():
+    result = sweep(X, y, kernels="zz", entanglement=[[(0, 1), (1, 2)], "linear"], shots=None, **SMALL)
+    assert result.table().shape == (1, 2)
+    assert result.scores["accuracy"].nunique() == 1
+
+
+def test_the_encoder_leaves_its_input_unchanged():
+    given = X.copy()
+    paper_encoder(3, "none")[:3].fit(given)
+    assert np.array_equal(given, X)
