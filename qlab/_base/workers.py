@@ -60,7 +60,7 @@ def worker_count(workers: int | None, tasks: int, bytes_per_task: int = 0) -> in
     if workers is not None and workers < 0:
         raise ValueError(f"workers must be a positive number, or 0 for one a core; got {workers}.")
     fit_in_memory = int(0.8 * available_memory()) // bytes_per_task if bytes_per_task else tasks
-    return max(1, min(workers or joblib.cpu_count(), tasks, fit_in_memory))
+    return max(1, min(workers or min(joblib.cpu_count(), thread_count()), tasks, fit_in_memory))
 
 
 def run_tasks(

@@ -57,7 +57,7 @@ def run_profile(
     def run_all(stop: threading.Event) -> None:
         together = [job for job in jobs if not job.notebook.runs_alone]
         for group in (together, *([job] for job in jobs if job.notebook.runs_alone)):
-            workers = worker_count(thread_count(), len(group), NOTEBOOK_BYTES)
+            workers = worker_count(None, len(group), NOTEBOOK_BYTES)
             run = partial(run_member, stop=stop, alone=workers == 1)
             for _, outcome in run_tasks(run, group, "Notebooks", workers=workers, prefer="threads"):
                 if outcome:
