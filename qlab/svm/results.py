@@ -109,7 +109,7 @@ class Sweep:
         return table.reindex(pd.Index([*table.index, *unpaired], name="model"))
 
     def _with_choices_named(self) -> pd.DataFrame:
-        """`scores`, with "none" where a quantum kernel has no shots or no noise, since that is a choice too."""
+        """`scores`, with "none" where a quantum kernel has no shots or no noise, as that is a choice."""
         quantum = self.scores["backend"] != "classical"
         choices = self.scores[["shots", "noise"]].astype(object)
         choices[quantum] = choices[quantum].fillna("none")
