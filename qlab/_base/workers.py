@@ -1,5 +1,6 @@
 """Run tasks on this machine's cores or on a Dask cluster, and stop them when the user says so."""
 
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import cache
 from typing import Any, Literal, TypeVar
 
 import joblib
+from joblib.externals.loky import ProcessPoolExecutor
 from threadpoolctl import ThreadpoolController
 
 from qlab._base.checks import available_memory
@@ -53,6 +55,20 @@ def run_in_threads(work: Callable[[Item], None], tasks: Sequence[Item], seconds:
     with closing(_in_threads(work, tasks, threads)) as finished:
         for _ in progress(finished, label, len(tasks)) if seconds > WORTH_PROGRESS else finished:
             pass
+
+
+def run_in_process(function: Callable[[Item], Result], item: Item) -> Result:
+    """One long call that nothing interrupts, in a process that a stop can end."""
+    if multiprocessing.current_process().daemon:  # which may have no children
+        return function(item)
+    pool = ProcessPoolExecutor(1)
+    try:
+        task = pool.submit(function, item)
+        while not futures.wait([task], timeout=0.1).done:
+            check_stop()
+        return task.result()
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def worker_count(workers: int | None, tasks: int, bytes_per_task: int = 0) -> int:

@@ -9,6 +9,7 @@ import typer
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_new_csv
+from qlab.cli.options import Encoding
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,7 +23,6 @@ History = Annotated[str | None, typer.Option(help="Earlier calls to learn from, 
 Budget = Annotated[float | None, typer.Option(help="Alerts that chance alone may raise; by default 1.")]
 Columns = Annotated[list[str] | None, typer.Option(metavar="ROLE=NAME", help="Name a column: time=Received.")]
 Zone = Annotated[str | None, typer.Option(help="The centre's, such as Europe/Madrid.")]
-Encoding = Annotated[str | None, typer.Option(help="If not UTF-8, UTF-16 or Windows-1252.")]
 Events = Annotated[list[str] | None, typer.Option(metavar="DAY|START/END", help="A known busy period.")]
 Places = Annotated[list[str] | None, typer.Option(metavar="LON,LAT,METRES", help="A known busy place.")]
 Numbers = Annotated[bool, typer.Option("--show-numbers", help="Show callers' numbers in full.")]
@@ -69,7 +69,7 @@ def alerts(
         typer.echo(found[SHOWN].assign(**clock).round(5).to_string(index=False, na_rep=""))
     notes.append(
         f"Alerts: {len(found)}, of which {hindsight.sum()} in hindsight (in the days learnt from). "
-        f"Surges raised {found.attrs['alerts_per_week']:.2g} a week, and chance alone raises about "
+        f"Surges raised {found.attrs['alerts_per_week']:.2g} a week, against a budget of "
         f"{monitor.false_alarms_per_week:g}. An alert shows a surge, not its cause."
     )
     typer.echo(notes[-1], err=True)

@@ -1,4 +1,4 @@
-"""The options with which `qlab train` and `qlab compare` read their data."""
+"""The options with which the commands read their data."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -38,6 +38,7 @@ from qlab.tables.files import read_rows
 
 POLL_SECONDS, SILENCE_SECONDS = 0.2, 10
 KEPT_DAYS = 56  # to learn from again
+CALLS_VERSION = 1  # of the files that hold those days
 FIRST_RELEARNING = pd.Timedelta(days=28)  # or sooner, once the log is as long as a short history
 FEW_ROWS, MANY_ROWS = 3, 100
 REMEMBERED_CALLS = 5000  # to know the rows that a new file repeats
@@ -259,6 +260,7 @@ class Watch:
             if (path := self.folder / f"{day:%Y-%m-%d}.parquet").exists():
                 stored = pd.read_parquet(path)
                 rows = pd.concat([stored[stored["serial"] < calls["serial"].min()], rows])
+            rows.attrs = rows.attrs | {"format_version": CALLS_VERSION}
             with atomic_path(path) as scratch:
                 rows.to_parquet(scratch, index=False)
         for path in self.folder.glob("[0-9]*.parquet"):

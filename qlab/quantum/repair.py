@@ -1,16 +1,13 @@
 """Repair of a measured training matrix."""
 
-import multiprocessing
 from collections.abc import Callable
-from concurrent import futures
 from typing import Any
 
 import numpy as np
-from joblib.externals.loky import ProcessPoolExecutor
 from numpy.typing import ArrayLike
 
 from qlab._base.checks import require_memory
-from qlab._base.workers import check_stop
+from qlab._base.workers import run_in_process
 
 QUICK_ROWS = 2000  # an eigendecomposition of this size takes about a second
 
@@ -40,13 +37,4 @@ def nearest_psd(matrix: ArrayLike) -> np.ndarray:
 
 def stoppable(decompose: Callable[[np.ndarray], Any], matrix: np.ndarray) -> Any:
     """`decompose(matrix)`. Nothing interrupts LAPACK, so a large one runs in a process that can be ended."""
-    if len(matrix) <= QUICK_ROWS or multiprocessing.current_process().daemon:  # a daemon may have no children
-        return decompose(matrix)
-    pool = ProcessPoolExecutor(1)
-    try:
-        task = pool.submit(decompose, matrix)
-        while not futures.wait([task], timeout=0.1).done:
-            check_stop()
-        return task.result()
-    finally:
-        pool.shutdown(kill_workers=True)
+    return decompose(matrix) if len(matrix) <= QUICK_ROWS else run_in_process(decompose, matrix)
