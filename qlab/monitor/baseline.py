@@ -19,20 +19,18 @@ SLOTS = WEEK // SLOT
 MONDAY = 4 * DAY  # time zero fell on a Thursday
 GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
 BREAK = 3 * DAY  # a longer silence is a break between two exports
-WEEKDAY_SPREADS = (
-    0.0,
-    0.15,
-    0.5,
-    1.5,
-)  # of sharp steps in the log rate: none for emergencies, many for a bank
-PLAIN_EVIDENCE = 20  # in log likelihood, for a wider one
+# The size of sharp steps in the log rate: none for emergencies, large for a bank with opening hours.
+WEEKDAY_SPREADS = (0.0, 0.15, 0.5, 1.5)
+PLAIN_EVIDENCE = 20  # the gain in log likelihood that a wider spread must bring
 SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
 
 # The level is a Kalman filter on hourly counts. Its variances are relative to the level.
 UNKNOWN, HOURLY_CHANGE, HOURLY_NOISE = 0.2**2, 1e-5, 0.15**2
+NEW_FEED = 0.125**2  # the variance at the start of a feed
 GROWTH, GROWTH_HOURS = 1.3, 48  # a rise of up to this factor is growth, once it has lasted so long
 HISTORY_HOURS = 96  # in a history, which the user vouches for, so is any rise that lasts this long
-SURE, HIGHEST_HOURS = 0.06**2, 14 * 24  # the way back from a fall to a level known so well stays open so long
+# After a fall, a return to the highest level that was known with this variance is no rise, for so long.
+SURE, HIGHEST_HOURS = 0.06**2, 14 * 24
 RISE_LIMIT = 4.0  # of the CUSUM that marks a rise
 SWING_HOURS, LARGEST_SWING = 4, 0.3
 # A state of the filter: the hour that it has reached, the level and its variance, the highest recent level,
@@ -42,6 +40,11 @@ STATE = ("hour", "level", "variance", "highest", "swing", "cusum", "alarmed", "h
 
 def level_state(moment: int, level: float = 1.0, variance: float = UNKNOWN) -> np.ndarray:
     return np.array([moment // HOUR, level, variance, max(level, 1), 0, 0, 0, 0, 0, 0], float)
+
+
+def for_new_feed(state: np.ndarray) -> np.ndarray:
+    """The same level with less certainty: calls may have grown since the history was recorded."""
+    return np.where(np.array(STATE) == "variance", np.maximum(state, NEW_FEED), state)
 
 
 def rescaled(state: np.ndarray, factor: float) -> np.ndarray:
@@ -86,7 +89,7 @@ class Levels:
 
     @classmethod
     def of(cls, time: np.ndarray, rhythm: Rhythm, state: np.ndarray, history: bool = False) -> "Levels":
-        """For ordered times, from a `state` at or before the first one's hour."""
+        """For ordered times, going on from `state`."""
         firsts, counts = runs(time // HOUR)
         hours = time[firsts] // HOUR * HOUR
         # An hour answers for the empty hours after it, unless they are a gap in the feed.
@@ -112,6 +115,9 @@ def _filter(
     states = np.empty((len(hours), len(state)))
     hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected = state
     for row in range(len(hours)):
+        if hours[row] < state[0]:  # the history's last calls, which the state has already seen
+            states[row] = state
+            continue
         passed, hour = hours[row] - hour, float(hours[row])
         variance = min(variance + HOURLY_CHANGE * passed, UNKNOWN)
         highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)

@@ -12,6 +12,7 @@ DAY = 24 * HOUR
 WEEK = 7 * DAY
 QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
 STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
+HASHED = ("number", "prefix")  # personal data, hashed with a secret key
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 
@@ -85,14 +86,14 @@ def to_feed(calls: pd.DataFrame, key: str) -> Feed:
     calls = with_pseudonyms(calls, key)
     columns = {name: calls[name] for name in ("lon", "lat", "duration", "abandoned") if name in calls}
     columns |= {name: hashed(calls, name, key) for name in ("trunk", "id") if name in calls}
-    columns |= {name: calls[f"{name}_hash"] for name in ("number", "prefix") if f"{name}_hash" in calls}
+    columns |= {name: calls[f"{name}_hash"] for name in HASHED if f"{name}_hash" in calls}
     return Feed.of(microseconds(calls["time"]), **columns).in_order()
 
 
 def with_pseudonyms(calls: pd.DataFrame, key: str) -> pd.DataFrame:
     if "number" not in calls:
         return calls
-    hashes = {f"{kind}_hash": hashed(calls, kind, key) for kind in ("number", "prefix")}
+    hashes = {f"{kind}_hash": hashed(calls, kind, key) for kind in HASHED}
     return calls.drop(columns="number").assign(**hashes)
 
 
@@ -107,7 +108,7 @@ def sources(calls: pd.DataFrame, kind: str) -> pd.Series:
 def hashed(calls: pd.DataFrame, kind: str, key: str) -> np.ndarray:
     """SipHash of `sources`. Numbers need the secret `key`, or trying them all would undo the hash."""
     codes, distinct = pd.factorize(sources(calls, kind))
-    key = key if kind in ("number", "prefix") else "0" * len(key)
+    key = key if kind in HASHED else "0" * len(key)
     hashes = pd.util.hash_array(np.asarray(distinct, object), hash_key=key, categorize=False)
     return np.r_[hashes.view(np.int64), 0][codes]
 

@@ -22,7 +22,10 @@ LEAST_DAYS, LEAST_CALLS = 7, 200
 BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
-EVENT_START = 3  # times the usual calls, which a known event may bring in its first hour
+HEADROOM, MOST_HEADROOM = 10, 0.15  # on the expected calls, for each unit of the level's variance
+TREND_SHARE = 0.5  # of a rise before a span, which is expected to go on through it
+# A known event may begin with so many times the usual calls. That allowance fades as its own pace shows.
+EVENT_START, EVENT_SETTLING = 7, 100 * US_A_MINUTE
 EVENT_THRESHOLD = 0.6  # events are rare and noisy, so a step counts in them at this part of the threshold
 LEAST_CHANCE, MOST_CHANCE = 0.45, 0.9  # of the budget, for alerts by chance
 
@@ -41,7 +44,7 @@ class Model:
     rhythm: Rhythm
     signals: tuple[Signal, ...]  # shortest span first
     last_calls: Feed  # so that the first spans of a feed that follows on are full
-    last_level: np.ndarray  # the level's state at the first of them
+    last_level: np.ndarray  # the level's state at the end of the history
     surge_days: np.ndarray
     weeks: float  # of history, without its gaps
     surges_per_week: float = 0.0
@@ -82,13 +85,20 @@ class Model:
         return strengths
 
     def step_up(self, signal: Signal, feed: Feed, rows: np.ndarray) -> np.ndarray:
-        """The strength of a volume signal against the busier of the 15 and 45 minutes before its span."""
+        """The strength of a volume signal against the pace of the 15 and 45 minutes before its span."""
         now, start = feed.time[rows], feed.time[rows] - signal.span
         first = np.searchsorted(feed.time, start, side="right")
-        pace = EVENT_START * within(now, self.events[:, [0, 0]] + np.array([0, HOUR]))
-        for earlier in (start - 15 * US_A_MINUTE, start - 45 * US_A_MINUTE):
+
+        def pace_before(minutes: int) -> np.ndarray:
+            earlier = start - minutes * US_A_MINUTE
             calls = first - np.searchsorted(feed.time, earlier, side="right")
-            pace = np.maximum(pace, (calls + 1) / (self.rhythm.between(earlier, start) + 1e-9))
+            return (calls + 1) / (self.rhythm.between(earlier, start) + 1e-9)
+
+        latest, longer = pace_before(15), pace_before(45)
+        rise = (latest - longer) * (signal.minutes + 15) / 30  # on a straight line to the middle of the span
+        pace = np.maximum(longer, latest + TREND_SHARE * rise)
+        for begins in self.events[:, 0]:
+            pace = np.maximum(pace, np.interp(now - begins, [0, EVENT_SETTLING], [EVENT_START, 0], left=0))
         mean = pace * self.rhythm.between(start, now) + signal.echo
         # The earlier count has noise of its own, but shares much of the drift.
         extra = (1 + signal.clumping) * (1 + signal.minutes / 30) - 1 + signal.drift * mean / 2
@@ -96,13 +106,13 @@ class Model:
         return surprise((rows - first).astype(float), mean, extra, 0.0) / (self.threshold(signal) * lowered)
 
     def lead_in(self, start: int) -> tuple[Feed, np.ndarray]:
-        """The calls before a feed that starts then, and the level's state at the first of them."""
+        """The calls before a feed that starts then, and the level's state to go on from."""
         if start >= self.last_calls.time[-1]:
             return self.last_calls, self.last_level
         return Feed.of(), level_state(start)
 
-    def no_tamer_than(self, old: "Model") -> "Model":
-        """With the old model's rate of surges, and its tails where they were heavier."""
+    def with_tails_of(self, old: "Model") -> "Model":
+        """With the old model's tails where they were heavier, and its rate of surges if that was higher."""
         tails = {signal.name: signal for signal in old.signals}
         signals = []
         for signal in self.signals:
@@ -142,7 +152,8 @@ def hourly_volume(signals: Sequence[Signal]) -> Signal:
 def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray, floor: float) -> np.ndarray:
     """At each call. `pace` is the observed over the usual calls of the last minutes."""
     count, usual = measure
-    mean = signal.mean(usual, ahead)
+    # Calls grow more often than they fall, so a level that is in doubt is taken to be a little higher.
+    mean = signal.mean(usual, ahead) * (1 + np.minimum(HEADROOM * ahead.variance, MOST_HEADROOM))
     drift = signal.drift * (1 + ahead.staleness) + ahead.variance
     scores = surprise(count, mean, signal.clumping + drift * mean, floor)
     if signal.kind == "volume" and signal.minutes > RECENT:
@@ -155,22 +166,21 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
     _require(len(history), watched(history.time) / DAY + 1)
     history = history[: np.searchsorted(history.time, history.time[-STRAYS] + DAY)]
     time = history.time
-    _question_clock(time)
+    _check_clock(time)
     require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls", "Use fewer weeks.")
     history = replace(history, flags=family.flag_repeats(time, history.lon, history.lat, 0))
     survey = Survey.of(time, timezone)
     _require(survey.counts[survey.covered].sum(), survey.covered.sum() / SLOTS_A_DAY)
     rhythm, calm = survey.rhythm(), survey.calm.ravel()[survey.cell]
     levels = Levels.of(time, rhythm, level_state(time[0]), history=True)
-    last_calls = replace(history, flags=np.where(calm, history.flags, ~family.REPEAT)).since(
-        time[-1] - family.LONGEST
-    )
+    flags = np.where(calm, history.flags, ~family.REPEAT)  # a surge's calls count as having had their alert
+    last_calls = replace(history, flags=flags).since(time[-1] - family.LONGEST)
     gaps = np.diff(rhythm.until(time)) * levels.at(time[:-1])
     model = Model(
         rhythm,
         (),
         last_calls,
-        levels.state_at(last_calls.time[0]),
+        baseline.for_new_feed(levels.states[-1]),
         surge_days=np.empty(0, np.int64),
         weeks=survey.covered.sum() / SLOTS,
         silence=baseline.longest_silence(gaps),
@@ -199,7 +209,7 @@ def _require(calls: int, days: float) -> None:
         )
 
 
-def _question_clock(time: np.ndarray) -> None:
+def _check_clock(time: np.ndarray) -> None:
     if not np.ptp(time % DAY):
         raise ValueError(
             "All these calls have the same time of day. The monitor needs times, not only dates."
@@ -248,20 +258,15 @@ def _score_history(
     folds = np.arange(len(survey.counts)) % FOLDS
     for fold in range(FOLDS):  # no future day will have been seen, so each is scored by a rhythm without it
         rates, seen = survey.rhythm(without=folds == fold).rates, model.rhythm.rates
-        rates = np.clip(
-            rates, seen / 1.5, seen * 1.5
-        )  # no other day can stand in for a week's only closed one
-        rows, unseen = (
-            folds[cell // SLOTS_A_DAY] == fold,
-            replace(model, rhythm=replace(model.rhythm, rates=rates)),
-        )
+        # No other day can stand in for the only closed day of a week, so the two rates are kept close.
+        unseen = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
+        rows = folds[cell // SLOTS_A_DAY] == fold
         for minutes, part in forecast(time[rows], signals, unseen, levels).items():
             forecasts[minutes].calls[rows] = part.calls
     # Spans that reach into a gap or a surge would pass for overdispersion.
     unsettled = around(~calm | (np.diff(survey.starts.ravel(), prepend=0) != SLOT), 5) > 0
-    settled_for = (np.arange(len(calm)) - np.maximum.accumulate(np.arange(len(calm)) * unsettled))[
-        cell
-    ] * SLOT
+    slots = np.arange(len(calm))
+    settled_for = (slots - np.maximum.accumulate(slots * unsettled))[cell] * SLOT
 
     signals, best = signals.copy(), np.zeros((len(signals), len(calm)))
     firsts, pace = runs(cell)[0], pace_of(history, forecasts[RECENT])
@@ -294,21 +299,19 @@ def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Su
     # Unlike Poisson traffic, real traffic does things that its history did not, the more so if that is short.
     irregular = min(1 - 1 / hourly_volume(signals).dispersion, 0.5)
     together += MARGIN * irregular * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
-    heights = [signal.height - share + together for signal, share in zip(signals, shares, strict=True)]
+    heights = np.array([signal.height for signal in signals]) - shares + together
     return replace(
         model,
-        signals=tuple(
-            replace(signal, height=height) for signal, height in zip(signals, heights, strict=True)
-        ),
+        signals=tuple(replace(each, height=height) for each, height in zip(signals, heights, strict=True)),
         surge_days=survey.starts[set_aside, 0],
         surges_per_week=np.count_nonzero(np.diff(set_aside, prepend=False) & set_aside) / model.weeks,
     )
 
 
 def pace_of(feed: Feed, recent: Forecast) -> np.ndarray:
-    return Signal("volume", RECENT, shares=np.ones(1)).measure(feed, recent)[0] / np.maximum(
-        recent.calls, 1e-9
-    )
+    """Observed over expected calls of the last minutes, at each call of the forecast."""
+    observed = Signal("volume", RECENT, shares=np.ones(1)).measure(feed, recent)[0]
+    return observed / np.maximum(recent.calls, 1e-9)
 
 
 def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, shortest: Signal) -> Signal:
@@ -317,9 +320,8 @@ def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, short
     if len(count) < LEAST_PEAKS:
         return signal
     swing, weights = usual * ahead.swing * (signal.kind == "volume"), 1 / (1 + usual) ** 2
-    carry = float(
-        np.clip((weights * swing) @ (count - usual) / ((weights * swing) @ swing + 1e-9), 0, LARGEST_CARRY)
-    )
+    carried = (weights * swing) @ (count - usual) / ((weights * swing) @ swing + 1e-9)
+    carry = float(np.clip(carried, 0, LARGEST_CARRY))
     echo = max(float(np.average(count - usual - carry * swing, weights=weights)), family.LEAST_ECHO)
     signal = replace(signal, echo=echo, carry=carry)
     mean = signal.mean(usual, ahead)

@@ -71,7 +71,7 @@ class Monitor(BaseEstimator):
             old, periods = self._model(), [(alert.since, alert.ended) for alert in self._stream.alerts]
         new = self._learn(calls, old.rhythm.timezone, self._key, periods)
         # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
-        new = new.no_tamer_than(old)
+        new = new.with_tails_of(old)
         with _LIVE:
             self._stream.level = rescaled(self._stream.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
             self.model_ = new

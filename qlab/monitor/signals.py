@@ -1,7 +1,7 @@
 """One family of signals: at each call, the earlier calls of its subset in a span, against the usual count."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.compiled import compiled
-from qlab.monitor.feed import DAY, US_A_MINUTE, Feed
+from qlab.monitor.feed import DAY, HASHED, US_A_MINUTE, Feed
 from qlab.tdos.region import to_metres
 
 # The subsets, with their spans in minutes and each span's share of the false alarms.
@@ -120,13 +120,18 @@ class Signal:
         counts = pd.Series(key[key != 0]).value_counts().sort_index()
         shares = counts[counts >= (1 if len(self.stencil) else REGULAR_CALLS)] / len(calm)
         learnt = {"keys": shares.index.to_numpy(), "shares": shares.to_numpy()}
-        if self.kind in ("number", "prefix"):
+        if self.kind in HASHED:
             # An alarm company rings at its own pace, whatever the others do, and may do so in bursts.
             counted = pd.Series(self._count(calm, key, 0)[0])[regular := np.isin(key, shares.index)]
             peaks = counted.groupby([key[regular], calm.time[regular] // DAY]).max()
             usual = peaks.sort_values(ascending=False).groupby(level=0).nth(REGULAR_DAYS - 1).droplevel(1)
             learnt["habits"] = usual.reindex(shares.index, fill_value=0).to_numpy()
         return learnt
+
+    def without_regulars(self) -> "Signal":
+        """For when they cannot be recognised: any number may then ring as often as the busiest of them."""
+        echo = self.echo + HABIT_MARGIN * self.habits.max(initial=0)
+        return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), habits=_nothing())
 
     def measure(self, feed: Feed, forecast: Forecast, learnt_from: np.ndarray | None = None) -> np.ndarray:
         """Rows of counts and usual counts, for the last calls of the feed: those of the forecast.
@@ -140,9 +145,8 @@ class Signal:
             return np.array([np.zeros(len(volume)), np.full(len(volume), np.nan)])
         count, earlier = self._count(feed, key, first)
         if self.kind == "volume":
-            return np.array(
-                [count, np.where(feed.flags[first:] & self._repeats, np.nan, self.shares * volume)]
-            )
+            skipped = feed.flags[first:] & self._repeats
+            return np.array([count, np.where(skipped, np.nan, self.shares * volume)])
         known, shares = self._share_table
         found = known.get_indexer(key[first:]) if self.kind in KEYED else 0
         share = shares[found]
@@ -231,10 +235,8 @@ def _sum_affinity(
         for other in range(max(start, own - MAX_NEIGHBOURS), own):
             across, up = east[other] - east[own], north[other] - north[own]
             if max(abs(across), abs(up)) <= REACH:
-                lag, same = (
-                    (time[row] - time[placed[other]]) // US_A_MINUTE,
-                    point[placed[other]] == point[row],
-                )
+                lag = (time[row] - time[placed[other]]) // US_A_MINUTE
+                same = point[placed[other]] == point[row]
                 sums[row] += stencil[lag, across + REACH, up + REACH] * (REPEAT_WEIGHT if same else 1)
     return sums[first:], earlier[first:]
 
@@ -263,9 +265,8 @@ def surprise(count: np.ndarray, mean: np.ndarray, extra: np.ndarray, floor: floa
         # The Gaussian score of a rise is an upper bound, and spares nearly all the logarithms.
         if floor < 0 or (seen > usual and (seen - usual) ** 2 > 2 * floor * usual * (1 + extra[row])):
             size = usual / max(extra[row], 1e-6)
-            score = seen * math.log(seen / usual) - (seen + size) * math.log1p(
-                (seen - usual) / (usual + size)
-            )
+            rise = (seen - usual) / (usual + size)
+            score = seen * math.log(seen / usual) - (seen + size) * math.log1p(rise)
             scores[row] = math.copysign(score, seen - usual)
     return scores
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qlab._base.storage import atomic_path, content_hash, read_json, write_json
 from qlab.monitor.baseline import Rhythm, level_state
-from qlab.monitor.feed import HOUR, QUIET, Feed
+from qlab.monitor.feed import HASHED, HOUR, QUIET, Feed
 from qlab.monitor.model import MOST_CHANCE, Model
 from qlab.monitor.signals import KINDS, ORIGIN_CELL, Signal
 from qlab.monitor.stream import Alert, Stream
@@ -22,7 +22,7 @@ def write_state(
     path: Path, settings: dict[str, Any], model: Model, stream: Stream, key: str, notes: dict[str, Any]
 ) -> None:
     """With the key beside its hashes, trying every number would undo them. So it has a file of its own."""
-    hashes = stream.recent.number.any() or any(each.kind in ("number", "prefix") for each in model.signals)
+    hashes = stream.recent.number.any() or any(each.kind in HASHED for each in model.signals)
     if hashes and _stored_key(path) != key:
         with atomic_path(_key_path(path)) as scratch:
             scratch.touch(0o600)
@@ -41,26 +41,21 @@ def read_state(path: Path) -> tuple[dict[str, Any], Model, Stream, str, dict[str
     if version == 1:
         _upgrade(state)
     key = _stored_key(path) if state["key_check"] else None
+    model, stream = _arrays(state["model"]), _arrays(state["stream"])
+    signals = [Signal(**_arrays(signal)) for signal in model["signals"]]
     if state["key_check"] and content_hash(key) != state["key_check"]:
         warnings.warn(
-            f"{_key_path(path)} is missing, or is another monitor's. Regular callers will look new, "
-            "and may raise alerts. Put the file back, or fit again.",
+            f"{_key_path(path)} is missing, or is another monitor's. Regular callers cannot be recognised, "
+            "so a number must now outdo the busiest of them to raise an alert. Put the file back, or fit "
+            "again.",
             stacklevel=3,
         )
-    model, stream = _arrays(state["model"]), _arrays(state["stream"])
-    model.update(
-        rhythm=Rhythm(**_arrays(model["rhythm"])),
-        signals=tuple(Signal(**_arrays(signal)) for signal in model["signals"]),
-        last_calls=Feed.of(**model["last_calls"]),
-    )
+        signals = [each.without_regulars() if each.kind in HASHED else each for each in signals]
+    rhythm, last_calls = Rhythm(**_arrays(model["rhythm"])), Feed.of(**model["last_calls"])
+    model.update(rhythm=rhythm, signals=tuple(signals), last_calls=last_calls)
     stream.update(recent=Feed.of(**stream["recent"]), alerts=[Alert(**alert) for alert in stream["alerts"]])
-    return (
-        state["settings"],
-        Model(**model),
-        Stream(**stream),
-        key or secrets.token_urlsafe(12),
-        state["notes"],
-    )
+    key = key or secrets.token_urlsafe(12)
+    return state["settings"], Model(**model), Stream(**stream), key, state["notes"]
 
 
 def _key_path(path: Path) -> Path:

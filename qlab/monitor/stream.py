@@ -50,7 +50,7 @@ class Alert:
 @dataclass
 class Stream:
     recent: Feed = field(default_factory=Feed.of)
-    level: np.ndarray = field(default_factory=lambda: level_state(0))  # its state at the first of them
+    level: np.ndarray = field(default_factory=lambda: level_state(0))  # the state to go on from
     skipped: int = 0  # calls that came before `recent`
     started: int = 0
     now: int = 0  # the latest present time that the caller gave
@@ -119,7 +119,7 @@ class Stream:
 
     def _admit(self, model: Model, calls: Feed, overlap: bool | None) -> Feed:
         """The rows that are new calls, and in time to be used."""
-        self._question_jump(model, calls)
+        self._undo_wrong_date(model, calls)
         if len(self.recent) >= STRAYS:
             too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAYS] - PATIENCE))
             self.counts["too late"] += too_late
@@ -145,6 +145,9 @@ class Stream:
         or it is timed to the second and no call like it came within a minute. For other rows, the feed is
         taken to do what it did in the batch before.
         """
+        in_first_minute = self.started % US_A_MINUTE == 0 and (calls.time == self.started).all()
+        if overlap is None and in_first_minute and not calls.id.any():
+            return np.zeros(len(calls), bool)  # there is no batch to go by, and a flood must not be lost
         equal = np.zeros(len(calls), bool) if overlap is False else calls.among(self.recent)
         if overlap is None and equal.any() and not self.polling:
             call = calls[equal][-1:]
@@ -154,8 +157,8 @@ class Stream:
         self.polling = bool(equal.any())
         return equal
 
-    def _question_jump(self, model: Model, calls: Feed) -> None:
-        """After a jump in the dates, calls vote: if more still carry the old date, the new one was wrong."""
+    def _undo_wrong_date(self, model: Model, calls: Feed) -> None:
+        """Take back the calls after a jump in the dates, once more later rows carry the old date."""
         dated = self.dated(model)
         if not STRAYS <= len(dated) < len(self.recent):
             self.before_jump = 0
@@ -275,7 +278,7 @@ class Stream:
             sums = np.r_[0, np.cumsum((1000 * counted).astype(np.int64))]
             due = (sums[THIN_CALLS:] - sums[:-THIN_CALLS]) / 1000
             gaps, volume = np.flatnonzero(due > 2 * THIN_CALLS), hourly_volume(model.signals)
-            extra = volume.clumping + volume.drift * due[gaps]
+            extra = volume.clumping + (volume.drift + levels.at(time[gaps], "variance")) * due[gaps]
             thin = -surprise(np.full(len(gaps), float(THIN_CALLS)), due[gaps], extra, -1.0) > THIN_SCORE
             for gap in gaps[thin & (gaps + THIN_CALLS > first_gap)].tolist():
                 found.append((int(time[gap + THIN_CALLS]), "thin feed", gap, THIN_CALLS, due[gap]))

@@ -189,3 +189,12 @@ def test_the_quantum_affinity_is_qiskits_fidelity():
     offset = _half_widths("quantum") * [1 / 2, -2 / 2, -6 / 30]
     states = (Statevector(circuit.assign_parameters(np.pi + step)) for step in (np.zeros(3), offset))
     assert stencil("quantum")[6, REACH + 1, REACH - 2] == pytest.approx(state_fidelity(*states))
+
+
+@pytest.mark.parametrize("per_day", [400, 3000])
+def test_growth_just_after_the_history_keeps_the_budget_and_a_doubling_is_seen(per_day):
+    monitor = qlab.Monitor().fit(traffic(28, per_day=per_day))
+    assert sum(len(monitor.scan(traffic(1, 28, 1.2 * per_day, seed))) for seed in range(28)) <= 6
+    doubled = monitor.scan(traffic(5, 28, 2 * per_day))
+    assert doubled["raised"].iloc[0] < at(28, 8)
+    assert pd.isna(doubled["ended"].iloc[-1])

@@ -239,3 +239,12 @@ def test_a_saved_monitor_keeps_its_settings_and_refuses_damage(history, tmp_path
         path.write_text(damaged)
         with pytest.raises(ValueError, match=r"damaged|not a qlab monitor"):
             qlab.Monitor.load(path)
+
+
+def test_a_feed_may_begin_with_a_flood_of_equal_rows(live):
+    flood = pd.DataFrame({"time": [at(28, 12)] * 100, "lon": 10.0, "lat": 50.0})
+    for row in range(len(flood)):
+        live.update(flood[row : row + 1])
+    assert live.counts["calls"] == 100
+    assert len(live.alerts) == 1
+    pd.testing.assert_frame_equal(live.alerts, live.scan(flood))

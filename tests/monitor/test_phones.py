@@ -89,9 +89,15 @@ def test_a_saved_monitor_holds_no_number_and_remembers_them_all(phones, days, tm
     pd.testing.assert_frame_equal(monitor.alerts, phones.scan(log))
     assert (tmp_path / "monitor.json.key").stat().st_mode & 0o077 == 0
 
+
+def test_without_its_key_a_monitor_spares_regular_callers_and_sees_a_flood(phones, days, tmp_path):
+    phones.save(tmp_path / "monitor.json")
     (tmp_path / "monitor.json.key").unlink()
     with pytest.warns(UserWarning, match="key is missing"):
-        qlab.Monitor.load(path)
+        monitor = qlab.Monitor.load(tmp_path / "monitor.json")
+    assert not monitor.scan(days)["signals"].str.contains("number|prefix").any()
+    flood = during(monitor.scan(mix(days, extra(NOON, 100, number=ATTACKER))), NOON)
+    assert "number 30 min" in flood["signals"].iloc[0]
 
 
 def test_hashes_differ_between_monitors_and_serve_for_relearning(phones, days):

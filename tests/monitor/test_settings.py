@@ -66,7 +66,7 @@ def test_the_same_instants_in_another_zone_are_converted_or_refused(history, wee
     monitor, log = qlab.Monitor().fit(in_zone(history, "UTC")), mix(week, burst(NOON, 40))
     local = in_zone(log, "America/Chicago")
     pd.testing.assert_frame_equal(monitor.scan(local), monitor.scan(in_zone(log, "UTC")))
-    with pytest.raises(ValueError, match="another clock"):
+    with pytest.raises(ValueError, match="different clocks"):
         monitor.update(local.assign(time=local["time"].dt.tz_localize(None)))
 
 
@@ -106,3 +106,9 @@ def test_opening_hours_and_a_closed_day_are_learnt():
 def test_bad_settings_are_named(history, settings, message):
     with pytest.raises(ValueError, match=message):
         qlab.Monitor(**settings).fit(history)
+
+
+def test_an_event_may_begin_at_five_times_the_usual_calls(live, week):
+    live.events = [(NOON, at(30, 16))]
+    logs = [mix(week, burst(NOON, 400, 240, seed=seed)) for seed in range(20)]
+    assert sum(len(during(live.scan(log), NOON, 60)) for log in logs) <= 1
