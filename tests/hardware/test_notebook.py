@@ -1,14 +1,16 @@
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import nbformat
 import pandas as pd
 import pytest
 from hardware.standin import TOKEN
 
 from qlab.pe import write_corpus
 from qlab.runs.course import single_job
-from qlab.runs.runner import run_one
 
-PROFILES = sorted(Path(__file__).parents[2].glob("params/04_ibm_hardware/*.yaml"))
+ROOT = Path(__file__).parents[2]
+PROFILES = sorted(ROOT.glob("params/04_ibm_hardware/*.yaml"))
 
 
 @pytest.mark.parametrize("profile", PROFILES, ids=lambda path: path.stem)
@@ -18,26 +20,35 @@ def test_no_shipped_profile_can_spend_quota(profile):
     assert settings["backend"].startswith("fake_") and settings["budget_seconds"] is None
 
 
+def run_cells(**parameters):
+    """In this process, which is quick and where only loopback can be reached."""
+    names = {}
+    for cell in nbformat.read(ROOT / "notebooks" / "04_ibm_hardware.ipynb", 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+            if "parameters" in cell.metadata.get("tags", ()):
+                names |= parameters
+    plt.close("all")
+    assert not any(TOKEN in str(names.get(shown)) for shown in ("plan", "sent", "result"))
+    return names["report"].folder
+
+
 def test_submit_and_collect_phases_share_a_ledger_from_any_folder(ibm, tmp_path, monkeypatch):
     monkeypatch.setenv("QLAB_LEDGERS", str(tmp_path / "ledgers"))
-    settings = {
-        "dataset": str(write_corpus(tmp_path / "files", 18)),
-        "backend": "ibm_manila",
-        "studies": "false",
-    }
+    files = str(write_corpus(tmp_path / "files", 18))
 
     def phase(name, **more):
         (tmp_path / name).mkdir()
         monkeypatch.chdir(tmp_path / name)
-        outcomes = []
-        run_one(single_job("04", settings | {"phase": name, "qubits": "2"} | more), "", outcomes.append)
-        (outcome,) = outcomes
-        assert outcome.failure is None
-        return outcome
+        with plt.rc_context():
+            folder = run_cells(
+                dataset=files, backend="ibm_manila", studies=False, phase=name, qubits=2, **more
+            )
+        return pd.read_csv(folder / "results.csv")
 
-    assert "not collected yet" in phase("submit", budget_seconds="70").record["headline"]
+    assert "rmse" not in phase("submit", budget_seconds=70)
     ibm.finish()
-    results = pd.read_csv(phase("collect").folder / "results.csv").set_index("matrices")
+    results = phase("collect").set_index("matrices")
     assert len(ibm.jobs) == 1 and results.loc["corrected", "backend"] == "device ibm_manila"
     assert 0 < results.loc["corrected", "rmse"] < 0.02
     assert not any(TOKEN.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
