@@ -43,6 +43,15 @@ class Choice:
     def is_estimator(self) -> bool:
         return hasattr(self.source, "fit")
 
+    @property
+    def is_classical(self) -> bool:
+        """Whether it is an estimator with no feature map in it, at any depth of a pipeline or a search."""
+        if not self.is_estimator:
+            return False
+        parts = [self.source, *self.source.get_params().values()]
+        owners = [getattr(part, "__self__", part) for part in parts]  # as in SVC(kernel=kernel.evaluate)
+        return all(getattr(owner, "feature_map", "rbf") == "rbf" for owner in owners)
+
     def is_one_of(self, names: Collection[str]) -> bool:
         return self.built_in and self.source in names
 
@@ -88,13 +97,16 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if several and not isinstance(value, str) else [value]
 
 
-def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice]:
+def read_choices(
+    entries: Any, known: Collection[str], what: str, taken: Collection[str] = ()
+) -> list[Choice]:
     """A choice for each entry of a list, or of a mapping from names. `known` holds the built-in names.
 
-    An entry is named after its file, function, circuit or class, and a repeated name gets a number.
+    An entry is named after its file, function, circuit or class, and is numbered if that name is taken.
     """
     choices: dict[str, Choice] = {}
     pairs = entries.items() if isinstance(entries, Mapping) else [("", entry) for entry in as_list(entries)]
+    reserved = {*taken, *(entry.lower() for _, entry in pairs if isinstance(entry, str))}
     for given, entry in pairs:
         if isinstance(entry, str) and entry.lower() in known:
             choices[given or entry.lower()] = Choice(given or entry.lower(), entry.lower())
@@ -103,9 +115,11 @@ def read_choices(entries: Any, known: Collection[str], what: str) -> list[Choice
         for own_name, source in loaded:
             if not (isinstance(source, QuantumCircuit) or callable(source) or hasattr(source, "fit")):
                 raise ValueError(f"{what} must hold names, circuits, kernels or functions; got {source!r}.")
+            if inspect.isclass(source) and hasattr(source, "fit"):
+                source = source()
             name = stem = str(given or own_name)
             number = 1
-            while name in choices or (name in known and not given):
+            while name in choices or (name in reserved and not given):
                 number += 1
                 name = f"{stem} {number}"
             choices[name] = Choice(name, source)

@@ -150,9 +150,9 @@ class LineUp:
             packs = any(choice.is_one_of(WIDE) for choice in ours)
             classical = ["rbf", "trees"] if self.all_columns else CLASSICAL if packs else CLASSICAL[:-1]
         theirs = read_choices(classical, CLASSICAL, "classical")
-        for choice in read_choices(also, (*QUANTUM, *CLASSICAL), "also") if as_list(also) else ():
-            is_foreign = choice.is_estimator and not type(choice.source).__module__.startswith("qlab.")
-            (theirs if is_foreign or choice.is_one_of(CLASSICAL) else ours).append(choice)
+        taken = [choice.name for choice in ours + theirs]
+        for choice in read_choices(also, (*QUANTUM, *CLASSICAL), "also", taken) if as_list(also) else ():
+            (theirs if choice.is_classical or choice.is_one_of(CLASSICAL) else ours).append(choice)
         names = [*SIDES, CEILING, "guess", *(choice.name for choice in ours + theirs)]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")

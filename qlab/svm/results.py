@@ -40,7 +40,7 @@ class Sweep:
         backends = [backend for backend in self.scores["backend"].unique() if backend != "classical"]
         origin = f"Quantum kernels: {'; '.join(backends)}." if backends else "Classical kernels only."
         fed_more = self.scores.query("features > qubits")["kernel"].unique()
-        if len(fed_more) and self.scores["kernel"].nunique() > 1:
+        if len(fed_more):
             origin += (
                 f" More than one principal component a qubit went to {', '.join(fed_more)}, "
                 "so a lead there may be owed to the inputs."

@@ -10,6 +10,8 @@ from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
 from typer.testing import CliRunner
 
 import qlab
@@ -211,6 +213,25 @@ def test_circuits_and_estimators_join_the_others():
     assert table["trials"].to_dict() == {"quantum": 41, "classical": 41, CEILING: 18} | trials
     assert table["qubits"][["z", "mine"]].tolist() == [2, 3]
     assert table.loc[["knn", "logistic"], "roc_auc"].min() > 0.9
+
+
+def test_an_estimator_joins_the_side_of_the_kernel_inside_it():
+    kernel, qsvm = qlab.FidelityKernel(qlab.feature_map("z", 2)), qlab.QSVM("z", bandwidth=0.5, C=1)
+    quantum = [
+        make_pipeline(qsvm),
+        GridSearchCV(qsvm, {"C": [1]}),
+        SVC(kernel=kernel),
+        SVC(kernel=kernel.evaluate),
+    ]
+    classical = [qlab.QSVM("rbf", bandwidth=1, C=1), "sklearn.linear_model:LogisticRegression"]
+    sides = qlab.compare(*easy(), also=quantum + classical, **SMALL).table["side"]
+    assert sides[["Pipeline", "GridSearchCV", "SVC", "SVC 2"]].tolist() == ["quantum"] * 4
+    assert sides[["QSVM", "LogisticRegression"]].tolist() == ["classical"] * 2
+
+
+def test_a_circuit_keeps_its_name_unless_a_built_in_model_has_it():
+    also = [qlab.feature_map("z", 2, reps=1), qlab.feature_map("zz", 2)]
+    assert {"z", "z 2", "zz"} < set(qlab.compare(*easy(), also=also, **SMALL).table.index)
 
 
 def test_an_untuned_estimator_is_never_the_only_rival():
