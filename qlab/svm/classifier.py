@@ -1,7 +1,7 @@
 """A detector for raw columns: the table encoder, a QSVM that tunes itself, and a threshold."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from numbers import Real
@@ -155,10 +155,11 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         check_is_fitted(self, "svm_")
         return self.encoder_.transform(X)
 
-    def save(self, path: str | Path, origin: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
         """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
         from qlab.svm.saving import save
 
+        check_is_fitted(self, "threshold_")
         save(self, path, origin)
 
     feature_names_in_ = property(lambda self: self.encoder_.feature_names_in_)
@@ -169,7 +170,7 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
     class_weight_ = property(lambda self: self.svm_.class_weight_)
 
     def _fit_scores(self, frame: pd.DataFrame, labels: pd.Series, splitter: Splitter) -> None:
-        wide, codes = self.qubits == "all", splitter.codes
+        codes = splitter.codes
         width, circuit = self._circuit()
         encoder = TableEncoder(width, mix=True, seed=self.seed)
         angles = encoder.learn_from(frame, codes, np.arange(len(frame)))
@@ -177,7 +178,7 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         def encode(rows: np.ndarray, learning: np.ndarray) -> np.ndarray:
             return clone(encoder).learn_from(frame.iloc[rows], codes[rows], learning)
 
-        loss = ("squared" if wide else "hinge") if self.loss == "auto" else self.loss
+        loss = ("squared" if width == "all" else "hinge") if self.loss == "auto" else self.loss
         landmarks = self.landmarks
         if landmarks == "auto":
             landmarks = AUTO_LANDMARKS.get(loss) if len(frame) > FULL_KERNEL_ROWS else None
@@ -191,7 +192,7 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         """How many angles to encode, and the settings by which `QSVM` builds a circuit for them."""
         choice = self.feature_map
         if isinstance(self.qubits, str):
-            if self.qubits != "all":
+            if self.qubits.lower() != "all":
                 raise ValueError(f'qubits must be a whole number or "all"; got {self.qubits!r}.')
             if not isinstance(choice, str) or choice.lower() == "packed":
                 raise ValueError(
@@ -361,32 +362,30 @@ class Familiarity:
     @classmethod
     def learn(cls, numbers: np.ndarray, columns: np.ndarray, seed: int | None) -> Self:
         """`numbers` is a sample of the training rows. 1% of them lie beyond the limit."""
-        scaler = Scaler.unweighted(numbers, columns[:: len(columns) // KEPT_COLUMNS + 1])
-        scaler.weights = 1 / (scaler(numbers).std(axis=0) + LEAST_SPREAD)
-        learnt = cls(scaler, np.empty(0), 0.0)
-        points = np.random.default_rng(seed).permutation(np.unique(learnt._points(numbers), axis=0))
-        learnt.references = points[:REFERENCE_ROWS].astype(np.float32)
-        distances = _squared_distances(points, learnt.references)
+        columns = columns[:: len(columns) // KEPT_COLUMNS + 1]
+        scaler = Scaler.unweighted(numbers, columns, extrapolate=True)
+        scaler.weights = 1 / (replace(scaler, empty_rank=0.5)(numbers).std(axis=0) + LEAST_SPREAD)
+        points = np.random.default_rng(seed).permutation(np.unique(scaler(numbers), axis=0))
+        references = points[:REFERENCE_ROWS].astype(np.float32)
+        distances = _squared_distances(points, references)
         np.fill_diagonal(distances, np.inf)  # a reference is not its own neighbour
-        nearest = distances.min(axis=1) if len(points) > 1 else [0.0]
-        learnt.limit = float(np.quantile(nearest, FAMILIAR_SHARE)) * 1.001 + 0.001
-        return learnt
+        nearest = distances.min(axis=0) if len(points) > 1 else [0.0]
+        return cls(scaler, references, float(np.quantile(nearest, FAMILIAR_SHARE)) * 1.001 + 0.001)
 
     def unfamiliar(self, numbers: np.ndarray) -> np.ndarray:
-        points, far = self._points(numbers), np.ones(len(numbers), bool)
-        for references in np.split(self.references, [FIRST_REFERENCES]):
-            far[far] = _squared_distances(points[far], references).min(axis=1, initial=np.inf) > self.limit
+        points = self.scaler(numbers)
+        far = self._far_from(self.references[:FIRST_REFERENCES], points)
+        far[far] = self._far_from(self.references, points[far])
         return far
 
-    def _points(self, numbers: np.ndarray) -> np.ndarray:
-        values = numbers[:, self.scaler.columns]
-        low, high = (np.array([knots[end] for knots in self.scaler.knots]) for end in (0, -1))
-        with np.errstate(over="ignore"):
-            beyond = (values - np.clip(values, low, high)) / np.where(high > low, high - low, ROUNDING)
-        return self.scaler(numbers) + np.nan_to_num(np.clip(beyond, -10, 10), nan=-1) * self.scaler.weights
+    def _far_from(self, references: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return _squared_distances(points, references).min(axis=0) > self.limit
 
 
 def _squared_distances(points: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """References × points."""
     references = references.astype(float)
-    lengths = np.vecdot(points, points)[:, None] + np.vecdot(references, references)
-    return lengths - 2 * points @ references.T
+    distances = (-2 * references) @ points.T
+    distances += np.vecdot(references, references)[:, None]
+    distances += np.einsum("ij,ij->i", points, points)
+    return distances

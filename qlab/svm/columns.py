@@ -16,11 +16,13 @@ from qlab.tables.cells import cell_keys, holds_numbers, listing, squash, to_numb
 ONE_HOT_VALUES = 24
 MOST_CLASSES = 50  # a numeric target with more values is a measurement
 TARGET_BINS = 5
+UNNAMED = "position in an array"  # tells an array's columns from a table's that are named by numbers
 
 
 def as_frame(X: Any) -> pd.DataFrame:
     if not isinstance(X, pd.DataFrame):
-        return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False, input_name="X"), copy=False)
+        cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+        return pd.DataFrame(cells, columns=pd.RangeIndex(cells.shape[1], name=UNNAMED), copy=False)
     if X.empty:
         raise ValueError(f"X is empty: it has {X.shape[0]} rows and {X.shape[1]} columns.")
     return X
@@ -91,6 +93,7 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
     def fit_read(self, frame: pd.DataFrame, codes: np.ndarray) -> np.ndarray:
         """Like `fit_transform`, on class codes, and with the constant columns still in."""
         validate_data(self, frame, skip_check_array=True)
+        self.column_numbers_ = _column_numbers(frame)
         kinds = np.array([dtype.kind for dtype in frame.dtypes.tolist()])
         objects = np.flatnonzero(np.isin(kinds, ["O", "S", "U"])).tolist()
         text = [place for place in objects if _holds_text(frame.iloc[:, place])]
@@ -155,6 +158,9 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
         """Where each training column is in `frame`. Only empty ones and unique text may be absent."""
         if not hasattr(self, "feature_names_in_") or not isinstance(frame.columns[0], str):
             validate_data(self, frame, skip_check_array=True, reset=False)
+            given_numbers = _column_numbers(frame)
+            if len(given_numbers) and np.array_equal(np.unique(given_numbers), np.sort(self.column_numbers_)):
+                return pd.Index(given_numbers).get_indexer(self.column_numbers_)
             return np.arange(self.n_features_in_)
         needed = self.feature_names_in_[np.unique(self.sources_)]
         known, given = set(self.feature_names_in_), set(frame.columns)
@@ -166,6 +172,13 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
             raise ValueError(f"The table has more than one column named {listing(sorted(repeated))}.")
         places = {name: place for place, name in enumerate(names.tolist())}
         return np.array([places.get(name, -1) for name in self.feature_names_in_])
+
+
+def _column_numbers(frame: pd.DataFrame) -> np.ndarray:
+    """The columns' names if they are distinct integers, as in a file without a header. Otherwise empty."""
+    names = frame.columns
+    numbered = names.dtype.kind in "iu" and names.name != UNNAMED and names.is_unique
+    return np.array(names if numbered else [], int)
 
 
 def _numbers(frame: pd.DataFrame, places: np.ndarray, dates: np.ndarray) -> np.ndarray:

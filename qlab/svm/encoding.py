@@ -11,6 +11,7 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from qlab._base.checks import require_count
+from qlab._base.compiled import compiled
 from qlab._base.workers import check_stop
 from qlab.svm.columns import ColumnEncoder, TableEstimator, as_frame, target_codes
 from qlab.svm.folds import stratified_sample
@@ -19,6 +20,7 @@ LEARNING_ROWS = 10_000
 BLOCK_ROWS = 16_384
 KEPT_COLUMNS = 512
 KNOTS = 256
+FARTHEST = 10  # ranges beyond a column's range, past which values are all equally strange
 LIGHT_TAILS = 6  # the middle 98% of a column over its middle half; 3.4 for a normal distribution
 THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
 
@@ -114,20 +116,31 @@ class Scaler:
     """Puts columns on one scale: each is interpolated between its `knots` and their `ranks`, and weighted.
 
     Ranks make heavy tails harmless. They would distort a measurement with light tails and few ties, so that
-    keeps most of its own shape. An empty cell takes the middle rank.
+    keeps most of its own shape. The curves lie end to end, and `starts` says where each begins.
     """
 
     columns: np.ndarray
-    knots: list[np.ndarray]
-    ranks: list[np.ndarray]
+    starts: np.ndarray
+    knots: np.ndarray
+    ranks: np.ndarray
     weights: np.ndarray
+    empty_rank: float = 0.5
+
+    def __post_init__(self) -> None:
+        """The compiled loop checks no bounds, and these arrays may come from a file."""
+        fitting = len(self.starts) == len(self.columns) + 1 and len(self.knots) == len(self.ranks)
+        if not fitting or np.diff([-1, *self.starts, len(self.knots) + 1]).min() < 1:
+            raise ValueError("The scaler's arrays do not fit together.")
 
     @classmethod
-    def unweighted(cls, numbers: np.ndarray, columns: np.ndarray) -> Self:
+    def unweighted(cls, numbers: np.ndarray, columns: np.ndarray, extrapolate: bool = False) -> Self:
+        """With `extrapolate`, ranks go on beyond a column's range, and an empty cell lies below it."""
         curves = [_rank_curve(numbers[:, column].astype(float)) for column in columns]
-        return cls(
-            columns, [knots for knots, _ in curves], [ranks for _, ranks in curves], np.ones(len(curves))
-        )
+        if extrapolate:
+            curves = [_extrapolated(*curve) for curve in curves]
+        starts = np.cumsum([0, *(len(knots) for knots, _ in curves)])
+        knots, ranks = np.hstack([np.empty((2, 0)), *curves])
+        return cls(columns, starts, knots, ranks, np.ones(len(curves)), -0.5 if extrapolate else 0.5)
 
     @classmethod
     def learn(cls, numbers: np.ndarray, codes: np.ndarray, seed: int | None) -> Self:
@@ -147,11 +160,33 @@ class Scaler:
         return scaler
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        scaled = np.empty((len(self.columns), len(numbers)))
-        for row, column in enumerate(self.columns):
-            scaled[row] = np.interp(numbers[:, column], self.knots[row], self.ranks[row])
-        scaled[np.isnan(scaled)] = 0.5
-        return scaled.T * self.weights
+        values = np.ascontiguousarray(numbers.T[self.columns], float)
+        _interpolate(values, self.starts, self.knots, self.ranks, self.empty_rank)
+        values *= self.weights[:, None]
+        return values.T
+
+
+@compiled(error_model="numpy")
+def _interpolate(
+    columns: np.ndarray, starts: np.ndarray, all_knots: np.ndarray, all_ranks: np.ndarray, empty_rank: float
+) -> None:
+    """`np.interp` on each column, in place. Bisecting for all rows at once avoids mispredicted branches."""
+    below = np.empty(columns.shape[1], np.uint32)
+    for column, values in enumerate(columns):
+        knots = all_knots[starts[column] : starts[column + 1]]
+        ranks = all_ranks[starts[column] : starts[column + 1]]
+        slopes = np.zeros(len(knots))
+        for k in range(len(knots) - 1):
+            slopes[k] = (ranks[k + 1] - ranks[k]) / (knots[k + 1] - knots[k])
+        below[:], candidates = 0, len(knots)
+        while candidates > 1:
+            half = np.uint32(candidates // 2)
+            for i in range(len(values)):
+                below[i] += half * (knots[below[i] + half] <= values[i])
+            candidates -= half
+        for i in range(len(values)):
+            past_knot = min(max(values[i], knots[0]), knots[-1]) - knots[below[i]]
+            values[i] = empty_rank if np.isnan(values[i]) else slopes[below[i]] * past_knot + ranks[below[i]]
 
 
 @dataclass
@@ -250,6 +285,15 @@ def _rank_curve(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if few_ties and 0 < high - low <= LIGHT_TAILS * (upper_quartile - lower_quartile):
         return knots, (ranks + 2 * (np.clip(knots, low, high) - low) / (high - low)) / 3
     return knots, ranks
+
+
+def _extrapolated(knots: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The curve with a knot far out at each end. A constant column has no range, so any change is far."""
+    largest = np.finfo(float).max
+    with np.errstate(over="ignore"):
+        reach = FARTHEST * (knots[-1] - knots[0] or 1e-9 + np.spacing(abs(knots[0])))
+        low, high = np.clip([knots[0] - reach, knots[-1] + reach], -largest, largest)
+    return np.hstack([low, knots, high]), np.hstack([ranks[0] - FARTHEST, ranks, ranks[-1] + FARTHEST])
 
 
 def _forest(columns: np.ndarray, codes: np.ndarray, leaf_rows: int, seed: int | None) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.linalg import solve
+from scipy.linalg import cho_solve, solve
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
@@ -22,7 +22,7 @@ from qlab._base.checks import require_count, require_memory
 from qlab._base.progress import progress
 from qlab._base.workers import check_stop
 from qlab.svm.folds import encode_labels
-from qlab.svm.tuning import Loss, class_targets
+from qlab.svm.tuning import Loss, cholesky, class_targets
 
 BLOCK_ROWS = 4096
 CLUSTERED_ROWS = 20_000
@@ -73,9 +73,10 @@ def fit_on_landmarks(
 
     `penalties` is each row's C. Two classes give one output, and more give one a class, against the rest.
     """
-    whiten, targets = whitening(among_landmarks), class_targets(codes)[1]
+    targets = class_targets(codes)[1]
     if loss == "squared":
-        return _least_squares(blocks, whiten, targets, penalties)
+        return _least_squares(blocks, among_landmarks, targets, penalties)
+    whiten = whitening(among_landmarks)
     shape = len(codes), whiten.shape[1] + 1
     require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
     features = np.ones(shape, np.float32)  # the last column stays 1, for the intercept
@@ -88,11 +89,12 @@ def fit_on_landmarks(
 
 
 def _least_squares(
-    blocks: Iterable[np.ndarray], whiten: np.ndarray, targets: np.ndarray, penalties: np.ndarray
+    blocks: Iterable[np.ndarray], among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
     mean = np.average(targets, axis=0, weights=penalties)
-    products, pull, start = np.zeros((len(whiten), len(whiten))), np.zeros((len(whiten), len(mean))), 0
+    count, start = len(among_landmarks), 0
+    products, pull = np.zeros((count, count)), np.zeros((count, len(mean)))
     for block in blocks:
         check_stop()
         rows = slice(start, start := start + len(block))
@@ -100,10 +102,15 @@ def _least_squares(
         scaled = root * block
         products += scaled.T @ scaled
         pull += scaled.T @ (root * (targets[rows] - mean))
-    # Whitening the sums is three times faster than whitening each block, but magnifies their rounding.
-    products += 1e-15 * products.trace() * np.eye(len(whiten))
-    normal = whiten.T @ products @ whiten + np.eye(whiten.shape[1])
-    return whiten @ np.linalg.solve(normal, whiten.T @ pull), mean
+    rounding = np.full(count, 1e-15 * products.trace())
+    try:
+        cholesky(among_landmarks, np.zeros(count))
+        factor = cholesky(products + among_landmarks, rounding)
+    except np.linalg.LinAlgError:  # noisy or redundant landmarks, whose weak directions must be dropped
+        whiten = whitening(among_landmarks)
+        normal = whiten.T @ (products + np.diag(rounding)) @ whiten + np.eye(whiten.shape[1])
+        return whiten @ np.linalg.solve(normal, whiten.T @ pull), mean
+    return cho_solve((factor.T, False), pull, check_finite=False), mean
 
 
 def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:

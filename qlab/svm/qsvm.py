@@ -1,9 +1,11 @@
 """A support vector classifier on a quantum kernel."""
 
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -136,6 +138,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         solution = self._solve(angles, codes[rows], weights, row_weights[rows])
         self.expansion_ = Expansion(self.kernel_, angles[solution.support], solution)
         self.support_ = rows[solution.support]
+        self.origin_: dict[str, Any] = {}
         self.class_weight_ = dict(zip(classes.tolist(), weights.tolist(), strict=True))
         # Reading the classes' names costs as much as a small fit, so it waits unless more is known than they.
         named = isinstance(y, pd.Series) or self.positive is not None
@@ -186,6 +189,13 @@ class QSVM(ClassifierMixin, BaseEstimator):
         codes = winners(self.decision_function(X))
         return self.classes_[codes]
 
+    def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
+        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
+        from qlab.svm.saving import save
+
+        check_is_fitted(self, "expansion_")
+        save(self, path, origin)
+
     def _kernel(self, rows: int, columns: int) -> Any:
         """The kernel, once it is known that training on it can fit in memory."""
         kernel = make_kernel(self.feature_map, columns, self.reps, self.entanglement)
@@ -199,7 +209,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if columns != (width := data_width(kernel, self.weights)):
             own = columns < width and not isinstance(self.feature_map, str)
             hint = " List those that take no data in `weights`." if own else ""
-            which = "parameters besides its weights" if self.weights else "parameters"
+            which = "parameters besides its weights" if has_weights(self.weights) else "parameters"
             raise ValueError(f"X has {columns} columns, but the circuit has {width} {which}.{hint}")
         held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
         remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
@@ -211,7 +221,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         return kernel
 
     def _trained(self, kernel: Any, angles: np.ndarray, codes: np.ndarray) -> Any:
-        if not self.weights:
+        if not has_weights(self.weights):
             return kernel
         bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
         settings: Any = {
@@ -339,9 +349,13 @@ def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entangl
     return FidelityKernel(feature_map(name, width, reps, entanglement))
 
 
+def has_weights(weights: Weights | None) -> TypeGuard[Weights]:
+    return weights is not None and not (isinstance(weights, Sized) and len(weights) == 0)
+
+
 def data_width(kernel: Any, weights: Weights | None) -> int:
     """How many of the kernel's parameters take data."""
-    if not weights:
+    if not has_weights(weights):
         return int(kernel.num_features)
     if not isinstance(kernel, Kernel):
         raise ValueError("The RBF kernel is classical, so it has no weights to train.")
@@ -349,17 +363,20 @@ def data_width(kernel: Any, weights: Weights | None) -> int:
 
 
 def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:
-    """Refuse a circuit whose parameters may not all be data, before an encoder fills them all with data."""
+    """Before an encoder fills every parameter with data, refuse a circuit whose names show other kinds."""
     names = [parameter.name for parameter in circuit.parameters]
     families = sorted({re.sub(r"[\[\]_\d]+$", "", name) for name in names})
-    plainly_data = families == ["x"] or (one_family_is_data and len(families) == 1)
-    if (len(names) > circuit.num_qubits and not plainly_data) or 1 < len(families) < len(names):
-        raise ValueError(
-            f"The circuit has {len(names)} parameters on {circuit.num_qubits} qubits, named "
-            f"{listing(families)}, so some may be weights. Pass those as `weights` to a classifier or to "
-            "`train_kernel`, or bind them. If all are data, give a classifier weights=[], or make them one "
-            "ParameterVector named 'x'."
-        )
+    several_a_qubit = len(names) > circuit.num_qubits
+    advice = (
+        f"The circuit has {len(names)} parameters on {circuit.num_qubits} qubits, named "
+        f"{listing(families)}, so some may be weights. Pass those as `weights` to a classifier or to "
+        "`train_kernel`, or bind them. If all are data, give a classifier weights=[], or make them one "
+        "ParameterVector named 'x'."
+    )
+    if len(families) > 1 and (several_a_qubit or len(families) < len(names)):
+        raise ValueError(advice)
+    if several_a_qubit and families != ["x"] and not one_family_is_data:
+        warnings.warn(f"Every parameter takes data. {advice}", stacklevel=2)
 
 
 def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

@@ -5,6 +5,7 @@ import json
 import operator
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from qiskit.circuit import ParameterExpression, ParameterVector
 from qiskit.circuit.library import get_standard_gate_name_mapping
 from qiskit.exceptions import QiskitError
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
 
 import qlab
 from qlab._base.checks import require_count
@@ -27,7 +27,7 @@ from qlab.svm.classifier import Familiarity, QuantumClassifier
 from qlab.svm.columns import Categories, ColumnEncoder
 from qlab.svm.encoding import Projection, Scaler, TableEncoder, Thermometer
 from qlab.svm.expansion import Expansion
-from qlab.svm.qsvm import QSVM, RBFKernel
+from qlab.svm.qsvm import QSVM, RBFKernel, has_weights
 from qlab.svm.tuning import Solution
 
 VERSION = 1
@@ -58,17 +58,18 @@ FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "abs", "
 FUNCTIONS |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "conj": "conjugate"}
 
 
-def save(model: QuantumClassifier, path: str | Path, origin: Mapping[str, Any] | None = None) -> None:
-    check_is_fitted(model, "threshold_")
+def save(
+    model: QuantumClassifier | QSVM, path: str | Path, origin: Mapping[str, Any] | str | Path | None
+) -> None:
     if origin is not None:
-        model.origin_ = dict(origin)
+        model.origin_ = dict(origin) if isinstance(origin, Mapping) else {"name": str(origin)}
     arrays: dict[str, np.ndarray] = {}
     content = {"format": "qlab model", "qlab": qlab.__version__, "model": _to_json(model, arrays)}
     write_arrays(path, VERSION, json=np.frombuffer(json.dumps(content).encode(), np.uint8), **arrays)
 
 
-def load(path: str | Path) -> QuantumClassifier:
-    """The classifier that `model.save(path)` or `qlab train` stored."""
+def load(path: str | Path) -> Any:
+    """The classifier or `QSVM` that `model.save(path)` or `qlab train` stored."""
     arrays = read_arrays(path, VERSION, REMEDY)
     try:
         model = _from_json(json.loads(arrays["json"].tobytes())["model"], arrays)
@@ -81,10 +82,14 @@ def load(path: str | Path) -> QuantumClassifier:
     return model
 
 
-def _try_out(model: QuantumClassifier) -> None:
+def _try_out(model: QuantumClassifier | QSVM) -> None:
     """Parts that do not fit together should fail here, and not halfway through a user's table."""
     names = getattr(model, "feature_names_in_", range(model.n_features_in_))
-    if not np.isfinite([model.threshold_, *model.detect(pd.DataFrame(np.nan, [0], names))["score"]]).all():
+    if isinstance(model, QSVM):
+        numbers = model.decision_function(pd.DataFrame(model.expansion_.anchors[:1], columns=names))
+    else:
+        numbers = np.append(model.detect(pd.DataFrame(np.nan, [0], names))["score"], model.threshold_)
+    if not np.isfinite(numbers).all():
         raise ValueError("The model gives no score.")
 
 
@@ -94,6 +99,8 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Path | date):
+        return str(value)
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return {"objects": _to_json(value.tolist(), arrays)}
@@ -107,7 +114,7 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"circuit": circuit_to_json(value)}
     if PARTS.get(kind := type(value).__name__) is type(value):
         return {kind: {name: _to_json(item, arrays) for name, item in _attributes(value).items()}}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range | pd.Series | pd.Index):
         return [_to_json(item, arrays) for item in value]
     raise ValueError(f"A model that holds a {kind} cannot be stored as arrays and JSON.")
 
@@ -121,7 +128,7 @@ def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, Solution):
         return part._asdict()
     attributes = {name: item for name, item in vars(part).items() if not name.startswith(("_sk", "_meta"))}
-    if attributes.get("weights"):  # the circuit is stored as trained
+    if has_weights(attributes.get("weights")):  # the circuit is stored as trained
         attributes |= {"feature_map": part.kernel_.replace(bandwidth=1.0), "weights": None, "initial": None}
     return attributes
 

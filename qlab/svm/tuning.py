@@ -102,7 +102,7 @@ def fit_svm(
     if loss == "squared":
         classes, targets = class_targets(codes)
         mean = np.average(targets, axis=0, weights=row_weights)
-        factor = _cholesky(gram, 1 / (C * row_weights))
+        factor = cholesky(gram, 1 / (C * row_weights))
         solved = cho_solve((factor.T, False), targets - mean, check_finite=False)
         return Solution(np.arange(len(codes)), solved, mean, classes, False)
     svm = SVC(kernel="precomputed", C=C, max_iter=-1 if patient else STEPS_PER_ROW * len(codes))
@@ -118,7 +118,7 @@ def class_targets(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, np.where(codes[:, None] == (classes[1:] if len(classes) == 2 else classes), 1.0, -1.0)
 
 
-def _cholesky(gram: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+def cholesky(gram: np.ndarray, ridge: np.ndarray) -> np.ndarray:
     """The lower factor of gram + diag(ridge), in blocks, as one long call of LAPACK could not be stopped."""
     factor = np.zeros_like(gram)
     for start in range(0, len(gram), CHOLESKY_ROWS):

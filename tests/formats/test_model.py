@@ -86,6 +86,27 @@ def test_a_loaded_model_scores_alike(settings, tmp_path):
         assert not any(stored[name].dtype.kind == "c" for name in stored)
 
 
+@pytest.mark.parametrize(
+    ("settings", "columns"),
+    [
+        ({"reps": 1, "entanglement": "linear"}, 3),
+        ({"feature_map": "projected", "shots": 100, "landmarks": 10}, 2),
+        (with_weights() | {"weights": np.array(["w"])}, 12),
+    ],
+)
+@pytest.mark.parametrize("named", [False, True])
+def test_a_bare_qsvm_is_stored_too(settings, columns, named, tmp_path):
+    X = np.random.default_rng(0).random((30, columns))
+    X = pd.DataFrame(X).add_prefix("angle") if named else X
+    model = qlab.QSVM(bandwidth=1, C=pd.Series([1, 10]), **settings).fit(X, np.arange(30) % 3)
+    model.save(tmp_path / "model", origin=Path("week1.csv"))
+    loaded = qlab.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.decision_function(X), model.decision_function(X), rtol=0, atol=1e-10)
+    assert loaded.origin_ == {"name": "week1.csv"}
+    with pytest.raises(NotFittedError):
+        clone(model).save(tmp_path / "model")
+
+
 def test_scores_are_equal_in_a_new_process(tmp_path):
     X = np.random.default_rng(0).normal(size=(60, 4))
     model = qlab.make_classifier(3, bandwidth=1, C=1).fit(X, np.arange(60) % 3)

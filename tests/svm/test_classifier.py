@@ -191,6 +191,15 @@ def test_weights_never_silently_become_data():
     assert model.angles(X).shape[1] == 6
 
 
+def test_a_circuit_with_one_family_of_parameters_takes_data_in_all_and_says_so():
+    from qiskit.circuit.library import efficient_su2
+
+    X, y = load_wine(return_X_y=True)
+    with pytest.warns(UserWarning, match="Every parameter takes data"):
+        model = qlab.make_classifier(feature_map=efficient_su2(2, reps=0), bandwidth=1, C=1).fit(X, y)
+    assert model.angles(X).shape[1] == 4
+
+
 def test_weights_are_trained_on_no_row_that_is_tested(monkeypatch):
     X, y = load_wine(return_X_y=True)
     circuit, w = trainable()

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
 from qlab.svm import ColumnEncoder, TableEncoder
-from qlab.svm.encoding import encode_views
+from qlab.svm.encoding import Scaler, encode_views
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -116,3 +119,31 @@ def test_views_equal_the_encoder_and_read_only_the_labels_that_they_may():
     for name in "few", "all":
         encoder = TableEncoder(widths[name][0], mix=True).fit(X.iloc[learning], y.iloc[learning])
         np.testing.assert_allclose(views[name], encoder.transform(X), atol=1e-12)
+
+
+def test_the_scaler_interpolates_as_numpy_does():
+    random = np.random.default_rng(0)
+    training = np.column_stack([random.lognormal(size=700), random.integers(0, 3, 700), np.ones(700)])
+    fresh = np.vstack([training, random.normal(0, 9, (50, 3)), [[np.nan] * 3, [1e308] * 3]])
+    scaler = Scaler.unweighted(training, np.arange(3))
+    for column, (start, end) in enumerate(pairwise(scaler.starts)):
+        expected = np.interp(fresh[:, column], scaler.knots[start:end], scaler.ranks[start:end])
+        expected[np.isnan(fresh[:, column])] = 0.5
+        np.testing.assert_allclose(scaler(fresh)[:, column], expected, rtol=0, atol=1e-14)
+    with pytest.raises(ValueError, match="fit together"):
+        replace(scaler, knots=scaler.knots[:-1], ranks=scaler.ranks[:-1])
+
+
+@pytest.mark.parametrize("constant", [0.0, -3.0, 1e18])
+def test_any_change_in_a_constant_column_is_far(constant):
+    scaler = Scaler.unweighted(np.full((5, 1), constant), np.arange(1), extrapolate=True)
+    step = 1 + abs(constant) / 1e6
+    assert scaler(constant + np.array([[-step], [0], [step]])).ravel().tolist() == [-9.5, 0.5, 10.5]
+
+
+def test_columns_named_by_numbers_are_found_by_name_and_an_arrays_by_position():
+    X = pd.DataFrame(np.random.default_rng(0).random((9, 3)), columns=[2, 0, 1])
+    from_table, from_array = ColumnEncoder().fit(X), ColumnEncoder().fit(X.to_numpy())
+    np.testing.assert_array_equal(from_table.transform(X[[0, 1, 2]]), X)
+    np.testing.assert_array_equal(from_table.transform(X.to_numpy()), X)
+    np.testing.assert_array_equal(from_array.transform(X), X)

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_blobs
 from sklearn.kernel_approximation import Nystroem
+from sklearn.linear_model import Ridge
 from sklearn.svm import LinearSVC
 
 import qlab
 from qlab.quantum.kernel import FidelityKernel
-from qlab.svm.nystroem import LandmarkSVC, choose_landmarks, whitening
+from qlab.svm.nystroem import LandmarkSVC, choose_landmarks, fit_on_landmarks, whitening
 
 
 def problem(classes=2, rows=400):
@@ -73,3 +74,15 @@ def test_least_squares_puts_its_landmarks_near_the_boundary():
     assert len(model.support_) == 100
     assert np.mean(np.abs(X[model.support_]) < 0.1) > 0.2  # twice their share
     assert model.score(X, X[:, 0] > 0) > 0.97
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_least_squares_is_ridge_regression_on_the_whitened_features(noise):
+    X, y = make_blobs(200, centers=2, random_state=0)
+    entries = np.exp(-(((X[:, None] - X[:40]) ** 2).sum(axis=2)))
+    entries += noise * np.random.default_rng(0).normal(size=entries.shape)
+    among = (entries[:40] + entries[:40].T) / 2
+    weights, mean = fit_on_landmarks([entries], among, y, np.full(200, 5.0), "squared")
+    features = entries @ whitening(among)
+    ridge = Ridge(1 / 5, fit_intercept=False).fit(features, 2 * y - 1 - mean)
+    np.testing.assert_allclose(entries @ weights[:, 0], ridge.predict(features), atol=1e-6)
