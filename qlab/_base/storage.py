@@ -1,6 +1,7 @@
 """Atomic, versioned files and content hashes."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -104,11 +105,13 @@ def write_arrays(path: str | Path, version: int, **arrays: Any) -> None:
 
 def read_arrays(path: str | Path, version: int, remedy: str) -> dict[str, np.ndarray]:
     """The arrays that `write_arrays` stored, with their `format_version`, which is at most `version`."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
     try:
-        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+        with np.lib.npyio.NpzFile(io.BytesIO(Path(path).read_bytes())) as stored:
             arrays = dict(stored)
         found = arrays["format_version"].item()
-    except (ValueError, EOFError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged or is another kind of file. {remedy}") from error
     _require_version(path, found, version)
     return arrays

@@ -85,3 +85,14 @@ def test_text_comes_back_from_each_usual_encoding(words, encoding):
 def test_minus_signs_are_not_taken_for_windows_1252():
     words = "time,lon\n" + "2022-01-13 10:00,−15.489\n" * 30
     assert decode(words.encode(), "a.csv") == words
+
+
+def test_no_flipped_bit_gives_other_arrays_or_a_raw_error(tmp_path):
+    write_arrays(path := tmp_path / "a.npz", 1, x=np.arange(3))
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            assert read_arrays(path, 1, "").get("x", np.arange(3)).tolist() == [0, 1, 2]
+        except ValueError as error:
+            assert "damaged" in str(error)
