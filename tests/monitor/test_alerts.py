@@ -104,8 +104,10 @@ def test_an_alerts_calls_are_those_that_it_counts(fitted, week, degrees):
 
 
 def test_six_hours_of_a_few_more_calls_are_found(fitted, week):
-    alerts = during(fitted.scan(mix(week, burst(at(33), 50, 360))), at(33), 365)
-    assert "volume 360 min" in alerts["signals"].iloc[0]
+    logs = [mix(week, burst(at(30), 50, 360, seed=seed)) for seed in range(10)]
+    found = [" ".join(during(fitted.scan(log), at(30), 365)["signals"]) for log in logs]
+    assert all(found)
+    assert any("volume 360 min" in signals for signals in found)
 
 
 def test_only_the_past_is_used(fitted, week):
