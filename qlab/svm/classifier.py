@@ -133,14 +133,14 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         check_is_fitted(self, "threshold_")
         require_count("reasons", reasons, 0)
         frame = as_frame(X)
-        blocks = self._in_blocks(frame, partial(self._detect, self._decider(), reasons))
+        blocks = self._in_blocks(frame, partial(self._detect, self._decision_on_numbers(), reasons))
         found = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         return pd.DataFrame(found, frame.index)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """As in scikit-learn, so higher for `classes_[1]`, which need not be the class to detect."""
         check_is_fitted(self, "svm_")
-        return np.concatenate(self._in_blocks(X, self._decider()))
+        return np.concatenate(self._in_blocks(X, self._decision_on_numbers()))
 
     def predict(self, X: Any) -> np.ndarray:
         """With two classes, the class to detect is predicted for the rows that `detect` flags."""
@@ -216,6 +216,8 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         """Each fold's benign rows, as scored by a model with our settings that never saw them."""
         scores = []
         settings = {"bandwidth": self.svm_.bandwidth_, "C": self.C_, "landmarks": self.svm_.landmarks}
+        if isinstance(self.class_weight, dict):  # a partial one is refused in a fold that lacks its class
+            settings["class_weight"] = self.class_weight_
         for train, test in progress(folds, "Setting the threshold"):
             model = clone(self).set_params(**settings)
             own_codes = np.unique(codes[train], return_inverse=True)[1]
@@ -232,13 +234,13 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
     def _learn_what_is_usual(self, frame: pd.DataFrame, codes: np.ndarray) -> None:
         columns, rows = self.encoder_.columns_, stratified_sample(codes, 3 * REFERENCE_ROWS, self.seed)
         numbers = columns.read(frame.iloc[rows])
-        timeless = ~np.isin(columns.sources_, columns.numeric_[columns.dates_])  # every later date is new
-        compared = np.flatnonzero(timeless & ~np.isnan(numbers).all(axis=0))
+        is_date = np.isin(columns.sources_, columns.numeric_[columns.dates_])  # every later date is new
+        compared = np.flatnonzero(~is_date & ~np.isnan(numbers).all(axis=0))
         self.familiarity_ = Familiarity.learn(numbers, compared, self.seed)
         usual = numbers[self.benign_[codes[rows]]] if self.benign_.any() else numbers
         self.typical_benign_ = pd.DataFrame(usual).quantile(0.5, interpolation="lower").to_numpy(float)
 
-    def _decider(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _decision_on_numbers(self) -> Callable[[np.ndarray], np.ndarray]:
         """The decision function on the numbers that `ColumnEncoder.read` gives."""
         code, expansion = self.encoder_.to_angles_, self.svm_.expansion_
         outputs: Callable[[np.ndarray], np.ndarray] = expansion.outputs

@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab.svm.folds import one_a_row, stratified_folds
+from qlab.svm.folds import one_a_row, require_labels, stratified_folds
 from qlab.tables.cells import cell_keys, holds_numbers, listing, squash, to_numbers
 
 ONE_HOT_VALUES = 24
@@ -33,8 +33,7 @@ def target_codes(y: Any, rows: int) -> np.ndarray:
     if y is None:
         return np.zeros(rows, int)
     target = pd.Series(one_a_row(y, "y", rows)).infer_objects()
-    if missing := int(target.isna().sum()):
-        raise ValueError(f"{missing} of {rows} labels are empty (NaN). Drop those rows or label them.")
+    require_labels(target)
     if target.dtype.kind in "iuf" and (target.nunique() > MOST_CLASSES or (target % 1).any()):
         target = np.ceil(TARGET_BINS * target.rank(pct=True))
     return pd.factorize(target, sort=True)[0]

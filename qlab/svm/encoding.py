@@ -183,7 +183,7 @@ def _interpolate(
             half = np.uint32(candidates // 2)
             for i in range(len(values)):
                 below[i] += half * (knots[below[i] + half] <= values[i])
-            candidates -= half
+            candidates -= candidates // 2
         for i in range(len(values)):
             past_knot = min(max(values[i], knots[0]), knots[-1]) - knots[below[i]]
             values[i] = empty_rank if np.isnan(values[i]) else slopes[below[i]] * past_knot + ranks[below[i]]

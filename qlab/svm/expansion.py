@@ -45,7 +45,7 @@ class Expansion:
         return np.stack([(states.conj().T * column) @ states for column in weights.T])
 
     def outputs(self, angles: np.ndarray) -> np.ndarray:
-        # Small blocks of images stay in the cache.
+        # Overstating a row's size gives small blocks, whose products with the observables stay in the cache.
         width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
         blocks = state_blocks(self._states, len(angles), width) if len(angles) > FEW_ROWS else [slice(None)]
         if len(blocks) == 1:
@@ -64,10 +64,11 @@ class Expansion:
         if not 0 < lengths.sum() < LARGEST_EXPONENT:
             return self.outputs
         places = np.unique(columns, return_inverse=True)[1]
-        add_up = np.eye(places.max() // 4 * 4 + 4)[places] * lengths[:, None]
-        spare = [(0, -len(self.anchors) % LANES), (0, 0)]
-        anchors = np.pad((self.anchors > 0) @ add_up, spare)
-        weights = np.pad(self.solution.weights, spare) * np.exp(-anchors.sum(axis=1, keepdims=True))
+        padded_columns = places.max() // 4 * 4 + 4  # the compiled loop takes four at a time
+        add_up = np.eye(padded_columns)[places] * lengths[:, None]
+        padding = [(0, -len(self.anchors) % LANES), (0, 0)]
+        anchors = np.pad((self.anchors > 0) @ add_up, padding)
+        weights = np.pad(self.solution.weights, padding) * np.exp(-anchors.sum(axis=1, keepdims=True))
         lanes = [part.reshape(-1, LANES, part.shape[1]).mT.copy() for part in (np.exp(2 * anchors), weights)]
 
         def outputs(angles: np.ndarray) -> np.ndarray:

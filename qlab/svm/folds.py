@@ -28,8 +28,7 @@ def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
     labels = column_or_1d(y, warn=True)
     if len(labels) != rows:
         raise ValueError(f"X has {rows} rows, but y has {len(labels)} labels.")
-    if missing := int(pd.isna(labels).sum()):
-        raise ValueError(f"{missing} of {rows} labels are empty (NaN). Drop those rows or label them.")
+    require_labels(labels)
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = np.array(labels.tolist())
     if labels.dtype.kind not in "biuU":  # these are classes for sure, and the checks would slow a small fit
@@ -39,6 +38,11 @@ def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
     if len(classes) < 2:
         raise ValueError(f"y holds 1 class ({classes[0]}); a classifier needs at least two.")
     return classes, codes
+
+
+def require_labels(labels: Any) -> None:
+    if missing := int(pd.isna(labels).sum()):
+        raise ValueError(f"{missing} of {len(labels)} labels are empty (NaN). Drop those rows or label them.")
 
 
 def class_weights(choice: ClassWeight, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:

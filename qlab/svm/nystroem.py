@@ -44,8 +44,9 @@ def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarr
 
 def hard_landmarks(X: np.ndarray, errors: np.ndarray, count: int, seed: int | None) -> np.ndarray:
     """At most `count` distinct rows, drawn with chances in proportion to a first model's `errors`."""
-    waits = np.random.default_rng(seed).exponential(size=len(X)) / (errors + 1e-9)
-    drawn = np.argsort(waits)[: 4 * count]
+    # Sorting by these keys is weighted sampling without replacement.
+    keys = np.random.default_rng(seed).exponential(size=len(X)) / (errors + 1e-9)
+    drawn = np.argsort(keys)[: 4 * count]
     return np.sort(drawn[~pd.DataFrame(X[drawn]).duplicated()][:count])
 
 
@@ -94,14 +95,15 @@ def _least_squares(
     """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
     mean = np.average(targets, axis=0, weights=penalties)
     count, start = len(among_landmarks), 0
-    products, pull = np.zeros((count, count)), np.zeros((count, len(mean)))
+    products, right_side = np.zeros((count, count)), np.zeros((count, len(mean)))
     for block in blocks:
         check_stop()
-        rows = slice(start, start := start + len(block))
+        rows = slice(start, start + len(block))
+        start = rows.stop
         root = np.sqrt(penalties[rows])[:, None]
         scaled = root * block
         products += scaled.T @ scaled
-        pull += scaled.T @ (root * (targets[rows] - mean))
+        right_side += scaled.T @ (root * (targets[rows] - mean))
     rounding = np.full(count, 1e-15 * products.trace())
     try:
         cholesky(among_landmarks, np.zeros(count))
@@ -109,8 +111,8 @@ def _least_squares(
     except np.linalg.LinAlgError:  # noisy or redundant landmarks, whose weak directions must be dropped
         whiten = whitening(among_landmarks)
         normal = whiten.T @ (products + np.diag(rounding)) @ whiten + np.eye(whiten.shape[1])
-        return whiten @ np.linalg.solve(normal, whiten.T @ pull), mean
-    return cho_solve((factor.T, False), pull, check_finite=False), mean
+        return whiten @ np.linalg.solve(normal, whiten.T @ right_side), mean
+    return cho_solve((factor.T, False), right_side, check_finite=False), mean
 
 
 def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:
@@ -124,7 +126,7 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
         return weights @ weights / 2 + penalties @ np.maximum(1 - margins, 0) ** 2
 
     hessian = np.eye(features.shape[1])
-    pull, weights = np.zeros(len(hessian)), np.zeros(len(hessian))
+    right_side, weights = np.zeros(len(hessian)), np.zeros(len(hessian))
     margins, counted = np.zeros(len(signs)), np.zeros(len(signs), bool)
     for _ in progress(iter(range(NEWTON_STEPS)), "Solving"):
         check_stop()
@@ -135,9 +137,9 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
                 root = np.sqrt(2 * penalties[block])
                 scaled = features[block] * root[:, None]
                 hessian += change * (scaled.T @ scaled)
-                pull += change * (root * signs[block]) @ scaled
+                right_side += change * (root * signs[block]) @ scaled
         counted = active
-        step = solve(hessian, pull, assume_a="pos", check_finite=False) - weights
+        step = solve(hessian, right_side, assume_a="pos", check_finite=False) - weights
         shift = signs * (features @ step.astype(np.float32))
         before = loss(weights, margins)
         lengths = 0.7 ** np.arange(20)

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, TypeGuard
 
@@ -35,6 +36,7 @@ from qlab.tables.labels import positive_class
 
 KERNEL_NAMES = (*ALL_MAP_NAMES, "projected", "rbf")
 SECONDS_PER_TRIAL_ENTRY = 3e-8
+THREADED_ROWS = 300  # libsvm releases the GIL, but a smaller fit is mostly Python
 
 Grid = float | Sequence[float] | Literal["auto"]
 FeatureMap: TypeAlias = str | QuantumCircuit | Kernel
@@ -140,7 +142,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         self.support_ = rows[solution.support]
         self.origin_: dict[str, Any] = {}
         self.class_weight_ = dict(zip(classes.tolist(), weights.tolist(), strict=True))
-        # Reading the classes' names costs as much as a small fit, so it waits unless more is known than they.
+        # Finding the class to detect costs as much as a small fit, so plain labels wait for `positive_`.
         named = isinstance(y, pd.Series) or self.positive is not None
         self.classes_, self._positive = classes, positive_class(y, self.positive) if named else None
         return self
@@ -207,15 +209,15 @@ class QSVM(ClassifierMixin, BaseEstimator):
         elif self.shots is not None:
             raise ValueError("The RBF kernel is classical, so it takes no shots.")
         if columns != (width := data_width(kernel, self.weights)):
-            own = columns < width and not isinstance(self.feature_map, str)
-            hint = " List those that take no data in `weights`." if own else ""
+            may_hold_weights = columns < width and not isinstance(self.feature_map, str)
+            hint = " List those that take no data in `weights`." if may_hold_weights else ""
             which = "parameters besides its weights" if has_weights(self.weights) else "parameters"
             raise ValueError(f"X has {columns} columns, but the circuit has {width} {which}.{hint}")
-        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
+        rows_held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
         remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
         try:
-            matrices = 8 * held**2 * (2 if self.loss == "squared" else 1)
-            require_memory(matrices + kernel.state_bytes(held), f"{rows:,} rows of {columns} angles", "")
+            matrices = 8 * rows_held**2 * (2 if self.loss == "squared" else 1)
+            require_memory(matrices + kernel.state_bytes(rows_held), f"{rows:,} rows of {columns} angles", "")
         except MemoryError as error:
             raise MemoryError(f"{str(error).strip()} {remedy}") from None
         return kernel
@@ -224,13 +226,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if not has_weights(self.weights):
             return kernel
         bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
-        settings: Any = {
-            "steps": self.steps,
-            "initial": self.initial,
-            "bandwidth": bandwidth,
-            "seed": self.seed,
-        }
-        trained: Any = train_kernel(kernel.circuit, self.weights, angles, codes, **settings)
+        train = partial(train_kernel, steps=self.steps, initial=self.initial, seed=self.seed)
+        trained: Any = train(kernel.circuit, self.weights, angles, codes, bandwidth=bandwidth)
         bound = kernel.replace(circuit=trained.circuit)
         vars(bound).update(weights_=trained.weights_, history_=trained.history_)
         return bound
@@ -254,28 +251,27 @@ class QSVM(ClassifierMixin, BaseEstimator):
         scores = np.full((len(bandwidths), len(penalties)), np.nan)
         row = column = 0
         if scores.size > 1:
-            kernel, rows = tuning_set()
+            kernel, sample = tuning_set()
             # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-            tried = grid(kernel, rows.angles)
-            few = self.landmarks is not None and self.landmarks < len(rows.codes)
-            marks = choose_landmarks(rows.angles, self.landmarks or 0, self.seed) if few else None
+            tried, rows, landmarks = grid(kernel, sample.angles), len(sample.codes), None
+            if self.landmarks is not None and self.landmarks < rows:
+                landmarks = choose_landmarks(sample.angles, self.landmarks, self.seed)
 
             def score(index: int) -> None:
-                gram = self._gram(kernel.replace(bandwidth=tried[index]), rows.angles, marks)
+                gram = self._gram(kernel.replace(bandwidth=tried[index]), sample.angles, landmarks)
                 scores[index] = tuning.score_penalties(
-                    gram, rows, penalties, weights, loss=self.loss, brier=self.loss == "squared"
+                    gram, sample, penalties, weights, loss=self.loss, brier=self.loss == "squared"
                 )
 
-            # libsvm releases the GIL, but a small fit is mostly Python.
-            seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * len(rows.codes) ** 2 * (len(rows.codes) > 300)
+            seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * rows**2 if rows > THREADED_ROWS else 0
             run_in_threads(score, range(len(tried)), seconds, "Tuning")
             row, column = tuning.best_trial(scores)
         self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
         self._trials = scores, bandwidths, penalties
 
-    def _gram(self, kernel: Any, angles: np.ndarray, marks: np.ndarray | None = None) -> np.ndarray:
-        if marks is not None:
-            features = kernel(angles, angles[marks]) @ whitening(kernel(angles[marks]))
+    def _gram(self, kernel: Any, angles: np.ndarray, landmarks: np.ndarray | None = None) -> np.ndarray:
+        if landmarks is not None:
+            features = kernel(angles, angles[landmarks]) @ whitening(kernel(angles[landmarks]))
             return features @ features.T
         # libsvm bears the negative eigenvalues of shot noise, but least squares would magnify them.
         return nearest_psd(kernel(angles)) if kernel.shots and self.loss == "squared" else kernel(angles)
@@ -287,13 +283,13 @@ class QSVM(ClassifierMixin, BaseEstimator):
         if self.landmarks is None:
             gram = self._gram(kernel, angles)
             return tuning.fit_svm(gram, codes, self.C_, weights, loss=self.loss, row_weights=row_weights)
-        marks = self._landmarks(angles, codes, weights)
-        anchors = kernel.states(angles[marks])
-        slices = progress(state_blocks(anchors, len(angles), len(marks)), "Comparing with landmarks")
+        landmarks = self._landmarks(angles, codes, weights)
+        anchors = kernel.states(angles[landmarks])
+        slices = progress(state_blocks(anchors, len(angles), len(landmarks)), "Comparing with landmarks")
         blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
         penalties = self.C_ * weights[codes] * row_weights
         solved = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, penalties, self.loss)
-        return Solution(marks, *solved, np.unique(codes), pairwise=False)
+        return Solution(landmarks, *solved, np.unique(codes), pairwise=False)
 
     def _landmarks(self, angles: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """They cover the rows evenly or, for least squares, lie where a model of a small sample errs."""

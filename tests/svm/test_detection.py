@@ -127,3 +127,11 @@ def test_reasons_name_the_column_that_raised_the_score(model):
     assert found.index.equals(X.index[::-1])
     assert found["reasons"][found["flagged"]].str.startswith("packets").mean() > 0.95
     assert (found["reasons"][~found["flagged"]] == "").all()
+
+
+def test_a_weighted_class_may_be_absent_from_a_fold_of_the_threshold():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    y = np.where(X[:, 0] > 0, "dos", "normal")
+    y[np.argmax(X[:, 0])] = "rare"
+    model = qlab.make_classifier(2, bandwidth=1, C=1, class_weight={"rare": 5}, false_positive_rate=0.1)
+    assert model.fit(X, y).calibration_["rows"] == (y == "normal").sum()
