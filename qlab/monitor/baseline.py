@@ -18,6 +18,7 @@ SLOTS_A_DAY = DAY // SLOT
 SLOTS = WEEK // SLOT
 MONDAY = 4 * DAY  # time zero fell on a Thursday
 GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
+PAUSE, PAUSE_CALLS = 20 * US_A_MINUTE, 10  # a silence past both of these leaves its hours incomplete
 BREAK = 3 * DAY  # a longer silence is a break between two exports
 # The size of sharp steps in the log rate: none for emergencies, large for a bank with opening hours.
 WEEKDAY_SPREADS = (0.0, 0.15, 0.5, 1.5)
@@ -39,12 +40,15 @@ STATE = ("hour", "level", "variance", "highest", "swing", "cusum", "alarmed", "h
 
 
 def level_state(moment: int, level: float = 1.0, variance: float = UNKNOWN) -> np.ndarray:
-    return np.array([moment // HOUR, level, variance, max(level, 1), 0, 0, 0, 0, 0, 0], float)
+    """For calls from `moment` on. They fill only a part of its hour, so learning starts with the next."""
+    return np.array([moment // HOUR + 1, level, variance, max(level, 1), 0, 0, 0, 0, 0, 0], float)
 
 
 def for_new_feed(state: np.ndarray) -> np.ndarray:
-    """The same level with less certainty: calls may have grown since the history was recorded."""
-    return np.where(np.array(STATE) == "variance", np.maximum(state, NEW_FEED), state)
+    """From the state at the history's last hour. Calls may have grown since, so it is less certain."""
+    named = dict(zip(STATE, state, strict=True))
+    named.update(hour=named["hour"] + 1, variance=max(named["variance"], NEW_FEED))
+    return np.array(list(named.values()))
 
 
 def rescaled(state: np.ndarray, factor: float) -> np.ndarray:
@@ -92,9 +96,11 @@ class Levels:
         """For ordered times, going on from `state`."""
         firsts, counts = runs(time // HOUR)
         hours = time[firsts] // HOUR * HOUR
-        # An hour answers for the empty hours after it, unless they are a gap in the feed.
-        own, until_next = rhythm.between(hours, hours + HOUR), np.diff(rhythm.until(hours), append=np.inf)
-        expected = np.where(until_next - own < GAP_CALLS, until_next, own)
+        # An hour answers for the empty hours after it. One that a pause in the feed cuts short says nothing.
+        expected = np.diff(rhythm.until(hours), append=np.inf)
+        waits = np.flatnonzero(np.diff(time) > PAUSE)
+        pauses = waits[rhythm.between(time[waits], time[waits + 1]) > PAUSE_CALLS]
+        expected[np.searchsorted(firsts, np.r_[pauses, pauses + 1], side="right") - 1] = np.nan
         patience = HISTORY_HOURS if history else np.inf
         return cls(hours, _filter(state, hours // HOUR, counts, expected, float(patience)))
 
@@ -115,14 +121,17 @@ def _filter(
     states = np.empty((len(hours), len(state)))
     hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected = state
     for row in range(len(hours)):
-        if hours[row] < state[0]:  # the history's last calls, which the state has already seen
+        if hours[row] < state[0]:  # the state is already past this hour
             states[row] = state
             continue
         passed, hour = hours[row] - hour, float(hours[row])
         variance = min(variance + HOURLY_CHANGE * passed, UNKNOWN)
         highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)
         swing *= math.exp(-passed / SWING_HOURS)
+        hour += math.isnan(usual[row])  # so that a filter that resumes here skips an incomplete hour too
         states[row] = hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected
+        if not math.isfinite(usual[row]):
+            continue
 
         mean = level * usual[row] + 1e-9
         noise = math.sqrt(mean + (variance + HOURLY_NOISE / 2) * mean**2)

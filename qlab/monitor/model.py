@@ -107,8 +107,9 @@ class Model:
 
     def lead_in(self, start: int) -> tuple[Feed, np.ndarray]:
         """The calls before a feed that starts then, and the level's state to go on from."""
-        if start >= self.last_calls.time[-1]:
-            return self.last_calls, self.last_level
+        # Records are written at hang-up, so a feed that follows on may start before the history's last call.
+        if earlier := int(np.searchsorted(self.last_calls.time, start, side="right")):
+            return self.last_calls[:earlier], self.last_level
         return Feed.of(), level_state(start)
 
     def with_tails_of(self, old: "Model") -> "Model":
