@@ -124,3 +124,9 @@ def test_executables_with_a_threshold_from_known_good_files(tmp_path):
     found = scores(tmp_path / "model", own).set_index("name")
     assert len(found) == 11 and found["skipped"].dropna().index.tolist() == ["notes.txt"]
     assert found["flagged"].sum() <= 2
+
+
+def test_a_stored_qsvm_is_refused_with_what_to_do(tmp_path):
+    qlab.QSVM("z", bandwidth=1, C=1).fit([[0.0], [1.0]], [0, 1]).save(tmp_path / "angles.qlab")
+    result = CliRunner().invoke(app, ["score", str(tmp_path / "angles.qlab"), "rows.csv"])
+    assert (result.exit_code, "make_classifier" in result.stderr) == (1, True)

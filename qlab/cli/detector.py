@@ -99,6 +99,10 @@ def score(
     from qlab.tables.labelled import unreadable_note
 
     detector, counts, unreadable = qlab.load(model), Counter[str](), Counter[str]()
+    if not hasattr(detector, "detect"):
+        raise ValueError(
+            f"{model} holds a QSVM on angles. Score it in Python, or store a make_classifier model."
+        )
     batches = score_batches(detector, data, reasons, encoding=encoding, header=header)
     for number, rows in enumerate(progress(batches, "Scoring batches")):
         without_formulas(rows).to_csv(sys.stdout, header=number == 0, index=False, lineterminator="\n")
