@@ -291,7 +291,7 @@ def test_a_large_repair_runs_in_a_process_that_ends_with_it(monkeypatch):
     monkeypatch.setattr("qlab.quantum.repair.QUICK_ROWS", 1)
     before = set(multiprocessing.active_children())
     np.testing.assert_allclose(nearest_psd([[1, 2], [2, 1]]), 1.5)
-    monkeypatch.setattr("qlab.quantum.repair.check_stop", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("qlab._base.workers.check_stop", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         stoppable(partial(np.linalg.matrix_power, n=2**10_000), np.eye(1000))
     assert set(multiprocessing.active_children()) <= before
