@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent import futures
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from typing import Any, Literal, TypeVar
 
@@ -38,6 +38,19 @@ def thread_count() -> int:
     limit = os.environ.get("OMP_NUM_THREADS", "")
     counts = [library.num_threads for library in threaded]
     return int(max(counts) if counts else int(limit) if limit.isdigit() else joblib.cpu_count()) or 1
+
+
+@contextmanager
+def limited_blas(threads: int = 1) -> Iterator[None]:
+    """Hold BLAS to so many threads, but not our own pools. After each call its threads spin against ours."""
+    with ExitStack() as cleanup:
+        cleanup.callback(setattr, _this_thread, "share", getattr(_this_thread, "share", 0))
+        _this_thread.share = thread_count()
+        # The limit is the whole process's, so two at once would restore it wrongly.
+        if _blas_limited.acquire(blocking=False):
+            cleanup.callback(_blas_limited.release)
+            cleanup.enter_context(blas().limit(limits=threads))
+        yield
 
 
 def check_stop() -> None:
@@ -124,10 +137,7 @@ def _in_threads(function: Callable[[Item], Result], items: Sequence[Item], worke
     stop, share = threading.Event(), max(1, thread_count() // workers)
     state = {"stops": (*getattr(_this_thread, "stops", ()), stop), "share": share}
     with ExitStack() as cleanup:
-        # The limit is the whole process's, so two pools at once would restore it wrongly.
-        if _blas_limited.acquire(blocking=False):
-            cleanup.callback(_blas_limited.release)
-            cleanup.enter_context(blas().limit(limits=share))
+        cleanup.enter_context(limited_blas(share))
         # joblib polls its threads every 10 ms, and limits BLAS only in processes.
         pool = futures.ThreadPoolExecutor(workers, initializer=lambda: vars(_this_thread).update(state))
         cleanup.callback(pool.shutdown, cancel_futures=True)

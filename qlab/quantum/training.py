@@ -16,7 +16,7 @@ from scipy.optimize import minimize
 
 from qlab._base.checks import require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.workers import check_stop, run_in_threads
+from qlab._base.workers import check_stop, limited_blas, run_in_threads
 from qlab.quantum.diagnostics import centred
 from qlab.quantum.gram import SECONDS_PER_MULTIPLICATION, fidelity_matrix
 from qlab.quantum.kernel import FidelityKernel
@@ -168,7 +168,7 @@ def train_kernel(
     # Rare classes are drawn more often, or a batch might hold none of them.
     chances = np.ones(len(rows)) if labels.dtype == float else np.bincount(labels)[labels] ** -0.5
     history: list[float] = []
-    with progress(None, "Training", steps) as bar:
+    with progress(None, "Training", steps) as bar, limited_blas():
         while len(history) < steps:
             batch = np.sort(random.choice(len(rows), size, replace=False, p=chances / chances.sum()))
             allowed = steps if size == len(rows) else min(STEPS_A_BATCH, steps - len(history))
