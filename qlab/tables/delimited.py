@@ -342,7 +342,8 @@ def mark_non_records(
 def _footer(rows: pd.DataFrame, skipped: dict[int, str]) -> list[int]:
     """The places of the notes and totals under the last record."""
     places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))
-    cells, footer = rows.iloc[places].to_numpy(object), []  # from the bottom up
+    tail = rows.iloc[min(places, default=0) :]  # taking rows from the whole table would join its chunks
+    cells, footer = tail.iloc[[place - len(rows) for place in places]].to_numpy(object), []  # bottom up
     for index, place in enumerate(places[:-1][:FOOT_ROWS]):
         if not _is_note_or_total(cells[index], cells[index + 1 :]):
             break
