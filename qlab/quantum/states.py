@@ -29,7 +29,7 @@ ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
 ALWAYS_VECTOR = 9  # qubits; such a group is never a chain
 EASY_VECTOR = 20  # a wider group is worth a trial, to see what bonds it really needs
 WIDEST_VECTOR = 30
-TASK_ROWS, TASK_AMPLITUDES, TASK_CHAIN_NUMBERS = 2048, 2**17, 2**19
+TASK_ROWS, TASK_AMPLITUDES, TASK_NUMBERS_A_QUBIT, SHORT_CHAIN = 2048, 2**17, 2**12, 128
 FEW_AMPLITUDES = 2**14  # not worth cutting into tasks
 SECONDS_PER_AMPLITUDE, CHAIN_LAYERS = 1e-8, 20  # for each layer; a chain's numbers cost as much as this many
 
@@ -222,7 +222,9 @@ class Simulator:
         """Simulate a block of rows at a time, on all cores, and hand each to `keep`."""
         # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
         numbers = self.state_bytes(len(rows), rows[0]) // (16 * len(rows)) if len(rows) > 1 else 1
-        most = (TASK_CHAIN_NUMBERS if self.chain else TASK_AMPLITUDES) // numbers
+        # Each gate of a chain is one call a block, so fewer rows on longer chains would take quadratic time.
+        chain_numbers = TASK_NUMBERS_A_QUBIT * max(self.qubits, SHORT_CHAIN)
+        most = (chain_numbers if self.chain else TASK_AMPLITUDES) // numbers
         height = max(1, min(most, TASK_ROWS, len(rows) // 2 + 1))
         spans = [slice(start, start + height) for start in range(0, len(rows), height)]
         layers = CHAIN_LAYERS if self.chain else max(len(part.fused.layers) for part in self.vectors)
