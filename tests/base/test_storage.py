@@ -75,9 +75,7 @@ def test_arrays_come_back_unless_damaged_or_newer(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize(
-    "words", ["lon\n–15.4\n–15.5\n", "año;€\n", "url\ncharset=cp1252 ñ\n", "°±×", "é"]
-)
+@pytest.mark.parametrize("words", ["lon\n–15.4\n–15.5\n", "año;€\n", "url\ncharset=cp1252 ñ\n", "°±×", "é"])
 def test_text_comes_back_from_each_usual_encoding(words, encoding):
     assert decode(words.encode(encoding), "a.csv") == words
 
