@@ -93,7 +93,7 @@ def _from_text(kind: Any) -> Any:
         ranks = {NoneType: -1, str: 1, list: 2}
         options = sorted(parts, key=lambda part: ranks.get(get_origin(part) or part, 0))
         either = reduce(or_, (_from_text(option) for option in options))
-        unfold = BeforeValidator(partial(_unfold, list in map(get_origin, parts)))
+        unfold = BeforeValidator(partial(_unfold, any(get_origin(part) is list for part in parts)))
         return Annotated[either, Field(union_mode="left_to_right"), unfold]
     inner = origin[tuple(map(_from_text, parts))] if parts else origin
     return Annotated[inner, BeforeValidator(partial(_read, origin))]
@@ -103,7 +103,7 @@ def _unfold(takes_lists: bool, value: Any) -> Any:
     return _read(list, value) if takes_lists and isinstance(value, str) and value.startswith("[") else value
 
 
-def _read(kind: type, value: Any) -> Any:
+def _read(kind: Any, value: Any) -> Any:
     if isinstance(value, bool) and kind is not bool:
         raise ValueError(value)
     if kind is NoneType and isinstance(value, str) and value in _NOTHING:

@@ -131,7 +131,7 @@ def execute(
             native_only = KernelSpecManager(kernel_dirs=[])
             super().__init__(kernel_spec_manager=native_only, transport_encryption="auto", **settings)
 
-        async def start_kernel(self, **settings: Any) -> None:
+        async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
             await super().start_kernel(env={**os.environ, **(environment or {})}, **settings)
 
     with progress(None, job.notebook.name, total=len(source.cells) + 1) as bar:
