@@ -1,10 +1,11 @@
 """Checks made before work starts: of settings, of names and of memory."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal
 from difflib import get_close_matches
-from numbers import Integral
+from math import inf
+from numbers import Integral, Real
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,26 @@ def require_count(name: str, value: object, least: int = 1, most: int | None = N
         allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}; got {value!r}.")
     return whole
+
+
+def require_number(name: str, value: object, low: float = 0, high: float = inf, ends: bool = False) -> float:
+    """The setting as a float, if it is a finite number between `low` and `high` or, with `ends`, on them."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else inf
+    if abs(number) < inf and (low <= number <= high if ends else low < number < high):
+        return number
+    if high < inf:
+        allowed = f"from {low:g} to {high:g}" if ends else f"between {low:g} and {high:g}"
+    else:
+        allowed = (
+            f"a number of at least {low:g}" if ends else f"above {low:g}" if low else "a positive number"
+        )
+    raise ValueError(f"{name} must be {allowed}; got {value!r}.")
+
+
+def require_choice(what: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"Unknown {what} {value!r}. {suggestion(value, known)}")
+    return value
 
 
 def require_new_csv(out: Path | None) -> None:

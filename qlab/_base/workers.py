@@ -117,6 +117,19 @@ def run_tasks(
         yield from progress(finished, description, total=len(items))
 
 
+def map_tasks(
+    function: Callable[[Item], Result], items: Sequence[Item], description: str, **options: Any
+) -> list[Result]:
+    """The results of `run_tasks`, in the order of the items."""
+    finished = dict(run_tasks(function, items, description, **options))
+    return [finished[position] for position in range(len(items))]
+
+
+def blocks(count: int, size: int) -> list[slice]:
+    """Slices that cut `count` rows into runs of `size`, or of one row if that is less."""
+    return [slice(start, min(start + max(size, 1), count)) for start in range(0, count, max(size, 1))]
+
+
 def _numbered(function: Callable[[Item], Result], position: int, item: Item) -> tuple[int, Result]:
     return position, function(item)
 
