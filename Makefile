@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NOTEBOOKS ?= notebooks/*.ipynb
 
 .PHONY: run test lab lint notebooks bench
 
@@ -18,8 +19,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# An empty cache shows what a first run shows.
 notebooks: .venv/installed
-	$(BIN)/python -m qlab.runs.refresh notebooks/*.ipynb
+	QLAB_CACHE=$$(mktemp -d) $(BIN)/jupyter nbconvert --execute --inplace $(NOTEBOOKS) \
+		--KernelManager.transport_encryption=auto \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
 
 bench: .venv/installed
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable ".[bench]"

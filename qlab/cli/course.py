@@ -1,15 +1,11 @@
 """`qlab run`, `qlab list` and `qlab init`."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 from typer.core import TyperCommand
-
-if TYPE_CHECKING:
-    from qlab.runs.runner import Outcome
-
 
 app = typer.Typer()
 
@@ -27,17 +23,13 @@ class PairedParameters(TyperCommand):
 
 @app.command(cls=PairedParameters)
 def run(
-    target: Annotated[
-        str, typer.Argument(help="A profile, a parameter file, or a notebook's number or path.")
-    ],
+    target: Annotated[str, Argument(help="A profile, a parameter file, or a notebook's number or path.")],
     parameter: Annotated[
-        list[str] | None, typer.Option("--parameter", "-p", metavar="NAME VALUE", help="Set a parameter.")
+        list[str] | None, Option("--parameter", "-p", metavar="NAME VALUE", help="Set a parameter.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The output folder; by default a new one in runs/.")
-    ] = None,
-    notebook: Annotated[str | None, typer.Option(help="The notebook that a parameter file is for.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="A parameter file's, if it is unusual.")] = None,
+    out: Annotated[Path | None, Option(help="The output folder; by default a new one in runs/.")] = None,
+    notebook: Annotated[str | None, Option(help="The notebook that a parameter file is for.")] = None,
+    encoding: Annotated[str | None, Option(help="A parameter file's, if it is unusual.")] = None,
 ) -> None:
     """Run notebooks headlessly, leaving HTML, results.csv, figures and provenance."""
     from qlab.runs.course import profile_jobs, single_job
@@ -48,31 +40,27 @@ def run(
         if not equals:
             raise ValueError(f"-p needs a name and a value; got only {pair!r}.")
         overrides[name] = value
-    jobs = profile_jobs(target, overrides)
-    only = None if jobs else single_job(target, overrides, notebook, encoding)
+    members = profile_jobs(target, overrides)
+    jobs = members or [single_job(target, overrides, notebook, encoding)]
+    folder = out or jobs[0].parameters.get("output_dir", "")
 
-    from qlab.runs import folders, runner  # slow to load, so a mistake is reported first
+    from qlab.runs.folders import new_folder
+    from qlab.runs.runner import Runner  # slow to load, so a mistake is reported first
 
-    failures = []
-
-    def done(outcome: "Outcome") -> None:
-        _tell(outcome)
-        failures.append(bool(outcome.failure))
-
-    if only:
-        runner.run_one(only, out or "", done)
-    else:
-        chosen = out or overrides.get("output_dir")
-        folder = Path(chosen).expanduser() if chosen else folders.new_folder(Path("runs", target))
-        runner.run_profile(target, jobs, folder, done)
-        typer.echo(f"{failures.count(False)} of {len(jobs)} notebooks ran. Open {folder / 'index.html'}")
-    if any(failures):
+    if members:
+        folder = Path(folder).expanduser() if folder else new_folder(Path("runs", target))
+    runner = Runner(jobs, folder, target if members else "")
+    runner.run()
+    succeeded = sum(not outcome.failure for outcome in runner.outcomes)
+    if members:
+        typer.echo(f"{succeeded} of {len(jobs)} notebooks ran. Open {folder / 'index.html'}")
+    if succeeded < len(jobs):
         raise typer.Exit(1)
 
 
 @app.command("list")
 def list_notebooks(
-    notebook: Annotated[str | None, typer.Argument(help="A notebook whose parameters to show.")] = None,
+    notebook: Annotated[str | None, Argument(help="A notebook whose parameters to show.")] = None,
 ) -> None:
     """Show the notebooks and their profiles, or one notebook's parameters."""
     from qlab.runs.course import course_folder, find_notebook, notebooks
@@ -86,7 +74,7 @@ def list_notebooks(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -> None:
+def init(folder: Annotated[Path, Argument(help="Where the copy goes.")]) -> None:
     """Make an editable copy of the notebooks, parameter files and docs. Nothing is overwritten."""
     from qlab.runs.course import copy_course
 
@@ -96,18 +84,3 @@ def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -
     typer.echo(
         f"Copied {len(copied)} files to {folder}. In that folder, run `jupyter lab` or `qlab run quick`."
     )
-
-
-def _tell(outcome: "Outcome") -> None:
-    from tqdm import tqdm
-
-    from qlab.runs.pages import plain_text
-
-    name = outcome.job.notebook.name
-    page = outcome.folder / f"{name}.html"
-    if outcome.failure:  # through tqdm, so that the bars of other notebooks move aside
-        tqdm.write(f"{name} stopped in {outcome.failure}\nThe run so far: {page}", sys.stderr)
-    else:
-        tqdm.write(
-            f"{name} ({outcome.seconds:.0f} s): {plain_text(outcome.record.get('headline') or '')}\n  {page}"
-        )

@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from jinja2 import Environment, PackageLoader
@@ -31,6 +31,14 @@ TEMPLATES.globals |= {
 }
 
 
+class Outcome(NamedTuple):
+    notebook: Notebook
+    folder: Path
+    seconds: float
+    failure: str | None
+    record: dict[str, Any]  # its provenance
+
+
 def write_page(
     folder: Path, notebook: Notebook, executed: NotebookNode, course: Sequence[str], failure: str | None
 ) -> None:
@@ -50,17 +58,13 @@ def write_page(
     write_text(folder / f"{notebook.name}.html", page)
 
 
-def write_index(folder: Path, profile: str, outcomes: Sequence[Any]) -> None:
+def write_index(folder: Path, profile: str, outcomes: Sequence[Outcome]) -> None:
     page = TEMPLATES.get_template("index.html").render(profile=profile, outcomes=outcomes, markdown=markdown)
     write_text(folder / "index.html", page)
 
 
 def markdown(source: str, course: Sequence[str] = ()) -> Markup:
     return Markup(MarkdownWithMath(renderer=_Renderer(course)).render(source))
-
-
-def plain_text(source: str) -> str:
-    return markdown(source).striptags()
 
 
 class _Renderer(IPythonRenderer):
