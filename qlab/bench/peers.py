@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from qiskit import QuantumCircuit, transpile
 
-from qlab.quantum.angles import AngleTable
+from qlab.quantum.gates import AngleTable
 
 Kernel = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 _PENNYLANE_GATES = {"h": "Hadamard", "cx": "CNOT", "cz": "CZ", "p": "PhaseShift", "rzz": "IsingZZ"}

@@ -193,7 +193,7 @@ def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats:
 
     def pair_by_pair(calls: pd.DataFrame) -> np.ndarray:
         kernel = FidelityStatevectorKernel(feature_map=circuit, enforce_psd=False)
-        matrix = kernel.evaluate(quantum.angles(calls), quantum.angles(quantum.dictionary_))
+        matrix = kernel.evaluate(quantum.gates(calls), quantum.angles(quantum.dictionary_))
         return _scores(quantum, calls, _highest(matrix, quantum.k))
 
     routes: dict[tuple[str, str], Callable[[pd.DataFrame], np.ndarray]] = {

@@ -21,7 +21,7 @@ from qlab.hardware.circuits import TWO_QUBIT, steps_on
 from qlab.hardware.ledger import WAITING, QpuJob
 from qlab.hardware.methods import Counts
 from qlab.hardware.planning import Plan
-from qlab.quantum.angles import AngleTable
+from qlab.quantum.gates import AngleTable
 
 MAX_SIMULATED_QUBITS = 12
 BLOCK_VALUES = 2**16  # half a megabyte of states stays in a core's cache

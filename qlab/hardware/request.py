@@ -180,7 +180,7 @@ def check_inputs(
 def _fingerprint(circuit: Any, rows: np.ndarray) -> tuple[str, np.ndarray]:
     """A hash of the gates, and a weighted mean of each gate's angle. Together they tell circuits apart."""
     from qlab.hardware.circuits import simple_gates
-    from qlab.quantum.angles import AngleTable
+    from qlab.quantum.gates import AngleTable
 
     gates, table = simple_gates(circuit), AngleTable(circuit.parameters)
     used = [table.column(gate.angle) for gate in gates if gate.angle is not None]
