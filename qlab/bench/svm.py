@@ -24,10 +24,11 @@ from qlab.svm.encoding import TableEncoder, Width
 from qlab.svm.folds import INNER_FOLDS, stratified_folds
 from qlab.svm.nystroem import choose_landmarks
 from qlab.svm.qsvm import QSVM
-from qlab.svm.tuning import C_GRID
+from qlab.svm.tuning import PENALTIES
 
 BANDWIDTH = 0.2
 BANDWIDTHS = (0.05, 0.1, 0.2, 0.4, 1.0)
+C_GRID = PENALTIES["hinge"]
 LANDMARKS = 300
 QSVC_ROWS = 200  # it loops over entries in Python, so it runs on small cases only
 PEER_LANDMARK_ROWS = 20_000

@@ -90,19 +90,18 @@ class KernelModel(Model):
         places, scores = [], []
         for view in counts:
             rows = fold.tuning[view]
-            for place, (_, kernel) in enumerate(self.widths(rows.angles, counts[view], loss)):
-                check_stop()
-                places.append((view, place))
-                gram = kernel(rows.angles)
-                scores.append(tuning.score_penalties(gram, rows, penalties, fold.weights, False, loss=loss))
+            kernels = [kernel for _, kernel in self.widths(rows.angles, counts[view], loss)]
+            places += [(view, place) for place in range(len(kernels))]
+            scores += list(tuning.score_grid(kernels, rows, penalties, loss, patient=False))
         inner_score, row, column = self._best(np.array(scores))
         # The tuning angles have a scale of their own, so what carries over is the place in the grid.
         (view, place), C = places[row], penalties[column]
         train = fold.train[view]
         width, kernel = self.widths(train, counts[view], loss)[place]
         gram, shown = kernel(train), shown_rows(len(train))
-        svm = tuning.fit_svm(gram, fold.codes, C, fold.weights, patient=False, loss=loss)
-        tested = tuning.svm_scores(svm, kernel(fold.test[view], train), len(fold.weights))
+        svm = tuning.fit_svm(gram, fold.codes, C * fold.weights[fold.codes], loss, patient=False)
+        outputs = svm.outputs(kernel(fold.test[view], train)[:, svm.support])
+        tested = svm.class_scores(outputs, len(fold.weights))
         setting = f"{width}, C {C:g}" + (", raw columns" if self.raw and view == "raw" else "")
         return Outcome(inner_score, setting, tested, gram[shown, shown].copy())
 
@@ -124,7 +123,7 @@ class BoostedTrees(Model):
                 yield from np.array(list(model.staged_predict(rows.angles[test])))[trees - 1]
 
         with _openmp().limit(limits=1):
-            scores = tuning.cross_validate(predict, rows.codes, rows.folds, fold.weights)
+            scores = tuning.cross_validate(predict, rows)
             inner_score, row, column = self._best(np.resize(scores, (len(TREE_LEAVES), count)).T)
             model = self._grow(
                 fold.train[self.view], fold.codes, fold.weights, trees[row], TREE_LEAVES[column]
@@ -179,7 +178,7 @@ class UsersEstimator(Model):
             for setting in self.settings:
                 yield fitted(setting, rows.angles[train], rows.codes[train]).predict(rows.angles[test])
 
-        scores = tuning.cross_validate(predict, rows.codes, rows.folds, fold.weights)
+        scores = tuning.cross_validate(predict, rows)
         inner_score, row, _ = self._best(np.resize(scores, (self.trials, 1)))
         model = fitted(self.settings[row], fold.train[self.view], fold.codes)
         setting = ", ".join(f"{name} {value}" for name, value in self.settings[row].items()) or "as given"

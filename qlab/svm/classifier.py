@@ -1,38 +1,27 @@
 """A detector for raw columns: the table encoder, a QSVM that tunes itself, and a threshold."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from math import ceil
-from numbers import Real
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
-from sklearn.base import ClassifierMixin, clone
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab._base.advice import InputError
-from qlab._base.checks import require_count
+from qlab._base.checks import require_count, require_number
 from qlab._base.progress import progress
-from qlab._base.workers import check_stop, run_tasks, thread_count
-from qlab.quantum.training import Weights
+from qlab._base.workers import blocks, check_stop, map_tasks
 from qlab.svm.columns import TableEstimator, as_frame
-from qlab.svm.encoding import KEPT_COLUMNS, Scaler, TableEncoder, Thermometer, Width, row_batches
+from qlab.svm.encoding import BLOCK_ROWS, KEPT_COLUMNS, Scaler, TableEncoder, Thermometer, Width, fit_encoders
 from qlab.svm.folds import ClassWeight, Fold, Splitter, encode_labels, stratified_sample
-from qlab.svm.nystroem import winners
-from qlab.svm.qsvm import (
-    QSVM,
-    FeatureMap,
-    Grid,
-    data_width,
-    make_kernel,
-    require_named_weights,
-)
-from qlab.svm.tuning import Loss
+from qlab.svm.qsvm import QSVM, FeatureMap, KernelClassifier, data_width, make_kernel, require_named_weights
+from qlab.svm.tuning import Loss, winners
 from qlab.tables.labels import harmless_class, positive_class
 
 FULL_KERNEL_ROWS = 10_000
@@ -47,7 +36,8 @@ FAMILIAR_SHARE = 0.99
 LEAST_SPREAD = 0.05  # or a column that hardly varies would outweigh all others
 
 
-class QuantumClassifier(ClassifierMixin, TableEstimator):
+@dataclass(eq=False, repr=False)
+class QuantumClassifier(KernelClassifier, TableEstimator):
     """Takes numbers, text, dates and empty cells, and any labels. After `fit`, see `encoder_` and `svm_`.
 
     qubits: a number, onto which the columns are projected, or "all", which gives every useful column
@@ -62,66 +52,50 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
     The other settings are those of `QSVM`.
     """
 
-    def __init__(
-        self,
-        qubits: Width = 7,
-        *,
-        feature_map: FeatureMap = "auto",
-        weights: Weights | None = None,
-        initial: ArrayLike | None = None,
-        steps: int = 50,
-        bandwidth: Grid = "auto",
-        C: Grid = "auto",
-        loss: Loss | Literal["auto"] = "auto",
-        shots: int | None = None,
-        landmarks: int | Literal["auto"] | None = "auto",
-        class_weight: ClassWeight = "auto",
-        positive: object = None,
-        false_positive_rate: float | None = None,
-        seed: int | None = 0,
-    ) -> None:
-        self.qubits = qubits
-        self.feature_map = feature_map
-        self.weights = weights
-        self.initial = initial
-        self.steps = steps
-        self.bandwidth = bandwidth
-        self.C = C
-        self.loss = loss
-        self.shots = shots
-        self.landmarks = landmarks
-        self.class_weight = class_weight
-        self.positive = positive
-        self.false_positive_rate = false_positive_rate
-        self.seed = seed
+    qubits: Width = 7
+    _: KW_ONLY
+    feature_map: FeatureMap = "auto"
+    loss: Loss | Literal["auto"] = "auto"
+    landmarks: int | Literal["auto"] | None = "auto"
+    class_weight: ClassWeight = "auto"
+    false_positive_rate: float | None = None
 
     def fit(
         self, X: Any, y: ArrayLike, groups: ArrayLike | None = None, times: ArrayLike | None = None
     ) -> Self:
         """Rows that are held out, for tuning or the threshold, follow `groups` or `times` as in `compare`."""
         frame = as_frame(X)
+        validate_data(self, frame, skip_check_array=True)
         classes, codes = encode_labels(y, len(frame))
-        labels = y if isinstance(y, pd.Series) else pd.Series(classes[codes])
         splitter = Splitter.of(frame, codes, groups, times, self.seed)
-        positive = positive_class(labels, self.positive)
+        positive = positive_class(y if isinstance(y, pd.Series) else classes, self.positive)
         benign = classes == harmless_class(classes) if positive is None else classes != positive
         rate = self.false_positive_rate
         folds = [] if rate is None else _threshold_folds(splitter, benign, rate)
 
-        self._fit_scores(frame, labels, splitter)
-        self.positive_, self.benign_ = positive, benign
+        width, svm = self._untrained_svm(len(frame))
+        encoder = TableEncoder(width, mix=True, seed=self.seed)
+        (angles,) = fit_encoders([encoder], frame, codes, np.arange(len(frame)))
+
+        def encode(rows: np.ndarray, learning: np.ndarray) -> np.ndarray:
+            return fit_encoders([clone(encoder)], frame.iloc[rows], codes[rows], learning)[0]
+
+        svm.set_params(positive=positive).fit(angles, classes[codes], splitter=splitter, encode=encode)
+        self.encoder_, self.svm_ = encoder, svm
+        self.classes_, self.positive_, self.benign_ = classes, positive, benign
         self._learn_what_is_usual(frame, codes)
-        self.threshold_ = 0.0
+        self.threshold_, self.origin_ = 0.0, {}
         self.calibration_: dict[str, Any] | None = None
-        self.origin_: dict[str, Any] = {}
         if rate is not None:
-            self._set_threshold(self._held_out_scores(frame, labels, codes, folds), "held-out rows", rate)
+            scores = self._held_out_scores(frame, classes[codes], folds)
+            self.threshold_, self.calibration_ = choose_threshold(scores, rate, "held-out rows")
         return self
 
     def calibrate(self, known_good: Any, false_positive_rate: float = 0.01) -> Self:
         """Set `threshold_` from benign rows of your own, on which the model was not trained."""
         scores = self._scores(self.decision_function(known_good))
-        self._set_threshold(scores, "known-good rows", false_positive_rate)
+        _require_benign_class(self.benign_)
+        self.threshold_, self.calibration_ = choose_threshold(scores, false_positive_rate, "known-good rows")
         return self
 
     def detect(self, X: Any, reasons: int = 0) -> pd.DataFrame:
@@ -133,14 +107,14 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         check_is_fitted(self, "threshold_")
         require_count("reasons", reasons, 0)
         frame = as_frame(X)
-        blocks = self._in_blocks(frame, partial(self._detect, self._decision_on_numbers(), reasons))
-        found = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+        parts = self._in_blocks(frame, partial(self._detect, self._decision_on_numbers(), reasons))
+        found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return pd.DataFrame(found, frame.index)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """As in scikit-learn, so higher for `classes_[1]`, which need not be the class to detect."""
         check_is_fitted(self, "svm_")
-        return np.concatenate(self._in_blocks(X, self._decision_on_numbers()))
+        return np.concatenate(self._in_blocks(as_frame(X), self._decision_on_numbers()))
 
     def predict(self, X: Any) -> np.ndarray:
         """With two classes, the class to detect is predicted for the rows that `detect` flags."""
@@ -155,81 +129,50 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
         check_is_fitted(self, "svm_")
         return self.encoder_.transform(X)
 
-    def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
-        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
-        from qlab.svm.saving import save
+    @property
+    def kernel_(self) -> Any:
+        return self.svm_.kernel_
 
-        check_is_fitted(self, "threshold_")
-        save(self, path, origin)
-
-    feature_names_in_ = property(lambda self: self.encoder_.feature_names_in_)
-    n_features_in_ = property(lambda self: self.encoder_.n_features_in_)
-    classes_ = property(lambda self: self.svm_.classes_)
-    kernel_ = property(lambda self: self.svm_.kernel_)
-    C_ = property(lambda self: self.svm_.C_)
-    class_weight_ = property(lambda self: self.svm_.class_weight_)
-
-    def _fit_scores(self, frame: pd.DataFrame, labels: pd.Series, splitter: Splitter) -> None:
-        codes = splitter.codes
-        width, circuit = self._circuit()
-        encoder = TableEncoder(width, mix=True, seed=self.seed)
-        angles = encoder.learn_from(frame, codes, np.arange(len(frame)))
-
-        def encode(rows: np.ndarray, learning: np.ndarray) -> np.ndarray:
-            return clone(encoder).learn_from(frame.iloc[rows], codes[rows], learning)
-
-        loss = ("squared" if width == "all" else "hinge") if self.loss == "auto" else self.loss
-        landmarks = self.landmarks
-        if landmarks == "auto":
-            landmarks = AUTO_LANDMARKS.get(loss) if len(frame) > FULL_KERNEL_ROWS else None
-        shared = "weights", "initial", "steps", "bandwidth", "C", "shots", "class_weight", "positive", "seed"
-        settings = circuit | {name: getattr(self, name) for name in shared}
-        svm = QSVM(loss=loss, landmarks=landmarks, **settings)
-        self.svm_ = svm.fit(angles, labels, splitter=splitter, encode=encode)
-        self.encoder_ = encoder
-
-    def _circuit(self) -> tuple[Width, dict[str, Any]]:
-        """How many angles to encode, and the settings by which `QSVM` builds a circuit for them."""
-        choice = self.feature_map
-        if isinstance(self.qubits, str):
-            if self.qubits.lower() != "all":
-                raise ValueError(f'qubits must be a whole number or "all"; got {self.qubits!r}.')
-            if not isinstance(choice, str) or choice.lower() == "packed":
+    def _untrained_svm(self, rows: int) -> tuple[Width, QSVM]:
+        """How many angles to encode, and the SVM that takes them."""
+        wide = isinstance(self.qubits, str) and self.qubits.lower() == "all"
+        settings = {field.name: getattr(self, field.name) for field in fields(KernelClassifier)}
+        svm = QSVM(self.feature_map, class_weight=self.class_weight, **settings)
+        svm.loss = ("squared" if wide else "hinge") if self.loss == "auto" else self.loss
+        if self.landmarks != "auto":
+            svm.landmarks = self.landmarks
+        elif rows > FULL_KERNEL_ROWS:
+            svm.landmarks = AUTO_LANDMARKS.get(svm.loss)
+        name = self.feature_map.lower() if isinstance(self.feature_map, str) else None
+        if wide:
+            if name in (None, "packed"):
                 raise ValueError(
                     'With qubits="all" the table decides the width, so feature_map must name a map with one '
                     'angle a qubit, such as "z" or "zz".'
                 )
-            name = "z" if choice == "auto" else choice.lower()
-            return "all", {"feature_map": name, "reps": 1, "entanglement": "linear"}
-        width = require_count("qubits", self.qubits)
-        if isinstance(choice, str):
-            choice = "packed" if choice == "auto" else choice.lower()
-            return width * (width + 1) // 2 if choice in ("packed", "rbf") else width, {"feature_map": choice}
-        kernel = make_kernel(choice, width)
+            return "all", svm.set_params(
+                feature_map="z" if name == "auto" else name, reps=1, entanglement="linear"
+            )
+        qubits = require_count('qubits, if not "all",', self.qubits)
+        if name is not None:
+            svm.feature_map = "packed" if name == "auto" else name
+            return qubits * (qubits + 1) // 2 if svm.feature_map in ("packed", "rbf") else qubits, svm
+        kernel = make_kernel(self.feature_map, qubits)
         if self.weights is None:
             require_named_weights(kernel.circuit)
-        return data_width(kernel, self.weights), {"feature_map": choice}
+        return data_width(kernel, self.weights), svm
 
-    def _held_out_scores(
-        self, frame: pd.DataFrame, labels: pd.Series, codes: np.ndarray, folds: list[Fold]
-    ) -> np.ndarray:
+    def _held_out_scores(self, frame: pd.DataFrame, labels: np.ndarray, folds: list[Fold]) -> np.ndarray:
         """Each fold's benign rows, as scored by a model with our settings that never saw them."""
-        scores = []
-        settings = {"bandwidth": self.svm_.bandwidth_, "C": self.C_, "landmarks": self.svm_.landmarks}
-        if isinstance(self.class_weight, dict):  # a partial one is refused in a fold that lacks its class
-            settings["class_weight"] = self.class_weight_
+        svm, scores = self.svm_, []
+        model = clone(self).set_params(false_positive_rate=None, positive=self.positive_)
+        model.set_params(
+            bandwidth=svm.bandwidth_, C=svm.C_, landmarks=svm.landmarks, class_weight=svm.class_weight_
+        )
         for train, test in progress(folds, "Setting the threshold"):
-            model = clone(self).set_params(**settings)
-            own_codes = np.unique(codes[train], return_inverse=True)[1]
-            model._fit_scores(frame.iloc[train], labels.iloc[train], Splitter(own_codes))
-            model.benign_ = self.benign_[np.unique(codes[train])]
+            model.fit(frame.iloc[train], labels[train])
             scores.append(model._scores(model.decision_function(frame.iloc[test])))
         return np.concatenate(scores)
-
-    def _set_threshold(self, scores: np.ndarray, source: str, rate: float) -> None:
-        _require_benign_class(self.benign_)
-        self.threshold_, about = choose_threshold(scores, rate)
-        self.calibration_ = about | {"source": source}
 
     def _learn_what_is_usual(self, frame: pd.DataFrame, codes: np.ndarray) -> None:
         columns, rows = self.encoder_.columns_, stratified_sample(codes, 3 * REFERENCE_ROWS, self.seed)
@@ -243,22 +186,23 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
     def _decision_on_numbers(self) -> Callable[[np.ndarray], np.ndarray]:
         """The decision function on the numbers that `ColumnEncoder.read` gives."""
         code, expansion = self.encoder_.to_angles_, self.svm_.expansion_
-        outputs: Callable[[np.ndarray], np.ndarray] = expansion.outputs
+        solution, sums = expansion.solution, None
         if isinstance(code, Thermometer) and self.svm_.feature_map == "z" and not self.kernel_.shots:
-            outputs = expansion.on_thermometer(code.columns, code.angles)
-        return lambda numbers: self.svm_.decide(outputs(code(numbers)))
+            sums = code.z_map_sums(self.kernel_.bandwidth, expansion.anchors, solution.weights)
 
-    def _in_blocks(self, X: Any, work: Callable[[np.ndarray], Any]) -> list[Any]:
+        def decide(numbers: np.ndarray) -> np.ndarray:
+            outputs = sums(code(numbers)) + solution.intercept if sums else expansion.outputs(code(numbers))
+            return solution.decisions(outputs, len(self.classes_))
+
+        return decide
+
+    def _in_blocks(self, frame: pd.DataFrame, work: Callable[[np.ndarray], Any]) -> list[Any]:
         """`work` on the numbers of one block of rows after another, on all cores and in flat memory."""
-        results: list[Any] = []
-        for batch in progress(row_batches(as_frame(X)), "Scoring"):
-            numbers = self.encoder_.columns_.read(batch)
-            blocks = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
-            if len(blocks) == 1:  # starting threads would take longer than a few rows do
-                results.append(work(numbers))
-            else:
-                done = dict(run_tasks(work, blocks, "Scoring", workers=thread_count(), prefer="threads"))
-                results += [done[place] for place in range(len(blocks))]
+        results = []
+        for rows in progress(blocks(len(frame), BLOCK_ROWS), "Scoring"):
+            numbers = self.encoder_.columns_.read(frame.iloc[rows])
+            parts = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
+            results += map_tasks(work, parts, "Scoring", prefer="threads")
         return results
 
     def _scores(self, decisions: np.ndarray) -> np.ndarray:
@@ -284,7 +228,7 @@ class QuantumClassifier(ClassifierMixin, TableEstimator):
 
     def _reasons(self, decide: Callable[..., Any], numbers: np.ndarray, count: int) -> list[str]:
         """For each row, the columns whose typical benign value, put in alone, would lower its score most."""
-        names = getattr(self, "feature_names_in_", np.array([f"x{i}" for i in range(self.n_features_in_)]))
+        names = np.array(self.encoder_.columns_.names_ or [f"x{i}" for i in range(self.n_features_in_)])
         scores, falls = self._scores(decide(numbers)), np.zeros((len(numbers), len(names)))
         sources = self.encoder_.columns_.sources_
         for source in np.unique(sources):
@@ -327,15 +271,14 @@ def _require_benign_class(benign: np.ndarray) -> None:
 
 def require_benign_rows(rows: int, rate: float) -> None:
     """A rate of 1 in n cannot be read from fewer than n rows."""
-    if not (isinstance(rate, Real) and 0 < float(rate) < 1):
-        raise ValueError(f"The false-positive rate must lie between 0 and 1, as 0.01 for 1%; got {rate!r}.")
+    require_number("The false-positive rate", rate, 0, 1)
     if rows < (needed := ceil(1 / rate - 1e-9)):
         problem = f"A false-positive rate of {100 * rate:g}% needs at least {needed:,} benign rows"
         lowest = [{"false_positive_rate": ceil(1000 / rows) / 1000}] if rows > 1 else []
         raise InputError(f"{problem}, and there are {rows:,}.", *lowest)
 
 
-def choose_threshold(benign_scores: np.ndarray, rate: float) -> tuple[float, dict[str, Any]]:
+def choose_threshold(benign_scores: np.ndarray, rate: float, source: str) -> tuple[float, dict[str, Any]]:
     """The threshold, and the 95% interval of the share of fresh benign rows that will exceed it.
 
     A fresh row exceeds the k-th highest of n scores with a chance of k/(n + 1), whatever their distribution.
@@ -344,7 +287,7 @@ def choose_threshold(benign_scores: np.ndarray, rate: float) -> tuple[float, dic
     require_benign_rows(rows, rate)
     k = rate * (rows + 1)
     low, high = betaincinv(k, rows + 1 - k, [0.025, 0.975]).tolist()
-    about = {"false_positive_rate": float(rate), "rows": rows, "low": low, "high": high}
+    about = {"false_positive_rate": float(rate), "source": source, "rows": rows, "low": low, "high": high}
     return float(np.quantile(benign_scores, 1 - rate, method="weibull") + ROUNDING), about
 
 

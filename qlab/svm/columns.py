@@ -14,7 +14,7 @@ from qlab.svm.folds import one_a_row, require_labels, stratified_folds
 from qlab.tables.cells import cell_keys, holds_numbers, listing, squash, to_numbers
 
 ONE_HOT_VALUES = 24
-MOST_CLASSES = 50  # a numeric target with more values is a measurement
+FEW_VALUES = 50  # a numeric target with more values is a measurement
 TARGET_BINS = 5
 UNNAMED = "position in an array"  # tells an array's columns from a table's that are named by numbers
 
@@ -34,7 +34,7 @@ def target_codes(y: Any, rows: int) -> np.ndarray:
         return np.zeros(rows, int)
     target = pd.Series(one_a_row(y, "y", rows)).infer_objects()
     require_labels(target)
-    if target.dtype.kind in "iuf" and (target.nunique() > MOST_CLASSES or (target % 1).any()):
+    if target.dtype.kind in "iuf" and (target.nunique() > FEW_VALUES or (target % 1).any()):
         target = np.ceil(TARGET_BINS * target.rank(pct=True))
     return pd.factorize(target, sort=True)[0]
 
@@ -61,6 +61,7 @@ class Categories:
         return pd.Index(self.keys).get_indexer([*keys, ""])[codes] % len(self.table)
 
 
+@dataclass(eq=False, repr=False)
 class ColumnEncoder(TransformerMixin, TableEstimator):
     """Learns what each column holds, and treats the next table alike. Labels are optional.
 
@@ -74,8 +75,7 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
     [[3.0, 1.0, 0.0, 0.0]]
     """
 
-    def __init__(self, seed: int | None = 0) -> None:
-        self.seed = seed
+    seed: int | None = 0
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self.fit_transform(X, y)
@@ -83,16 +83,16 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         frame = as_frame(X)
-        return self._varying(self.fit_read(frame, target_codes(y, len(frame))))
+        return self._drop_constants(self.fit_read(frame, target_codes(y, len(frame))))
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "varying_")
-        return self._varying(self.read(as_frame(X)))
+        return self._drop_constants(self.read(as_frame(X)))
 
     def fit_read(self, frame: pd.DataFrame, codes: np.ndarray) -> np.ndarray:
         """Like `fit_transform`, on class codes, and with the constant columns still in."""
         validate_data(self, frame, skip_check_array=True)
-        self.column_numbers_ = _column_numbers(frame)
+        self.names_ = _names(frame) if frame.columns.is_unique else []
         kinds = np.array([dtype.kind for dtype in frame.dtypes.tolist()])
         objects = np.flatnonzero(np.isin(kinds, ["O", "S", "U"])).tolist()
         text = [place for place in objects if _holds_text(frame.iloc[:, place])]
@@ -122,7 +122,7 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
         text = [np.full(categories.table.shape[1], categories.position) for categories in self.categories_]
         return np.concatenate([self.numeric_, self.numeric_[self.with_gaps_], *text])
 
-    def _varying(self, matrix: np.ndarray) -> np.ndarray:
+    def _drop_constants(self, matrix: np.ndarray) -> np.ndarray:
         return matrix if self.varying_.all() else matrix[:, self.varying_]
 
     def _joined(self, numbers: np.ndarray, text: list[np.ndarray]) -> np.ndarray:
@@ -155,29 +155,24 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
 
     def _places(self, frame: pd.DataFrame) -> np.ndarray:
         """Where each training column is in `frame`. Only empty ones and unique text may be absent."""
-        if not hasattr(self, "feature_names_in_") or not isinstance(frame.columns[0], str):
+        given = _names(frame)
+        if not given or not self.names_:
             validate_data(self, frame, skip_check_array=True, reset=False)
-            given_numbers = _column_numbers(frame)
-            if len(given_numbers) and np.array_equal(np.unique(given_numbers), np.sort(self.column_numbers_)):
-                return pd.Index(given_numbers).get_indexer(self.column_numbers_)
             return np.arange(self.n_features_in_)
-        needed = self.feature_names_in_[np.unique(self.sources_)]
-        known, given = set(self.feature_names_in_), set(frame.columns)
-        respelt = {squash(name): name for name in needed if name not in given}
-        names = pd.Index([name if name in known else respelt.get(squash(name), name) for name in frame])
-        if missing := [name for name in needed if name not in names]:
+        known, needed = set(self.names_), {self.names_[source] for source in self.sources_}
+        respelt = {squash(name): name for name in needed.difference(given)}
+        names = pd.Index([name if name in known else respelt.get(squash(name), name) for name in given])
+        if missing := sorted(needed.difference(names)):
             raise ValueError(f"Columns that the model was trained on are missing: {listing(missing)}.")
-        if repeated := set(names[names.duplicated()]) & set(needed):
-            raise ValueError(f"The table has more than one column named {listing(sorted(repeated))}.")
+        if repeated := sorted(needed.intersection(names[names.duplicated()])):
+            raise ValueError(f"The table has more than one column named {listing(repeated)}.")
         places = {name: place for place, name in enumerate(names.tolist())}
-        return np.array([places.get(name, -1) for name in self.feature_names_in_])
+        return np.array([places.get(name, -1) for name in self.names_])
 
 
-def _column_numbers(frame: pd.DataFrame) -> np.ndarray:
-    """The columns' names if they are distinct integers, as in a file without a header. Otherwise empty."""
-    names = frame.columns
-    numbered = names.dtype.kind in "iu" and names.name != UNNAMED and names.is_unique
-    return np.array(names if numbered else [], int)
+def _names(frame: pd.DataFrame) -> list[str]:
+    """The columns' names, even if they are numbers. An array has none."""
+    return [] if frame.columns.name == UNNAMED else [str(name) for name in frame.columns.tolist()]
 
 
 def _numbers(frame: pd.DataFrame, places: np.ndarray, dates: np.ndarray) -> np.ndarray:

@@ -279,7 +279,10 @@ def _encode_fold(line_up: LineUp, metric: str, fold: Fold) -> EncodedFold:
     if metric == "balanced_accuracy":
         weights[: codes[train].max() + 1] = balancing_weights(codes[train])
     return EncodedFold(
-        {name: TuningSet(view, codes[tuned], inner) for name, view in encoded(tuned, learning).items()},
+        {
+            name: TuningSet(view, codes[tuned], inner, weights[codes[tuned]])
+            for name, view in encoded(tuned, learning).items()
+        },
         {name: view[: len(train)] for name, view in both.items()},
         {name: view[len(train) :] for name, view in both.items()},
         codes[train],

@@ -1,18 +1,19 @@
 """From the raw columns of a table to angles: a few by projection, or several for every column."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import TransformerMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab._base.checks import require_count
 from qlab._base.compiled import compiled
-from qlab._base.workers import check_stop
+from qlab._base.workers import blocks, check_stop
 from qlab.svm.columns import ColumnEncoder, TableEstimator, as_frame, target_codes
 from qlab.svm.folds import stratified_sample
 
@@ -23,10 +24,13 @@ KNOTS = 256
 FARTHEST = 10  # ranges beyond a column's range, past which values are all equally strange
 LIGHT_TAILS = 6  # the middle 98% of a column over its middle half; 3.4 for a normal distribution
 THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
+LANES = 128  # support vectors side by side, whose columns then stay in a core's cache
+LARGEST_EXPONENT = 300
 
 Width = int | Literal["all"]
 
 
+@dataclass(eq=False, repr=False)
 class TableEncoder(TransformerMixin, TableEstimator):
     """Angles for any table: numbers, text, dates and empty cells. Labels are optional, and help.
 
@@ -35,10 +39,10 @@ class TableEncoder(TransformerMixin, TableEstimator):
     With labels, fit it on training rows only.
     """
 
-    def __init__(self, components: Width = 7, *, mix: bool = False, seed: int | None = 0) -> None:
-        self.components = components
-        self.mix = mix
-        self.seed = seed
+    components: Width = 7
+    _: KW_ONLY
+    mix: bool = False
+    seed: int | None = 0
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self.fit_transform(X, y)
@@ -46,43 +50,40 @@ class TableEncoder(TransformerMixin, TableEstimator):
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         frame = as_frame(X)
-        return self.learn_from(frame, target_codes(y, len(frame)), np.arange(len(frame)))
-
-    def learn_from(self, frame: pd.DataFrame, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Fit on (a sample of) `rows` alone, and give the angles of the whole frame."""
-        rows = rows[stratified_sample(codes[rows], LEARNING_ROWS, self.seed)]
-        self.columns_ = ColumnEncoder(self.seed)
-        numbers = self.columns_.fit_read(frame.iloc[rows], codes[rows])
-        self.to_angles_: Projection | Thermometer
-        if self.components == "all":
-            self.to_angles_ = Thermometer.learn(numbers, codes[rows], self.seed)
-        else:
-            count = require_count("components", self.components)
-            scaler = Scaler.learn(numbers, codes[rows], self.seed)
-            self.to_angles_ = Projection.learn(scaler, numbers, codes[rows], count, self.mix, self.seed)
-        if len(rows) == len(frame):
-            return self.to_angles_(numbers)
-        angles = self.transform(frame)
-        angles[rows] = self.to_angles_(numbers)
-        return angles
+        return fit_encoders([self], frame, target_codes(y, len(frame)), np.arange(len(frame)))[0]
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "to_angles_")
-        return np.vstack([self.to_angles_(self.columns_.read(block)) for block in row_batches(as_frame(X))])
-
-    @property
-    def n_features_in_(self) -> int:
-        return self.columns_.n_features_in_
-
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        return self.columns_.feature_names_in_
+        frame = as_frame(X)
+        batches = (self.columns_.read(frame.iloc[rows]) for rows in blocks(len(frame), BLOCK_ROWS))
+        return np.vstack([self.to_angles_(numbers) for numbers in batches])
 
 
-def row_batches(frame: pd.DataFrame) -> list[pd.DataFrame]:
-    if len(frame) <= BLOCK_ROWS:
-        return [frame]
-    return [frame.iloc[start : start + BLOCK_ROWS] for start in range(0, len(frame), BLOCK_ROWS)]
+def fit_encoders(
+    encoders: Sequence[TableEncoder], frame: pd.DataFrame, codes: np.ndarray, rows: np.ndarray
+) -> list[np.ndarray]:
+    """Fit encoders of one seed on (a sample of) `rows` alone, and give each one's angles of the whole frame.
+
+    They share the columns and the scaler, whose forest takes most of the time.
+    """
+    seed = encoders[0].seed
+    rows = rows[stratified_sample(codes[rows], LEARNING_ROWS, seed)]
+    columns, known = ColumnEncoder(seed), codes[rows]
+    numbers = columns.fit_read(frame.iloc[rows], known)
+    scaler = cache(lambda: Scaler.learn(numbers, known, seed))
+    found = []
+    for encoder in encoders:
+        validate_data(encoder, frame, skip_check_array=True)
+        encoder.columns_ = columns
+        if encoder.components == "all":
+            encoder.to_angles_ = Thermometer.learn(numbers, known, seed)
+        else:
+            count = require_count("components", encoder.components)
+            encoder.to_angles_ = Projection.learn(scaler(), numbers, known, count, encoder.mix, seed)
+        angles = encoder.transform(frame)
+        angles[rows] = encoder.to_angles_(numbers)  # their target encoding is cross-fitted
+        found.append(angles)
+    return found
 
 
 def encode_views(
@@ -96,18 +97,12 @@ def encode_views(
 
     Each has exactly the width asked for: where columns are too few, the remaining angles are 0.
     """
-    columns, known = ColumnEncoder(seed), codes[learning]
-    learnt = columns.fit_read(frame.iloc[learning], known)
-    numbers = np.array(columns.read(frame))
-    numbers[learning] = learnt
-    scaler = Scaler.learn(learnt, known, seed)
-    views = {"columns": scaler(numbers) if len(scaler.columns) else np.zeros((len(frame), 1))}
-    for name, (width, mix) in widths.items():
-        if width == "all":
-            views[name] = Thermometer.learn(learnt, known, seed)(numbers).astype(float)
-        else:
-            angles = Projection.learn(scaler, learnt, known, width, mix, seed)(numbers)
-            views[name] = np.pad(angles, [(0, 0), (0, width - angles.shape[1])])
+    encoders = [TableEncoder(width, mix=mix, seed=seed) for width, mix in widths.values()]
+    columns, *found = fit_encoders([TableEncoder(KEPT_COLUMNS, seed=seed), *encoders], frame, codes, learning)
+    views = {"columns": columns}
+    for (name, (width, _)), angles in zip(widths.items(), found, strict=True):
+        missing = 0 if width == "all" else width - angles.shape[1]
+        views[name] = np.pad(angles.astype(float), [(0, 0), (0, missing)])
     return views
 
 
@@ -268,6 +263,55 @@ class Thermometer:
             return np.zeros((len(numbers), 1), np.float32)
         values = numbers[:, self.columns]
         return ((values > self.thresholds) | (np.isnan(values) & self.empty_is_above)) * self.angles
+
+    def z_map_sums(
+        self, bandwidth: float, anchors: np.ndarray, weights: np.ndarray
+    ) -> Callable[[np.ndarray], np.ndarray] | None:
+        """angles → kernel(angles, anchors) @ weights for the exact Z map, at the cost of columns, not qubits.
+
+        A qubit that turns in just one of two rows multiplies their fidelity by cos². So the fidelity is
+        exp(−Σ |a − b|), where a and b add up −log cos² over the turned qubits of a column. As
+        |a − b| = a + b − 2 min(a, b), it is also a product of minima, with no exponential for each pair.
+        None if that product could overflow.
+        """
+        lengths = -np.log(np.cos(bandwidth * self.angles.astype(float)) ** 2)
+        if not 0 < lengths.sum() < LARGEST_EXPONENT:
+            return None
+        places = np.unique(self.columns, return_inverse=True)[1]
+        padded_columns = places.max() // 4 * 4 + 4  # the compiled loop takes four at a time
+        add_up = np.eye(padded_columns)[places] * lengths[:, None]
+        padding = [(0, -len(anchors) % LANES), (0, 0)]
+        anchors = np.pad((anchors > 0) @ add_up, padding)
+        weights = np.pad(weights, padding) * np.exp(-anchors.sum(axis=1, keepdims=True))
+        lanes = [part.reshape(-1, LANES, part.shape[1]).mT.copy() for part in (np.exp(2 * anchors), weights)]
+
+        def sums(angles: np.ndarray) -> np.ndarray:
+            rows = (angles > 0).astype(float) @ add_up
+            return _sum_products_of_minima(np.exp(2 * rows), *lanes) * np.exp(
+                -rows.sum(axis=1, keepdims=True)
+            )
+
+        return sums
+
+
+@compiled(fastmath=True)
+def _sum_products_of_minima(rows: np.ndarray, anchors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`anchors` is blocks × columns × lanes, in fours of columns, and `weights` blocks × outputs × lanes."""
+    sums, products = np.zeros((len(rows), weights.shape[1])), np.empty(LANES)
+    for block in range(len(anchors)):
+        for i in range(len(rows)):
+            products[:] = 1.0
+            for k in range(0, rows.shape[1], 4):
+                a, b, c, d = rows[i, k], rows[i, k + 1], rows[i, k + 2], rows[i, k + 3]
+                for j in range(LANES):
+                    first = min(a, anchors[block, k, j]) * min(b, anchors[block, k + 1, j])
+                    products[j] *= first * min(c, anchors[block, k + 2, j]) * min(d, anchors[block, k + 3, j])
+            for output in range(weights.shape[1]):
+                total = 0.0
+                for j in range(LANES):
+                    total += products[j] * weights[block, output, j]
+                sums[i, output] += total
+    return sums
 
 
 def _varying(numbers: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
@@ -15,7 +14,6 @@ HARMLESS_RATIO = 3
 INNER_FOLDS = 3
 TUNING_ROWS = 2000
 MANY_COLUMNS = 200  # pandas hashes column by column, which is slow for pixels
-MANY_GROUPS = 500  # scikit-learn balances groups one by one, which is slow and needless for so many
 
 ClassWeight = dict[Any, float] | Literal["auto", "balanced"] | None
 Fold = tuple[np.ndarray, np.ndarray]
@@ -59,11 +57,6 @@ def class_weights(choice: ClassWeight, classes: np.ndarray, codes: np.ndarray) -
     return compute_class_weight(choice, classes=classes, y=classes[codes])
 
 
-def _class_by_class(codes: np.ndarray, seed: int | None) -> np.ndarray:
-    shuffled = np.random.default_rng(seed).permutation(len(codes))
-    return shuffled[np.argsort(codes[shuffled], kind="stable")]
-
-
 def stratified_sample(codes: np.ndarray, size: int, seed: int | None) -> np.ndarray:
     """About `size` rows in their original order, with each class's share.
 
@@ -73,15 +66,26 @@ def stratified_sample(codes: np.ndarray, size: int, seed: int | None) -> np.ndar
         return np.arange(len(codes))
     counts = np.bincount(codes)
     wanted = np.maximum(counts * size // len(codes), max(1, size // (10 * len(counts))))
-    classes = np.split(_class_by_class(codes, seed), np.cumsum(counts)[:-1])
+    shuffled = np.random.default_rng(seed).permutation(len(codes))
+    classes = np.split(shuffled[np.argsort(codes[shuffled], kind="stable")], np.cumsum(counts)[:-1])
     return np.sort(np.concatenate([rows[:count] for rows, count in zip(classes, wanted, strict=True)]))
 
 
-def stratified_folds(codes: np.ndarray, count: int, seed: int | None) -> list[Fold]:
-    """(train, test) rows. Unlike scikit-learn's splitter, it accepts classes with fewer rows than folds."""
-    rows = _class_by_class(codes, seed)
-    tests = [np.sort(rows[start::count]) for start in range(min(count, len(rows)))]
-    return [(np.setdiff1d(rows, test), test) for test in tests]
+def stratified_folds(
+    codes: np.ndarray, count: int, seed: int | None, groups: np.ndarray | None = None
+) -> list[Fold]:
+    """At most `count` pairs of (train, test) rows. Without `groups`, each row is a group of its own.
+
+    Groups are dealt out in turn, class by class and by size. One of several classes counts as its rarest.
+    Unlike scikit-learn's splitters, this takes classes with fewer rows than folds, and any number of groups.
+    """
+    members = np.arange(len(codes)) if groups is None else pd.factorize(groups)[0]
+    rarest_first = np.argsort(np.bincount(codes)[codes], kind="stable")
+    strata = codes[rarest_first[np.unique(members[rarest_first], return_index=True)[1]]]
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    dealt = shuffled[np.lexsort((np.bincount(members)[shuffled], strata[shuffled]))]
+    fold = (np.argsort(dealt) % count)[members]
+    return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in np.unique(fold) if fold.any()]
 
 
 def copy_groups(X: Any) -> np.ndarray | None:
@@ -157,9 +161,8 @@ class Splitter:
         """At most `count` folds, as positions within `rows`."""
         if self.times is not None:
             return _forward_folds(self.times[rows], count)
-        if self.groups is not None:
-            return _group_folds(self.codes[rows], self.groups[rows], count, self.seed)
-        return stratified_folds(self.codes[rows], count, self.seed)
+        groups = None if self.groups is None else self.groups[rows]
+        return stratified_folds(self.codes[rows], count, self.seed, groups)
 
     def for_tuning(self, rows: np.ndarray, learns: bool) -> tuple[np.ndarray, list[Fold], np.ndarray]:
         """A sample of `rows` to tune on, its folds, and the part of it that no fold tests.
@@ -172,22 +175,6 @@ class Splitter:
         folds = self.split(tuned, INNER_FOLDS + 1)[1:] if spare else self.split(tuned, INNER_FOLDS)
         tested = np.concatenate([np.empty(0, int), *(test for _, test in folds)])
         return tuned, folds, np.setdiff1d(np.arange(len(tuned)), tested)
-
-
-def _group_folds(codes: np.ndarray, groups: np.ndarray, count: int, seed: int | None) -> list[Fold]:
-    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    count = min(count, len(first), int(np.bincount(codes).max()))
-    if count < 2:
-        return []
-    if len(first) > MANY_GROUPS:
-        tested = [np.isin(members, test) for _, test in stratified_folds(codes[first], count, seed)]
-        return [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tested]
-    renamed = np.random.default_rng(seed).permutation(len(first))[members]
-    # Classes too small for every fold are balanced along with the largest, or the splitter would warn.
-    sizes = np.bincount(codes)
-    strata = np.where(sizes[codes] < count, sizes.argmax(), codes)
-    folds = StratifiedGroupKFold(count).split(strata, strata, renamed)
-    return [(train, test) for train, test in folds if len(train) and len(test)]
 
 
 def _forward_folds(times: np.ndarray, count: int) -> list[Fold]:

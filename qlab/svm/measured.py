@@ -1,6 +1,7 @@
 """A fitted classifier whose kernel is measured on a device or a noise model."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from qlab._base.storage import content_hash
 from qlab.hardware.request import find_rows, same_rows
 from qlab.quantum import Kernel
 from qlab.svm.folds import encode_labels
-from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, winners
-from qlab.svm.tuning import Solution, fit_svm
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks
+from qlab.svm.tuning import Solution, fit_svm, winners
 
 
 class MeasuredClassifier(ClassifierMixin):
@@ -82,8 +83,7 @@ class MeasuredClassifier(ClassifierMixin):
     def decision_function(self, X: Any) -> np.ndarray:
         """As in scikit-learn, for rows that `submit` has sent, in any calls and order."""
         solution = self._refitted[1]
-        outputs = self._test_matrix(X) @ solution.weights + solution.intercept
-        return outputs[:, 0] if len(self.classes_) == 2 else solution.class_scores(outputs)
+        return solution.decisions(solution.outputs(self._test_matrix(X)), len(self.classes_))
 
     def predict(self, X: Any) -> np.ndarray:
         """A model of two classes that has a threshold keeps it."""
@@ -96,16 +96,9 @@ class MeasuredClassifier(ClassifierMixin):
     def _refitted(self) -> tuple[hardware.Result, Solution]:
         run, svm, codes = self.collect(), self._svm, self._codes
         if self._landmarks is None:
-            return run, fit_svm(
-                run.train,
-                codes,
-                svm.C_,
-                np.ones(len(self.classes_)),
-                loss=svm.loss,
-                row_weights=self._weights,
-            )
+            return run, fit_svm(run.train, codes, svm.C_ * self._weights, svm.loss)
         solved = fit_on_landmarks([run.test], run.unrepaired_train, codes, svm.C_ * self._weights, svm.loss)
-        return run, Solution(self._landmarks, *solved, np.unique(codes), pairwise=False)
+        return run, replace(solved, support=self._landmarks)
 
     def _test_matrix(self, X: Any) -> np.ndarray:
         """From the run of just these rows or, if there is none, from the runs that hold some of them."""

@@ -6,9 +6,9 @@ magnifies the noise of shots and devices, and its `LinearSVC` copies the feature
 So both steps are done here, and the tests hold them to scikit-learn's on exact matrices.
 """
 
-from collections.abc import Iterable
-from numbers import Real
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -18,15 +18,17 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from qlab._base.checks import require_count, require_memory
+from qlab._base.checks import require_count, require_memory, require_number
 from qlab._base.progress import progress
-from qlab._base.workers import check_stop
+from qlab._base.workers import blocks, check_stop
 from qlab.svm.folds import encode_labels
-from qlab.svm.tuning import Loss, cholesky, class_targets
+from qlab.svm.tuning import Loss, Solution, cholesky, class_targets, winners
 
 BLOCK_ROWS = 4096
 CLUSTERED_ROWS = 20_000
 NEWTON_STEPS = 200
+
+Blocks = Iterator[tuple[slice, np.ndarray]]
 
 
 def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarray:
@@ -64,48 +66,56 @@ def whitening(among_landmarks: np.ndarray) -> np.ndarray:
 
 
 def fit_on_landmarks(
-    blocks: Iterable[np.ndarray],
+    entries: Iterable[np.ndarray],
     among_landmarks: np.ndarray,
     codes: np.ndarray,
     penalties: np.ndarray,
     loss: Loss = "hinge",
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weights (landmarks × outputs) and intercepts, from consecutive blocks of the rows × landmarks matrix.
+) -> Solution:
+    """Like `fit_svm`, from the rows × landmarks matrix, whose `entries` come in consecutive blocks of rows.
 
-    `penalties` is each row's C. Two classes give one output, and more give one a class, against the rest.
+    Of more than two classes, each is set against the rest.
     """
-    targets = class_targets(codes)[1]
-    if loss == "squared":
-        return _least_squares(blocks, among_landmarks, targets, penalties)
+    classes, targets = class_targets(codes)
+    solver = _least_squares if loss == "squared" else _squared_hinge
+    weights, intercept = solver(_with_rows(entries), among_landmarks, targets, penalties)
+    return Solution(np.arange(len(weights)), weights, intercept, classes)
+
+
+def _with_rows(entries: Iterable[np.ndarray]) -> Blocks:
+    start = 0
+    for block in entries:
+        check_stop()
+        yield slice(start, start + len(block)), block
+        start += len(block)
+
+
+def _squared_hinge(
+    entries: Blocks, among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     whiten = whitening(among_landmarks)
-    shape = len(codes), whiten.shape[1] + 1
+    shape = len(targets), whiten.shape[1] + 1
     require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
     features = np.ones(shape, np.float32)  # the last column stays 1, for the intercept
-    start = 0
-    for block in blocks:
-        features[start : start + len(block), :-1] = block @ whiten
-        start += len(block)
+    for rows, block in entries:
+        features[rows, :-1] = block @ whiten
     solution = np.column_stack([_linear_svm(features, signs, penalties) for signs in targets.T])
     return whiten @ solution[:-1], solution[-1]
 
 
 def _least_squares(
-    blocks: Iterable[np.ndarray], among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
+    entries: Blocks, among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
-    mean = np.average(targets, axis=0, weights=penalties)
-    count, start = len(among_landmarks), 0
+    mean, count = np.average(targets, axis=0, weights=penalties), len(among_landmarks)
     products, right_side = np.zeros((count, count)), np.zeros((count, len(mean)))
-    for block in blocks:
-        check_stop()
-        rows = slice(start, start + len(block))
-        start = rows.stop
+    for rows, block in entries:
         root = np.sqrt(penalties[rows])[:, None]
         scaled = root * block
         products += scaled.T @ scaled
         right_side += scaled.T @ (root * (targets[rows] - mean))
     rounding = np.full(count, 1e-15 * products.trace())
-    try:
+    try:  # whitening thousands of landmarks takes seconds, and could not be stopped
         cholesky(among_landmarks, np.zeros(count))
         factor = cholesky(products + among_landmarks, rounding)
     except np.linalg.LinAlgError:  # noisy or redundant landmarks, whose weak directions must be dropped
@@ -151,44 +161,34 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
     return weights
 
 
+@dataclass(eq=False, repr=False)
 class LandmarkSVC(ClassifierMixin, BaseEstimator):
     """The Nyström SVM on precomputed matrices, exact or noisy, such as those of a hardware run."""
 
-    classes_: np.ndarray
-    weights_: np.ndarray
-    intercept_: np.ndarray
-
-    def __init__(self, C: float = 1.0) -> None:
-        self.C = C
+    C: float = 1.0
 
     def fit(self, rows_by_landmarks: ArrayLike, y: ArrayLike, among_landmarks: ArrayLike) -> Self:
-        if not (isinstance(self.C, Real) and 0 < float(self.C) < np.inf):
-            raise ValueError(f"C must be a positive number; got {self.C!r}.")
         square = check_array(among_landmarks, input_name="among_landmarks")
         if square.shape[0] != square.shape[1]:
             raise ValueError(f"The landmarks × landmarks matrix must be square; its shape is {square.shape}.")
         entries = _check_entries(rows_by_landmarks, len(square))
         self.classes_, codes = encode_labels(y, len(entries))
-        blocks = np.array_split(entries, len(entries) // BLOCK_ROWS + 1)
-        self.weights_, self.intercept_ = fit_on_landmarks(blocks, square, codes, np.full(len(codes), self.C))
+        penalties = np.full(len(codes), require_number("C", self.C))
+        parts = (entries[rows] for rows in blocks(len(entries), BLOCK_ROWS))
+        self.solution_ = fit_on_landmarks(parts, square, codes, penalties)
         return self
 
     def decision_function(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
-        check_is_fitted(self, "weights_")
-        scores = _check_entries(rows_by_landmarks, len(self.weights_)) @ self.weights_ + self.intercept_
-        return scores[:, 0] if len(self.classes_) == 2 else scores
+        check_is_fitted(self, "solution_")
+        outputs = self.solution_.outputs(_check_entries(rows_by_landmarks, len(self.solution_.support)))
+        return self.solution_.decisions(outputs, len(self.classes_))
 
     def predict(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
         codes = winners(self.decision_function(rows_by_landmarks))
         return self.classes_[codes]
 
 
-def winners(scores: np.ndarray) -> np.ndarray:
-    """The class code that each row of a `decision_function` stands for."""
-    return (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
-
-
-def _check_entries(matrix: Any, landmarks: int) -> np.ndarray:
+def _check_entries(matrix: ArrayLike, landmarks: int) -> np.ndarray:
     entries = check_array(matrix, input_name="rows_by_landmarks")
     if entries.shape[1] != landmarks:
         raise ValueError(f"The matrix has {entries.shape[1]} columns, but there are {landmarks} landmarks.")

@@ -3,8 +3,8 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias, TypeGuard
 
@@ -16,9 +16,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab._base.checks import require_count, require_memory, suggestion
+from qlab._base.checks import require_choice, require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.workers import run_in_threads
+from qlab._base.workers import blocks
 from qlab.quantum.gram import gaussian_matrix
 from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.maps import ALL_MAP_NAMES, feature_map
@@ -27,23 +27,48 @@ from qlab.quantum.repair import nearest_psd
 from qlab.quantum.states import check_angles
 from qlab.quantum.training import TrainableFidelityKernel, Weights, train_kernel
 from qlab.svm import tuning
-from qlab.svm.expansion import Expansion, state_blocks
 from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
-from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, hard_landmarks, whitening, winners
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, hard_landmarks, whitening
 from qlab.svm.tuning import Loss, Solution, TuningSet
 from qlab.tables.cells import listing
 from qlab.tables.labels import positive_class
 
 KERNEL_NAMES = (*ALL_MAP_NAMES, "projected", "rbf")
-SECONDS_PER_TRIAL_ENTRY = 3e-8
-THREADED_ROWS = 300  # libsvm releases the GIL, but a smaller fit is mostly Python
+BLOCK_ENTRIES = 2**23
+FEW_ROWS = 8
 
 Grid = float | Sequence[float] | Literal["auto"]
 FeatureMap: TypeAlias = str | QuantumCircuit | Kernel
 Encode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class QSVM(ClassifierMixin, BaseEstimator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class KernelClassifier(ClassifierMixin, BaseEstimator):
+    """The settings that `QSVM` and `make_classifier` share, with the same defaults."""
+
+    weights: Weights | None = None
+    initial: ArrayLike | None = None
+    steps: int = 50
+    bandwidth: Grid = "auto"
+    C: Grid = "auto"
+    shots: int | None = None
+    positive: object = None
+    seed: int | None = 0
+
+    def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
+        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
+        from qlab.svm.saving import save
+
+        check_is_fitted(self, "origin_")
+        if origin is not None:
+            self.origin_: dict[str, Any] = (
+                dict(origin) if isinstance(origin, Mapping) else {"name": str(origin)}
+            )
+        save(self, path)
+
+
+@dataclass(eq=False, repr=False)
+class QSVM(KernelClassifier):
     """An SVM whose columns are a circuit's angles. For raw columns, use `make_classifier`.
 
     feature_map: a name that `qlab.feature_map` knows, "projected" (on the ZZ map), "rbf" (the classical
@@ -63,38 +88,13 @@ class QSVM(ClassifierMixin, BaseEstimator):
     setting tried) and `support_` (the training rows that a prediction is compared with).
     """
 
-    def __init__(
-        self,
-        feature_map: FeatureMap = "zz",
-        *,
-        reps: int | None = None,
-        entanglement: str = "full",
-        weights: Weights | None = None,
-        initial: ArrayLike | None = None,
-        steps: int = 50,
-        bandwidth: Grid = "auto",
-        C: Grid = "auto",
-        loss: Loss = "hinge",
-        shots: int | None = None,
-        landmarks: int | None = None,
-        class_weight: ClassWeight = None,
-        positive: object = None,
-        seed: int | None = 0,
-    ) -> None:
-        self.feature_map = feature_map
-        self.reps = reps
-        self.entanglement = entanglement
-        self.weights = weights
-        self.initial = initial
-        self.steps = steps
-        self.bandwidth = bandwidth
-        self.C = C
-        self.loss = loss
-        self.shots = shots
-        self.landmarks = landmarks
-        self.class_weight = class_weight
-        self.positive = positive
-        self.seed = seed
+    feature_map: FeatureMap = "zz"
+    _: KW_ONLY
+    reps: int | None = None
+    entanglement: str = "full"
+    loss: Loss = "hinge"
+    landmarks: int | None = None
+    class_weight: ClassWeight = None
 
     def fit(
         self,
@@ -110,41 +110,36 @@ class QSVM(ClassifierMixin, BaseEstimator):
         The rest is for angles that were themselves learnt from `y`. To tune on the folds of `splitter`,
         `encode(rows, learning)` gives those rows' angles again, learnt from `rows[learning]` alone.
         """
-        if self.loss not in tuning.PENALTIES:
-            raise ValueError(f"Unknown loss {self.loss!r}. {suggestion(self.loss, tuning.PENALTIES)}")
+        require_choice("loss", self.loss, tuning.PENALTIES)
         if self.landmarks is not None:
             require_count("The number of landmarks", self.landmarks)
-        angles = given = validate_data(self, X, dtype=[float, np.float32])
+        angles = validate_data(self, X, dtype=[float, np.float32])
         classes, codes = encode_labels(y, len(angles))
-        weights = class_weights(self.class_weight, classes, codes)
-        row_weights = _checked_weights(sample_weight, len(codes))
-        rows = np.flatnonzero(row_weights * weights[codes])
-        if np.ptp(codes[rows]) == 0:
-            raise ValueError("Only 1 class has rows with a weight above zero; a classifier needs two.")
-        if len(rows) < len(codes):
-            angles = angles[rows]
-        untrained = self._kernel(*angles.shape)
-        kernel = self._trained(untrained, angles, codes[rows])
+        by_class = class_weights(self.class_weight, classes, codes)
+        weights = by_class[codes] * _checked_weights(sample_weight, len(codes))
+        if len(np.unique(codes[weights > 0])) < 2:
+            raise ValueError("At most 1 class has rows with a weight above zero; a classifier needs two.")
+        rows = np.flatnonzero(weights)
+        training = angles if weights.all() else angles[rows]
+        kernel = self._kernel(training, codes[rows])
 
         def tuning_set() -> tuple[Any, TuningSet]:
-            folding = splitter or Splitter.of(given, codes, None, None, self.seed)
-            tuned, folds, learning = folding.for_tuning(rows, bool(encode) or kernel is not untrained)
-            again = encode(tuned, learning) if encode else angles[np.searchsorted(rows, tuned)]
-            # A thermometer code that is learnt again has a width of its own.
-            fresh = untrained if again.shape[1] == angles.shape[1] else self._kernel(*again.shape)
-            retrained = self._trained(fresh, again[learning], codes[tuned][learning])
-            return retrained, TuningSet(again, codes[tuned], folds, row_weights[tuned])
+            folding = splitter or Splitter.of(angles, codes, None, None, self.seed)
+            tuned, folds, learning = folding.for_tuning(rows, bool(encode) or has_weights(self.weights))
+            again = encode(tuned, learning) if encode else angles[tuned]
+            sample = TuningSet(again, codes[tuned], folds, weights[tuned])
+            return self._kernel(again[learning], sample.codes[learning]) if len(learning) else kernel, sample
 
-        self._tune(kernel, angles, weights, tuning_set)
+        self._tune(kernel, training, tuning_set)
         self.kernel_ = kernel.replace(bandwidth=self.bandwidth_)
-        solution = self._solve(angles, codes[rows], weights, row_weights[rows])
-        self.expansion_ = Expansion(self.kernel_, angles[solution.support], solution)
-        self.support_ = rows[solution.support]
-        self.origin_: dict[str, Any] = {}
-        self.class_weight_ = dict(zip(classes.tolist(), weights.tolist(), strict=True))
+        solution = self._solve(training, codes[rows], self.C_ * weights[rows])
+        self.expansion_ = Expansion(self.kernel_, training[solution.support], solution)
+        self.classes_, self.support_ = classes, rows[solution.support]
+        self.class_weight_ = dict(zip(classes.tolist(), by_class.tolist(), strict=True))
         # Finding the class to detect costs as much as a small fit, so plain labels wait for `positive_`.
         named = isinstance(y, pd.Series) or self.positive is not None
-        self.classes_, self._positive = classes, positive_class(y, self.positive) if named else None
+        self._positive = positive_class(y, self.positive) if named else None
+        self.origin_ = {}
         return self
 
     @property
@@ -161,14 +156,8 @@ class QSVM(ClassifierMixin, BaseEstimator):
     def angles(self, X: Any) -> np.ndarray:
         """The rows as `kernel_` takes them."""
         # scikit-learn's checks take longer than one row's prediction; the kernel checks plain arrays itself.
-        if (
-            type(X) is np.ndarray
-            and X.size
-            and X.dtype.kind == "f"
-            and hasattr(self, "expansion_")
-            and X.shape[1:] == (self.n_features_in_,)
-            and not hasattr(self, "feature_names_in_")
-        ):
+        plain = type(X) is np.ndarray and X.size and X.dtype.kind == "f"
+        if plain and hasattr(self, "expansion_") and X.shape[1:] == (self.n_features_in_,):
             return X
         check_is_fitted(self, "expansion_")
         return validate_data(self, X, dtype=float, reset=False)
@@ -176,30 +165,15 @@ class QSVM(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """Above 0 for `classes_[1]` with two classes; one column a class with more."""
         angles = self.angles(X)
-        return self.decide(self.expansion_.outputs(angles))
-
-    def decide(self, outputs: np.ndarray) -> np.ndarray:
-        """The decision function, from the outputs of `expansion_`."""
-        if len(self.classes_) == 2:
-            return outputs[:, 0]
-        solution = self.expansion_.solution
-        scores = np.full((len(outputs), len(self.classes_)), tuning.NEVER)
-        scores[:, solution.classes] = solution.class_scores(outputs)
-        return scores
+        return self.expansion_.solution.decisions(self.expansion_.outputs(angles), len(self.classes_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        codes = winners(self.decision_function(X))
+        codes = tuning.winners(self.decision_function(X))
         return self.classes_[codes]
 
-    def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
-        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
-        from qlab.svm.saving import save
-
-        check_is_fitted(self, "expansion_")
-        save(self, path, origin)
-
-    def _kernel(self, rows: int, columns: int) -> Any:
-        """The kernel, once it is known that training on it can fit in memory."""
+    def _kernel(self, angles: np.ndarray, codes: np.ndarray) -> Any:
+        """The kernel for these rows, with its weights trained on them."""
+        rows, columns = angles.shape
         kernel = make_kernel(self.feature_map, columns, self.reps, self.entanglement)
         if isinstance(kernel, Kernel):
             kernel = kernel.replace(
@@ -209,20 +183,19 @@ class QSVM(ClassifierMixin, BaseEstimator):
         elif self.shots is not None:
             raise ValueError("The RBF kernel is classical, so it takes no shots.")
         if columns != (width := data_width(kernel, self.weights)):
-            may_hold_weights = columns < width and not isinstance(self.feature_map, str)
-            hint = " List those that take no data in `weights`." if may_hold_weights else ""
-            which = "parameters besides its weights" if has_weights(self.weights) else "parameters"
-            raise ValueError(f"X has {columns} columns, but the circuit has {width} {which}.{hint}")
-        rows_held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
-        remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
+            hint = (
+                "" if isinstance(self.feature_map, str) else " Those that take no data belong in `weights`."
+            )
+            raise ValueError(
+                f"X has {columns} columns, but the circuit has {width} parameters for data.{hint}"
+            )
+        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
+        matrices = 8 * held**2 * (2 if self.loss == "squared" else 1)
         try:
-            matrices = 8 * rows_held**2 * (2 if self.loss == "squared" else 1)
-            require_memory(matrices + kernel.state_bytes(rows_held), f"{rows:,} rows of {columns} angles", "")
+            require_memory(matrices + kernel.state_bytes(held), f"{rows:,} rows of {columns} angles", "")
         except MemoryError as error:
+            remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
             raise MemoryError(f"{str(error).strip()} {remedy}") from None
-        return kernel
-
-    def _trained(self, kernel: Any, angles: np.ndarray, codes: np.ndarray) -> Any:
         if not has_weights(self.weights):
             return kernel
         bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
@@ -232,13 +205,7 @@ class QSVM(ClassifierMixin, BaseEstimator):
         vars(bound).update(weights_=trained.weights_, history_=trained.history_)
         return bound
 
-    def _tune(
-        self,
-        kernel: Any,
-        angles: np.ndarray,
-        weights: np.ndarray,
-        tuning_set: Callable[[], tuple[Any, TuningSet]],
-    ) -> None:
+    def _tune(self, kernel: Any, angles: np.ndarray, tuning_set: Callable[[], tuple[Any, TuningSet]]) -> None:
         penalties = _candidates(self.C, "C") or tuning.PENALTIES[self.loss]
         given = _candidates(self.bandwidth, "bandwidth")
         if not given and kernel.bandwidth != 1:  # the user's kernel has one of its own
@@ -249,23 +216,16 @@ class QSVM(ClassifierMixin, BaseEstimator):
 
         bandwidths = grid(kernel, angles)
         scores = np.full((len(bandwidths), len(penalties)), np.nan)
-        row = column = 0
         if scores.size > 1:
             kernel, sample = tuning_set()
-            # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-            tried, rows, landmarks = grid(kernel, sample.angles), len(sample.codes), None
-            if self.landmarks is not None and self.landmarks < rows:
+            landmarks = None
+            if self.landmarks is not None and self.landmarks < len(sample.codes):
                 landmarks = choose_landmarks(sample.angles, self.landmarks, self.seed)
-
-            def score(index: int) -> None:
-                gram = self._gram(kernel.replace(bandwidth=tried[index]), sample.angles, landmarks)
-                scores[index] = tuning.score_penalties(
-                    gram, sample, penalties, weights, loss=self.loss, brier=self.loss == "squared"
-                )
-
-            seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * rows**2 if rows > THREADED_ROWS else 0
-            run_in_threads(score, range(len(tried)), seconds, "Tuning")
-            row, column = tuning.best_trial(scores)
+            # The tuning angles have a scale of their own, so what carries over is the place in the grid.
+            kernels = [kernel.replace(bandwidth=each) for each in grid(kernel, sample.angles)]
+            grams = [partial(self._gram, each, landmarks=landmarks) for each in kernels]
+            scores = tuning.score_grid(grams, sample, penalties, self.loss, brier=self.loss == "squared")
+        row, column = tuning.best_trial(scores) if scores.size > 1 else (0, 0)
         self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
         self._trials = scores, bandwidths, penalties
 
@@ -276,32 +236,68 @@ class QSVM(ClassifierMixin, BaseEstimator):
         # libsvm bears the negative eigenvalues of shot noise, but least squares would magnify them.
         return nearest_psd(kernel(angles)) if kernel.shots and self.loss == "squared" else kernel(angles)
 
-    def _solve(
-        self, angles: np.ndarray, codes: np.ndarray, weights: np.ndarray, row_weights: np.ndarray
-    ) -> Solution:
+    def _solve(self, angles: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
         kernel = self.kernel_
         if self.landmarks is None:
-            gram = self._gram(kernel, angles)
-            return tuning.fit_svm(gram, codes, self.C_, weights, loss=self.loss, row_weights=row_weights)
-        landmarks = self._landmarks(angles, codes, weights)
-        anchors = kernel.states(angles[landmarks])
-        slices = progress(state_blocks(anchors, len(angles), len(landmarks)), "Comparing with landmarks")
-        blocks = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in slices)
-        penalties = self.C_ * weights[codes] * row_weights
-        solved = fit_on_landmarks(blocks, kernel.from_states(anchors), codes, penalties, self.loss)
-        return Solution(landmarks, *solved, np.unique(codes), pairwise=False)
-
-    def _landmarks(self, angles: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """They cover the rows evenly or, for least squares, lie where a model of a small sample errs."""
-        count = require_count("The number of landmarks", self.landmarks)
+            return tuning.fit_svm(self._gram(kernel, angles), codes, penalties, self.loss)
         if self.loss == "hinge":
-            return choose_landmarks(angles, count, self.seed)
-        sample = stratified_sample(codes, count // 2 + 2, self.seed)
-        gram = self._gram(self.kernel_, angles[sample])
-        first = tuning.fit_svm(gram, codes[sample], self.C_, weights, loss="squared")
-        outputs = Expansion(self.kernel_, angles[sample], first).outputs(angles)
-        errors = np.abs(outputs - tuning.class_targets(codes)[1]).sum(axis=1)
-        return hard_landmarks(angles, errors, count, self.seed)
+            landmarks = choose_landmarks(angles, self.landmarks, self.seed)
+        else:  # least squares gains from landmarks where a model of a small sample errs
+            sample = stratified_sample(codes, self.landmarks // 2 + 2, self.seed)
+            first = tuning.fit_svm(
+                self._gram(kernel, angles[sample]), codes[sample], penalties[sample], "squared"
+            )
+            errors = Expansion(kernel, angles[sample], first).outputs(angles) - tuning.class_targets(codes)[1]
+            landmarks = hard_landmarks(angles, np.abs(errors).sum(axis=1), self.landmarks, self.seed)
+        anchors = kernel.states(angles[landmarks])
+        parts = progress(_state_blocks(anchors, len(angles), len(landmarks)), "Comparing with landmarks")
+        entries = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in parts)
+        solution = fit_on_landmarks(entries, kernel.from_states(anchors), codes, penalties, self.loss)
+        return replace(solution, support=landmarks)
+
+
+@dataclass
+class Expansion:
+    """A trained SVM as a weighted sum of kernel entries with the angles of its support vectors."""
+
+    kernel: Any
+    anchors: np.ndarray
+    solution: Solution
+
+    @cached_property
+    def _states(self) -> Any:
+        return self.kernel.states(self.anchors)
+
+    @cached_property
+    def observables(self) -> np.ndarray | None:
+        """Exact fidelities sum to the expectation of one observable, Σ w |a⟩⟨a|, which may be the smaller."""
+        states, weights = self._states, self.solution.weights
+        vectors = isinstance(self.kernel, FidelityKernel) and isinstance(states, np.ndarray)
+        if not vectors or self.kernel.shots or states.shape[1] * weights.shape[1] >= len(states):
+            return None
+        return np.stack([(states.conj().T * column) @ states for column in weights.T])
+
+    def outputs(self, angles: np.ndarray) -> np.ndarray:
+        # Overstating a row's size gives small blocks, whose products with the observables stay in the cache.
+        width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
+        if len(angles) <= FEW_ROWS or len(parts := _state_blocks(self._states, len(angles), width)) == 1:
+            return self._outputs(angles)
+        return np.vstack([self._outputs(angles[rows]) for rows in progress(parts, "Predicting")])
+
+    def _outputs(self, angles: np.ndarray) -> np.ndarray:
+        states = self.kernel.states(angles)
+        if self.observables is None:
+            return self.solution.outputs(self.kernel.from_states(states, self._states))
+        if len(states) < FEW_ROWS:  # a matrix product would wake BLAS threads, which can take milliseconds
+            images = np.vecdot(self.observables[:, None], states[:, None])
+        else:
+            images = states @ self.observables
+        return np.vecdot(images.view(float), states.view(float)).T + self.solution.intercept
+
+
+def _state_blocks(like: Any, rows: int, width: int) -> list[slice]:
+    """Slices of rows that take little memory, as states `like` these and as `width` numbers each."""
+    return blocks(rows, BLOCK_ENTRIES // max(width, like.nbytes // (16 * len(like))))
 
 
 @dataclass
@@ -334,8 +330,7 @@ def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entangl
         return choice.bound() if isinstance(choice, TrainableFidelityKernel) else choice
     if not isinstance(choice, str):
         return FidelityKernel(choice)
-    if (name := choice.lower()) not in KERNEL_NAMES:
-        raise ValueError(f"Unknown feature map {choice!r}. Choose from {', '.join(KERNEL_NAMES)}.")
+    name = require_choice("feature map", choice.lower(), KERNEL_NAMES)
     if name == "rbf":
         return RBFKernel(width)
     if name == "projected":
@@ -381,8 +376,8 @@ def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     if weights.shape != (rows,):
         raise ValueError(f"X has {rows:,} rows, but sample_weight has the shape {weights.shape}.")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError("sample_weight must hold no negative weight, and one that is not zero.")
+    if weights.min() < 0:
+        raise ValueError("sample_weight must hold no negative weight.")
     return weights
 
 

@@ -4,7 +4,7 @@ import ast
 import json
 import operator
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,7 @@ from qlab.quantum.training import TrainableFidelityKernel
 from qlab.svm.classifier import Familiarity, QuantumClassifier
 from qlab.svm.columns import Categories, ColumnEncoder
 from qlab.svm.encoding import Projection, Scaler, TableEncoder, Thermometer
-from qlab.svm.expansion import Expansion
-from qlab.svm.qsvm import QSVM, RBFKernel, has_weights
+from qlab.svm.qsvm import QSVM, Expansion, KernelClassifier, RBFKernel, has_weights
 from qlab.svm.tuning import Solution
 
 VERSION = 1
@@ -58,11 +57,7 @@ FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "abs", "
 FUNCTIONS |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "conj": "conjugate"}
 
 
-def save(
-    model: QuantumClassifier | QSVM, path: str | Path, origin: Mapping[str, Any] | str | Path | None
-) -> None:
-    if origin is not None:
-        model.origin_ = dict(origin) if isinstance(origin, Mapping) else {"name": str(origin)}
+def save(model: KernelClassifier, path: str | Path) -> None:
     arrays: dict[str, np.ndarray] = {}
     content = {"format": "qlab model", "qlab": qlab.__version__, "model": _to_json(model, arrays)}
     write_arrays(path, VERSION, json=np.frombuffer(json.dumps(content).encode(), np.uint8), **arrays)
@@ -123,10 +118,8 @@ def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, Kernel):
         settings = part.get_params().items()  # which simulator ran does not change an exact kernel
         return {name: item for name, item in settings if item is not None and name != "simulator"}
-    if is_dataclass(part):
+    if not isinstance(part, BaseEstimator):
         return {field.name: getattr(part, field.name) for field in fields(part)}
-    if isinstance(part, Solution):
-        return part._asdict()
     attributes = {name: item for name, item in vars(part).items() if not name.startswith(("_sk", "_meta"))}
     if has_weights(attributes.get("weights")):  # the circuit is stored as trained
         attributes |= {"feature_map": part.kernel_.replace(bandwidth=1.0), "weights": None, "initial": None}
@@ -150,7 +143,7 @@ def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     part, attributes = PARTS[kind], {name: _from_json(item, arrays) for name, item in content.items()}
     if not issubclass(part, BaseEstimator):
         return part(**attributes)
-    if any(hasattr(part, name) for name in attributes):
+    if any(callable(getattr(part, name, None)) for name in attributes):
         raise ValueError("An attribute would hide a method.")
     estimator = part()
     vars(estimator).update(attributes)

@@ -113,6 +113,7 @@ def test_long_tables_use_samples_blocks_and_landmarks(monkeypatch, qubits):
     monkeypatch.setattr(classifier, "AUTO_LANDMARKS", {"hinge": 40, "squared": 40})
     monkeypatch.setattr(encoding, "LEARNING_ROWS", 80)
     monkeypatch.setattr(encoding, "BLOCK_ROWS", 32)
+    monkeypatch.setattr(classifier, "BLOCK_ROWS", 32)
     model = qlab.make_classifier(qubits)
     assert held_out(model, *load_wine(return_X_y=True)) > 0.93
     assert len(model.svm_.support_) == 40
@@ -219,8 +220,8 @@ def test_weights_are_trained_on_no_row_that_is_tested(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"qubits": "many"}, 'whole number or "all"'),
-        ({"qubits": 0}, "qubits must be"),
+        ({"qubits": "many"}, 'if not "all", must be a whole number'),
+        ({"qubits": 0}, "qubits.* must be"),
         ({"qubits": "all", "feature_map": "packed"}, "one angle a qubit"),
         ({"loss": "log"}, "Unknown loss"),
         ({"positive": 7}, "7"),

@@ -24,7 +24,7 @@ def model(request):
 
 def test_the_threshold_gives_its_rate_and_its_interval_covers():
     random = np.random.default_rng(0)
-    chosen = [choose_threshold(random.random(399), 0.01) for _ in range(2000)]
+    chosen = [choose_threshold(random.random(399), 0.01, "a test") for _ in range(2000)]
     realised, about = 1 - np.array([threshold for threshold, _ in chosen]), chosen[0][1]
     assert realised.mean() == pytest.approx(0.01, abs=4e-4)
     assert np.mean((about["low"] < realised) & (realised < about["high"])) == pytest.approx(0.95, abs=0.015)

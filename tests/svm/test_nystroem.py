@@ -82,7 +82,8 @@ def test_least_squares_is_ridge_regression_on_the_whitened_features(noise):
     entries = np.exp(-(((X[:, None] - X[:40]) ** 2).sum(axis=2)))
     entries += noise * np.random.default_rng(0).normal(size=entries.shape)
     among = (entries[:40] + entries[:40].T) / 2
-    weights, mean = fit_on_landmarks([entries], among, y, np.full(200, 5.0), "squared")
+    solution = fit_on_landmarks([entries], among, y, np.full(200, 5.0), "squared")
+    weights, mean = solution.weights, solution.intercept
     features = entries @ whitening(among)
     ridge = Ridge(1 / 5, fit_intercept=False).fit(features, 2 * y - 1 - mean)
     np.testing.assert_allclose(entries @ weights[:, 0], ridge.predict(features), atol=1e-6)
