@@ -8,6 +8,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "corpus": ["Corpus", "feature_batches", "load_corpus", "read_pe", "score_files"],
         "features": ["full_image", "with_flags"],
         "generated": ["write_corpus"],
-        "listing": ["is_corpus"],
+        "sources": ["is_corpus"],
     },
 )

@@ -1,8 +1,12 @@
-"""`read_pe`, the corpus that it returns, and the scoring of files by trained models."""
+"""Read files into a corpus, from the cache or by workers, and give models the columns that they need."""
 
 import math
+import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,56 +15,177 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
-from qlab._base.checks import require_count, require_memory
+from qlab._base.checks import require_choice, require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.storage import content_hash
-from qlab.pe.features import EMPTY_IN_CLAMP, header_frame
-from qlab.pe.generated import Generated
-from qlab.pe.listing import (
-    CLASSES,
-    CONFLICT,
-    DUPLICATE,
-    LIST_NAME,
-    Given,
-    Listing,
-    families,
-    holds_pictures,
-    list_files,
-    locate,
-)
-from qlab.pe.reading import MAX_BYTES, Reader, select
+from qlab._base.storage import atomic_path, cache_folder, content_hash
+from qlab._base.workers import blocks, run_tasks, worker_count
+from qlab.pe.features import EMPTY_IN_CLAMP, SECTION_RECORD, Batch, extract, header_frame, record_type
+from qlab.pe.generated import generated_source
+from qlab.pe.labels import CLASSES, CONFLICT, DUPLICATE, families, labelled_files, skip_copies
+from qlab.pe.sources import LIST_NAME, MAX_BYTES, File, Paths, Source, holds_pictures, open_source
 from qlab.tables.labelled import LabelledTable
 from qlab.tables.labels import positive_class
 
 UNLABELLED = "unlabelled"
 MEASURES = ("size", "entropy", "max_section_entropy")
+_FACTS = (*MEASURES, "truncated", "generated")
 GENERATED_FILES, BATCH_FILES = 2000, 1024
 _KIND_BY_FIRST_COLUMN = {"pixel_0": "images", "byte_0": "histogram"}
 _BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
 _WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
+CACHE_VERSION = 2  # part of the folder's name: raise it when what is stored changes
+_FILE_COST = 2**16  # opening and parsing a file takes as long as reading this many bytes
+_BATCH_BYTES = 2**25
+
+
+@dataclass
+class Reader:
+    """Row i of `records` belongs to `files[i]`. Its hash is empty if that file could not be used.
+
+    Finished batches are cached, one NPZ file each, so that a run resumes and a second one opens no sample.
+    """
+
+    source: Source
+    pictures: bool
+    image_size: int
+    max_bytes: int = MAX_BYTES
+    cache: bool = False
+    workers: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        self.files: list[File] = []
+        self.records, self.sections = np.zeros(0, record_type(self.image_size)), [np.zeros(0, SECTION_RECORD)]
+        self.cache = self.cache and self.source.path is not None
+        if self.cache:
+            name = f"v{CACHE_VERSION}-{content_hash(str(self.source.path), self.image_size)[:32]}"
+            self.folder = cache_folder("pictures" if self.pictures else "pe") / name
+
+    def read(self, files: list[File]) -> None:
+        """Add a row for each file, and mark those that have to be skipped."""
+        needed, remedy = len(files) * self.records.itemsize, "A sample or a smaller image_size needs less."
+        require_memory(needed, f"The features of {len(files):,} files", remedy)
+        for file in files:
+            if file.size > self.max_bytes:
+                file.skipped = "too large", f"{file.size:,} bytes, and max_bytes is {self.max_bytes:,}"
+        pending = {file.stamp: row for row, file in enumerate(files, len(self.files)) if not file.skipped}
+        self.files += files
+        self.records.resize(len(self.files), refcheck=False)  # in place: a copy would double the peak
+        if self.cache:
+            self._load_cached(pending)
+        if pending:
+            self._extract(pending)
+
+    def read_sample(self, files: list[File], sample: int, seed: int) -> np.ndarray:
+        """Read on until each class has its half of `sample` distinct usable files, and give their rows.
+
+        If one class runs out, the other is cut to match. Without both classes, any file may be drawn.
+        """
+        shuffled = [files[index] for index in np.random.default_rng(seed).permutation(len(files))]
+        queues = [[file for file in shuffled if file.label == label] for label in CLASSES]
+        queues = queues if all(queues) else [shuffled]
+        share = min(sample // len(queues), *map(len, queues))
+        tried = found = 0  # in each queue, and of those the usable ones in the poorest queue
+        while found < share:
+            # Ask at the rate of usable files so far, or a folder of mostly other files takes endless rounds.
+            more = slice(tried, tried + (share - found) * (tried + 1) // (found + 1))
+            self.read(sorted((file for queue in queues for file in queue[more]), key=lambda file: file.name))
+            skip_copies(self.files, self.records["hash"].tolist())
+            tried = more.stop
+            found = min(sum(not file.skipped for file in queue[:tried]) for queue in queues)
+            share = min(share, *(sum(not file.skipped for file in queue) for queue in queues))
+        usable = [[file for file in queue if not file.skipped] for queue in queues]
+        chosen = {file.stamp for queue in usable for file in queue[:share]}
+        return np.flatnonzero([file.stamp in chosen for file in self.files])
+
+    def usable_rows(self) -> np.ndarray:
+        return np.flatnonzero([not file.skipped for file in self.files])
+
+    def keep(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The records of these ascending `rows`, moved together in place, and their sections."""
+        sections = np.concatenate(self.sections)
+        sections = sections[np.isin(sections["file"], rows)]
+        sections["file"] = np.searchsorted(rows, sections["file"])
+        for row in np.flatnonzero(rows != np.arange(len(rows))):
+            self.records[row] = self.records[rows[row]]
+        self.records.resize(len(rows), refcheck=False)
+        return self.records, sections[np.argsort(sections["file"], kind="stable")]
+
+    def _extract(self, pending: dict[str, int]) -> None:
+        files = [self.files[row] for row in pending.values()]
+        sizes, path = [file.size for file in files], self.source.path
+        # Hashing, counting and expanding release the GIL. On small plain files, threads only pass it around.
+        is_packed = self.pictures or (path is not None and path.is_file())
+        workers = worker_count(self.workers, len(files))
+        if not (self.workers or is_packed or np.mean(sizes) > _FILE_COST):
+            workers = 1
+        batches = workers * math.ceil((sum(sizes) + _FILE_COST * len(files)) / (workers * _BATCH_BYTES))
+        for _, batch in run_tasks(
+            partial(extract, path, self.image_size, self.pictures, self.max_bytes),
+            [files[block] for block in blocks(len(files), math.ceil(len(files) / batches))],
+            "Reading files, in batches",
+            workers=workers,
+            scheduler=self.scheduler,
+            bytes_per_task=3 * max(sizes),
+            prefer="threads",
+        ):
+            self._place(batch, pending)
+            if self.cache:
+                self._store(batch)
+
+    def _place(self, batch: Batch, pending: dict[str, int]) -> None:
+        """Take from `batch` what is still pending. A cached batch may hold other files too."""
+        rows = np.array([pending.pop(stamp, -1) for stamp in batch.stamps.tolist()])
+        usable = rows[batch.skipped[:, 0] == ""]
+        self.records[usable[usable >= 0]] = batch.records[usable >= 0]
+        self.sections.append(batch.sections.copy())
+        self.sections[-1]["file"] = rows[batch.sections["file"]]
+        for row, (reason, detail) in zip(rows, batch.skipped.tolist(), strict=True):
+            if reason and row >= 0:
+                self.files[row].skipped = reason, detail
+
+    def _load_cached(self, pending: dict[str, int]) -> None:
+        # A cache may be closed to us, and a damaged batch can raise anything. Its files are read again.
+        with suppress(OSError):
+            for path in self.folder.glob("batch-*.npz"):
+                with suppress(Exception), path.open("rb") as file, np.load(file) as stored:
+                    if not pending.keys().isdisjoint(stored["stamps"].tolist()):
+                        self._place(Batch(*(stored[name] for name in Batch._fields)), pending)
+
+    def _store(self, batch: Batch) -> None:
+        # Such a file may be readable next time, or under another max_bytes.
+        batch.stamps[np.isin(batch.skipped[:, 0], ["unreadable", "too large"])] = ""
+        try:
+            if any(batch.stamps):
+                with atomic_path(self.folder / f"batch-{uuid.uuid4().hex}.npz") as scratch:
+                    np.savez(scratch, allow_pickle=False, format_version=CACHE_VERSION, **batch._asdict())
+        except OSError as error:
+            self.cache = False
+            message = f"Features are not being cached ({error}). Set QLAB_CACHE to another folder."
+            warnings.warn(message, stacklevel=2)
 
 
 class Corpus:
     """Distinct PE files or pictures. Row i of `files`, `images`, `histograms` and `headers` is one file."""
 
-    def __init__(self, name: str, reader: Reader, rows: np.ndarray, chosen: Listing, listed: int = 0) -> None:
+    def __init__(self, reader: Reader, rows: np.ndarray, listed: list[File]) -> None:
+        """The reader's `rows`, out of all the files that were `listed`."""
+        self.name, self.pictures, self.listed = reader.source.name, reader.pictures, len(listed)
+        family_of = families(reader.files, reader.records["hash"].tolist())
         records, self._sections = reader.keep(rows)
-        self.name, self.pictures = name, reader.pictures
-        self.listed = listed  # files in the source, of which a sample reads only some
-        self.opened = reader.opened  # files that the cache lacked
-        self._source, self._entries = reader.source, chosen.entries
-        files = {
-            "name": pd.Series([entry.name for entry in chosen.entries], dtype="str"),
-            "hash": pd.Series(records["hash"].astype(str), dtype="str"),  # SHA-256
-            "label": pd.Series(chosen.labels, dtype="str").map({"benign": 0, "malware": 1}).astype("Int64"),
-            "family": families(chosen),
+        self._kept = [reader.files[row] for row in rows]
+        codes = {label: code for code, label in enumerate(CLASSES)}
+        about = {
+            "name": pd.array([file.name for file in self._kept], "str"),
+            "hash": pd.array(records["hash"].astype(str), "str"),  # SHA-256
+            "label": pd.array([codes.get(file.label) for file in self._kept], "Int64"),
+            "family": pd.array([family_of.get(digest) for digest in records["hash"].tolist()], "str"),
         }
-        self.files = pd.DataFrame(
-            files | {fact: records[fact] for fact in (*MEASURES, "truncated", "generated")}
-        )
+        self.files = pd.DataFrame(about | {fact: records[fact] for fact in _FACTS})
         self.images, self.histograms = records["image"], records["histogram"]
         self.headers = self.files[[]] if self.pictures else header_frame(records["header"])
-        self.skipped = pd.DataFrame(chosen.skipped, columns=["name", "reason", "detail"], dtype="str")
+        skipped = sorted((file.name, *file.skipped) for file in listed if file.skipped)
+        self.skipped = pd.DataFrame(skipped, columns=["name", "reason", "detail"], dtype="str")
 
     def __len__(self) -> int:
         return len(self.files)
@@ -76,25 +201,20 @@ class Corpus:
     @cached_property
     def sha256(self) -> str:
         """Identifies the files and their labels, whatever their names and order."""
-        labels = (self.classes if self._has_families else self.files["label"].fillna(-1)).tolist()
-        return content_hash(sorted(zip(self.files["hash"].tolist(), labels, strict=True)))
+        labels = self.classes if self.files["family"].notna().any() else self.files["label"].fillna(-1)
+        return content_hash(sorted(zip(self.files["hash"].tolist(), labels.tolist(), strict=True)))
 
     @cached_property
     def sections(self) -> pd.DataFrame:
         """One row a section: its `file` (a row of `files`), name, size on disk and entropy."""
-        frame = pd.DataFrame(self._sections).rename(columns={"row": "file"})
+        frame = pd.DataFrame(self._sections)
         return frame.assign(name=[name.decode("ascii", "backslashreplace") for name in frame["name"]])
-
-    @property
-    def _has_families(self) -> bool:
-        return bool(self.files["family"].notna().any())
 
     @property
     def classes(self) -> pd.Series:
         """Each file's class as a word: its family, benign, malware or unlabelled."""
-        words = (
-            self.files["family"] if self._has_families else self.files["label"].map(dict(enumerate(CLASSES)))
-        )
+        has_families = self.files["family"].notna().any()
+        words = self.files["family"] if has_families else self.files["label"].map(dict(enumerate(CLASSES)))
         return words.astype("str").fillna(UNLABELLED).rename("class")
 
     @property
@@ -121,11 +241,11 @@ class Corpus:
 
     def content(self, row: int) -> bytes:
         """The bytes of one file, read again from the source."""
-        handle = self._entries[row].handle
-        return self._source.load(handle, self._source.describe(handle)[0])
+        return self._kept[row].read(b"")
 
     def features(self, kind: str = "images") -> pd.DataFrame:
         """One row a file: pixels or byte shares in [0, 1], or the header fields that ClaMP fills."""
+        require_choice("kind of features", kind, ("images", "histogram", "headers"))
         if kind == "headers":
             if self.pictures:
                 raise InputError(
@@ -134,12 +254,10 @@ class Corpus:
             return self.headers.drop(columns=["TimeDateStamp", "Reserved1"]).astype(float)
         if kind == "histogram":
             prefix, values = "byte", self.histograms / self.files[["size"]].to_numpy()
-        elif kind == "images":
+        else:
             require_memory(4 * self.images.size, f"The pixels of {len(self):,} files as a table")
             pixels = self.images.reshape(len(self), self.images.shape[1] ** 2)
             prefix, values = "pixel", np.divide(pixels, 255, dtype=np.float32)
-        else:
-            raise ValueError(f"features must be one of images, histogram, headers; got {kind!r}.")
         return pd.DataFrame(values, columns=[f"{prefix}_{i}" for i in range(values.shape[1])], copy=False)
 
     def features_like(self, columns: Iterable[str]) -> pd.DataFrame:
@@ -185,7 +303,7 @@ class Corpus:
 
 
 def read_pe(
-    path: Given | Generated,
+    path: Paths | Source,
     *,
     sample: int | None = None,
     seed: int = 0,
@@ -211,14 +329,15 @@ def read_pe(
     require_count("max_bytes", max_bytes, 1, _BYTE_LIMIT)
     if sample is not None:
         require_count("sample", sample, 2, 10**9)
-    name, source, beside = (
-        ("generated corpus", path, None) if isinstance(path, Generated) else locate(path, password)
-    )
-    listing = list_files(source, Path(labels).expanduser() if labels else beside, encoding)
-    pictures = holds_pictures(source, listing.entries)
-    reader = Reader(source, pictures, image_size, max_bytes, cache, workers, scheduler)
-    rows, chosen = select(reader, listing, sample, seed)
-    return Corpus(name, reader, rows, chosen, len(listing.entries) + len(listing.skipped))
+    source = path if isinstance(path, Source) else open_source(path, password)
+    listed = labelled_files(source, labels, encoding)
+    files = [file for file in listed if not file.skipped]
+    reader = Reader(source, holds_pictures(files), image_size, max_bytes, cache, workers, scheduler)
+    if sample is not None:
+        return Corpus(reader, reader.read_sample(files, sample, seed), listed)
+    reader.read(files)
+    skip_copies(files, reader.records["hash"].tolist())
+    return Corpus(reader, reader.usable_rows(), listed)
 
 
 def load_corpus(
@@ -231,11 +350,10 @@ def load_corpus(
     if source == "generated":
         files = GENERATED_FILES if sample is None else sample
         require_count("sample", files, 2, 10**6)
-        return read_pe(Generated(files - files % 2, seed, flaws), **options)
+        return read_pe(generated_source(files - files % 2, seed, flaws), **options)
     if source == "launchers":
-        launchers = read_pe(installed_launchers(), sample=sample, seed=seed, **options)
-        launchers.name = "installed launchers"
-        return launchers
+        launchers = open_source(installed_launchers())._replace(name="installed launchers")
+        return read_pe(launchers, sample=sample, seed=seed, **options)
     return read_pe(source, sample=sample, seed=seed, **options)
 
 
@@ -246,50 +364,44 @@ def installed_launchers() -> list[Path]:
     return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".exe", ".dll"))
 
 
-def feature_batches(
-    path: Given, columns: Iterable[str], *, password: str | bytes | None = None, workers: int | None = None
-) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+def feature_batches(path: Paths, columns: Iterable[str]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Every file of a source, copies too, in the order of their names and a few at a time.
 
     Each batch is the files (`name`, `hash`, and why one was `skipped`), and under the same index the
     `columns` of those that were not. The columns are all that a model was trained on.
     """
-    (name, source, _), columns = locate(path, password), list(columns)
-    if not (entries := source.entries()):
-        raise ValueError(f"{name} holds no files.")
+    source, columns = open_source(path), list(columns)
+    if not source.files:
+        raise ValueError(f"{source.name} holds no files.")
     kind = _KIND_BY_FIRST_COLUMN.get(columns[0])
-    pictures = kind is not None and holds_pictures(source, entries)
+    pictures = kind is not None and holds_pictures(source.files)
     image_size = math.isqrt(len(columns)) if kind == "images" else 1
-    step = max(1, BATCH_FILES * 64**2 // max(64, image_size) ** 2)
-    for first in progress(range(0, len(entries), step), "Reading files, in batches"):
-        batch, reader = entries[first : first + step], Reader(source, pictures, image_size, workers=workers)
-        reader.read(batch)
-        files = pd.DataFrame({"name": [entry.name for entry in batch]})
-        files["hash"] = reader.records["hash"].astype(str)
-        files["skipped"] = [": ".join(reader.rejects.get(row, ())) for row in files.index]
-        rows = np.flatnonzero(files["skipped"] == "")
-        usable = Corpus(name, reader, rows, Listing([batch[row] for row in rows], [""] * len(rows), []))
-        yield files.set_axis(files.index + first), usable.features_like(columns).set_axis(rows + first)
+    step = BATCH_FILES * 64**2 // max(64, image_size) ** 2
+    for block in progress(blocks(len(source.files), step), "Reading files, in batches"):
+        files, reader = source.files[block], Reader(source, pictures, image_size)
+        reader.read(files)
+        about = pd.DataFrame({"name": [file.name for file in files]}, range(block.start, block.stop))
+        about["hash"] = reader.records["hash"].astype(str)
+        about["skipped"] = [": ".join(file.skipped) for file in files]
+        rows = reader.usable_rows()
+        yield about, Corpus(reader, rows, files).features_like(columns).set_axis(about.index[rows])
 
 
-def score_files(
-    corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str], positive: object = None
-) -> pd.DataFrame:
+def score_files(corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str]) -> pd.DataFrame:
     """One row a file, with each model's score and verdict, from the first model's highest score down.
 
     `models` are classifiers that were fitted on `columns`. A higher score is nearer the class to detect:
-    `positive`, or else the model's own, or else the harmful one by its name. The index is the corpus's row.
+    the model's own, or else the harmful one by its name. The index is the corpus's row.
     """
     if not len(corpus):
         raise ValueError(f"There is nothing to score. {corpus.summary()}")
     X, scores = corpus.features_like(columns), corpus.files[["name"]].copy()
     for name, model in models.items():
-        if hasattr(model, "detect") and positive is None:  # qlab's own, which may have a threshold
+        if hasattr(model, "detect"):  # qlab's own, which may have a threshold
             found = model.detect(X)
             score, flags = found["score"], found["flagged"]
         elif len(model.classes_) == 2:
-            named = getattr(model, "positive_", None) if positive is None else positive
-            wanted = positive_class(model.classes_, named)
+            wanted = positive_class(model.classes_)
             has_margin = hasattr(model, "decision_function")
             margin = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1] - 0.5
             score, flags = margin if wanted == model.classes_[1] else -margin, model.predict(X) == wanted

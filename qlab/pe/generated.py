@@ -5,20 +5,20 @@ Each class has six families, two each of plain code, resource-heavy and packed-l
 So no classifier can expect an accuracy above `1 - OVERLAP`.
 """
 
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qlab._base.progress import progress
 from qlab.pe.features import DOS, FILE, GENERATED_MARK, OPTIONAL_32, OPTIONAL_64, PAGE, SECTION, SECTOR
-from qlab.pe.listing import CLASSES
-from qlab.pe.sources import Entry
+from qlab.pe.labels import CLASSES
+from qlab.pe.sources import File, Source
 
 OVERLAP = 0.12
 _POOL = 2**20
+_TYPICAL_SIZE = 40_000  # which only plans the batches
 _YEAR = 31_556_952
 _TRAPS = b"\xcc" * 64
 _HEADERS, _DIRECTORIES = 1024, 16
@@ -181,27 +181,18 @@ def _whole_pages(size: int) -> int:
     return size + -size % PAGE
 
 
-@dataclass(frozen=True)
-class Generated:
-    """A source of `files` generated files in memory. `flaws` adds some that a reader has to skip."""
+def generated_source(files: int, seed: int = 0, flaws: bool = False) -> Source:
+    """Files that are made when they are read. `flaws` adds some that a reader has to skip."""
+    recipes = {f"{CLASSES[number % 2]}/{number:06d}": (number, None) for number in range(files)}
+    listed = [
+        File(name, _TYPICAL_SIZE, name, partial(_cut_file, number, seed, length))
+        for name, (number, length) in sorted((recipes | (FLAWS if flaws else {})).items())
+    ]
+    return Source("generated corpus", None, listed)
 
-    files: int
-    seed: int = 0
-    flaws: bool = False
-    path: None = None
-    cost: ClassVar[int] = 1
 
-    def entries(self) -> list[Entry]:
-        names = [f"{CLASSES[number % 2]}/{number:06d}" for number in range(self.files)]
-        made = {name: (number, None) for number, name in enumerate(names)} | (FLAWS if self.flaws else {})
-        return [Entry(name, made[name]) for name in sorted(made)]
-
-    def describe(self, handle: tuple[int, int | None]) -> tuple[int, str]:
-        return 40_000 if handle[1] is None else handle[1], ""  # the size only plans the batches
-
-    def load(self, handle: tuple[int, int | None], size: int = 0, signature: bytes = b"") -> bytes:
-        number, length = handle
-        return generate_file(number, self.seed)[:length]
+def _cut_file(number: int, seed: int, length: int | None, signature: bytes) -> bytes:
+    return generate_file(number, seed)[:length]
 
 
 def write_corpus(folder: str | Path, files: int = 200, seed: int = 0, *, flaws: bool = False) -> Path:
@@ -211,7 +202,6 @@ def write_corpus(folder: str | Path, files: int = 200, seed: int = 0, *, flaws: 
         raise FileExistsError(f"{folder} is not empty, and generated files must not mix with real ones.")
     for name in CLASSES:
         (folder / name).mkdir(parents=True)
-    source = Generated(files, seed, flaws)
-    for name, handle in progress(source.entries(), "Writing generated files"):
-        (folder / name).write_bytes(source.load(handle))
+    for file in progress(generated_source(files, seed, flaws).files, "Writing generated files"):
+        (folder / file.name).write_bytes(file.read(b""))
     return folder

@@ -1,4 +1,4 @@
-"""Where files come from: a folder or a zip. A source is small and picklable, so it can travel to a worker."""
+"""The files in a folder or a zip. A zip's members are decrypted and expanded in memory, never on disk."""
 
 import bz2
 import hashlib
@@ -10,12 +10,12 @@ import stat
 import struct
 import unicodedata
 import zipfile
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from Cryptodome.Cipher import AES
@@ -23,8 +23,12 @@ from Cryptodome.Util import Counter
 from isal import isal_zlib
 
 from qlab._base.compiled import compiled
+from qlab.tables.files import is_table
 
+Paths = str | Path | Sequence[str | Path]
 PASSWORD_VARIABLE = "QLAB_ZIP_PASSWORD"
+LIST_NAME = "samples.csv"
+MAX_BYTES = 2**28
 PE, PNG = b"MZ", b"\x89PNG"
 _ARCHIVES = {b"PK\x03\x04": "zip", b"PK\x05\x06": "zip", b"7z\xbc\xaf": "7z", b"Rar!": "RAR"}
 _PASSWORD_PROBES, _WRONG_PASSWORD = 9, "the password is wrong"
@@ -38,45 +42,110 @@ class Skip(Exception):
     """One file cannot be used, for a reason and with a detail. The run goes on."""
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class File:
+    """A file that has not been opened. It is small and picklable, so it can travel to a worker."""
+
     name: str  # relative, with forward slashes
-    handle: Any  # whatever the source needs to find the file again
-
-
-class Source(Protocol):
-    cost: ClassVar[int]  # roughly the work for each byte, where a plain file's is 1
+    size: int = 0
+    stamp: str = ""  # names this file, and changes when its content may have
+    # Gives the content or raises Skip. Given a signature, it may give only the start of a file without it.
+    read: Callable[[bytes], bytes] = field(default=bytes, repr=False)
+    label: str = ""
+    skipped: tuple[str, ...] = ()  # the reason and the detail
 
     @property
-    def path(self) -> Path | None: ...
+    def is_list(self) -> bool:
+        return self.name.rpartition("/")[2].lower() == LIST_NAME
 
-    def entries(self) -> list[Entry]:
-        """Every file, in a stable order, without opening any."""
 
-    def describe(self, handle: Any) -> tuple[int, str]:
-        """The size, and a stamp that names this file and changes when its content may have."""
+class Source(NamedTuple):
+    name: str
+    path: Path | None  # of the folder or zip; None for files that are made in memory
+    files: list[File]  # in the order of their names
 
-    def load(self, handle: Any, size: int, signature: bytes = b"") -> bytes:
-        """The content. A file without the `signature` may be refused before it is read in full."""
+
+def open_source(given: Paths, password: str | bytes | None = None) -> Source:
+    """List a folder, a zip, one file or several. A samples.csv stands for its folder."""
+    if not isinstance(given, str | os.PathLike):
+        return _chosen_files("chosen files", given)
+    path = Path(given).expanduser()
+    if given == "" or not path.exists():
+        raise FileNotFoundError(f"There is no folder or file at {str(given)!r}.")
+    path = (path.parent if path.name.lower() == LIST_NAME else path).resolve()
+    name, kind = printable(path.name), _kind(path)
+    if kind == "folder":
+        return Source(name, path, [disk_file(path, relative) for relative in sorted(_walk(path))])
+    if kind == "zip":
+        return Source(name, path, _members(path, password))
+    if kind == "split zip":
+        raise ValueError(
+            f"{name} is one part of a split zip. Join the parts with `zip -s 0 NAME.zip --out whole.zip`, "
+            "or with `cat NAME.zip.* > whole.zip` if they end in .001 and .002, and pass whole.zip."
+        )
+    if kind in _ARCHIVES.values():
+        raise ValueError(
+            f"{name} is a {kind} archive, and qlab reads only zips and folders. On a machine that is safe "
+            f'for malware, unpack it with `7z x -ocorpus "{name}"` and pass the folder corpus.'
+        )
+    return _chosen_files(name, [path])
+
+
+def is_corpus(path: str | Path) -> bool:
+    """Whether `path` is for `load_corpus` (a name, a folder, an archive or an executable), not a table."""
+    if path in ("generated", "launchers"):
+        return True
+    path = Path(path).expanduser()
+    if path.name.lower() == LIST_NAME:
+        return (path.parent / "samples").is_dir()
+    if path.is_file() and path.suffix.lower() != ".zip" and is_table(path):  # a workbook is a zip inside
+        return False
+    if (kind := _kind(path)) != "zip":
+        return kind is not None
+    try:
+        files = [file for file in _members(path, None) if not file.name.startswith("__MACOSX/")]
+    except ValueError:  # read_pe says what is wrong with it
+        return True
+    others = [file for file in files if not is_table(PurePosixPath(file.name))]
+    # Pictures beside a table are its figures, unless folders or a list label them.
+    folders = {file.name.rpartition("/")[0] for file in files if _is_picture(file)}
+    is_labelled = len(folders) > 1 or (bool(folders) and any(file.is_list for file in files))
+    return len(others) == len(files) or is_labelled or any(map(_is_executable, others))
+
+
+def holds_pictures(files: list[File]) -> bool:
+    """Whether the samples are PNG files. Beside any executable, those are only its icons."""
+    return any(map(_is_picture, files)) and not any(map(_is_executable, files))
+
+
+def _is_picture(file: File) -> bool:
+    return file.name.lower().endswith(".png")
+
+
+def _is_executable(file: File) -> bool:
+    with suppress(Skip):
+        return not _is_picture(file) and 0 < file.size <= MAX_BYTES and file.read(PE).startswith(PE)
+    return False
+
+
+def _kind(path: Path) -> str | None:
+    """By its bytes: "folder", "PE", "zip", "split zip", "7z", "RAR", or None for anything else."""
+    if not path.is_file():
+        return "folder" if path.is_dir() else None
+    with path.open("rb") as file:
+        start = file.read(4)
+        file.seek(max(0, path.stat().st_size - 2**16))
+        _, has_end, end_record = file.read().rpartition(b"PK\x05\x06")
+    # Only a split zip's first part starts like a zip. Its last part gives the number of its "disk".
+    is_last_part = path.suffix.lower() == ".zip" and has_end and end_record[:2] not in (b"\0\0", b"\xff\xff")
+    if is_last_part or re.search(r"\.(z\d\d+|zip\.\d{3})$", path.name, re.IGNORECASE):
+        return "split zip"
+    return "PE" if start.startswith(PE) else _ARCHIVES.get(start)
 
 
 def printable(name: str) -> str:
     """A name that tables can hold, even if it is not valid Unicode, with accents spelled in one way."""
-    return (
-        name
-        if name.isascii()
-        else unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-    )
-
-
-def require_signature(start: bytes, signature: bytes) -> None:
-    if not start.startswith(signature):
-        kind = _ARCHIVES.get(start[:4])
-        detail = (
-            f"a {kind} archive, which has to be read by itself"
-            if kind
-            else f"no {signature[-3:].decode()} signature"
-        )
-        raise Skip("not a PE file" if signature == PE else "not a PNG picture", detail)
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
 def unreadable(error: Exception) -> Skip:
@@ -84,170 +153,122 @@ def unreadable(error: Exception) -> Skip:
     return Skip("unreadable", getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
-def file_kind(path: Path) -> str | None:
-    """By its bytes: "PE", "zip", "split zip", "7z", "RAR", or None for anything else."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        start = file.read(4)
-        file.seek(max(0, path.stat().st_size - 2**16))
-        end_record = file.read().rpartition(b"PK\x05\x06")
-    # Only a split zip's first part starts like a zip. Its last part gives the number of its "disk".
-    is_last_part = (
-        path.suffix.lower() == ".zip" and end_record[1] and end_record[2][:2] not in (b"\0\0", b"\xff\xff")
-    )
-    if is_last_part or re.search(r"\.(z\d\d+|zip\.\d{3})$", path.name, re.IGNORECASE):
-        return "split zip"
-    return "PE" if start.startswith(PE) else _ARCHIVES.get(start)
-
-
 def _change_stamp(status: os.stat_result) -> str:
     # ctime also moves when a tool rewrites a file and restores its modification time.
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-@dataclass(frozen=True)
-class Folder:
-    """All files under `path`, or `only` those relative paths."""
-
-    path: Path
-    only: Sequence[str] | None = None
-    cost: ClassVar[int] = 1
-
-    def entries(self) -> list[Entry]:
-        names = self._walk() if self.only is None else self.only
-        return [Entry(printable(name), name) for name in sorted(names)]
-
-    def _walk(self) -> list[str]:
-        """A folder that cannot be entered is listed like a file, so that `describe` reports it."""
-        names: list[str] = []
-        prefixes, followed = deque([""]), set[Path]()
-        while prefixes:
-            prefix = prefixes.popleft()
-            folders = []
-            try:
-                with os.scandir(f"{self.path}/{prefix}") as listing:
-                    for child in listing:
-                        if child.is_symlink() or child.is_dir():
-                            folders.append(child)
-                        else:
-                            names.append(prefix + child.name)
-            except OSError:
-                if not prefix:
-                    raise
-                names.append(prefix[:-1])
-            for child in sorted(folders, key=lambda child: child.name):
-                if not child.is_symlink() or _leads_to_new_files(Path(child.path), followed):
-                    prefixes.append(f"{prefix}{child.name}/")
-                else:
-                    names.append(prefix + child.name)
-        return names
-
-    def describe(self, handle: str) -> tuple[int, str]:
-        try:
-            status = os.stat(f"{self.path}/{handle}")  # noqa: PTH116 (a Path costs more than the call)
-        except OSError as error:
-            raise unreadable(error) from None
-        if stat.S_ISDIR(status.st_mode):
-            raise Skip("unreadable", "a folder that is closed to you, or a link that leads back")
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device could wait for ever
-            raise Skip("unreadable", "not a regular file")
-        return status.st_size, f"{handle!a} {_change_stamp(status)}"
-
-    def load(self, handle: str, size: int, signature: bytes = b"") -> bytes:
-        try:
-            with open(f"{self.path}/{handle}", "rb", buffering=0) as file:  # noqa: PTH123
-                if size > 2**20:
-                    require_signature(file.read(4), signature)
-                    file.seek(0)
-                data = file.read(size + 1)
-                if len(data) < size:  # network file systems may answer in pieces
-                    data += file.readall()
-        except OSError as error:
-            raise unreadable(error) from None
-        if len(data) != size:
-            raise Skip("unreadable", "it changed while it was being read")
-        return data
+def _chosen_files(name: str, given: Sequence[str | Path]) -> Source:
+    paths = {Path(os.path.abspath(Path(path).expanduser())) for path in given}  # noqa: PTH100 (keeps links' names)
+    if not paths:
+        raise ValueError("The list of files to read is empty.")
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    names = sorted(path.relative_to(root).as_posix() for path in paths)
+    return Source(name, root, [disk_file(root, relative) for relative in names])
 
 
-def _leads_to_new_files(link: Path, followed: set[Path]) -> bool:
-    """Whether to enter `link`. Each target is entered once, and never one above the link."""
-    if not os.path.isdir(link):  # noqa: PTH112 (Path.is_dir raises on a target that is closed to us)
-        return False
-    target = link.resolve()
-    if target in followed or link.parent.resolve().is_relative_to(target):
-        return False
-    followed.add(target)
-    return True
+def _walk(root: Path) -> Iterator[str]:
+    """The names of all files under `root`, and of the folders that are not entered.
 
-
-@dataclass(frozen=True)
-class Archive:
-    """A zip, whose members are decrypted and expanded in memory and never written to disk.
-
-    `zipfile` reads the directory. It cannot read AES, its ZipCrypto is a Python loop that would take most
-    of a day on the paper's corpus, and it expands bzip2 and LZMA without a bound, so members are read here.
+    A link's target is entered once, and never if it lies above the link.
     """
+    closed: list[OSError] = []
+    followed = set()
+    for folder, subfolders, names in os.walk(root, onerror=closed.append, followlinks=True):
+        subfolders.sort()
+        for link in filter(Path.is_symlink, [Path(folder, name) for name in subfolders]):
+            target = link.resolve()
+            if target in followed or link.parent.resolve().is_relative_to(target):
+                subfolders.remove(link.name)
+                names.append(link.name)
+            followed.add(target)
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        yield from (prefix + name for name in names)
+    yield from (Path(error.filename).relative_to(root).as_posix() for error in closed)
 
-    path: Path
-    password: bytes = field(repr=False)
-    stamp: str
-    cost: ClassVar[int] = 4
 
-    @classmethod
-    def at(cls, path: Path, password: str | bytes | None) -> "Archive":
-        return cls(
-            path, os.fsencode(password or os.environ.get(PASSWORD_VARIABLE, "")), _change_stamp(path.stat())
+def disk_file(root: Path, relative: str) -> File:
+    name, path = printable(relative), f"{root}/{relative}"
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+    except OSError as error:
+        return File(name, skipped=unreadable(error).args)
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device could wait for ever
+        return File(
+            name, skipped=("unreadable", "a closed folder, a link that leads back, a pipe or a device")
+        )
+    stamp = f"{relative!a} {_change_stamp(status)}"
+    return File(name, status.st_size, stamp, partial(_read_file, path, status.st_size))
+
+
+def _read_file(path: str, size: int, signature: bytes) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            if size > 2**20 and not (start := file.read(4)).startswith(signature):
+                return start
+            file.seek(0)
+            data = file.readall()
+    except OSError as error:
+        raise unreadable(error) from None
+    if len(data) != size:
+        raise Skip("unreadable", "it changed while it was being read")
+    return data
+
+
+def _members(path: Path, password: str | bytes | None) -> list[File]:
+    secret, stamp = os.fsencode(password or os.environ.get(PASSWORD_VARIABLE, "")), _change_stamp(path.stat())
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise ValueError(f"{path.name} is a damaged or incomplete zip: {error}") from None
+    _check_password(path, secret, members)
+    files = []
+    for member in members:
+        if not (name := _member_name(member)).endswith("/"):
+            read = partial(_read_member, path, secret, member, member.file_size)
+            files.append(File(name, member.file_size, f"{member.header_offset} {stamp}", read))
+    return sorted(files, key=lambda file: file.name)
+
+
+def _check_password(path: Path, password: bytes, members: list[zipfile.ZipInfo]) -> None:
+    """It is tried on several members, since ZipCrypto accepts one wrong password in 256."""
+    encrypted = [member for member in members if member.flag_bits & _ENCRYPTED][:_PASSWORD_PROBES]
+    refused = 0
+    for member in encrypted:
+        try:
+            _read_member(path, password, member, 0, b"")
+        except Skip as skip:  # other faults concern one member, and are reported when it is read
+            refused += skip.args[1] == _WRONG_PASSWORD
+    if 2 * refused > len(encrypted):
+        problem = f"The password for {path.name} is wrong." if password else f"{path.name} needs a password."
+        raise ValueError(
+            f"{problem} Set the environment variable {PASSWORD_VARIABLE}, or pass password= to read_pe."
         )
 
-    def members(self) -> list[Entry]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                entries = [Entry(_member_name(member), member) for member in archive.infolist()]
-        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-            raise ValueError(f"{self.path.name} is a damaged or incomplete zip: {error}") from None
-        return sorted(
-            (entry for entry in entries if not entry.name.endswith("/")), key=lambda entry: entry.name
-        )
 
-    def entries(self) -> list[Entry]:
-        """The password is tried on several members, since ZipCrypto accepts one wrong password in 256."""
-        entries, refused = self.members(), 0
-        encrypted = [member for _, member in entries if member.flag_bits & _ENCRYPTED][:_PASSWORD_PROBES]
-        for member in encrypted:
-            try:
-                self.load(member, 0)
-            except Skip as skip:  # other faults concern one member, and are reported when it is read
-                refused += skip.args[1] == _WRONG_PASSWORD
-        if 2 * refused > len(encrypted):
-            problem = "The password for {} is wrong." if self.password else "{} needs a password."
-            how = f"Set the environment variable {PASSWORD_VARIABLE}, or pass password= to read_pe."
-            raise ValueError(f"{problem.format(self.path.name)} {how}")
-        return entries
+def _read_member(path: Path, password: bytes, member: zipfile.ZipInfo, size: int, signature: bytes) -> bytes:
+    """`zipfile` cannot read AES, and expands bzip2 and LZMA without a bound.
 
-    def describe(self, handle: zipfile.ZipInfo) -> tuple[int, str]:
-        return handle.file_size, f"{handle.header_offset} {self.stamp}"
-
-    def load(self, handle: zipfile.ZipInfo, size: int, signature: bytes = b"") -> bytes:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(handle.header_offset + 26)  # to the lengths of its name and its extra field
-                file.seek(sum(struct.unpack("<2H", file.read(4))), os.SEEK_CUR)
-                packed = file.read(min(handle.compress_size, 2 * size + 2**12))
-            method, has_crc = handle.compress_type, True
-            if method == _AES_METHOD:
-                version, strength, method = struct.unpack_from(
-                    "<H2xBH", handle.extra.partition(_AES_FIELD)[2]
-                )
-                packed, has_crc = _aes(packed, self.password, strength), version == 1
-            elif handle.flag_bits & _ENCRYPTED:
-                packed = _zipcrypto(packed, self.password, handle)
-            data = _expand(packed, method, size)
-        except Exception as error:  # each decompressor has errors of its own
-            raise unreadable(error) from None
-        if len(data) != size or (has_crc and isal_zlib.crc32(data) != handle.CRC):
-            raise Skip("unreadable", "it does not have the size and checksum that the zip declares")
-        return data
+    Its ZipCrypto is a Python loop that would take most of a day on the paper's corpus.
+    """
+    try:
+        with path.open("rb") as file:
+            file.seek(member.header_offset + 26)  # to the lengths of its name and its extra field
+            file.seek(sum(struct.unpack("<2H", file.read(4))), os.SEEK_CUR)
+            packed = file.read(min(member.compress_size, 2 * size + 2**12))
+        method, has_crc = member.compress_type, True
+        if method == _AES_METHOD:
+            version, strength, method = struct.unpack_from("<H2xBH", member.extra.partition(_AES_FIELD)[2])
+            packed, has_crc = _aes(packed, password, strength), version == 1
+        elif member.flag_bits & _ENCRYPTED:
+            packed = _zipcrypto(packed, password, member)
+        data = _expand(packed, method, size)
+    except Exception as error:  # each decompressor has errors of its own
+        raise unreadable(error) from None
+    if len(data) != size or (has_crc and isal_zlib.crc32(data) != member.CRC):
+        raise Skip("unreadable", "it does not have the size and checksum that the zip declares")
+    return data
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
@@ -262,7 +283,7 @@ def _expand(packed: bytes, method: int, size: int) -> bytes:
     """At most one byte more than `size`, whatever the member holds."""
     if method == zipfile.ZIP_STORED:
         return packed
-    if method == zipfile.ZIP_DEFLATED:  # over twice as quick as zlib
+    if method == zipfile.ZIP_DEFLATED:  # up to twice as quick as zlib
         return isal_zlib.decompressobj(-isal_zlib.MAX_WBITS).decompress(packed, size + 1)
     if method == zipfile.ZIP_BZIP2:
         return bz2.BZ2Decompressor().decompress(packed, size + 1)
@@ -289,9 +310,8 @@ def _zipcrypto(packed: bytes, password: bytes, member: zipfile.ZipInfo) -> bytes
     stream = np.frombuffer(password + packed, np.uint8).copy()
     _decipher(stream, len(password), _CRC_TABLE)
     hour, minute = member.date_time[3:5]
-    if stream[len(password) + 11] != (
-        hour << 3 | minute >> 3 if member.flag_bits & _STREAMED else member.CRC >> 24
-    ):
+    check = hour << 3 | minute >> 3 if member.flag_bits & _STREAMED else member.CRC >> 24
+    if stream[len(password) + 11] != check:
         raise ValueError(_WRONG_PASSWORD)
     return stream[len(password) + 12 :].tobytes()
 

@@ -1,7 +1,6 @@
 import pytest
 
-from qlab.pe import write_corpus
-from qlab.pe.sources import Folder
+from qlab.pe import corpus, write_corpus
 
 
 @pytest.fixture
@@ -12,13 +11,13 @@ def folder(tmp_path):
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the files whose content was asked for."""
-    names, load = [], Folder.load
+    names, run_tasks = [], corpus.run_tasks
 
-    def counted(self, handle, *arguments, **options):
-        names.append(handle)
-        return load(self, handle, *arguments, **options)
+    def counted(function, batches, *arguments, **options):
+        names.extend(file.name for batch in batches for file in batch)
+        return run_tasks(function, batches, *arguments, **options)
 
-    monkeypatch.setattr(Folder, "load", counted)
+    monkeypatch.setattr(corpus, "run_tasks", counted)
     return names
 
 

@@ -62,11 +62,11 @@ def test_a_missing_or_wrong_password_is_named_even_with_a_full_cache(tmp_path, c
         assert "secret" not in str(refusal.value)
 
 
-def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path):
+def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path, opened):
     path = write_zip(tmp_path / "a.zip", contents(folder), "aes")
     first = qlab.read_pe(path, password=PASSWORD)
     second = qlab.read_pe(path, password=PASSWORD)
-    assert (second.sha256, second.opened) == (first.sha256, 0)
+    assert second.sha256 == first.sha256 and len(opened) == 12
     write_zip(path, {"benign/000000": generate_file(77)})
     assert qlab.read_pe(path).files["hash"][0] not in set(first.files["hash"])
 

@@ -10,17 +10,15 @@ import pytest
 
 import qlab
 from qlab._base.storage import cache_folder
-from qlab.pe import reading
+from qlab._base.workers import blocks
+from qlab.pe import sources
 from qlab.pe.features import extract
-from qlab.pe.sources import Folder, Skip
+from qlab.pe.sources import Skip
 
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(
-        reading, "_batches", lambda jobs, _: [jobs[i : i + 3] for i in range(0, len(jobs), 3)]
-    )
-    monkeypatch.setattr(reading, "_SMALLEST_BATCH", 1)
+    monkeypatch.setattr("qlab.pe.corpus.blocks", lambda count, size: blocks(count, 3))
 
 
 def assert_same(corpus, expected):
@@ -50,29 +48,30 @@ def test_a_changed_file_is_read_again_even_with_its_size_and_date_restored(folde
     assert opened == ["benign/000000"]
 
 
-def test_an_interrupted_run_resumes(folder, small_batches, monkeypatch):
+def test_an_interrupted_run_resumes(folder, opened, small_batches, monkeypatch):
     def stop_in_third_batch(*arguments):
-        if arguments[-1][0].handle.startswith("malware"):
+        if arguments[-1][0].name.startswith("malware"):
             raise KeyboardInterrupt
         return extract(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(reading, "extract", stop_in_third_batch)
+        patch.setattr("qlab.pe.corpus.extract", stop_in_third_batch)
         qlab.read_pe(folder, workers=1)
+    opened.clear()
     resumed = qlab.read_pe(folder)
-    assert resumed.opened == 6
+    assert len(opened) == 6
     assert_same(resumed, qlab.read_pe(folder, cache=False))
 
 
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-50], lambda data: data[:3000] + b"!!" + data[3002:]]
 )
-def test_a_damaged_batch_is_read_again(folder, small_batches, damage):
+def test_a_damaged_batch_is_read_again(folder, opened, small_batches, damage):
     first = qlab.read_pe(folder)
     batch = next(cache_folder("pe").rglob("*.npz"))
     batch.write_bytes(damage(batch.read_bytes()))
     again = qlab.read_pe(folder)
-    assert again.opened == 3
+    assert len(opened) == 12 + 3
     assert_same(again, first)
 
 
@@ -81,7 +80,7 @@ def test_an_unreadable_file_is_tried_again(folder, monkeypatch):
         raise Skip("unreadable", "Permission denied")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "load", refuse)
+        patch.setattr(sources, "_read_file", refuse)
         assert len(qlab.read_pe(folder).skipped) == 12
     assert len(qlab.read_pe(folder)) == 12
 
@@ -105,10 +104,10 @@ def test_a_disk_that_fills_up_costs_no_result_and_leaves_no_scrap(folder, small_
 
 def test_a_worker_that_cannot_see_the_corpus_fails_instead_of_skipping_it(tmp_path):
     with pytest.raises(FileNotFoundError, match="cannot see"):
-        extract(Folder(tmp_path / "not mounted"), 64, False, 1, [])
+        extract(tmp_path / "not mounted", 64, False, 1, [])
 
 
-def test_a_cluster_gives_the_local_result_for_a_folder_and_a_zip(folder, tmp_path, small_batches):
+def test_a_cluster_gives_the_local_result_for_a_folder_and_a_zip(folder, tmp_path, opened, small_batches):
     from pe.zips import PASSWORD, contents, write_zip
 
     distributed = pytest.importorskip("distributed")
@@ -118,6 +117,7 @@ def test_a_cluster_gives_the_local_result_for_a_folder_and_a_zip(folder, tmp_pat
         n_workers=2, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options
     ) as cluster:
         for path in (folder, archive):
+            opened.clear()
             corpus = qlab.read_pe(path, password=PASSWORD, scheduler=cluster.scheduler_address)
-            assert corpus.opened == 12
+            assert len(opened) == 12
             assert_same(corpus, qlab.read_pe(folder, cache=False))

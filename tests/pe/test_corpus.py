@@ -10,8 +10,8 @@ import pytest
 
 import qlab
 from qlab.pe import is_corpus, write_corpus
+from qlab.pe.corpus import Reader
 from qlab.pe.generated import generate_file
-from qlab.pe.reading import Reader
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs pipes, links or raw bytes in names")
 
@@ -40,7 +40,7 @@ def test_a_labelled_folder_gives_aligned_results_and_three_tables(folder):
     assert widths == {"images": (12, 4096), "histogram": (12, 256), "headers": (12, 53)}
     assert corpus.table("histogram").X.sum(axis=1).tolist() == pytest.approx([1] * 12)
     assert qlab.read_pe(folder, image_size=16).images.shape == (12, 16, 16)
-    with pytest.raises(ValueError, match="images, histogram, headers"):
+    with pytest.raises(ValueError, match="Choose from images, histogram, headers"):
         corpus.table("pixels")
 
 
@@ -178,11 +178,12 @@ def test_a_sample_is_balanced_seeded_and_opens_only_what_it_needs(tmp_path, open
     assert corpus.files["label"].value_counts().tolist() == [10, 10] and len(opened) == 20
     assert qlab.read_pe(folder, sample=20, seed=1).sha256 != corpus.sha256
     whole = qlab.read_pe(folder)
+    opened.clear()
     again = qlab.read_pe(folder, sample=20)
     pd.testing.assert_frame_equal(again.files, corpus.files)
     pd.testing.assert_frame_equal(again.sections, corpus.sections)
     rows = pd.Index(whole.files["name"]).get_indexer(again.files["name"])
-    assert (whole.images[rows] == again.images).all() and again.opened == 0
+    assert (whole.images[rows] == again.images).all() and not opened
 
 
 @pytest.mark.parametrize(("sample", "each"), [(8, 4), (9, 4), (14, 6), (1000, 6)])
@@ -263,7 +264,7 @@ def test_with_one_class_a_sample_draws_from_all_files(tmp_path):
 def test_a_sample_among_many_other_files_takes_few_rounds(tmp_path, monkeypatch):
     write(tmp_path, {"good": 0} | {f"note{number}": b"x" for number in range(500)})
     rounds, read = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, entries: rounds.append(read(self, entries)))
+    monkeypatch.setattr(Reader, "read", lambda self, files: rounds.append(read(self, files)))
     assert len(qlab.read_pe(tmp_path, sample=2)) == 1
     assert len(rounds) < 12
 

@@ -51,14 +51,14 @@ def test_folders_name_the_classes_on_disk_and_in_a_zip(tmp_path, expected, suffi
         assert table.X.shape[1] == (4096 if suffix else 53) and sum(table.dropped.values()) == 1
 
 
-def test_a_picture_has_the_features_of_its_executable(tmp_path):
+def test_a_picture_has_the_features_of_its_executable(tmp_path, opened):
     write(tmp_path / "files", ["a/1", "b/1"])
     write(tmp_path / "pictures", ["a/1.png", "b/1.png"])
     files, pictures = qlab.read_pe(tmp_path / "files"), qlab.read_pe(tmp_path / "pictures")
     assert (pictures.images == files.images).all() and (pictures.histograms == files.histograms).all()
     assert "2 generated pictures (a: 1, b: 1)" in pictures.summary()
     assert pictures.content(1) == (tmp_path / "pictures/b/1.png").read_bytes()
-    assert qlab.read_pe(tmp_path / "pictures").opened == 0
+    assert len(qlab.read_pe(tmp_path / "pictures")) == 2 and len(opened) == 4
     ((_, X),) = feature_batches(tmp_path / "pictures", files.features())
     pd.testing.assert_frame_equal(X, files.features(), check_index_type=False)
     with pytest.raises(ValueError, match=r'no headers\. Pass features="images"'):

@@ -93,7 +93,7 @@ def test_entropy_of_overlapping_spans(data, pairs):
     histogram, entropies = histogram_and_entropies(data, spans)
     assert histogram.tolist() == [data.count(byte) for byte in range(256)]
     expected = [pefile.SectionStructure.entropy_H(None, data[start:end]) for start, end in spans]
-    assert entropies.tolist() == pytest.approx(expected)
+    assert entropies == pytest.approx(expected)
 
 
 def mutate(data, rng):

@@ -45,8 +45,6 @@ def test_flags_follow_the_class_to_detect_whatever_its_name(words, make):
     scores = score_files(corpus, {"model": model}, X.columns).sort_index()
     assert (scores["model flags"] == malicious).mean() > 0.8
     assert scores["model score"][malicious].mean() > 0 > scores["model score"][~malicious].mean()
-    turned = score_files(corpus, {"model": model}, X.columns, positive=words[0]).sort_index()
-    assert (turned["model flags"] != scores["model flags"]).all()
 
 
 @pytest.mark.parametrize("kind", ["images", "histogram", "headers"])
@@ -61,7 +59,8 @@ def test_batches_give_every_file_in_order_with_its_features_or_its_reason(
     for name in "abcd":  # a whole batch without a usable file
         (folder / name).write_text(name * (name != "a"))
     source = write_zip(tmp_path / "a.zip", contents(folder), "aes") if zipped else folder
-    batches = list(feature_batches(source, expected.columns, password=PASSWORD))
+    monkeypatch.setenv("QLAB_ZIP_PASSWORD", PASSWORD)
+    batches = list(feature_batches(source, expected.columns))
     files, X = map(pd.concat, zip(*batches, strict=True))
     assert len(batches) == 5 and files["name"].tolist() == sorted(contents(folder))
     assert (
