@@ -16,9 +16,8 @@ from qlab._base.workers import thread_count
 from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, best_time, time_peers
 from qlab.tdos.history import generate_year
 from qlab.tdos.qknn import KERNELS, QKNN, harmonic_states, pauli_kernel
-from qlab.tdos.reference import DEFAULTS, cluster_radius
 from qlab.tdos.region import METRES_PER_DEGREE, Region, las_palmas, middle, to_metres
-from qlab.tdos.scenarios import make_scenario
+from qlab.tdos.scenarios import DEFAULTS, cluster_radius, make_scenario
 
 CALLS = {"quick": 5000, "usual": 550_000, "large": 5_500_000}
 GRAM_SIZES = (50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)
@@ -72,7 +71,7 @@ def _highest(fidelities: np.ndarray, k: int) -> np.ndarray:
 
 def _scores(model: QKNN, calls: pd.DataFrame, highest: np.ndarray) -> np.ndarray:
     """Equations 8 to 10. The power is taken after the selection, which saves the peer most of its cost."""
-    mean = (highest**model.exponent).mean(axis=1) * model.square_.nearness(model.points(calls).places)
+    mean = (highest**model.exponent).mean(axis=1) * model.square_.nearness(model.points(calls))
     return np.log((1 - model.regularisation) * mean + model.regularisation + model.epsilon)
 
 
@@ -193,7 +192,7 @@ def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats:
 
     def pair_by_pair(calls: pd.DataFrame) -> np.ndarray:
         kernel = FidelityStatevectorKernel(feature_map=circuit, enforce_psd=False)
-        matrix = kernel.evaluate(quantum.gates(calls), quantum.angles(quantum.dictionary_))
+        matrix = kernel.evaluate(quantum.angles(calls), quantum.angles(quantum.dictionary_))
         return _scores(quantum, calls, _highest(matrix, quantum.k))
 
     routes: dict[tuple[str, str], Callable[[pd.DataFrame], np.ndarray]] = {

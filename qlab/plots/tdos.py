@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import shapely
-from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from matplotlib.ticker import PercentFormatter
 
 from qlab.plots.style import PALETTE, colour
@@ -34,30 +32,24 @@ def _panels(named: Mapping[str, Any], height: float, width: float = 3.2) -> tupl
     return figure, zip(axes.flat, named.values(), strict=False)
 
 
-def call_map(ax: Axes, calls: pd.DataFrame, region: Region, scale: LogNorm | None = None) -> AxesImage:
-    """The region's border and the calls in each square cell, on a logarithmic `scale` that grows to fit."""
+def call_maps(named: Named, region: Region) -> Figure:
+    """Maps of named tables of calls: the region's border, and the calls in each square cell on one scale."""
     west, south, east, north = region.geometry.bounds
     aspect = 1 / np.cos(np.radians((south + north) / 2))  # a kilometre is as long either way
     sides = np.array([north - south, (east - west) / aspect])
-    lon, lat = positions(placed(calls))
     bins = np.ceil(MAP_CELLS * sides / sides.max()).astype(int)
-    counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
-    scale = scale or LogNorm(0.8, 10)
-    scale.vmax = max(scale.vmax or 0, counts.max())
-    rings = shapely.get_rings(shapely.get_parts(region.geometry))
-    ax.add_collection(LineCollection(list(map(shapely.get_coordinates, rings)), colors="#555555", lw=0.6))
-    ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
-    ax.locator_params("x", nbins=4)
+    border = list(map(shapely.get_coordinates, shapely.get_rings(shapely.get_parts(region.geometry))))
     view: dict[str, Any] = {"extent": (west, east, south, north), "origin": "lower", "aspect": aspect}
-    return ax.imshow(counts, "magma_r", scale, interpolation="nearest", **view)
-
-
-def call_maps(named: Named, region: Region) -> Figure:
-    """Maps of named tables of calls, on one colour scale."""
     scale = LogNorm(0.8, 10)
     figure, panels = _panels(named, 2.6)
     for ax, calls in panels:
-        image = call_map(ax, calls, region, scale)
+        lon, lat = positions(placed(calls))
+        counts = np.histogram2d(lat, lon, bins, [(south, north), (west, east)])[0]
+        scale.vmax = max(scale.vmax or 0, counts.max())
+        ax.add_collection(LineCollection(border, colors="#555555", lw=0.6))
+        image = ax.imshow(counts, "magma_r", scale, interpolation="nearest", **view)
+        ax.set(xlabel="Longitude (°)", ylabel="Latitude (°)")
+        ax.locator_params("x", nbins=4)
         ax.label_outer()
     figure.colorbar(image, ax=figure.axes, label="Calls a cell", format="{x:g}", shrink=0.7)
     return figure

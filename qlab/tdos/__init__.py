@@ -18,8 +18,16 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         ],
         "history": ["generate_calls", "generate_history", "generate_year", "raw_year"],
         "qknn": ["QKNN"],
-        "reference": ["AttackSettings", "add_burst", "find_clusters", "first_stage"],
         "region": ["footprint", "load_region"],
-        "scenarios": ["SCENARIOS", "burstiness", "make_episode", "make_scenario"],
+        "scenarios": [
+            "SCENARIOS",
+            "AttackSettings",
+            "add_burst",
+            "burstiness",
+            "find_clusters",
+            "first_stage",
+            "make_episode",
+            "make_scenario",
+        ],
     },
 )

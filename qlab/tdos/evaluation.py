@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from qlab._base.checks import require_count
+from qlab._base.checks import require_choice, require_count
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
 from qlab.tables.calls import check_calls, zone_of
@@ -16,7 +15,7 @@ from qlab.tdos.baselines import DETECTORS, make_detector
 from qlab.tdos.qknn import THRESHOLD
 from qlab.tdos.scenarios import SCENARIOS
 
-UNITS = ("year", "month", "week", "day")
+UNITS = {"year": "%Y", "month": "%Y-%m", "week": "%Y-%m-%d", "day": "%Y-%m-%d"}  # and how a period is named
 PAPER_BASELINES = ("2018", "2019", "2021")
 FEWEST_PERIODS = 4  # three baselines and a normal case
 FEWEST_CALLS = 0.1  # of the median period's
@@ -37,36 +36,28 @@ def split_periods(calls: pd.DataFrame, unit: str = "auto") -> dict[str, pd.DataF
 
     A period is left out if it has calls on under half of its days, or a tenth of the usual number.
     """
-    if unit not in ("auto", *UNITS):
-        raise ValueError(f"The period must be auto, {', '.join(UNITS)}; got {unit!r}.")
-    moments = check_calls(calls, zone_of(calls))["time"].to_numpy()
-    if len(moments) == 0:
+    require_choice("period", unit, ("auto", *UNITS))
+    times = pd.DatetimeIndex(check_calls(calls, zone_of(calls))["time"])
+    if len(times) == 0:
         raise ValueError("There are no calls to cut into periods.")
-    if (moments[1:] < moments[:-1]).any():
-        order = np.argsort(moments, kind="stable")
-        calls, moments = calls.iloc[order], moments[order]
-    days = pd.unique(moments.astype("datetime64[D]").view(np.int64)).view("datetime64[D]")
-    for candidate in UNITS if unit == "auto" else [unit]:
-        starts, ends = _limits(days, candidate)
-        first, last = (np.searchsorted(moments, edge.astype(moments.dtype)) for edge in (starts, ends))
-        covered = 2 * (np.searchsorted(days, ends) - np.searchsorted(days, starts))
-        kept = covered >= (ends.astype(days.dtype) - starts).astype(int)
-        if kept.any():
-            kept &= last - first >= FEWEST_CALLS * np.median((last - first)[kept])
-        if kept.sum() >= (FEWEST_PERIODS if unit == "auto" else 1):
-            return {str(starts[i]): calls.iloc[first[i] : last[i]] for i in np.flatnonzero(kept)}
+    order = slice(None) if times.is_monotonic_increasing else times.argsort(kind="stable")
+    calls, times = calls.iloc[order], times[order]
+    daily = times.normalize().value_counts().sort_index()
+    # Weeks count from the first two days in a row, so that any month holds four.
+    first = daily.index[daily.index.shift(1, "D").isin(daily.index).argmax()]
+    week = f"W-{(first - pd.Timedelta(days=1)).day_name()[:3].upper()}"
+    for name in UNITS if unit == "auto" else [unit]:
+        found = daily.groupby(daily.index.to_period(week if name == "week" else name[0].upper()))
+        ends, sizes = found.sum().cumsum(), found.sum()
+        sizes = sizes[2 * found.size() > (sizes.index.end_time - sizes.index.start_time).days]
+        sizes = sizes[sizes >= FEWEST_CALLS * sizes.median()]
+        if len(sizes) >= (FEWEST_PERIODS if unit == "auto" else 1):
+            return {
+                period.start_time.strftime(UNITS[name]): calls.iloc[ends[period] - size : ends[period]]
+                for period, size in sizes.items()
+            }
     wanted = f"{FEWEST_PERIODS} days" if unit == "auto" else f"half a {unit}"
-    raise ValueError(f"The log has calls on {len(days):,} days; periods to compare need at least {wanted}.")
-
-
-def _limits(days: np.ndarray, unit: str) -> tuple[np.ndarray, np.ndarray]:
-    if unit == "week":  # counted from the first two days in a row, so that any month holds four
-        first = days[np.argmax(np.diff(days, append=days[-1]) == np.timedelta64(1, "D"))]
-        starts = np.unique(days - (days - first) % np.timedelta64(7, "D"))
-        return starts, starts + np.timedelta64(7, "D")
-    code = unit[0].upper()
-    starts = np.unique(days.astype(f"datetime64[{code}]"))
-    return starts, starts + np.array(1, f"timedelta64[{code}]")
+    raise ValueError(f"The log has calls on {len(daily):,} days; periods to compare need at least {wanted}.")
 
 
 def choose_baselines(periods: Mapping[str, pd.DataFrame], chosen: Sequence[object] = ()) -> list[str]:
@@ -122,14 +113,12 @@ def evaluate(
     """
     if not detectors or not baselines:
         raise ValueError("Give at least one detector and one baseline.")
-    stated = settings.pop("timezone", None)
-    zone = stated or zone_of(periods[baselines[0]])
-    periods, scenarios = (
-        {name: check_calls(calls, zone, stated=bool(stated), positions=True) for name, calls in group.items()}
-        for group in (periods, scenarios)
-    )
+    zone = zone_of(periods[baselines[0]])
+    periods = {
+        name: check_calls(calls, zone, stated=False, positions=True) for name, calls in periods.items()
+    }
     sizes = sizes or fitting_sizes(periods, baselines)
-    models = {name: make_detector(name, sizes.dictionary, timezone=zone, **settings) for name in detectors}
+    models = {name: make_detector(name, sizes.dictionary, **settings) for name in detectors}
     protocols = {name: [name] for name in baselines}
     if len(baselines) > 1:
         protocols[COMBINED] = list(baselines)

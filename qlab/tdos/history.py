@@ -83,7 +83,7 @@ def generate_calls(
     _check_size(days * calls_per_day)
     first = pd.Timestamp(start).tz_localize(None).normalize()
     rng = np.random.default_rng([seed, first.toordinal()])
-    return as_generated(_traffic(first, days, rng.poisson(days * calls_per_day), steady, seed, rng))
+    return _traffic(first, days, rng.poisson(days * calls_per_day), steady, seed, rng)
 
 
 def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed: int = 0) -> pd.DataFrame:
@@ -91,9 +91,7 @@ def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed
     _check_size(calls)
     size = calls if steady else round(calls * 0.98 ** abs(year - 2020))
     rng = np.random.default_rng([seed, year])
-    return as_generated(
-        _traffic(pd.Timestamp(year, 1, 1), 365 + calendar.isleap(year), size, steady, seed, rng)
-    )
+    return _traffic(pd.Timestamp(year, 1, 1), 365 + calendar.isleap(year), size, steady, seed, rng)
 
 
 def generate_history(
@@ -161,6 +159,10 @@ def as_generated(calls: pd.DataFrame, name: str = LAS_PALMAS_CALLS) -> pd.DataFr
     return calls
 
 
+def operator_names(count: int) -> pd.api.extensions.ExtensionArray:
+    return pd.array([f"OP{number + 1:02d}" for number in range(count)], dtype="str")
+
+
 def _hourly_rates(slots: pd.DatetimeIndex, steady: bool, rng: np.random.Generator) -> np.ndarray:
     hour, weekday = slots.hour.to_numpy(), slots.day_of_week.to_numpy()
     rates = np.take(DAY_RHYTHM, hour) * np.take(WEEK_RHYTHM, weekday)
@@ -215,14 +217,12 @@ def _traffic(
     seconds = seconds[order]
     slot = seconds // 3600
     load = np.bincount(slot, minlength=len(slots))[slot] / max(size / len(slots), 1)
-    operators = pd.array([f"OP{number:02d}" for number in range(1, OPERATORS + 1)], dtype="str")
-    return pd.DataFrame(
-        {
-            "time": slots[0].to_datetime64() + seconds.astype("timedelta64[s]"),
-            "lon": lon[order],
-            "lat": lat[order],
-            "duration": np.ceil(rng.lognormal(np.log(75), 0.7, size)),
-            "wait": np.round(rng.exponential(2 + 3 * load)),
-            "operator": operators.take(rng.integers(0, OPERATORS, size)),
-        }
-    )
+    calls = {
+        "time": slots[0].to_datetime64() + seconds.astype("timedelta64[s]"),
+        "lon": lon[order],
+        "lat": lat[order],
+        "duration": np.ceil(rng.lognormal(np.log(75), 0.7, size)),
+        "wait": np.round(rng.exponential(2 + 3 * load)),
+        "operator": operator_names(OPERATORS).take(rng.integers(0, OPERATORS, size)),
+    }
+    return as_generated(pd.DataFrame(calls))

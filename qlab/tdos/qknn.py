@@ -1,7 +1,8 @@
 """The paper's detector, QKNN (its equations 6 to 11), and the decision rule that its rivals share."""
 
+from dataclasses import KW_ONLY, dataclass
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from qlab import quantum
-from qlab._base.checks import require_count
+from qlab._base.checks import require_choice, require_count, require_number
 from qlab._base.compiled import compiled
-from qlab._base.workers import run_in_threads
+from qlab._base.workers import blocks, run_in_threads
 from qlab.quantum.gram import fidelity_matrix
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tables.zones import check_timezone
@@ -37,13 +38,6 @@ WIDTH = 16  # real numbers in a state; a constant, so that the compiler unrolls 
 LANES = 64  # calls that go through the dictionary side by side, in vector registers
 
 
-class Points(NamedTuple):
-    """Calls as a detector sees them."""
-
-    places: np.ndarray  # east and north on the baseline's square
-    phase: np.ndarray  # time of day, from 0 to 2π
-
-
 class Alerts(pd.DataFrame):
     """A table with one row an alert, which is true if it has any."""
 
@@ -56,25 +50,25 @@ class Square:
 
     def __init__(self, lon: np.ndarray, lat: np.ndarray) -> None:
         self.origin = middle(lon, lat)
-        east, north = to_metres(lon, lat, self.origin).T
-        low, high = np.array([east.min(), north.min()]), np.array([east.max(), north.max()])
+        metres = to_metres(lon, lat, self.origin).T.copy()
+        low, high = metres.min(axis=1), metres.max(axis=1)
         self.centre = (low + high) / 2
         self.side = max(float((high - low).max()), SMALLEST_SIDE)
         empty = np.ones((round(CELLS_PER_SIDE * (1 + 2 * MARGIN)) + 1,) * 2, dtype=bool)
-        empty[self._cells(self.place(lon, lat))] = False
+        empty[self._cells(self.points(lon, lat, np.zeros_like(lon)))] = False
         self._nearness = np.clip(2 - distance_transform_edt(empty) / (CELLS_PER_SIDE * REACH), 0, 1)
 
-    def place(self, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
-        """East and north, one row a position, from 0 to 1 within the square."""
+    def points(self, lon: np.ndarray, lat: np.ndarray, hour: np.ndarray) -> np.ndarray:
+        """East and north, from 0 to 1 within the square, and the time of day from 0 to 2π."""
         places = (to_metres(lon, lat, self.origin) - self.centre) / self.side + 0.5
-        return np.clip(places, -MARGIN, 1 + MARGIN)
+        return np.column_stack([np.clip(places, -MARGIN, 1 + MARGIN), hour * (2 * np.pi / 24)])
 
-    def nearness(self, places: np.ndarray) -> np.ndarray:
+    def nearness(self, points: np.ndarray) -> np.ndarray:
         """1 within `REACH` of a fitted position, falling to 0 at twice that distance."""
-        return self._nearness[self._cells(places)]
+        return self._nearness[self._cells(points)]
 
-    def _cells(self, places: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(((places + MARGIN) * CELLS_PER_SIDE).astype(np.intp).T)
+    def _cells(self, points: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(((points[:, :2] + MARGIN) * CELLS_PER_SIDE).astype(np.intp).T)
 
 
 class Detector(BaseEstimator):
@@ -90,10 +84,10 @@ class Detector(BaseEstimator):
     stable_means_: np.ndarray
     _seconds_per_call = 5e-6  # rough: it decides only whether threads and a progress bar are worth it
 
-    def _learn(self, dictionary: Points) -> None:
+    def _learn(self, dictionary: np.ndarray) -> None:
         raise NotImplementedError
 
-    def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
+    def _score(self, points: np.ndarray, own: np.ndarray) -> np.ndarray:
         """`own` is each call's row in the dictionary, or -1."""
         raise NotImplementedError
 
@@ -114,35 +108,33 @@ class Detector(BaseEstimator):
                 f"k = {self.k} neighbours need a baseline of at least {self.k + 1} different calls; "
                 f"got {len(dictionary)}."
             )
-        square = Square(lon[usable], lat[usable])
-        self._learn(Points(square.place(*positions(dictionary)), _phase(dictionary)))
-        if hasattr(self, "stable_means_"):
-            del self.stable_means_  # a calibration belongs to one dictionary
-        self.dictionary_, self.square_, self.timezone_ = dictionary, square, zone
+        for name in ("dictionary_", "stable_means_"):  # a calibration belongs to one dictionary
+            self.__dict__.pop(name, None)
+        self.square_ = Square(lon[usable], lat[usable])
+        self._learn(self.square_.points(*positions(dictionary), hour_of_day(dictionary)))
+        self.dictionary_, self.timezone_ = dictionary, zone
         self.unplaced_, self._keys = len(calls) - len(baseline), pd.Index(_call_hashes(dictionary))
         return self
 
-    def points(self, calls: pd.DataFrame) -> Points:
+    def points(self, calls: pd.DataFrame) -> np.ndarray:
         """The calls that have a position, under the baseline's scaling."""
         calls = self._checked(calls)
-        return Points(self.square_.place(*positions(calls)), _phase(calls))
+        return self.square_.points(*positions(calls), hour_of_day(calls))
 
     def score_samples(self, calls: pd.DataFrame) -> np.ndarray:
         """One score a call, in their order; NaN without a position. No call is its own neighbour."""
         has_positions = "lon" in getattr(calls, "columns", ())
         calls = self._checked(calls, positions=not has_positions)  # a log of times alone is refused
         lon, lat = positions(calls)
-        own, phase = self._keys.get_indexer(_call_hashes(calls)), _phase(calls)
+        own, hour = self._keys.get_indexer(_call_hashes(calls)), hour_of_day(calls)
         rows, scores = np.flatnonzero(~np.isnan(lon)), np.full(len(calls), np.nan)
         size = int(np.clip(BLOCK_PRODUCTS // (len(self._keys) * (self.k + 2 * WIDTH)), LANES, BLOCK_CALLS))
 
-        def fill(first: int) -> None:
-            block = rows[first : first + size]
-            points = Points(self.square_.place(lon[block], lat[block]), phase[block])
-            scores[block] = self._score(points, own[block])
+        def fill(block: np.ndarray) -> None:
+            scores[block] = self._score(self.square_.points(lon[block], lat[block], hour[block]), own[block])
 
         seconds = len(rows) * self._seconds_per_call * max(1, len(self._keys) / 2000)
-        run_in_threads(fill, range(0, len(rows), size), seconds, "Scoring")
+        run_in_threads(fill, [rows[block] for block in blocks(len(rows), size)], seconds, "Scoring")
         return scores
 
     def calibrate(self, calls: pd.DataFrame, sample_size: int = 1000, resamples: int = 100) -> Self:
@@ -192,10 +184,6 @@ class Detector(BaseEstimator):
         return np.random.default_rng([self.seed, *purpose])
 
 
-def _phase(calls: pd.DataFrame) -> np.ndarray:
-    return hour_of_day(calls) * (2 * np.pi / 24)
-
-
 def _call_hashes(calls: pd.DataFrame) -> np.ndarray:
     """64 bits a call, by which a call of the dictionary is known again."""
     keys = pd.util.hash_array(calls["time"].to_numpy().view(np.int64))
@@ -204,6 +192,7 @@ def _call_hashes(calls: pd.DataFrame) -> np.ndarray:
     return keys
 
 
+@dataclass(eq=False, repr=False)
 class QKNN(Detector):
     """The log of a call's mean affinity to its k most similar calls in a dictionary of normal ones.
 
@@ -212,24 +201,17 @@ class QKNN(Detector):
     carry a zone are converted to `timezone`, which is the baseline's own unless given.
     """
 
+    kernel: str = "quantum"
+    dictionary_size: int = 2000
+    k: int = 5
+    _: KW_ONLY
+    power: float = 4
+    regularisation: float = 0.01
+    epsilon: float = 1e-12
+    span: float | None = None
+    seed: int = 0
+    timezone: str | None = None
     _seconds_per_call = 1.5e-6
-
-    def __init__(
-        self,
-        kernel: str = "quantum",
-        dictionary_size: int = 2000,
-        k: int = 5,
-        *,
-        power: float = 4,
-        regularisation: float = 0.01,
-        epsilon: float = 1e-12,
-        span: float | None = None,
-        seed: int = 0,
-        timezone: str | None = None,
-    ) -> None:
-        self.kernel, self.dictionary_size, self.k = kernel, dictionary_size, k
-        self.power, self.regularisation, self.epsilon, self.span = power, regularisation, epsilon, span
-        self.seed, self.timezone = seed, timezone
 
     @property
     def exponent(self) -> float:
@@ -251,29 +233,29 @@ class QKNN(Detector):
             matrix **= self.exponent
         return matrix
 
-    def _angles(self, points: Points) -> np.ndarray:
+    def _angles(self, points: np.ndarray) -> np.ndarray:
         # Centred on π, where the circuit's pair terms (π − x)(π − y) change most slowly.
-        position = np.pi + (points.places - 0.5) * (self.span or SPANS[self.kernel])
-        return np.column_stack([position, points.phase])
+        position = np.pi + (points[:, :2] - 0.5) * (self.span or SPANS[self.kernel])
+        return np.column_stack([position, points[:, 2]])
 
-    def _states(self, points: Points) -> np.ndarray:
+    def _states(self, points: np.ndarray) -> np.ndarray:
         angles = self._angles(points)
         return quantum_states(angles) if self.kernel == "quantum" else harmonic_states(angles)
 
-    def _learn(self, dictionary: Points) -> None:
-        if self.kernel not in KERNELS:
-            raise ValueError(f"kernel must be 'quantum' or 'harmonic'; got {self.kernel!r}.")
+    def _learn(self, dictionary: np.ndarray) -> None:
+        require_choice("kernel", self.kernel, KERNELS)
         if not 0 <= self.regularisation < 1:
             raise ValueError(f"regularisation must be at least 0 and below 1; got {self.regularisation!r}.")
-        for name in ("power", "epsilon", "span"):
-            if (value := getattr(self, name)) is not None and not 0 < value < np.inf:
-                raise ValueError(f"{name} must be a positive number; got {value!r}.")
+        require_number("power", self.power)
+        require_number("epsilon", self.epsilon)
+        if self.span is not None:
+            require_number("span", self.span)
         self._dictionary_states = self._states(dictionary)
 
-    def _score(self, points: Points, own: np.ndarray) -> np.ndarray:
+    def _score(self, points: np.ndarray, own: np.ndarray) -> np.ndarray:
         highest = highest_fidelities(self._states(points), self._dictionary_states, self.k, own)
         # Both kernels come round again with distance, so affinity is faded out far from the baseline.
-        affinity = (highest**self.exponent).mean(axis=1) * self.square_.nearness(points.places)
+        affinity = (highest**self.exponent).mean(axis=1) * self.square_.nearness(points)
         return np.log((1 - self.regularisation) * affinity + self.regularisation + self.epsilon)
 
 

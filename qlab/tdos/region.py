@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import pandas as pd
 import shapely
 from numpy.typing import ArrayLike
 
+from qlab._base.workers import blocks
 from qlab.tables.calls import check_calls, zone_of
 
 METRES_PER_DEGREE = 111_195.0
@@ -20,8 +20,8 @@ SCATTER_TRIES = 8
 POINTS_AT_ONCE = 500_000  # a library's loop over points cannot be stopped, so each gets under a second's work
 SURVEYED_CALLS = 50_000  # enough to fix the centre and the size of an area
 SMALLEST_RADIUS = 0.001  # degrees: about 100 m
-LINK_CELLS = 3
-NEAR_RADII = 6
+LINK_CELLS = 3  # cells this near each other are one patch
+NEAR_RADII = 6  # of the circle that holds nine tenths of the calls
 NEAR_SHARE = 0.001
 FAR_SHARE = 0.05
 FAR_PLACES = 5
@@ -79,9 +79,8 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     second town counts and a default position, however often it is repeated, does not. Thin outskirts count
     with the patch beside them.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
     from scipy.spatial import KDTree
+    from sklearn.cluster import DBSCAN
 
     if len(lon) == 0:
         raise ValueError("There are no calls, so there is no area that they come from.")
@@ -98,21 +97,15 @@ def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
     # A power of two on a fixed grid: a few more points almost never change the cells.
     size = 2.0 ** np.round(np.log2(radius * max(1 / 32, 2 / np.sqrt(len(places)))))
 
-    rows = int(360 / size) + 4
-    cell_of_call, keys = pd.factorize(
-        np.floor(lon / size).astype(np.int64) * rows + np.floor(lat / size).astype(np.int64) + rows // 2
-    )
-    cells = np.column_stack([keys // rows, keys % rows - rows // 2])
-    links = KDTree(cells).query_pairs(LINK_CELLS, p=np.inf, output_type="ndarray")
-    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(cells), len(cells)))
-    count, patch_of_cell = connected_components(graph, directed=False)
+    cell_of_call, corners = pd.factorize(np.floor(lon / size) + 1j * np.floor(lat / size))
+    cells = np.column_stack([corners.real, corners.imag])
+    patch_of_cell = DBSCAN(LINK_CELLS, min_samples=1, metric="chebyshev").fit_predict(cells)
     patch = patch_of_cell[cell_of_call]
 
     near_cell = degrees_away(*(cells.T + 0.5) * size) <= NEAR_RADII * radius
-    near = np.bincount(patch_of_cell, near_cell, count) > 0
-    calls = np.bincount(patch, minlength=count)
-    distinct = np.bincount(patch[survey[first]], minlength=count)
-    kept = near & (calls >= max(2, NEAR_SHARE * len(lon)))
+    near = np.bincount(patch_of_cell, near_cell) > 0
+    distinct = np.bincount(patch[survey[first]], minlength=len(near))
+    kept = near & (np.bincount(patch) >= max(2, NEAR_SHARE * len(lon)))
     kept |= distinct >= max(FAR_PLACES, FAR_SHARE * len(places))
     if not kept.any():
         kept[:] = True
@@ -132,10 +125,11 @@ class Region:
     def contains(self, lon: ArrayLike, lat: ArrayLike) -> np.ndarray:
         """One flag a position; the border counts as inside."""
         shapely.prepare(self.geometry)
-        blocks = (
-            np.array_split(axis, 1 + np.size(lon) // POINTS_AT_ONCE) for axis in np.atleast_1d(lon, lat)
-        )
-        return np.concatenate(list(map(partial(shapely.intersects_xy, self.geometry), *blocks)))
+        lon, lat = np.atleast_1d(lon, lat)
+        inside = np.empty(len(lon), bool)
+        for rows in blocks(len(lon), POINTS_AT_ONCE):
+            inside[rows] = shapely.intersects_xy(self.geometry, lon[rows], lat[rows])
+        return inside
 
     @cached_property
     def _triangles(self) -> tuple[np.ndarray, np.ndarray]:
@@ -205,7 +199,7 @@ class Region:
 @cache
 def las_palmas() -> Region:
     """The paper's province: Gran Canaria, Fuerteventura, Lanzarote and their islets."""
-    feature = json.loads(files("qlab.tdos").joinpath("las_palmas.geojson").read_text(encoding="utf-8"))
+    feature = json.loads(Path(__file__).with_name("las_palmas.geojson").read_text(encoding="utf-8"))
     about = feature["properties"]
     return Region(shapely.geometry.shape(feature["geometry"]), about["name"], about["credit"])
 
@@ -250,9 +244,8 @@ def region_from_calls(calls: pd.DataFrame) -> Region:
     column, row = found.cells.T
     grown = shapely.union_all(shapely.box(column - 1, row - 1, column + 2, row + 2))
     closed = grown.buffer(-1, join_style="mitre").simplify(0)
-    return Region(
-        shapely.transform(closed, lambda cells: cells * found.cell_degrees), "the area of the calls"
-    )
+    degrees = shapely.transform(closed, lambda cells: cells * found.cell_degrees)
+    return Region(degrees, "the area of the calls")
 
 
 def load_region(source: str | Path, calls: pd.DataFrame | None = None) -> Region:
@@ -260,9 +253,8 @@ def load_region(source: str | Path, calls: pd.DataFrame | None = None) -> Region
 
     "auto" is "las_palmas" for calls that were generated there, and "data" for any others.
     """
-    if source == "las_palmas" or (
-        source == "auto" and getattr(calls, "attrs", {}).get("name") == LAS_PALMAS_CALLS
-    ):
+    is_generated = calls is not None and calls.attrs.get("name") == LAS_PALMAS_CALLS
+    if source == "las_palmas" or (source == "auto" and is_generated):
         return las_palmas()
     if source not in ("auto", "data"):
         path, _, layer = str(source).partition("|")

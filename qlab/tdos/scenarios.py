@@ -1,28 +1,34 @@
 """The reference attack, five more attacks and two benign surges: as whole periods or as timed episodes.
 
-The paper names the variants but its table of them is not in our copy, so their recipes are ours.
+The paper names the variants, but its tables are not in our copy, so every recipe and number here is ours.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
-from qlab._base.checks import require_count
+from qlab._base.checks import require_choice, require_count, require_number
+from qlab._base.workers import blocks, thread_count
 from qlab.tables.calls import check_calls, zone_of
-from qlab.tdos import reference
-from qlab.tdos.history import MAX_CALLS, as_generated
-from qlab.tdos.reference import (
-    DEFAULTS,
-    ONE_DAY,
-    ONE_HOUR,
-    ONE_MINUTE,
-    ONE_SECOND,
-    AttackSettings,
-    whole_days,
+from qlab.tdos.history import MAX_CALLS, as_generated, operator_names
+from qlab.tdos.region import (
+    POINTS_AT_ONCE,
+    Region,
+    hour_of_day,
+    middle,
+    placed,
+    positions,
+    region_from_calls,
+    shift,
+    to_metres,
 )
-from qlab.tdos.region import Region, hour_of_day, placed, positions, region_from_calls, shift
 
+ONE_SECOND = np.timedelta64(1_000_000, "us")
+ONE_MINUTE, ONE_HOUR, ONE_DAY = 60 * ONE_SECOND, 3600 * ONE_SECOND, 86_400 * ONE_SECOND
+PLAUSIBLE_SECONDS = (20, 300)
 CALL_COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator")
 RECORDED_CALLS = 2000  # that an episode draws on, so that a long history costs no more
 HOTSPOTS = 3
@@ -33,8 +39,32 @@ CONGESTED_HOURS = 4
 CONGESTED_DURATION, CONGESTED_WAIT = 1.5, 5.0  # times the usual
 
 
-@dataclass(frozen=True)
-class Recipe:
+@dataclass(frozen=True, config={"extra": "forbid", "allow_inf_nan": False})
+class AttackSettings:
+    """The reference attack of the paper's section 2.2.3."""
+
+    centres: int = Field(default=12, ge=1, le=100_000)
+    centre_share: float = Field(default=0.4, ge=0, le=1)  # of the calls
+    centre_metres: float = Field(default=400.0, gt=0)
+    spikes_per_week: float = Field(default=2.0, gt=0)
+    spike_share: float = Field(default=0.05, ge=0, le=1)  # of the calls
+    operators: int = Field(default=40, ge=1, le=100_000)
+    burst_start: float = Field(default=10.0, ge=0)  # hour of the day
+    burst_end: float = Field(default=12.0, le=24)
+    burst_copies: int = Field(default=4, ge=0, le=100)  # added for each call in the window
+    subsample: int = Field(default=4000, ge=1, le=20_000)  # for DBSCAN, which holds every pair of neighbours
+    cluster_calls: int = Field(default=20, ge=1)  # DBSCAN's min_samples
+    cluster_density: float = Field(default=4.0, gt=0)  # over an even spread; sets DBSCAN's radius
+    cluster_seconds: float = Field(default=8.0, gt=0)  # median durations
+    other_seconds: float = Field(default=45.0, gt=0)
+    compression: float = Field(default=0.2, ge=0, le=1)  # of the gap before a clustered call
+
+    def __post_init__(self) -> None:
+        if self.burst_start >= self.burst_end:
+            raise ValueError("The burst must start before it ends. Change burst_start or burst_end.")
+
+
+class Recipe(NamedTuple):
     title: str
     attack: bool
     share: float  # of a whole period's calls; the rest are ordinary
@@ -44,6 +74,7 @@ class Recipe:
     metres: float  # how far positions are blurred
 
 
+DEFAULTS = AttackSettings()
 SCENARIOS = {
     "reference": Recipe("Reference TDoS", True, 1.0, 1.0, 120, 4, 0),
     "concentrated": Recipe("Concentrated TDoS", True, 0.6, 0.25, 30, 8, 300),
@@ -62,7 +93,6 @@ def make_scenario(
     region: Region | None = None,
     *,
     size: int | None = None,
-    share: float | None = None,
     settings: AttackSettings = DEFAULTS,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -73,22 +103,18 @@ def make_scenario(
     """
     rng, baseline = _rng(kind, seed), _ordinary(baseline)
     days = whole_days(baseline)
-    size = len(baseline) if size is None else size
-    require_count("size", size, 1, MAX_CALLS)
-    share = SCENARIOS[kind].share if share is None else share
-    if not 0 < share <= 1:
-        raise ValueError(f"share must be above 0 and at most 1; got {share!r}.")
+    size = require_count("size", len(baseline) if size is None else size, 1, MAX_CALLS)
     region = region or region_from_calls(baseline)
     ordinary = region.keep_inside(baseline)
 
-    count = max(1, round(share * size))
+    count = max(1, round(SCENARIOS[kind].share * size))
     calls = _injected_calls(kind, ordinary, region, days, count, rng, settings).assign(injected=True)
     if count < size:
         rest = _draw(ordinary, size - count, rng).assign(injected=False)
         calls = pd.concat([calls, rest], join="inner")
     calls = _finished(calls, region, rng, zone_of(baseline))
     if "IS_CLUSTER" not in calls:
-        calls["IS_CLUSTER"] = reference.find_clusters(calls, region, rng, settings)
+        calls["IS_CLUSTER"] = find_clusters(calls, region, rng, settings)
     moments = calls["time"].to_numpy()
     calls["hour"] = hour_of_day(calls).astype(np.int8)
     calls["delta_t"] = np.diff(moments, prepend=moments[:1]) / ONE_SECOND
@@ -108,9 +134,7 @@ def make_episode(
     """Only the extra calls of one attack or surge from `start`, with the columns that `history` has."""
     rng, logged = _rng(kind, seed), len(history)
     history = _ordinary(history)
-    minutes = SCENARIOS[kind].minutes if minutes is None else minutes
-    if not 0 < minutes < np.inf:
-        raise ValueError(f"minutes must be a positive number; got {minutes!r}.")
+    minutes = require_number("minutes", SCENARIOS[kind].minutes if minutes is None else minutes)
     days = whole_days(history)
     if calls is None:
         usual = logged / len(days) * minutes / (24 * 60)
@@ -134,9 +158,117 @@ def burstiness(calls: pd.DataFrame) -> float:
     return float(24 * len(whole_days(calls)) * calls["time"].dt.floor("h").value_counts().max() / len(calls))
 
 
+def whole_days(calls: pd.DataFrame) -> np.ndarray:
+    """The midnight of each day that has a call, so that a gap in a log stays a gap."""
+    if len(calls) == 0:
+        raise ValueError("There are no calls to build a scenario on.")
+    days = pd.unique(calls["time"].to_numpy().view(np.int64) // ONE_DAY.astype(np.int64))
+    return np.datetime64(0, "us") + np.sort(days) * ONE_DAY
+
+
+def short_durations(count: int, median: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return np.ceil(rng.lognormal(np.log(median), 0.5, count))
+
+
+def attack_places(
+    region: Region, count: int, rng: np.random.Generator, settings: AttackSettings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions spread evenly in the polygons, with a share of them gathered round random centres."""
+    lon, lat = region.sample(count, rng)
+    gathered = np.flatnonzero(rng.random(count) < settings.centre_share)
+    centres = np.array(region.sample(settings.centres, rng))
+    centres = centres[:, rng.integers(settings.centres, size=len(gathered))]
+    lon[gathered], lat[gathered] = region.scatter(centres[0], centres[1], settings.centre_metres, rng)
+    return lon, lat
+
+
+def first_stage(
+    region: Region, days: np.ndarray, size: int, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
+) -> pd.DataFrame:
+    """Calls all through `days`, with spikes at some minutes, plausible durations and balanced operators."""
+    moments = rng.choice(days, size) + rng.integers(86_400, size=size) * ONE_SECOND
+    spikes = int(np.ceil(settings.spikes_per_week * len(days) / 7))
+    minutes = rng.choice(days, spikes) + rng.integers(24 * 60, size=spikes) * ONE_MINUTE
+    spiked = round(settings.spike_share * size)
+    moments[:spiked] = rng.choice(minutes, spiked) + rng.integers(60, size=spiked) * ONE_SECOND
+    lon, lat = attack_places(region, size, rng, settings)
+    return pd.DataFrame(
+        {
+            "time": np.sort(moments),
+            "lon": lon,
+            "lat": lat,
+            "duration": rng.integers(*PLAUSIBLE_SECONDS, size=size).astype(float),
+            "operator": operator_names(settings.operators).take(rng.permutation(size) % settings.operators),
+        }
+    )
+
+
+def add_burst(
+    calls: pd.DataFrame, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
+) -> pd.DataFrame:
+    """Listing 1: replicate the calls in the window, in order. Then thin all to the size there was.
+
+    Each copy moves within its minute, so that the paper's duplicate removal would keep it.
+    """
+    hour = hour_of_day(calls)
+    inside = (settings.burst_start <= hour) & (hour < settings.burst_end)
+    rows = np.repeat(np.arange(len(calls)), 1 + settings.burst_copies * inside)
+    rows = rows[np.sort(rng.choice(len(rows), len(calls), replace=False))]
+    moments = calls["time"].to_numpy()[rows]
+    copies = np.flatnonzero(np.diff(rows) == 0) + 1
+    moments[copies] = moments[copies].astype("datetime64[m]") + rng.random(len(copies)) * ONE_MINUTE
+    return calls.iloc[rows].assign(time=moments).sort_values("time", kind="stable", ignore_index=True)
+
+
+def cluster_radius(region: Region, sampled: int, settings: AttackSettings = DEFAULTS) -> float:
+    """DBSCAN's eps in metres. It follows the area, so that a city and a province are judged alike."""
+    calls_per_square_metre = settings.cluster_density * sampled / region.square_metres
+    return float(np.sqrt(settings.cluster_calls / (np.pi * calls_per_square_metre)))
+
+
+def find_clusters(
+    calls: pd.DataFrame, region: Region, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
+) -> np.ndarray:
+    """Listing 2: DBSCAN on a subsample, and each call takes the flag of its nearest sampled call."""
+    from scipy.spatial import KDTree
+    from sklearn.cluster import DBSCAN
+
+    lon, lat = positions(calls)
+    sampled = rng.choice(len(calls), min(len(calls), settings.subsample), replace=False)
+    metres = to_metres(lon, lat, middle(lon[sampled], lat[sampled]))
+    radius = cluster_radius(region, len(sampled), settings)
+    clustered = DBSCAN(radius, min_samples=settings.cluster_calls).fit_predict(metres[sampled]) >= 0
+    tree = KDTree(metres[sampled])
+    nearest = [
+        tree.query(metres[rows], workers=thread_count())[1] for rows in blocks(len(lon), POINTS_AT_ONCE)
+    ]
+    return clustered[np.concatenate(nearest)]
+
+
+def compress_gaps(moments: np.ndarray, clustered: np.ndarray, compression: float) -> np.ndarray:
+    """Sorted times with the gap before each clustered call shrunk. No call leaves its clock hour."""
+    hour = moments.astype("datetime64[h]")
+    opens_hour = np.r_[True, hour[1:] != hour[:-1]]
+    gaps = np.diff(moments, prepend=moments[:1])
+    saved = np.cumsum(gaps * ((1 - compression) * (clustered & ~opens_hour)))
+    return moments - (saved - saved[opens_hour][np.cumsum(opens_hour) - 1])
+
+
+def second_stage(
+    calls: pd.DataFrame, region: Region, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
+) -> pd.DataFrame:
+    """The burst, IS_CLUSTER, durations by cluster, and compressed gaps."""
+    calls = add_burst(calls, rng, settings)
+    clustered = find_clusters(calls, region, rng, settings)
+    moments = compress_gaps(calls["time"].to_numpy(), clustered, settings.compression)
+    medians = np.where(clustered, settings.cluster_seconds, settings.other_seconds)
+    return calls.assign(
+        time=moments, duration=short_durations(len(calls), medians, rng), IS_CLUSTER=clustered
+    )
+
+
 def _rng(kind: str, seed: int) -> np.random.Generator:
-    if kind not in SCENARIOS:
-        raise ValueError(f"Unknown scenario {kind!r}. Choose from {', '.join(SCENARIOS)}.")
+    require_choice("scenario", kind, SCENARIOS)
     require_count("seed", seed, 0)
     return np.random.default_rng([seed, *kind.encode()])
 
@@ -161,8 +293,8 @@ def _injected_calls(
 ) -> pd.DataFrame:
     """The injected calls of a whole period: one wave on each day that it touches."""
     if kind in ("reference", "adaptive_jitter"):
-        calls = reference.first_stage(region, days, count, rng, settings)
-        calls = reference.second_stage(calls, region, rng, settings)
+        calls = first_stage(region, days, count, rng, settings)
+        calls = second_stage(calls, region, rng, settings)
         if kind == "reference":
             return calls
         calls["time"] = _blurred_clock(
@@ -196,7 +328,7 @@ def _extra_calls(
     calls = _draw(ordinary, count, rng)
     lon, lat = positions(calls)
     if kind in ("reference", "adaptive_jitter"):
-        lon, lat = reference.attack_places(region, count, rng, settings)
+        lon, lat = attack_places(region, count, rng, settings)
     elif kind in ("distributed", "low_intensity"):
         lon, lat = region.sample(count, rng)
     elif kind == "concentrated":
@@ -210,7 +342,7 @@ def _extra_calls(
             if name in calls:
                 calls[name] = calls[name] * factor
     elif "duration" in calls and SCENARIOS[kind].attack and kind != "replay_mimicry":
-        calls["duration"] = reference.short_durations(count, settings.cluster_seconds, rng)
+        calls["duration"] = short_durations(count, settings.cluster_seconds, rng)
     return _blurred(kind, calls, rng)
 
 

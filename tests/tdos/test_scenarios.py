@@ -3,11 +3,10 @@ import pandas as pd
 import pytest
 import shapely
 
-from qlab.tdos import reference
+from qlab.tdos import scenarios
 from qlab.tdos.history import generate_calls
-from qlab.tdos.reference import AttackSettings
 from qlab.tdos.region import Region, hour_of_day, las_palmas, positions, region_from_calls, to_metres
-from qlab.tdos.scenarios import SCENARIOS, burstiness, make_episode, make_scenario
+from qlab.tdos.scenarios import SCENARIOS, AttackSettings, burstiness, make_episode, make_scenario
 
 all_kinds = pytest.mark.parametrize("kind", SCENARIOS)
 
@@ -72,8 +71,8 @@ def test_an_episode_starts_at_the_instant_given_in_any_zone(southern):
 
 
 def test_the_first_stage_has_spikes_and_balanced_operators(ordinary):
-    calls = reference.first_stage(
-        las_palmas(), reference.whole_days(ordinary), 8000, np.random.default_rng(0)
+    calls = scenarios.first_stage(
+        las_palmas(), scenarios.whole_days(ordinary), 8000, np.random.default_rng(0)
     )
     assert calls["operator"].value_counts().tolist() == [200] * 40
     assert calls["time"].dt.floor("min").value_counts()[:8].sum() == pytest.approx(400, abs=10)
@@ -90,16 +89,16 @@ def test_the_reference_attack_has_the_papers_marks(made):
 
 def test_gaps_shrink_before_clustered_calls_within_each_hour():
     start = np.datetime64("2020-01-01", "us")
-    moments = start + np.array([0, 10, 20, 30, 70, 80]) * reference.ONE_MINUTE
-    compressed = reference.compress_gaps(moments, np.array([1, 1, 0, 1, 1, 1], dtype=bool), 0.5)
-    assert ((compressed - start) / reference.ONE_MINUTE).tolist() == [0, 5, 15, 20, 70, 75]
+    moments = start + np.array([0, 10, 20, 30, 70, 80]) * scenarios.ONE_MINUTE
+    compressed = scenarios.compress_gaps(moments, np.array([1, 1, 0, 1, 1, 1], dtype=bool), 0.5)
+    assert ((compressed - start) / scenarios.ONE_MINUTE).tolist() == [0, 5, 15, 20, 70, 75]
 
 
 @pytest.mark.parametrize("side", [0.05, 2.0])
 def test_a_planted_cluster_is_found_at_any_scale(side):
     region, rng = Region(shapely.box(0, 0, side, side), "box"), np.random.default_rng(0)
     lon, lat = np.hstack([region.sample(9000, rng), rng.normal(side / 2, side / 300, (2, 1000))])
-    flags = reference.find_clusters(pd.DataFrame({"lon": lon, "lat": lat}), region, rng)
+    flags = scenarios.find_clusters(pd.DataFrame({"lon": lon, "lat": lat}), region, rng)
     assert flags[9000:].all() and flags[:9000].mean() < 0.02
 
 
@@ -127,11 +126,6 @@ def test_each_variant_has_its_own_mark(ordinary, made):
         assert injected[kind]["duration"].median() < 10
 
 
-def test_a_smaller_share_of_the_reference_attack_leaves_no_holes(ordinary):
-    calls = make_scenario("reference", ordinary, las_palmas(), share=0.1)
-    assert calls["injected"].mean() == pytest.approx(0.1, abs=0.001) and not calls.isna().any(axis=None)
-
-
 def test_a_crowd_gathers_at_a_real_place_and_fades(southern):
     many_strays = pd.concat([southern, southern.assign(lon=1.0, lat=1.0)])
     region = region_from_calls(southern)
@@ -153,7 +147,7 @@ def test_burstiness_counts_empty_hours():
 
 
 def test_settings_from_a_parameter_file_may_be_floats(ordinary):
-    settings = AttackSettings.changed({"centres": 3.0, "burst_copies": 0.0, "centre_share": 0.5})
+    settings = AttackSettings(centres=3.0, burst_copies=0.0, centre_share=0.5)
     calls = make_scenario("reference", ordinary, las_palmas(), settings=settings)
     assert calls["hour"].isin([10, 11]).mean() == pytest.approx(2 / 24, abs=0.03)
 
@@ -163,9 +157,8 @@ def test_bad_requests_are_named(ordinary):
         "Unknown scenario": lambda: make_scenario("flood", ordinary),
         "no calls": lambda: make_scenario("reference", ordinary[:0]),
         "size": lambda: make_scenario("reference", ordinary, size=10**9),
-        "share": lambda: make_scenario("distributed", ordinary, share=2),
         "minutes": lambda: make_episode("distributed", ordinary, "2019", minutes=0),
-        "no setting centers": lambda: AttackSettings.changed({"centers": 3}),
+        "centers": lambda: AttackSettings(centers=3),
         "start before it ends": lambda: AttackSettings(burst_start=13),
         "compression": lambda: AttackSettings(compression=2),
     }
