@@ -7,85 +7,58 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 
-def wilson(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Wilson score interval for a proportion; (0, 1) when there were no trials."""
+def wilson(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% Wilson interval for a proportion; (0, 1) when there were no trials."""
     from scipy.stats import binomtest
 
     if trials == 0:
         return 0.0, 1.0
-    low, high = binomtest(int(successes), int(trials)).proportion_ci(confidence, method="wilson")
+    low, high = binomtest(int(successes), int(trials)).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
-def rate(outcomes: ArrayLike) -> dict[str, float]:
-    """The share of true `outcomes` with its 95% Wilson interval. Of no outcomes, the share is NaN."""
-    count, total = int(np.sum(np.asarray(outcomes))), np.size(outcomes)
-    low, high = wilson(count, total)
-    share = count / total if total else np.nan
-    return {"count": count, "of": total, "value": share, "low": low, "high": high}
-
-
-def half_width(values: ArrayLike, confidence: float = 0.95) -> float:
-    """Half the width of Student's interval for the mean; NaN for a single value."""
+def half_width(values: ArrayLike) -> float:
+    """Half the width of Student's 95% interval for the mean; NaN for a single value."""
     sample = np.asarray(values, dtype=float)
     if len(sample) < 2:
         return float("nan")
-    return float(stdtrit(len(sample) - 1, (1 + confidence) / 2) * sample.std(ddof=1) / np.sqrt(len(sample)))
+    return float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample)))
 
 
-def classification_scores(truth: ArrayLike, predicted: ArrayLike, positive: object = 1) -> dict[str, float]:
-    """Accuracy, balanced accuracy, F1, and the weighted F1 that the malware paper reports.
-
-    F1 is that of the `positive` class or, with None, the mean over the classes. Without such rows it is NaN.
-    """
-    truth, predicted = np.asarray(truth), np.asarray(predicted)
-    classes, counts = np.unique(truth, return_counts=True)
-    hits = np.array([np.sum(predicted[truth == label] == label) for label in classes])
-    f1 = 2 * hits / (counts + [np.sum(predicted == label) for label in classes])
+def classification_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
+    """Of class codes. F1 is that of the second of two classes (NaN without its rows), or the mean of more."""
+    confusion = np.bincount(classes * truth + predicted, minlength=classes**2).reshape(classes, classes)
+    hits, counts = confusion.diagonal(), confusion.sum(axis=1)
+    present = counts > 0
+    f1 = 2 * hits / np.where(present, counts + confusion.sum(axis=0), np.nan)
     return {
         "accuracy": float(hits.sum() / counts.sum()),
-        "balanced_accuracy": float(np.mean(hits / counts)),
-        "f1": float(f1.mean())
-        if positive is None
-        else dict(zip(classes, f1, strict=True)).get(positive, np.nan),
-        "f1_weighted": float(np.average(f1, weights=counts)),
+        "balanced_accuracy": float(np.mean(hits[present] / counts[present])),
+        "f1": float(f1[1] if classes == 2 else np.nanmean(f1)),
+        "f1_weighted": float(np.nansum(f1 * counts) / counts.sum()),  # which the malware paper reports
     }
+
+
+def ranking_scores(truth: np.ndarray, scores: np.ndarray, false_positive_rate: float) -> list[float]:
+    """The area under the ROC curve, and the share detected at that rate. NaN if the rows are of one class.
+
+    `scores` has a column for each class code. Of two classes the second is positive; of more, each in turn.
+    """
+    from sklearn.metrics import auc, roc_curve
+
+    present, found = np.unique(truth), []
+    if len(present) < 2:
+        return [np.nan, np.nan]
+    for code in present if scores.shape[1] > 2 else [1]:
+        false, true, _ = roc_curve(truth == code, scores[:, code], drop_intermediate=False)
+        found.append([auc(false, true), true[false <= false_positive_rate + 1e-12].max()])
+    return np.mean(found, axis=0).tolist()
 
 
 def balancing_weights(codes: np.ndarray) -> np.ndarray:
     """A weight for each class code that makes the classes count equally."""
     counts = np.bincount(codes)
     return counts.mean() / np.maximum(counts, 1)
-
-
-def detection(truth: np.ndarray, scores: np.ndarray, false_positive_rate: float) -> np.ndarray:
-    """For each row: 1 if it is caught at that rate of false positives, 0 if missed, and NaN if negative.
-
-    `truth` holds class codes, and `scores` a column for each. Of two classes the second is positive; of more,
-    each is in turn.
-    """
-    caught = np.full(len(truth), np.nan)
-    for code in _detectable(truth, scores):
-        negatives = np.sort(scores[truth != code, code])[::-1]
-        allowed = int(false_positive_rate * len(negatives) + 1e-9)
-        caught[truth == code] = scores[truth == code, code] > negatives[allowed]
-    return caught
-
-
-def roc_auc(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The area under the ROC curve, for the arguments of `detection`. NaN if the rows are of one class."""
-    from scipy.stats import rankdata
-
-    areas = []
-    for code in _detectable(truth, scores):  # from ranks, in a twentieth of the time of roc_auc_score
-        ranks = rankdata(scores[:, code])[truth == code]
-        areas.append((ranks.mean() - (len(ranks) + 1) / 2) / (len(truth) - len(ranks)))
-    return float(np.mean(areas)) if areas else np.nan
-
-
-def _detectable(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    present = np.unique(truth)
-    return present[:0] if len(present) < 2 else present if scores.shape[1] > 2 else present[1:]
 
 
 def cross_validation_interval(

@@ -145,12 +145,13 @@ def _what_it_flags(model: Any) -> str:
 
 
 def _test_scores(model: Any, test: Any) -> str:
-    from qlab._base.metrics import rate
+    from qlab._base.metrics import wilson
 
     found, benign = model.detect(test.X), test.y.isin(model.classes_[model.benign_])
     shares = {"Detected": found["flagged"][~benign], "False positives": found["flagged"][benign]}
     shares = shares if model.benign_.any() else {}
     shares["Right"] = found["flagged"] != benign if shares else found["predicted"] == test.y
     shares["Unfamiliar"] = found["unfamiliar"]
-    line = "{}: {value:.1%} ({count:,} of {of:,}; 95% interval {low:.1%} to {high:.1%})"
-    return "\n".join(line.format(name, **rate(rows)) for name, rows in shares.items() if len(rows))
+    line = "{}: {:.1%} ({:,} of {:,}; 95% interval {:.1%} to {:.1%})"
+    counts = {name: (int(rows.sum()), len(rows)) for name, rows in shares.items() if len(rows)}
+    return "\n".join(line.format(name, k / n, k, n, *wilson(k, n)) for name, (k, n) in counts.items())

@@ -1,51 +1,61 @@
-"""The models that `compare` tries. Each can spend a given number of tuning trials."""
+"""The models that `compare` tries, and how the two sides are lined up with equal budgets of tuning trials."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.metrics.pairwise import polynomial_kernel, sigmoid_kernel
 from sklearn.model_selection import GridSearchCV, ParameterGrid, ParameterSampler, RandomizedSearchCV
 from sklearn.utils.validation import has_fit_parameter
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 from qlab._base.workers import check_stop
-from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel
+from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, feature_map
 from qlab.svm import tuning
-from qlab.svm.qsvm import RBFKernel
-from qlab.svm.tuning import Loss, TuningSet
+from qlab.svm.circuits import QUANTUM, as_list, build_kernel, read_sources
+from qlab.svm.paper import classical_kernel
+from qlab.svm.problem import Problem
+from qlab.svm.tuning import TuningSet
 
+SIDES = ("quantum", "classical")
+CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
+CEILING = "trees on all columns"
+FULLY_ENTANGLED = 16  # qubits; beyond them, only circuits of near neighbours can be simulated in good time
 TRIALS = 18  # six widths × three C, or six counts × three sizes of trees
 RAW_TRIALS = 9  # more, where the columns can be angles as they are
+PENALTIES = tuning.PENALTIES["hinge"]
 TREE_LEAVES, FEWEST_TREES, MOST_TREES = (4, 12, 31), 3, 60
 GAMMA_RANGES = {"linear": (0.005, 0.7), "sigmoid": (0.01, 3), "polynomial": (0.03, 10)}
 SEARCHED_COLUMNS = 64
 SHOWN_ROWS = 300
 
+# The rows as a model gets them: encoded as this many angles, or else all "columns" scaled, or "raw".
+View = int | str
+Sources = dict[str, Any]
 # Kernels at several widths, each with its setting in words. One is called as kernel(X) or kernel(X, Y).
 Widths = list[tuple[str, Callable[..., np.ndarray]]]
 
 
 class EncodedFold(NamedTuple):
-    """One outer fold. A *view* is one encoding of its rows, by name: "angles", "raw", "wide" and so on."""
+    """One outer fold in one view."""
 
-    tuning: dict[str, TuningSet]
-    train: dict[str, np.ndarray]
-    test: dict[str, np.ndarray]
+    sample: TuningSet
+    train: np.ndarray
+    test: np.ndarray
     codes: np.ndarray  # of the training rows
-    weights: np.ndarray  # of each class
+    weights: np.ndarray  # of the training rows
+    classes: int
 
 
 class Outcome(NamedTuple):
     inner_score: float
     setting: str
     scores: np.ndarray  # a row for each test row, and a column for each class
-    matrix: np.ndarray | None = None
+    matrix: np.ndarray | None = None  # of the `shown_rows`
 
 
 def shown_rows(count: int) -> slice:
@@ -53,16 +63,21 @@ def shown_rows(count: int) -> slice:
     return slice(None, None, -(-count // SHOWN_ROWS))
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
     name: str
     side: str
-    view: str
-    trials: int = field(default=TRIALS, kw_only=True)
-    qubits: int | None = field(default=None, kw_only=True)
-    state_bytes: int = field(default=0, kw_only=True)
+    source: Any  # a quantum kernel, a built-in name or an estimator
+    view: View
+    trials: int = TRIALS
+    tries_raw: bool = False
+    seed: int | None = 0
 
-    def run(self, fold: EncodedFold) -> Outcome:
+    @property
+    def qubits(self) -> int | None:
+        return self.source.circuit.num_qubits if isinstance(self.source, Kernel) else None
+
+    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
         """Tune within the training rows, train on all of them, and score the test rows."""
         raise NotImplementedError
 
@@ -72,123 +87,184 @@ class Model:
         return scores.max(), *tuning.best_trial(scores)
 
 
-@dataclass
 class KernelModel(Model):
-    """An SVM. `widths(X, count, loss)` makes kernels for the rows. With `raw`, a third get raw columns."""
+    """An SVM. If it tries the raw columns, they get a third of its trials."""
 
-    widths: Callable[[np.ndarray, int, Loss], Widths]
-    raw: bool = False
-    loss: Loss = "hinge"
-
-    def __post_init__(self) -> None:
-        self.trials += RAW_TRIALS * self.raw
-
-    def run(self, fold: EncodedFold) -> Outcome:
-        penalties, loss = tuning.PENALTIES[self.loss], self.loss
-        count = -(-self.trials // len(penalties))
-        counts = {self.view: count - count // 3, "raw": count // 3} if self.raw else {self.view: count}
+    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
+        count = -(-self.trials // len(PENALTIES))
+        counts = {self.view: count - count // 3, "raw": count // 3} if self.tries_raw else {self.view: count}
         places, scores = [], []
         for view in counts:
-            rows = fold.tuning[view]
-            kernels = [kernel for _, kernel in self.widths(rows.angles, counts[view], loss)]
+            kernels = [kernel for _, kernel in self._widths(fold[view].sample.angles, counts[view])]
             places += [(view, place) for place in range(len(kernels))]
-            scores += list(tuning.score_grid(kernels, rows, penalties, loss, patient=False))
-        inner_score, row, column = self._best(np.array(scores))
+            scores.append(tuning.score_grid(kernels, fold[view].sample, PENALTIES, patient=False))
+        inner_score, row, column = self._best(np.vstack(scores))
         # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-        (view, place), C = places[row], penalties[column]
-        train = fold.train[view]
-        width, kernel = self.widths(train, counts[view], loss)[place]
+        (view, place), C = places[row], PENALTIES[column]
+        _, train, test, codes, weights, classes = fold[view]
+        width, kernel = self._widths(train, counts[view])[place]
         gram, shown = kernel(train), shown_rows(len(train))
-        svm = tuning.fit_svm(gram, fold.codes, C * fold.weights[fold.codes], loss, patient=False)
-        outputs = svm.outputs(kernel(fold.test[view], train)[:, svm.support])
-        tested = svm.class_scores(outputs, len(fold.weights))
-        setting = f"{width}, C {C:g}" + (", raw columns" if self.raw and view == "raw" else "")
+        svm = tuning.fit_svm(gram, codes, C * weights, patient=False)
+        tested = svm.class_scores(svm.outputs(kernel(test, train[svm.support])), classes)
+        setting = f"{width}, C {C:g}" + (", raw columns" if view == "raw" else "")
         return Outcome(inner_score, setting, tested, gram[shown, shown].copy())
 
-
-@dataclass
-class BoostedTrees(Model):
-    """One fit gives every number of trees. Raw columns have the encoded ones' order, so would add nothing."""
-
-    seed: int
-
-    def run(self, fold: EncodedFold) -> Outcome:
-        count, rows = -(-self.trials // len(TREE_LEAVES)), fold.tuning[self.view]
-        rising = np.geomspace(FEWEST_TREES, max(MOST_TREES + 1 - count, FEWEST_TREES), count)
-        trees = np.rint(rising).astype(int) + np.arange(count)
-
-        def predict(train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
-            for leaves in TREE_LEAVES:
-                model = self._grow(rows.angles[train], rows.codes[train], fold.weights, trees[-1], leaves)
-                yield from np.array(list(model.staged_predict(rows.angles[test])))[trees - 1]
-
-        with _openmp().limit(limits=1):
-            scores = tuning.cross_validate(predict, rows)
-            inner_score, row, column = self._best(np.resize(scores, (len(TREE_LEAVES), count)).T)
-            model = self._grow(
-                fold.train[self.view], fold.codes, fold.weights, trees[row], TREE_LEAVES[column]
-            )
-            tested = _class_scores(model, fold.test[self.view], len(fold.weights))
-        return Outcome(inner_score, f"{trees[row]} trees of {TREE_LEAVES[column]} leaves", tested)
-
-    def _grow(self, X: np.ndarray, codes: np.ndarray, weights: np.ndarray, count: int, leaves: int) -> Any:
-        many_columns = X.shape[1] > SEARCHED_COLUMNS
-        model = HistGradientBoostingClassifier(
-            learning_rate=0.2,
-            max_iter=count,
-            max_leaf_nodes=leaves,
-            min_samples_leaf=int(np.clip(np.sqrt(len(X)) / 2, 1, 20)),
-            l2_regularization=0.1,  # without it, a rare class makes the first steps overshoot
-            max_features=SEARCHED_COLUMNS / X.shape[1] if many_columns else 1.0,
-            max_bins=63 if many_columns else 255,
-            early_stopping=False,
-            random_state=self.seed,
-        )
-        return _fit(model, X, codes, weights)
+    def _widths(self, X: np.ndarray, count: int) -> Widths:
+        kernel = self.source
+        if isinstance(kernel, str):
+            return _classical_widths(kernel.removesuffix(" wide"), X, count)
+        if isinstance(kernel, ProjectedKernel):
+            return _projected_widths(kernel, X, count)
+        # A circuit may have been made for just its own bandwidth. The packed map was not.
+        own = [] if self.name == "packed" else [kernel.bandwidth]
+        bandwidths = [*_bandwidths(kernel.replace(bandwidth=1.0), X, count - len(own)), *own]
+        return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in bandwidths]
 
 
-@dataclass
 class UsersEstimator(Model):
     """A scikit-learn classifier is one trial. A grid or random search is one for each of its candidates."""
 
-    estimator: Any
-    seed: int
+    def settings(self) -> list[dict[str, Any]]:
+        if isinstance(self.source, RandomizedSearchCV):
+            search = self.source
+            return list(ParameterSampler(search.param_distributions, search.n_iter, random_state=self.seed))
+        return list(ParameterGrid(self.source.param_grid if isinstance(self.source, GridSearchCV) else {}))
 
-    def __post_init__(self) -> None:
-        given = self.estimator
-        self.settings: list[dict[str, Any]] = [{}]
-        if isinstance(given, GridSearchCV):
-            self.estimator, self.settings = given.estimator, list(ParameterGrid(given.param_grid))
-        elif isinstance(given, RandomizedSearchCV):
-            drawn = ParameterSampler(given.param_distributions, given.n_iter, random_state=self.seed)
-            self.estimator, self.settings = given.estimator, list(drawn)
-        unseeded = [name for name, value in self.estimator.get_params().items() if value is None]
-        seeds = {name: self.seed for name in unseeded if name.endswith("random_state")}
-        self.estimator, self.trials = clone(self.estimator).set_params(**seeds), len(self.settings)
+    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
+        sample, train, test, codes, weights, classes = fold[self.view]
+        settings = self.settings()
+        with threadpool_limits(1, "openmp"):  # the comparison's own threads fill the cores
+            scores = tuning.cross_validate(partial(self._predictions, sample), sample)
+            inner_score, row, _ = self._best(np.resize(scores, (len(settings), 1)))
+            model = self._fitted(settings[row], train, codes, weights)
+            tested = _class_scores(model, test, classes)
+        setting = ", ".join(f"{name} {value}" for name, value in settings[row].items()) or "as given"
+        return Outcome(inner_score, setting, tested)
 
-    def run(self, fold: EncodedFold) -> Outcome:
-        rows = fold.tuning[self.view]
+    def _predictions(self, sample: TuningSet, train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
+        X, codes, _, weights = sample
+        for setting in self.settings():
+            yield self._fitted(setting, X[train], codes[train], weights[train]).predict(X[test])
 
-        def fitted(setting: dict[str, Any], X: np.ndarray, codes: np.ndarray) -> Any:
-            return _fit(
-                clone(self.estimator).set_params(**clone(setting, safe=False)), X, codes, fold.weights
-            )
+    def _fitted(self, setting: dict[str, Any], X: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Any:
+        check_stop()
+        model = self._untrained(X).set_params(**clone(setting, safe=False))
+        weighted = (weights != 1).any() and has_fit_parameter(model, "sample_weight")
+        return model.fit(X, codes, sample_weight=weights) if weighted else model.fit(X, codes)
 
-        def predict(train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
-            for setting in self.settings:
-                yield fitted(setting, rows.angles[train], rows.codes[train]).predict(rows.angles[test])
-
-        scores = tuning.cross_validate(predict, rows)
-        inner_score, row, _ = self._best(np.resize(scores, (self.trials, 1)))
-        model = fitted(self.settings[row], fold.train[self.view], fold.codes)
-        setting = ", ".join(f"{name} {value}" for name, value in self.settings[row].items()) or "as given"
-        return Outcome(inner_score, setting, _class_scores(model, fold.test[self.view], len(fold.weights)))
+    def _untrained(self, X: np.ndarray) -> Any:
+        is_search = isinstance(self.source, GridSearchCV | RandomizedSearchCV)
+        model = clone(self.source.estimator if is_search else self.source)
+        unset = [name for name, value in model.get_params().items() if value is None]
+        return model.set_params(**{name: self.seed for name in unset if name.endswith("random_state")})
 
 
-def _fit(model: Any, X: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Any:
-    check_stop()
-    weighted = (weights != 1).any() and has_fit_parameter(model, "sample_weight")
-    return model.fit(X, codes, **{"sample_weight": weights[codes]} if weighted else {})
+class BoostedTrees(UsersEstimator):
+    """One fit gives every number of trees. Raw columns have the encoded ones' order, so would add nothing."""
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [
+            {"max_leaf_nodes": size, "max_iter": count} for size in TREE_LEAVES for count in self._counts()
+        ]
+
+    def _counts(self) -> np.ndarray:
+        count = -(-self.trials // len(TREE_LEAVES))
+        rising = np.geomspace(FEWEST_TREES, max(MOST_TREES + 1 - count, FEWEST_TREES), count)
+        return np.rint(rising).astype(int) + np.arange(count)
+
+    def _predictions(self, sample: TuningSet, train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
+        (X, codes, _, weights), counts = sample, self._counts()
+        for size in TREE_LEAVES:
+            largest = {"max_leaf_nodes": size, "max_iter": counts[-1]}
+            model = self._fitted(largest, X[train], codes[train], weights[train])
+            yield from np.array(list(model.staged_predict(X[test])))[counts - 1]
+
+    def _untrained(self, X: np.ndarray) -> Any:
+        return HistGradientBoostingClassifier(
+            learning_rate=0.2,
+            min_samples_leaf=int(np.clip(np.sqrt(len(X)) / 2, 1, 20)),
+            l2_regularization=0.1,  # without it, a rare class makes the first steps overshoot
+            max_features=min(SEARCHED_COLUMNS / X.shape[1], 1.0),
+            max_bins=63 if X.shape[1] > SEARCHED_COLUMNS else 255,
+            early_stopping=False,
+            random_state=self.seed,
+        )
+
+
+def choose(quantum: Any, classical: Any, also: Any, packs: bool) -> tuple[Sources, Sources]:
+    """Each side's sources by name. With `packs`, the packed map is among the defaults."""
+    defaults = QUANTUM if packs else QUANTUM[:-1]
+    ours = read_sources(defaults if quantum is None else quantum, QUANTUM, "quantum")
+    theirs = read_sources(CLASSICAL[:-1] if classical is None else classical, CLASSICAL, "classical")
+    joining = read_sources(also, (*QUANTUM, *CLASSICAL), "also", [*ours, *theirs]) if as_list(also) else {}
+    names = [*SIDES, CEILING, *ours, *theirs, *joining]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")
+    for name, source in joining.items():
+        (theirs if _is_classical(source) else ours)[name] = source
+    return ours, theirs
+
+
+def line_up(
+    problem: Problem, ours: Sources, theirs: Sources, qubits: int, reps: int | None, entanglement: Any
+) -> list[Model]:
+    """Both sides' models, with equal budgets. Whatever angles a circuit gets, a tuned rival gets too."""
+    usual = "linear" if qubits > FULLY_ENTANGLED else "full"
+    quantum = []
+    for name, source in ours.items():
+        if not hasattr(source, "fit"):
+            kernel, _ = build_kernel(source, qubits, 1 if source == "packed" else reps, entanglement, usual)
+            quantum.append(_model(problem, name, "quantum", kernel, kernel.num_features))
+    if not quantum:
+        raise ValueError("Equal budgets need a kernel on the quantum side, beside its estimators.")
+    # The others get one angle a qubit or, beside the user's circuits alone, as many as the first of those.
+    angles = qubits if any(source in QUANTUM for source in ours.values()) else quantum[0].view
+    wide = feature_map("packed", qubits, entanglement=entanglement or usual).num_parameters
+    models = [*quantum]
+    for side, sources in zip(SIDES, (ours, theirs), strict=True):
+        for name, source in sources.items():
+            if side == "classical" or hasattr(source, "fit"):
+                models.append(_model(problem, name, side, source, wide if source == "rbf wide" else angles))
+    rivalled = {wide if source == "rbf wide" else angles for source in theirs.values() if source in CLASSICAL}
+    for count in sorted({model.view for model in quantum} - rivalled):
+        name = "rbf wide" if count == wide and "packed" in ours else f"rbf on {count} angles"
+        models.append(_model(problem, name, "classical", "rbf", count))
+    _even_budgets(models)
+    return models
+
+
+def _model(problem: Problem, name: str, side: str, source: Any, angles: Any) -> Model:
+    seed = problem.splitter.seed
+    if hasattr(source, "fit"):
+        model = UsersEstimator(name, side, source, angles, seed=seed)
+        model.trials = len(model.settings())
+        return model
+    if source == "trees":
+        return BoostedTrees(name, side, source, "columns" if problem.width <= angles else angles, seed=seed)
+    if side == "classical" and not isinstance(source, str):
+        raise ValueError(f"classical must hold names or scikit-learn classifiers; got {name!r}.")
+    tries_raw = problem.raw is not None and problem.raw.shape[1] == angles
+    return KernelModel(name, side, source, angles, TRIALS + RAW_TRIALS * tries_raw, tries_raw)
+
+
+def _even_budgets(models: list[Model]) -> None:
+    """Give both sides as many trials as the one that asks for more. A user's estimator keeps its own."""
+    spent = {side: sum(model.trials for model in models if model.side == side) for side in SIDES}
+    side = min(SIDES, key=spent.__getitem__)
+    if missing := max(spent.values()) - spent[side]:
+        flexible = [model for model in models if model.side == side and not hasattr(model.source, "fit")]
+        total = missing + sum(model.trials for model in flexible)
+        for position, model in enumerate(flexible):
+            model.trials = total // len(flexible) + (position < total % len(flexible))
+
+
+def _is_classical(source: Any) -> bool:
+    """Whether it is such a name, or an estimator with no feature map at any depth of a pipeline or search."""
+    if not hasattr(source, "fit"):
+        return source in CLASSICAL
+    parts = [source, *source.get_params().values()]
+    owners = [getattr(part, "__self__", part) for part in parts]  # as in SVC(kernel=kernel.evaluate)
+    return all(getattr(owner, "feature_map", "rbf") == "rbf" for owner in owners)
 
 
 def _class_scores(model: Any, X: np.ndarray, classes: int) -> np.ndarray:
@@ -204,26 +280,14 @@ def _class_scores(model: Any, X: np.ndarray, classes: int) -> np.ndarray:
     return scores
 
 
-@cache
-def _openmp() -> Any:
-    """The comparison's own threads fill the cores, so the trees must not start more."""
-    return ThreadpoolController().select(user_api="openmp")
-
-
-def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int, loss: Loss) -> np.ndarray:
+def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int) -> np.ndarray:
     """The classifier's six bandwidths, or `count` of them over the same range."""
-    grid = np.log(tuning.bandwidth_grid(kernel, X, loss))
+    grid = np.log(tuning.bandwidth_grid(kernel, X))
     inset = max(len(grid) / count - 1, 0) / 2
     return np.exp(np.interp(np.linspace(inset, len(grid) - 1 - inset, count), range(len(grid)), grid))
 
 
-def quantum_widths(kernel: Kernel, X: np.ndarray, count: int, loss: Loss, own: bool = True) -> Widths:
-    """With `own`, the kernel's bandwidth is among them: a circuit may have been made for just that one."""
-    if not isinstance(kernel, ProjectedKernel):
-        bandwidths = list(_bandwidths(kernel.replace(bandwidth=1.0), X, count - own, loss))
-        if own:
-            bandwidths.append(kernel.bandwidth)
-        return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in bandwidths]
+def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Widths:
     widths: Widths = []
     natural = tuning.natural_bandwidth(FidelityKernel(kernel.circuit), X)
     for bandwidth in *np.geomspace(natural, 3 * natural, (count - 1) // 2), kernel.bandwidth:
@@ -235,22 +299,19 @@ def quantum_widths(kernel: Kernel, X: np.ndarray, count: int, loss: Loss, own: b
     return widths[-count:]
 
 
-def classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Widths:
-    """All but RBF depend on the origin and on scale, so rows are centred and given a mean length of 1."""
-    median, length = np.median(X, axis=0), np.sqrt(X.var(axis=0).sum()) or 1.0
+def _classical_widths(name: str, X: np.ndarray, count: int) -> Widths:
+    """Rows are centred. All kernels but RBF depend on scale too, so their rows get a mean length of 1."""
+    if name == "rbf":  # the median, since an outlier would move the mean until distances are lost to rounding
+        centre, length = np.median(X, axis=0), 1.0
+        gammas = _bandwidths(partial(classical_kernel, name, 1, 0), X - centre, count) ** 2
+    else:
+        centre, length = X.mean(axis=0), np.sqrt(X.var(axis=0).sum()) or 1.0
+        gammas = np.geomspace(*GAMMA_RANGES[name], count)
 
     def kernel(gamma: float, *row_sets: np.ndarray) -> np.ndarray:
-        if name == "rbf":  # distances between far-off rows would be lost to rounding
-            return RBFKernel(X.shape[1], np.sqrt(gamma))(*(rows - median for rows in row_sets))
-        rows = [(rows - X.mean(axis=0)) / length for rows in row_sets]
-        if name == "linear":
-            return gamma * rows[0] @ rows[-1].T
-        if name == "sigmoid":
-            return sigmoid_kernel(*rows, gamma=gamma, coef0=-1)
-        return polynomial_kernel(*rows, degree=3, gamma=gamma / (1 + gamma), coef0=1 / (1 + gamma))
+        rows = [(each - centre) / length for each in row_sets]
+        if name == "polynomial":  # divided by its typical diagonal, so that C means the same for every γ
+            return classical_kernel(name, gamma / (1 + gamma), 1 / (1 + gamma), *rows)
+        return classical_kernel(name, gamma, -1 if name == "sigmoid" else 0, *rows)
 
-    if name == "rbf":
-        gammas = _bandwidths(RBFKernel(X.shape[1]), X - median, count, loss) ** 2
-    else:
-        gammas = np.geomspace(*GAMMA_RANGES[name], count)
     return [(f"γ {gamma:.3g}", partial(kernel, gamma)) for gamma in gammas]

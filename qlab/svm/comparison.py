@@ -1,8 +1,9 @@
 """Does a quantum kernel help on this table? Nested cross-validation, with equal budgets for both sides."""
 
 import warnings
-from functools import partial
-from numbers import Real
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -10,35 +11,221 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
-from qlab._base.checks import require_count, require_memory
-from qlab._base.metrics import balancing_weights
-from qlab._base.workers import run_tasks
-from qlab.quantum import Kernel, feature_map
+from qlab._base import metrics
+from qlab._base.checks import require_choice, require_count, require_memory, require_number
+from qlab._base.workers import map_tasks
+from qlab.quantum import FidelityKernel, diagnostics
 from qlab.quantum.states import check_angles
-from qlab.svm.candidates import (
-    BoostedTrees,
-    EncodedFold,
-    KernelModel,
-    Model,
-    Outcome,
-    UsersEstimator,
-    Widths,
-    classical_widths,
-    quantum_widths,
-)
-from qlab.svm.circuits import QUANTUM, Choice, as_list, read_choices
+from qlab.svm import candidates
+from qlab.svm.candidates import CEILING, SIDES, EncodedFold, Model, Outcome, View
 from qlab.svm.encoding import encode_views
 from qlab.svm.folds import Fold
 from qlab.svm.problem import Problem, make_problem
-from qlab.svm.results import CEILING, SIDES, Comparison
-from qlab.svm.tuning import Loss, TuningSet
+from qlab.svm.tuning import TuningSet
+from qlab.tables.labels import giveaway_note
 
-CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
-WIDE = ("packed", "rbf wide")
-RBF = partial(classical_widths, "rbf")
-MOST_RAW_COLUMNS = 1000  # more are an image, and too large to copy for each fold
-METRICS = ("accuracy", "balanced_accuracy")
-FULLY_ENTANGLED = 16  # qubits; beyond them, only circuits of near neighbours can be simulated in good time
+FOUR_IN_FIVE = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """`print` it for the verdict in words and the table.
+
+    The models "quantum" and "classical" stand for whatever that side picked inside each training fold.
+    """
+
+    problem: Problem
+    models: dict[str, Model]
+    outcomes: dict[str, list[Outcome]]  # of each model in each fold
+    metric: str  # the column that tuning maximised and the verdict rests on
+    false_positive_rate: float
+    giveaway: str  # names a column that alone gives the label away, if there is one
+
+    @property
+    def folds(self) -> list[Fold]:
+        """Positions in the X that was given. Separate test rows are counted on from its last."""
+        return self.problem.folds
+
+    @property
+    def caption(self) -> str:
+        """What must be said beside any of these scores."""
+        return f"Quantum kernels: simulator, exact. {self.giveaway}".strip()
+
+    @cached_property
+    def fold_table(self) -> pd.DataFrame:
+        """One row for each fold and model: its setting, inner score and test scores."""
+        records = []
+        for fold, (_, test) in enumerate(self.folds):
+            truth, rows = self.problem.codes[test], {}
+            for name, model in self.models.items():
+                inner_score, setting, scores, _ = self.outcomes[name][fold]
+                row = {"fold": fold, "model": name, "side": model.side, "setting": setting}
+                row |= {"trials": model.trials, "qubits": model.qubits, "inner_score": inner_score}
+                row |= {"picked": name == self._pick(model.side, fold) and model.side in SIDES}
+                row |= metrics.classification_scores(truth, scores.argmax(axis=1), scores.shape[1])
+                row["roc_auc"], row[self._detection] = metrics.ranking_scores(
+                    truth, scores, self.false_positive_rate
+                )
+                rows[name] = row
+            for side in SIDES:
+                picked = rows[self._pick(side, fold)]
+                trials = sum(model.trials for model in self.models.values() if model.side == side)
+                setting = f"{picked['model']}, {picked['setting']}"
+                records.append(picked | {"model": side, "setting": setting, "trials": trials})
+            records += rows.values()
+        return pd.DataFrame(records).astype({"qubits": "Int64"}).drop(columns="f1_weighted")
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Means over the test folds. `low` and `high` bound `metric`; `picked` counts folds."""
+        by_model = self.fold_table.groupby("model", sort=False)
+        table = by_model[["accuracy", "balanced_accuracy", "f1", "roc_auc", self._detection]].mean()
+        table.insert(0, "side", by_model["side"].first())
+        table[["low", "high"]] = np.clip(
+            [self._interval(self._right(name))[1:] for name in table.index], 0, 1
+        )
+        return table.join(by_model.agg({"trials": "first", "picked": "sum", "qubits": "max"}))
+
+    def contrast(self, first: str = "quantum", second: str = "classical") -> tuple[float, float, float]:
+        """How much better `first` scores than `second` in `metric`, and the ends of the 95% interval."""
+        gains = [ours - theirs for ours, theirs in zip(self._right(first), self._right(second), strict=True)]
+        mean, low, high = self._interval(gains)
+        return mean, max(low, -1.0), min(high, 1.0)
+
+    @property
+    def difference(self) -> float:
+        return self.contrast()[0]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.contrast()[1:]
+
+    @property
+    def verdict(self) -> Literal["quantum", "classical", "tie"]:
+        low, high = self.interval
+        return "quantum" if low > 0 else "classical" if high < 0 else "tie"
+
+    @property
+    def detectable(self) -> float:
+        """The smallest true difference that a run like this finds four times in five."""
+        mean, low, high = self.contrast()
+        return FOUR_IN_FIVE * max(high - mean, mean - low)
+
+    @property
+    def matrices(self) -> dict[str, np.ndarray]:
+        """Each tuned kernel on at most 300 training rows of the last fold."""
+        return {name: last.matrix for name, (*_, last) in self.outcomes.items() if last.matrix is not None}
+
+    def diagnostics(self) -> pd.DataFrame:
+        """How each tuned quantum kernel sees the rows, beside the tuned RBF kernel on the same angles."""
+        train, rows = self.folds[-1][0], {}
+        codes = self.problem.codes[train][candidates.shown_rows(len(train))]
+        kernels = {self.models[name]: K for name, K in self.matrices.items()}
+        rbf_on = {model.view: K for model, K in kernels.items() if model.source in ("rbf", "rbf wide")}
+        for model, K in kernels.items():
+            if model.side == "quantum" or model.source in ("rbf", "rbf wide"):
+                rbf, is_fidelity = rbf_on.get(model.view), isinstance(model.source, FidelityKernel)
+                rows[model.name] = {
+                    "label_alignment": diagnostics.target_alignment(K, codes),
+                    "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
+                    "geometric_difference": np.nan
+                    if rbf is None
+                    else diagnostics.geometric_difference(rbf, K),
+                    "effective_rank": diagnostics.effective_rank(K),
+                    "spread": diagnostics.off_diagonal_spread(K),
+                    "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
+                }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+
+    def headline(self) -> str:
+        """The verdict in a sentence, and the column that makes it worthless, if there is one."""
+        quantum, classical = self.table.loc[list(SIDES), self.metric]
+        mean, low, high = self.contrast()
+        opening = "A tie" if self.verdict == "tie" else f"The {self.verdict} side wins"
+        return (
+            f"{opening}: {self.metric.replace('_', ' ')} is {quantum:.3f} for quantum kernels and "
+            f"{classical:.3f} for classical models, a difference of {mean:+.3f} (95% interval {low:+.3f} to "
+            f"{high:+.3f}). {self.giveaway}"
+        ).strip()
+
+    def caveats(self) -> list[str]:
+        """What the verdict alone would hide."""
+        sentences = []
+        if self.verdict == "tie":
+            smallest = self.detectable / FOUR_IN_FIVE
+            sentences.append(
+                f"The smallest difference that this run could have seen is {smallest:.3f}. It would find a "
+                f"true one of that size half the time, and one of {self.detectable:.3f} four times in five."
+            )
+        if self.verdict == "quantum" and "z" in self.models and self.contrast("quantum", "z")[1] <= 0:
+            sentences.append("The Z map does about as well without entanglement, by a classical formula.")
+        counts = np.bincount(self.problem.codes[self.problem.rows])
+        guess = counts.max() / counts.sum() if self.metric == "accuracy" else 1 / len(counts)
+        if self.table.loc[list(SIDES), "low"].max() <= guess:
+            sentences.append("Neither side clearly beats always guessing the commonest class.")
+        detection = f"detection at {100 * self.false_positive_rate:g}% false positives"
+        for column, words in (self.metric, self.metric.replace("_", " ")), (self._detection, detection):
+            trees, quantum, classical = self.table.loc[[CEILING, *SIDES], column]
+            if trees > max(quantum, classical):
+                sentences.append(
+                    f"On average, boosted {CEILING} beat both sides in {words}: {trees:.3f} against "
+                    f"{quantum:.3f} (quantum) and {classical:.3f} (classical)."
+                )
+        return sentences
+
+    @property
+    def notes(self) -> list[str]:
+        """How the rows were used."""
+        widths = " and ".join(map(str, sorted(set(self.table["qubits"].dropna()))))
+        folds = "1 fold" if len(self.folds) == 1 else f"each of {len(self.folds)} folds"
+        notes = [
+            f"Exact simulation of {widths} qubits on {len(self.problem.rows):,} rows, with "
+            f"{self.table.loc['quantum', 'trials']} tuning trials a side in {folds}.",
+            *self.problem.notes,
+        ]
+        sizes = np.bincount(self.problem.codes[self.folds[0][1]])
+        negatives, needed = (
+            sizes[0] if len(sizes) <= 2 else sizes.sum() - sizes.max(),
+            1 / self.false_positive_rate,
+        )
+        if negatives < needed:
+            notes.append(
+                f"A test fold has only about {negatives} negative rows, and that false-positive rate needs "
+                f"{np.ceil(needed):,.0f}. So detection is measured at no false positive, and is optimistic."
+            )
+        return notes
+
+    def summary(self) -> str:
+        return "\n".join([self.headline(), *self.caveats(), *self.notes])
+
+    def __repr__(self) -> str:
+        rate = f"at {100 * self.false_positive_rate:g}% FP"
+        short = {"balanced_accuracy": "balanced", "roc_auc": "AUC", self._detection: rate, "f1": "F1"}
+        table = self.table.drop(columns=["low", "high", "qubits"]).rename(columns=short).rename_axis(None)
+        return f"{table.to_string(float_format='{:.3f}'.format)}\n\n{self.summary()}"
+
+    @property
+    def _detection(self) -> str:
+        return f"detection_at_{100 * self.false_positive_rate:g}pct"
+
+    def _pick(self, side: str, fold: int) -> str:
+        names = [name for name, model in self.models.items() if model.side == side]
+        return max(names, key=lambda name: self.outcomes[name][fold].inner_score)
+
+    def _right(self, name: str) -> list[np.ndarray]:
+        """For each fold, 1 for the test rows that a model got right, and 0 for the others."""
+        require_choice("model", name, [*SIDES, *self.models])
+        right = []
+        for fold, (_, test) in enumerate(self.folds):
+            scores = self.outcomes[self._pick(name, fold) if name in SIDES else name][fold].scores
+            right.append(1.0 * (scores.argmax(axis=1) == self.problem.codes[test]))
+        return right
+
+    def _interval(self, values: list[np.ndarray]) -> tuple[float, float, float]:
+        tested = [self.problem.codes[test] for _, test in self.folds]
+        weights = [_class_weights(codes, self.metric)[codes] for codes in tested]
+        problem = self.problem
+        return metrics.cross_validation_interval(values, weights, self.folds, problem.units, problem.shuffled)
 
 
 def compare(
@@ -68,7 +255,7 @@ def compare(
     """Tune quantum and classical models alike, and test each side's pick on rows that it has not seen.
 
     X may hold numbers, text, dates and empty cells. Where its columns can be a circuit's angles as they are,
-    both sides try them too, and with `encode=False` only them. `qubits="all"` leaves no column out.
+    both sides try them too, and with `encode=False` only them. `qubits="all"` gives each a qubit.
 
     X_test, y_test: separate test rows, in place of the folds.
     groups, times: keep related rows in one fold, or test on later rows only. With neither, the rows are
@@ -76,253 +263,76 @@ def compare(
     metric: "auto" is accuracy or, if a class has under half of an even share, balanced accuracy.
     quantum, classical: each side's models: names, whatever `sweep` takes as a kernel, or scikit-learn
         classifiers. Those in `also` join the built-in ones. The side with fewer gets finer grids.
-    reps, entanglement: of the built-in maps and of functions. By default 2 and "full"; beyond 16 qubits
-        2 and "linear", and with `qubits="all"` 1 and "linear".
+    reps, entanglement: of the built-in maps and of functions. By default 2 and "full", or
+        "linear" beyond 16 qubits.
     max_rows: of a longer table, a sample is used.
     """
     for name, value, least in ("folds", folds, 2), ("repeats", repeats, 1), ("max_rows", max_rows, 20):
         require_count(name, value, least)
     seed = require_count("seed", seed, 0)
-    if qubits != "all":
-        require_count("qubits", qubits)
-    if metric not in ("auto", *METRICS):
-        raise ValueError(f"Unknown metric {metric!r}. Choose from auto, {', '.join(METRICS)}.")
-    if not (isinstance(false_positive_rate, Real) and 0 < false_positive_rate < 1):
-        raise ValueError(
-            f"false_positive_rate must be between 0 and 1, as 0.01 is; got {false_positive_rate!r}."
-        )
+    require_choice("metric", metric, ("auto", "accuracy", "balanced_accuracy"))
+    rate = require_number("false_positive_rate", false_positive_rate, 0, 1)
     splitting: dict[str, Any] = {"groups": groups, "times": times, "folds": folds, "repeats": repeats}
     problem = make_problem(X, y, X_test, y_test, positive=positive, max_rows=max_rows, seed=seed, **splitting)
-    line_up = LineUp(problem, qubits, encode, reps, entanglement, seed)
-    models = _even_budgets(line_up.models(*line_up.choose(quantum, classical, also)), problem.notes)
+    frame, codes = problem.frame.iloc[problem.rows], problem.codes[problem.rows]
     if metric == "auto":
-        rare = balancing_weights(problem.codes[problem.rows]).max() > 2
-        metric = "balanced_accuracy" if rare else "accuracy"
+        metric = "balanced_accuracy" if metrics.balancing_weights(codes).max() > 2 else "accuracy"
 
-    run = partial(run_tasks, workers=workers, prefer="threads")
-    encoded = dict(run(partial(_encode_fold, line_up, metric), problem.folds, "Encoding"))
+    if encode:
+        qubits = problem.width if qubits == "all" else min(require_count("qubits", qubits), problem.width)
+    else:
+        qubits = check_angles(frame, frame.shape[1]).shape[1]
+        problem.raw = None  # they are tried in place of the encoding, not beside it
+    packs = qubits < problem.width and qubits <= candidates.FULLY_ENTANGLED
+    ours, theirs = candidates.choose(quantum, classical, also, packs)
+    models = candidates.line_up(problem, ours, theirs, qubits, reps, entanglement)
+    for model in models:
+        if not encode and model.view not in (qubits, "columns"):
+            raise ValueError(f"X has {qubits} columns, but the circuit {model.name!r} takes {model.view}.")
     # Where the classical side's trees see every column, they are the ceiling too.
-    ceiling = BoostedTrees(CEILING, "ceiling", "columns" if encode else "raw", seed)
-    stand_in = next((m for m in models if isinstance(m, BoostedTrees) and m.view == ceiling.view), ceiling)
-    tried = [ceiling, *models] if stand_in is ceiling else models
-    tasks = [(model, encoded[fold]) for model in tried for fold in range(len(encoded))]
-    rows = len(problem.rows)
-    task_bytes = 12 * rows**2 + max(model.state_bytes for model in models)
-    require_memory(task_bytes, f"Comparing {rows:,} rows", "Use fewer qubits, or a lower max_rows.")
+    stand_in = next((model for model in models if model.view == "columns"), None)
+    trials = stand_in.trials if stand_in else candidates.TRIALS
+    ceiling = candidates.BoostedTrees(CEILING, "ceiling", "trees", "columns", trials, seed=seed)
+
+    states = max(model.source.state_bytes(len(frame)) for model in models if model.qubits)
+    task_bytes = 12 * len(frame) ** 2 + states
+    require_memory(task_bytes, f"Comparing {len(frame):,} rows", "Use fewer qubits, or a lower max_rows.")
+    run = partial(map_tasks, workers=workers, prefer="threads")
+    widths = {model.view for model in models if isinstance(model.view, int)} if encode else set()
+    encoded = run(partial(_encode_fold, problem, widths, qubits, metric), problem.folds, "Encoding")
+    tasks = list(product(models if stand_in else [ceiling, *models], encoded))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        finished = dict(run(lambda task: task[0].run(task[1]), tasks, "Comparing", bytes_per_task=task_bytes))
-    outcomes: dict[str, list[Outcome]] = {model.name: [] for model in tried}
-    for position, (model, fold) in enumerate(tasks):
-        outcomes[model.name].append(finished[position])
-        if isinstance(model, KernelModel) and model.side == "quantum" and qubits == "all":
-            model.qubits = model.qubits or fold.train[model.view].shape[1]
-    outcomes[CEILING], ceiling.trials = outcomes[stand_in.name], stand_in.trials
-    return _gather(problem, [*models, ceiling], outcomes, metric, float(false_positive_rate))
+        finished = run(lambda task: task[0].run(task[1]), tasks, "Comparing", bytes_per_task=task_bytes)
+    outcomes: dict[str, list[Outcome]] = {}
+    for (model, _), outcome in zip(tasks, finished, strict=True):
+        outcomes.setdefault(model.name, []).append(outcome)
+    outcomes[CEILING] = outcomes[(stand_in or ceiling).name]
+    by_name = {model.name: model for model in [*models, ceiling]}
+    return Comparison(problem, by_name, outcomes, metric, rate, giveaway_note(frame, codes))
 
 
-class LineUp:
-    """Makes the models of both sides, and notes the encodings (views) that they need."""
-
-    def __init__(
-        self, problem: Problem, qubits: Any, encode: bool, reps: int | None, entanglement: Any, seed: int
-    ) -> None:
-        self.problem, self.encode, self.seed = problem, encode, seed
-        self.all_columns = encode and qubits == "all"
-        self.raw = (
-            _raw_columns(problem.frame) if encode else check_angles(problem.frame, problem.frame.shape[1])
-        )
-        if not self.all_columns:
-            qubits = min(qubits, problem.width) if encode else problem.frame.shape[1]
-        self.is_wide = self.all_columns or qubits > FULLY_ENTANGLED
-        self.qubits, self.reps = qubits, (1 if self.all_columns else 2) if reps is None else reps
-        self.given_entanglement = entanglement
-        self.entanglement = entanglement or ("linear" if self.is_wide else "full")
-        self.angles = qubits  # how many the classical side gets
-        self.views: dict[str, tuple[Any, bool]] = {}  # the number of angles, and whether they are mixed
-
-    def choose(self, quantum: Any, classical: Any, also: Any) -> tuple[list[Choice], list[Choice]]:
-        """The packed map and its twin join by default where one angle a qubit would drop something."""
-        packs = self.encode and not self.is_wide and self.problem.width > self.qubits
-        if quantum is None:
-            quantum = ["z", "zz"] if self.all_columns else QUANTUM if packs else QUANTUM[:-1]
-        ours = read_choices(quantum, QUANTUM, "quantum")
-        if classical is None:
-            packs = any(choice.is_one_of(WIDE) for choice in ours)
-            classical = ["rbf", "trees"] if self.all_columns else CLASSICAL if packs else CLASSICAL[:-1]
-        theirs = read_choices(classical, CLASSICAL, "classical")
-        taken = [choice.name for choice in ours + theirs]
-        for choice in read_choices(also, (*QUANTUM, *CLASSICAL), "also", taken) if as_list(also) else ():
-            (theirs if choice.is_classical or choice.is_one_of(CLASSICAL) else ours).append(choice)
-        names = [*SIDES, CEILING, "guess", *(choice.name for choice in ours + theirs)]
-        if repeated := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")
-        return ours, theirs
-
-    def models(self, quantum: list[Choice], classical: list[Choice]) -> list[Model]:
-        """Whatever a user's circuit sees, the classical side sees too."""
-        first = quantum[0]
-        if self.encode and not (self.all_columns or first.is_estimator or any(c.built_in for c in quantum)):
-            self.angles = self._kernel(first, self.qubits).num_features
-        ours = [self._quantum(choice) for choice in quantum]
-        theirs = [self._classical(choice) for choice in classical]
-        for view, (angles, _) in self.views.items():
-            if view not in ("angles", "wide"):
-                theirs.append(KernelModel(f"rbf on {view}", "classical", view, RBF, self._raw_fits(angles)))
-        return ours + theirs
-
-    def _quantum(self, choice: Choice) -> Model:
-        if choice.is_estimator:
-            return UsersEstimator(
-                choice.name, "quantum", self._view(choice, self.angles), choice.source, self.seed
-            )
-        if self.all_columns and choice.settings:  # the number of qubits then follows each fold's encoding
-
-            def widths(X: np.ndarray, count: int, loss: Loss) -> Widths:
-                return quantum_widths(self._kernel(choice, X.shape[1]), X, count, loss)
-
-            return KernelModel(choice.name, "quantum", self._view(choice, "all"), widths, loss="squared")
-        kernel = self._kernel(choice, self.qubits)
-        angles, qubits = kernel.num_features, kernel.circuit.num_qubits
-        if angles > qubits and not choice.built_in:
-            self.problem.notes.append(f"All {angles} parameters of {choice.name!r} take data.")
-        return KernelModel(
-            choice.name,
-            "quantum",
-            self._view(choice, angles),
-            partial(quantum_widths, kernel, own=not choice.is_one_of(WIDE)),
-            self._raw_fits(angles),
-            qubits=qubits,
-            state_bytes=kernel.state_bytes(len(self.problem.rows)),
-        )
-
-    def _classical(self, choice: Choice) -> Model:
-        angles = self.angles
-        if choice.is_one_of(WIDE) and not self.all_columns:
-            angles = feature_map("packed", self.qubits, entanglement=self.entanglement).num_parameters
-        view = self._view(choice, angles)
-        if choice.is_estimator:
-            return UsersEstimator(choice.name, "classical", view, choice.source, self.seed)
-        if not choice.built_in:
-            raise ValueError(f"classical must hold names or scikit-learn classifiers; got {choice.name!r}.")
-        if choice.source == "trees":
-            sees_all = self.encode and (self.all_columns or self.problem.width <= angles)
-            return BoostedTrees(choice.name, "classical", "columns" if sees_all else view, self.seed)
-        # The all-columns classifier is trained by least squares, which needs a valid kernel.
-        loss: Loss = "squared" if self.all_columns and choice.source != "sigmoid" else "hinge"
-        widths = partial(classical_widths, choice.source.removesuffix(" wide"))
-        return KernelModel(choice.name, "classical", view, widths, self._raw_fits(angles), loss)
-
-    def _kernel(self, choice: Choice, qubits: int) -> Kernel:
-        entanglement = self.given_entanglement or choice.own_entanglement or self.entanglement
-        return choice.kernel(qubits, 1 if choice.is_one_of(WIDE) else self.reps, entanglement)
-
-    def _view(self, choice: Choice, angles: Any) -> str:
-        """The name of the encoding that gives this many angles."""
-        if choice.is_one_of(WIDE) and (self.all_columns or not self.encode):
-            raise ValueError(f"{' and '.join(WIDE)} need encode=True and a number of qubits.")
-        if not self.encode:
-            if angles != self.angles:
-                raise ValueError(
-                    f"X has {self.angles} columns, but the circuit {choice.name!r} takes {angles}."
-                )
-            return "raw"
-        view = "wide" if choice.is_one_of(WIDE) else "angles" if angles == self.angles else f"{angles} angles"
-        self.views[view] = angles, view == "wide" or (angles != "all" and angles > self.problem.width)
-        return view
-
-    def _raw_fits(self, angles: Any) -> bool:
-        return self.encode and self.raw is not None and self.raw.shape[1] == angles
+def _class_weights(codes: np.ndarray, metric: str) -> np.ndarray:
+    return np.ones(codes.max() + 1) if metric == "accuracy" else metrics.balancing_weights(codes)
 
 
-def _raw_columns(frame: pd.DataFrame) -> np.ndarray | None:
-    """The columns that vary, if all are numbers without gaps."""
-    if frame.shape[1] > MOST_RAW_COLUMNS or any(dtype.kind not in "biuf" for dtype in frame.dtypes):
-        return None
-    values = frame.to_numpy(float, na_value=np.nan)
-    return values[:, np.ptp(values, axis=0) > 0] if np.isfinite(values).all() else None
-
-
-def _even_budgets(models: list[Model], notes: list[str]) -> list[Model]:
-    """Give both sides as many trials as the one that asks for more. A user's estimator keeps its own."""
-    spent = {side: sum(model.trials for model in models if model.side == side) for side in SIDES}
-    side = min(SIDES, key=spent.__getitem__)
-    if not (missing := max(spent.values()) - spent[side]):
-        return models
-    flexible = [model for model in models if model.side == side and not isinstance(model, UsersEstimator)]
-    if flexible:
-        total = missing + sum(model.trials for model in flexible)
-        for position, model in enumerate(flexible):
-            model.trials = total // len(flexible) + (position < total % len(flexible))
-        return models
-    if side == "quantum":
-        raise ValueError("Equal budgets need a kernel on the quantum side, beside its estimators.")
-    # A verdict of "quantum" against an untuned rival would mean little.
-    notes.append("The classical side had too few settings to try, so an RBF kernel joined it.")
-    rival = next(model for model in models if model.side == "quantum")
-    return _even_budgets(
-        [*models, KernelModel("rbf", side, rival.view, RBF, getattr(rival, "raw", False))], notes
-    )
-
-
-def _encode_fold(line_up: LineUp, metric: str, fold: Fold) -> EncodedFold:
+def _encode_fold(
+    problem: Problem, widths: set[int], qubits: int, metric: str, fold: Fold
+) -> dict[View, EncodedFold]:
     """The encoder learns from labels, so for tuning it learns again, from rows that no inner fold tests."""
-    problem, views, raw, seed = line_up.problem, line_up.views, line_up.raw, line_up.seed
-    (train, test), codes = fold, problem.codes
+    (train, test), codes, splitter = fold, problem.codes, problem.splitter
 
-    def encoded(rows: np.ndarray, learning: np.ndarray) -> dict[str, np.ndarray]:
-        found = encode_views(problem.frame.iloc[rows], codes[rows], learning, views, seed) if views else {}
-        return found if raw is None else found | {"raw": raw[rows]}
+    def encoded(rows: np.ndarray, learning: np.ndarray) -> dict[Any, np.ndarray]:
+        if not widths:
+            return dict.fromkeys([qubits, "columns"], check_angles(problem.frame.iloc[rows], qubits))
+        mixing: dict[Any, Any] = {width: (width, width > qubits) for width in widths}
+        views = encode_views(problem.frame.iloc[rows], codes[rows], learning, mixing, splitter.seed)
+        return views if problem.raw is None else views | {"raw": problem.raw[rows]}
 
-    tuned, inner, learning = problem.splitter.for_tuning(train, learns=bool(views))
-    both = encoded(np.concatenate([train, test]), np.arange(len(train)))
-    weights = np.ones(len(problem.classes))
-    if metric == "balanced_accuracy":
-        weights[: codes[train].max() + 1] = balancing_weights(codes[train])
-    return EncodedFold(
-        {
-            name: TuningSet(view, codes[tuned], inner, weights[codes[tuned]])
-            for name, view in encoded(tuned, learning).items()
-        },
-        {name: view[: len(train)] for name, view in both.items()},
-        {name: view[len(train) :] for name, view in both.items()},
-        codes[train],
-        weights,
-    )
-
-
-def _gather(
-    problem: Problem, models: list[Model], outcomes: dict[str, list[Outcome]], metric: str, rate: float
-) -> Comparison:
-    """Add each side's pick and the guess to the outcomes, and say how the run went."""
-    picks, sides, folds = {}, [], range(len(problem.folds))
-    for side in SIDES:
-        own = [model for model in models if model.side == side]
-        picks[side] = [
-            max(own, key=lambda model: outcomes[model.name][fold].inner_score).name for fold in folds
-        ]
-        picked = [(name, outcomes[name][fold]) for fold, name in enumerate(picks[side])]
-        outcomes[side] = [found._replace(setting=f"{name}, {found.setting}") for name, found in picked]
-        widths = [model.qubits for model in own if model.qubits and model.name in picks[side]]
-        sides.append(
-            Model(side, side, "", trials=sum(m.trials for m in own), qubits=max(widths, default=None))
-        )
-    counts = [np.bincount(problem.codes[train], minlength=len(problem.classes)) for train, _ in problem.folds]
-    tested = [problem.codes[test] for _, test in problem.folds]
-    outcomes["guess"] = [Outcome(0, "", np.tile(counts[fold], (len(tested[fold]), 1))) for fold in folds]
-
-    widths = sorted({model.qubits for model in models if model.qubits})
-    qubits = f"{' and '.join(map(str, widths))} qubits " if widths else "the circuits "
-    notes = [
-        f"Exact simulation of {qubits}on {len(problem.rows):,} rows, in {len(folds)} "
-        f"fold{'s' * (len(folds) > 1)} with {sides[0].trials} tuning trials a side in each.",
-        *problem.notes,
-    ]
-    sizes = [np.bincount(codes) for codes in tested]
-    negatives = int(np.median([n[0] if len(problem.classes) == 2 else n.sum() - n.max() for n in sizes]))
-    if negatives * rate < 1:
-        notes.append(
-            f"A test fold has only about {negatives} negative rows, and {100 * rate:g}% false positives need "
-            f"{np.ceil(1 / rate):,.0f}. So detection is measured at no false positive, and is optimistic."
-        )
-    listed = sorted(models, key=lambda model: (*SIDES, "ceiling").index(model.side))
-    return Comparison(problem, {m.name: m for m in (*sides, *listed)}, outcomes, picks, metric, rate, notes)
+    tuned, inner, learning = splitter.for_tuning(train, learns=bool(widths))
+    weights, classes = _class_weights(codes[train], metric), codes.max() + 1
+    final, folds = encoded(np.concatenate([train, test]), np.arange(len(train))), {}
+    for view, angles in encoded(tuned, learning).items():
+        sample = TuningSet(angles, codes[tuned], inner, weights[codes[tuned]])
+        rows = np.split(final[view], [len(train)])
+        folds[view] = EncodedFold(sample, rows[0], rows[1], codes[train], weights[codes[train]], classes)
+    return folds

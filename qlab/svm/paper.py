@@ -4,7 +4,7 @@ Krátká and Gábris, arXiv 2510.06803.
 """
 
 import itertools
-import warnings
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,14 +15,16 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, QuantileTransformer, StandardScaler
 
+from qlab._base.checks import require_choice
+from qlab._base.workers import check_stop
+from qlab.quantum.gram import gaussian_matrix
 from qlab.svm.columns import ColumnEncoder
 
-KERNELS = ("zz", "pauli", "zzphi", "z", "linear", "polynomial", "rbf", "sigmoid")
+CLASSICAL_KERNELS = ("linear", "polynomial", "rbf", "sigmoid")
+KERNELS = ("zz", "pauli", "zzphi", "z", *CLASSICAL_KERNELS)
 PAPER_SIZES = ((500, 100), (1000, 200), (2000, 400), (4000, 800), (8000, 1600))
 PAPER_QUBITS = (3, 4, 6, 7)
 ANGLE_RANGES = {"unit": 1.0, "pi": np.pi, "two_pi": 2 * np.pi}
-SCALINGS = {"column": ("auto", "standard", "quantile", "none"), "component": (*ANGLE_RANGES, "standard")}
-MEDIAN_CELLS = 2**20  # medians of all rows would take longer than the PCA of a set of images
 
 # In thousandths. A row for each size and qubit count: the accuracy of each kernel, then its F1.
 _TABLES = """
@@ -49,66 +51,71 @@ _TABLES = """
 """
 
 
-class ColumnScaling(TransformerMixin, BaseEstimator):
-    """Fills empty cells with medians, and scales. "auto" ranks columns, unless all are shares in [0, 1]."""
+@dataclass(eq=False, repr=False)
+class ScaledPCA(TransformerMixin, BaseEstimator):
+    """Scales the columns, fills empty cells with their column's mean, and keeps one component a qubit."""
 
-    def __init__(self, scaling: str = "auto") -> None:
-        self.scaling = scaling
+    qubits: int
+    scaling: str = "auto"
 
     def fit(self, X: np.ndarray, y: None = None) -> Self:
-        scalers = {
-            "none": FunctionTransformer(),
-            "standard": StandardScaler(),
-            "quantile": QuantileTransformer(n_quantiles=min(100, len(X)), random_state=0),
-        }
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of an empty column
-            self.medians_ = np.nan_to_num(np.nanmedian(X[:: X.size // MEDIAN_CELLS + 1], axis=0))
-        filled = self._filled(X)
-        are_shares = filled.min(initial=0) >= 0 and filled.max(initial=0) <= 1
-        self.scaler_ = scalers.get(self.scaling, scalers["none" if are_shares else "quantile"]).fit(filled)
-        return self
-
-    def transform(self, X: np.ndarray) -> np.ndarray:
-        return self.scaler_.transform(self._filled(X))
-
-    def _filled(self, X: np.ndarray) -> np.ndarray:
-        known = np.isfinite(X)
-        return X if known.all() else np.where(known, X, self.medians_)
-
-
-class QubitPCA(PCA):
-    """In double precision, and with errors that speak of qubits."""
-
-    def fit(self, X: ArrayLike, y: None = None) -> Self:
         self.fit_transform(X)
         return self
 
-    def fit_transform(self, X: ArrayLike, y: None = None) -> np.ndarray:
-        rows, columns = np.shape(X)
-        if self.n_components > min(rows, columns):
+    def fit_transform(self, X: np.ndarray, y: None = None) -> np.ndarray:
+        if self.qubits > min(X.shape):
             raise ValueError(
-                f"{self.n_components} qubits need as many columns and training rows, and the data has "
-                f"{columns:,} and {rows:,}. Set qubits to at most {min(rows, columns)}."
+                f"{self.qubits} qubits need as many training rows and columns, and the data has "
+                f"{len(X):,} and {X.shape[1]:,}. Set qubits to at most {min(X.shape)}."
             )
-        # In single precision, the number of BLAS threads would change the angles in their sixth digit.
-        return super().fit_transform(np.array(X, dtype=float))
+        if self.scaling == "none" or (self.scaling == "auto" and np.nanmin(X) >= 0 and np.nanmax(X) <= 1):
+            self.scaler_ = FunctionTransformer()
+        elif self.scaling == "standard":
+            self.scaler_ = StandardScaler()
+        else:
+            self.scaler_ = QuantileTransformer(n_quantiles=min(100, len(X)), random_state=0)
+        scaled = self.scaler_.fit_transform(X)
+        self.means_ = scaled.mean(axis=0, dtype=float, where=~np.isnan(scaled))
+        self.pca_ = PCA(self.qubits, copy=False, random_state=0)
+        check_stop()
+        return self.pca_.fit_transform(self._filled(scaled))
+
+    def transform(self, X: np.ndarray) -> np.ndarray:
+        return self.pca_.transform(self._filled(self.scaler_.transform(X)))
+
+    def _filled(self, scaled: np.ndarray) -> np.ndarray:
+        """A copy in double precision. In single, the number of BLAS threads would change the sixth digit."""
+        return np.where(np.isnan(scaled), self.means_, scaled)
 
 
 def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") -> Pipeline:
     """Scale any table's columns, keep one principal component a qubit, and scale those. It needs no labels.
 
-    The paper names no scaling. `columns` is "auto", "none", "standard" or "quantile". `components` is "unit"
-    for [0, 1], "pi" for [0, π], "two_pi" for [0, 2π], or "standard".
+    The paper names no scaling. `columns` is "none", "standard", "quantile", or "auto", which ranks them
+    unless all lie in [0, 1]. `components` is "unit" for [0, 1], "pi", "two_pi" or "standard".
     """
-    for (what, known), choice in zip(SCALINGS.items(), (columns, components), strict=True):
-        if choice not in known:
-            raise ValueError(f"Unknown {what} scaling {choice!r}. Choose from {', '.join(known)}.")
-    return make_pipeline(
-        ColumnEncoder(),
-        ColumnScaling(columns),
-        QubitPCA(qubits, copy=False, random_state=0),  # it works on a copy of its own
-        MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler(),
+    require_choice("column scaling", columns, ("auto", "standard", "quantile", "none"))
+    require_choice("component scaling", components, (*ANGLE_RANGES, "standard"))
+    to_angles = (
+        MinMaxScaler((0, ANGLE_RANGES[components])) if components in ANGLE_RANGES else StandardScaler()
     )
+    return make_pipeline(ColumnEncoder(), ScaledPCA(qubits, columns), to_angles)
+
+
+def classical_kernel(
+    name: str, gamma: float, offset: float, X: np.ndarray, Y: np.ndarray | None = None
+) -> np.ndarray:
+    """The matrix of one of `SVC`'s four kernels. libsvm goes entry by entry, up to three times as slowly."""
+    if name == "rbf":
+        return gaussian_matrix(X, Y, gamma)
+    matrix = (gamma * X) @ (X if Y is None else Y).T
+    matrix += offset
+    if name == "sigmoid":
+        np.tanh(matrix, out=matrix)
+    elif name == "polynomial":
+        for row in matrix:  # in place, since the matrix may fill the memory
+            row *= row * row
+    return matrix
 
 
 def balanced_split(

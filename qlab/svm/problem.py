@@ -9,26 +9,27 @@ from numpy.typing import ArrayLike
 
 from qlab._base.advice import spell
 from qlab.svm.columns import ColumnEncoder, as_frame
-from qlab.svm.folds import Fold, Splitter, copy_groups, group_codes, one_a_row, stratified_sample, time_codes
+from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample
 from qlab.tables.cells import find_column
-from qlab.tables.labels import against_rest, giveaway_note, positive_class, sorted_classes
+from qlab.tables.labels import against_rest, positive_class, sorted_classes
 
 MOST_CLASSES = 50
+MOST_RAW_COLUMNS = 1000  # more are an image, and too large to copy for each fold
 
 
-@dataclass(frozen=True)
+@dataclass
 class Problem:
     """`rows` (those in use) and `folds` hold positions in `frame`. `notes` tell the user what was decided."""
 
     frame: pd.DataFrame
+    raw: np.ndarray | None  # the columns that vary, if all are numbers without gaps
     codes: np.ndarray
-    classes: list[Any]
     rows: np.ndarray
     width: int  # columns that vary, once text has become numbers
     splitter: Splitter
     folds: list[Fold]
+    units: np.ndarray | None  # rows with one code, such as copies, count as one in an interval
     shuffled: bool  # whether the folds are random, and do not follow the user's groups or times
-    giveaway: str
     notes: list[str]
 
 
@@ -81,67 +82,49 @@ def make_problem(
     seed: int,
 ) -> Problem:
     """Test rows, if there are any, follow those of X in the frame, and make the only fold."""
-    if groups is not None and times is not None:
-        raise ValueError("Folds follow either groups or time order. Give one of them.")
     frame = as_frame(X)
     given, labels = len(frame), _labels(y, "y", len(frame))
     if X_test is not None or y_test is not None:
         frame, labels = _with_test_rows(frame, labels, X_test, y_test)
     codes, classes, notes = read_classes(labels, len(frame), positive)
-    rows, held_out = (
-        _sample(part[codes[part] >= 0], codes, max_rows, seed, what, notes)
-        for part, what in zip(np.split(np.arange(len(frame)), [given]), ("rows", "test rows"), strict=True)
-    )
-    used = np.concatenate([rows, held_out])
-    counts = np.bincount(codes[rows], minlength=len(classes))
+    labelled = np.flatnonzero(codes >= 0)
+    rows = _sample(labelled[labelled < given], codes, max_rows, seed, "rows", notes)
+    held_out = _sample(labelled[labelled >= given], codes, max_rows, seed, "test rows", notes)
+    used, counts = np.concatenate([rows, held_out]), np.bincount(codes[rows], minlength=len(classes))
     if (counts >= folds).sum() < 2:
         sizes = ", ".join(f"{count} {name!r}" for name, count in zip(classes, counts, strict=True))
         raise ValueError(f"{folds} folds need two classes of at least {folds} rows each; y has {sizes}.")
     width = count_columns(frame.iloc[rows])
 
-    copies = None
-    if (found := copy_groups(frame.iloc[used])) is not None:
-        copies = len(frame) + np.arange(len(frame))
-        copies[used] = found
+    splitter, copies = Splitter.of(frame[:given], codes[:given], groups, times, seed), copy_groups(frame)
+    shuffled, units = groups is None and times is None, splitter.groups
     if times is not None:
-        splitter = Splitter(codes, times=time_codes(times, given), seed=seed)
         notes.append("Each fold is tested after training on earlier rows only.")
-    elif groups is not None:
-        members = np.append(group_codes(groups, given), -1 - np.arange(len(frame) - given))
-        splitter = Splitter(codes, groups=members, seed=seed)
-        notes.append(f"Each of {len(np.unique(members[rows])):,} groups stays within one fold.")
-    else:
-        splitter = Splitter(codes, groups=copies, seed=seed)
-
-    shuffled = groups is None and times is None
-    if given < len(frame):
-        if not len(held_out):
-            raise ValueError("No test row has a label.")
-        outer = [(rows, held_out)]
+    if groups is not None:
+        notes.append(f"Each of {len(np.unique(splitter.groups[rows])):,} groups stays within one fold.")
+    if len(held_out):
+        outer, units = [(rows, held_out)], copies
         notes.append(f"The {len(held_out):,} separate test rows make the only fold.")
     else:
         # Time order and a few groups can be split in one way only, and repeating that would feign evidence.
         seeds = range(repeats * seed, repeats * seed + (repeats if shuffled else 1))
         splits = (split for each in seeds for split in replace(splitter, seed=each).split(rows, folds))
         outer = [(rows[train], rows[test]) for train, test in splits]
-    if copies is not None:
+    if copies is not None and (repeated := len(used) - len(np.unique(copies[used]))):
         # Where the user's groups, times or test rows part two copies, the one in training gives way.
         outer = [(train[~np.isin(copies[train], copies[test])], test) for train, test in outer]
-        repeated = len(used) - len(np.unique(copies[used]))
         notes.append(f"{repeated:,} rows are copies of others; no copy of a test row is trained on.")
     trainable = [fold for fold in outer if len(np.unique(codes[fold[0]])) > 1]
     if len(trainable) < (1 if len(held_out) else 2):
-        spread = (
-            "periods of time" if times is not None else "groups" if groups is not None else "distinct rows"
-        )
         raise ValueError(
-            f"Too few folds have two classes to train on. The classes must be spread over several {spread}"
-            f"{' that are not among the test rows' if len(held_out) else ''}."
+            "Too few folds have two classes to train on. The classes must be spread over several groups, "
+            "several periods of time, or several rows that are no copies of test rows."
         )
     if len(trainable) < len(outer):
         notes.append(f"{len(outer) - len(trainable)} folds had one class to train on and were left out.")
-    giveaway = giveaway_note(frame.iloc[rows], codes[rows])
-    return Problem(frame, codes, classes, used, width, splitter, trainable, shuffled, giveaway, notes)
+    return Problem(
+        frame, _raw_columns(frame), codes, used, width, splitter, trainable, units, shuffled, notes
+    )
 
 
 def _with_test_rows(
@@ -177,6 +160,13 @@ def _sample(
     if (np.bincount(codes[sample]) > 1 + np.bincount(codes[rows]) * most / len(rows)).any():
         notes.append("Rare classes have more than their share of it, which flatters F1.")
     return sample
+
+
+def _raw_columns(frame: pd.DataFrame) -> np.ndarray | None:
+    if frame.shape[1] > MOST_RAW_COLUMNS or any(dtype.kind not in "biuf" for dtype in frame.dtypes):
+        return None
+    values = frame.to_numpy(float, na_value=np.nan)
+    return values[:, np.ptp(values, axis=0) > 0] if np.isfinite(values).all() else None
 
 
 def _labels(y: Any, name: str, rows: int) -> pd.Series:

@@ -1,9 +1,12 @@
 """Untuned SVMs over a grid of sizes, qubits, kernels and settings: the malware paper's, or any other."""
 
-import itertools
+import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,36 +16,89 @@ from sklearn import config_context
 from sklearn.svm import SVC
 
 from qlab import hardware
-from qlab._base.checks import require_count, require_memory
-from qlab._base.grid import run_grid
-from qlab._base.metrics import classification_scores
-from qlab._base.workers import check_stop, run_tasks
+from qlab._base.checks import require_choice, require_count, require_memory, require_number
+from qlab._base.metrics import classification_scores, half_width
+from qlab._base.provenance import versions
+from qlab._base.storage import cache_folder, content_hash, read_json, write_json
+from qlab._base.workers import check_stop, map_tasks, run_tasks
 from qlab.quantum import Kernel
-from qlab.quantum.gram import gaussian_matrix
-from qlab.svm.circuits import QUANTUM, Choice, as_list, fingerprint, read_choices
+from qlab.svm.circuits import QUANTUM, as_list, build_kernel, read_sources
 from qlab.svm.columns import as_frame
 from qlab.svm.folds import Fold, copy_groups
-from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, balanced_split, paper_encoder
+from qlab.svm.paper import (
+    CLASSICAL_KERNELS,
+    KERNELS,
+    PAPER_QUBITS,
+    PAPER_SIZES,
+    balanced_split,
+    classical_kernel,
+    paper_encoder,
+)
 from qlab.svm.problem import count_columns, read_classes
-from qlab.svm.results import CELL, SCORES, SETTINGS, Sweep, setting_phrase
+from qlab.svm.saving import circuit_to_json
 from qlab.tables.labels import giveaway_note
 
-CLASSICAL = {"linear": "linear", "polynomial": "poly", "rbf": "rbf", "sigmoid": "sigmoid"}  # SVC's names
-COLUMNS = [*CELL, "kernel", "seed", *SETTINGS, "features", *SCORES, "backend"]
+SIZE = ["train", "test", "qubits"]
+SETTINGS = ["reps", "entanglement", "bandwidth", "noise", "mitigate", "shots", "C"]
+SETTINGS += ["column_scaling", "component_scaling"]
+CIRCUIT = ["qubits", "reps", "entanglement", "noise"]  # what says which kernel could not run
+SCORES = ["accuracy", "f1", "f1_weighted"]
+COLUMNS = [*SIZE, "kernel", "model", "seed", *SETTINGS, "features", *SCORES, "backend"]
 SHARED_COMPONENTS = 16  # one PCA serves all widths up to this, whichever of them a grid has
-PRECOMPUTED_ROWS = 10_000  # beyond them libsvm computes a classical kernel, slowly but in little memory
 SLOW_FIT = 1e8  # C × rows²; beyond it one fit can outlast a stop, and only a process can be ended in mid-fit
+KIND, VERSION = "qlab grid cell", 1
 
 Grid = dict[str, list[Any]]
+Row = dict[str, Any]
 
 
-class Variant(NamedTuple):
-    """A kernel with the settings that need a simulation of their own."""
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """A *model* is a kernel with the settings that vary in the grid, such as "zz, reps 1, exact"."""
 
-    about: dict[str, Any]  # its columns in the results
-    kernel: Kernel | str
-    identity: str  # tells its saved cells from those of another kernel of that name
-    noise: Any = None
+    scores: pd.DataFrame  # one row for each cell; a setting that its kernel does not take is empty
+    not_run: pd.DataFrame  # the settings that could not run, with the reason
+    resumed: int  # cells that an earlier run had saved
+    caption: str  # what must be said beside any of these scores
+    notes: list[str]  # how the rows were used
+
+    def table(self, metric: str = "accuracy") -> pd.DataFrame:
+        """Means over the seeds with their 95% intervals, in the layout of the paper's Tables 1 and 2."""
+
+        def in_words(values: pd.Series) -> str:
+            return f"{values.mean():.3f}" + (f" ± {half_width(values):.3f}" if len(values) > 1 else "")
+
+        by_cell = self.scores.groupby([*SIZE, "model"])[require_choice("metric", metric, SCORES)]
+        wide = by_cell.agg(in_words).unstack(fill_value="")
+        return wide[self.scores["model"].unique()].rename_axis(columns=None)
+
+    def against(self, rival: str = "rbf", metric: str = "accuracy") -> pd.DataFrame:
+        """Each model's score minus the rival's on the same split, averaged over the grid within a seed.
+
+        `rival` is a model or a kernel. A kernel meets each model at the settings that both take, and where
+        that leaves several of its own, each gets a row, such as "rbf against zz, reps 1". A model's row is
+        empty if the rival never ran on as many qubits.
+        """
+        require_choice("metric", metric, SCORES)
+        require_choice("rival", rival, [*self.scores["kernel"], *self.scores["model"]])
+        scores = self.scores.astype({"shots": object, "noise": object})
+        quantum = scores["backend"] != "classical"  # for these, no shots or no noise is a choice too
+        scores[quantum] = scores[quantum].fillna({"shots": 0, "noise": "none"})
+        is_rival = (scores["model"] == rival) | (scores["kernel"] == rival)
+        pairs = scores[~is_rival].merge(scores[is_rival], "left", [*SIZE, "seed"], suffixes=("", "_rival"))
+        for setting in SETTINGS:
+            ours, theirs = pairs[setting], pairs[f"{setting}_rival"]
+            if theirs.nunique() > 1:
+                pairs = pairs[(ours == theirs) | ours.isna() | theirs.isna()]
+        several = pairs.groupby("model")["model_rival"].transform("nunique") > 1
+        pairs["model"] = pairs["model"].mask(several, pairs["model"] + " against " + pairs["model_rival"])
+        pairs["gap"] = pairs[metric] - pairs[f"{metric}_rival"]
+        by_seed = pairs.groupby(["model", "seed"], sort=False)["gap"].mean()
+        return by_seed.groupby("model", sort=False).agg(difference="mean", half_width=half_width)
+
+    def __repr__(self) -> str:
+        left_out = [f"Not run: {setting}. {reason}" for setting, reason in self.not_run.to_numpy()]
+        return "\n".join([self.table().to_string(), self.caption, *self.notes, *left_out])
 
 
 def sweep(
@@ -79,8 +135,22 @@ def sweep(
 
     Cells are saved as they finish, so the same call resumes. `scheduler` is a Dask scheduler's address.
     """
-    grid = _checked_grid(locals())
-    choices = read_choices(kernels, (*QUANTUM, *CLASSICAL), "kernels")
+    grid = {
+        "sizes": _values("sizes", sizes, _require_size),
+        "qubits": _values("qubits", qubits, require_count),
+        "seeds": _values("seeds", seeds, partial(require_count, least=0)),
+        "reps": _values("reps", reps, _require_count_or_none),
+        "entanglement": _values("entanglement", entanglement),
+        "zz_entanglement": _values("zz_entanglement", zz_entanglement),
+        "bandwidth": _values("bandwidth", bandwidth, require_number),
+        "noise": _values("noise", noise),
+        "mitigate": _values("mitigate", mitigate),
+        "shots": _values("shots", shots, _require_count_or_none),
+        "C": _values("C", C, require_number),
+        "column_scaling": _values("column_scaling", column_scaling),
+        "component_scaling": _values("component_scaling", component_scaling),
+    }
+    sources = read_sources(kernels, (*QUANTUM, *CLASSICAL_KERNELS), "kernels")
     frame = as_frame(X)
     codes, _, notes = read_classes(y, len(frame), positive)
     if (codes < 0).any():
@@ -94,122 +164,124 @@ def sweep(
     splits = _splits(codes, groups, grid, not_run)
     (train, test, _), fewest_rows = max(splits), splits[min(splits)][0]
     components = min(len(fewest_rows), count_columns(frame.iloc[fewest_rows]))
-    variants = [each for choice in choices for each in _variants(choice, grid, components, not_run)]
-    _require_some(variants, not_run)
-    cell_bytes, pca_bytes = _cell_bytes(variants, grid, train, test), 24 * train * frame.shape[1]
+    simulations = _simulations(sources, grid, components, not_run)
+    _require_some(simulations, not_run)
+    cell_bytes = max(simulation.memory(train, test) for simulation in simulations)
+    require_memory(cell_bytes, f"A cell with {train:,} training rows")
 
-    encodings = list(itertools.product(splits, grid["column_scaling"], grid["component_scaling"]))
-    prepare = partial(_cells, frame, codes, splits, variants, grid)
-    encoded = run_tasks(
-        prepare, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads"
+    encodings = list(product(splits.items(), grid["column_scaling"], grid["component_scaling"]))
+    encode, pca_bytes = partial(_cells, frame, codes, simulations), 24 * train * frame.shape[1]
+    by_split = map_tasks(
+        encode, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads"
     )
-    cells = [cell for _, of_one_split in sorted(encoded) for cell in of_one_split]
+    cells = [cell for of_one_split in by_split for cell in of_one_split]
     prefer = "processes" if max(grid["C"]) * train**2 > SLOW_FIT else "threads"
-    results, saved = run_grid(
-        score_cells, cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=prefer
+    rows, resumed = _run(
+        cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=prefer
     )
-    rows = [row for result in results for row in result if "reason" not in row]
-    not_run |= {_describe(row): row["reason"] for result in results for row in result if "reason" in row}
+    not_run |= {_name(row, CIRCUIT): row["reason"] for row in rows if "reason" in row}
+    rows = [row for row in rows if "reason" not in row]
     _require_some(rows, not_run)
-    scores = pd.DataFrame(rows).reindex(columns=COLUMNS).astype({"shots": float})
-    return Sweep(
-        scores=scores.sort_values(CELL, kind="stable", ignore_index=True),
-        not_run=pd.DataFrame(not_run.items(), columns=["setting", "reason"]),
-        resumed=sum("reason" not in row for position in saved for row in results[position]),
-        notes=notes,
-        giveaway=giveaway,
-    )
+
+    scores = _tabulate(rows)
+    reasons = pd.DataFrame(not_run.items(), columns=["setting", "reason"])
+    return Sweep(scores, reasons, resumed, f"{_origin(scores)} {giveaway}".strip(), notes)
 
 
-def score_cells(
-    about: dict[str, Any],
-    identity: str,
-    C: list[float],
-    shots: list[int | None],
-    _variant: Variant,
-    **split: np.ndarray,
-) -> list[dict[str, Any]]:
-    """The rows of the results that share one simulation: each shot count, and each C on its matrix."""
-    rows, positive = [], 1 if split["train_labels"].max() == 1 else None
-    source = "simulator" if _variant.noise is None else "noise model"
-    matrices = _matrices(_variant, split["train"], split["test"], shots, about["seed"])
-    try:
-        for count, model, train, test in matrices:
-            backend = f"{source}, {count} shots" if count else f"{source}, exact"
-            for penalty in C:
-                check_stop()
-                with config_context(assume_finite=True):  # checking a matrix takes as long as fitting on it
-                    predicted = model.set_params(C=penalty).fit(train, split["train_labels"]).predict(test)
-                scores = classification_scores(split["test_labels"], predicted, positive)
-                rows.append({"backend": backend, "shots": count, "C": penalty} | about | scores)
-            del train, test  # or they would be held while the next are made
-    except ValueError as error:
-        if _variant.noise is None:
-            raise
-        rows.append(about | {"reason": str(error)})  # too deep or too wide for that noise
-    return rows
+class Simulation(NamedTuple):
+    """A kernel with the settings that change its states. All shot counts and all C share one."""
+
+    about: Row  # its columns in the results
+    kernel: Kernel | str  # a classical one is a name
+    noise: Any
+    shots: list[int | None]
+    C: list[float]
+    fingerprint: str  # tells its saved cells from those of another kernel of that name
+
+    def memory(self, train: int, test: int) -> int:
+        states = 0 if isinstance(self.kernel, str) else self.kernel.state_bytes(train + test)
+        return states + 8 * train * (train + test) * min(len(self.shots), 2)
+
+    def matrices(self, seed: int, train: np.ndarray, test: np.ndarray) -> Iterator[tuple[Row, Any]]:
+        """For each shot count: its columns in the results, and the training and test matrices."""
+        kernel = self.kernel
+        if isinstance(kernel, str):  # with the defaults of `SVC`
+            gamma = 1.0 if kernel == "linear" or not train.var() else 1 / (train.shape[1] * train.var())
+            matrix = partial(classical_kernel, kernel, gamma, 0)
+            yield {"backend": "classical"}, (matrix(train), matrix(test, train))
+        elif self.noise is not None:
+            noisy = partial(hardware.noisy_matrices, kernel, train, test, self.noise, seed=seed)
+            for shots in self.shots:
+                yield _measured("noise model", shots), noisy(shots=shots, mitigate=self.about["mitigate"])
+        else:
+            A, B = kernel.states(train), kernel.states(test)
+            # For one shot count, no exact matrix is held beside the sampled one.
+            exact = (kernel.from_states(A), kernel.from_states(B, A)) if len(self.shots) > 1 else (None, None)
+            for shots in self.shots:
+                draw = kernel.replace(shots=shots, seed=seed).from_states
+                yield _measured("simulator", shots), (draw(A, exact=exact[0]), draw(B, A, exact=exact[1]))
 
 
-def _matrices(
-    variant: Variant, train: np.ndarray, test: np.ndarray, shots: list[int | None], seed: int
-) -> Iterator[tuple[int | None, SVC, np.ndarray, np.ndarray]]:
-    """Each shot count with an SVM, and what it trains and tests on."""
-    kernel = variant.kernel
-    model = SVC(kernel="precomputed", cache_size=10)  # filling a larger cache costs more than it saves
-    if isinstance(kernel, str) and len(train) > PRECOMPUTED_ROWS:
-        yield None, SVC(kernel=CLASSICAL[kernel]), train, test
-    elif isinstance(kernel, str):
-        yield None, model, _classical_matrix(kernel, train, train), _classical_matrix(kernel, test, train)
-    elif variant.noise is not None:
-        for count in shots:
-            options = {"shots": count, "seed": seed, "mitigate": variant.about["mitigate"]}
-            noisy_train, noisy_test = hardware.noisy_matrices(kernel, train, test, variant.noise, **options)
-            yield count, model, noisy_train, noisy_test
-    else:
-        trained, tested = kernel.states(train), kernel.states(test)
-        exact_train = exact_test = None  # for one shot count, no exact matrix is held beside the sampled one
-        if len(shots) > 1:
-            exact_train, exact_test = kernel.from_states(trained), kernel.from_states(tested, trained)
-        for count in shots:
-            draw = kernel.replace(shots=count, seed=seed).from_states
-            yield count, model, draw(trained, exact=exact_train), draw(tested, trained, exact=exact_test)
+class Cell(NamedTuple):
+    """A simulation on one encoded split."""
+
+    simulation: Simulation
+    about: Row
+    angles: list[np.ndarray]  # of the training rows, then of the test rows
+    labels: list[np.ndarray]
+
+    def key(self) -> str:
+        """Only the very same computation, by the same code and libraries, has the same key."""
+        _, _, _, shots, C, fingerprint = self.simulation
+        return content_hash(versions(), fingerprint, shots, C, self.about, self.angles, self.labels)
+
+    def score(self) -> list[Row]:
+        """A row of the results for each shot count and C, or one with the reason why there is none."""
+        rows, classes = [], np.concatenate(self.labels).max() + 1
+        try:
+            for measured, (train, test) in self.simulation.matrices(self.about["seed"], *self.angles):
+                for C in self.simulation.C:
+                    check_stop()
+                    # A larger cache costs more than it saves, and checking a matrix as much as a fit.
+                    with config_context(assume_finite=True):
+                        svm = SVC(kernel="precomputed", C=C, cache_size=10).fit(train, self.labels[0])
+                        scores = classification_scores(self.labels[1], svm.predict(test), classes)
+                    rows.append(self.about | measured | {"C": C} | scores)
+                del train, test  # or they would be held while the next are made
+        except ValueError as error:
+            if self.simulation.noise is None:
+                raise ValueError(f"The cell {_name(self.about, SIZE + SETTINGS)} failed: {error}") from error
+            return [self.about | {"reason": str(error)}]  # too deep or too wide for that noise
+        return rows
 
 
-def _classical_matrix(name: str, rows: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """`SVC`'s default kernels. libsvm works entry by entry, and takes up to three times as long."""
-    gamma = 1.0 if name == "linear" or not train.var() else 1 / (train.shape[1] * train.var())
-    if name == "rbf":
-        return gaussian_matrix(rows, None if rows is train else train, gamma)
-    matrix = (gamma * rows) @ train.T
-    if name == "sigmoid":
-        np.tanh(matrix, out=matrix)
-    elif name == "polynomial":
-        for row in matrix:
-            row *= row * row
-    return matrix
+def _values(name: str, given: Any, check: Callable[[str, Any], Any] | None = None) -> list[Any]:
+    """A setting as a list without repeats."""
+    values: list[Any] = []
+    for value in as_list(given):
+        value = value.item() if isinstance(value, np.generic) else value
+        value = check(name, value) if check else value
+        if value not in values:
+            values.append(value)
+    if not values:
+        raise ValueError(f"{name} must list at least one value.")
+    return values
 
 
-def _checked_grid(given: dict[str, Any]) -> Grid:
-    """Each setting as a list without repeats."""
-    grid: Grid = {}
-    for name in "sizes", "qubits", "seeds", "zz_entanglement", *SETTINGS:
-        values = [value.item() if isinstance(value, np.generic) else value for value in as_list(given[name])]
-        if not values:
-            raise ValueError(f"{name} must list at least one value.")
-        key = hardware.noise_name if name == "noise" else repr
-        grid[name] = list({None if value is None else key(value): value for value in values}.values())
-    if any(np.shape(size) != (2,) for size in grid["sizes"]):
-        raise ValueError(f"sizes must be [train, test] pairs, such as [[500, 100]]; got {given['sizes']}.")
-    grid["sizes"] = [tuple(require_count("sizes", rows, 2) for rows in size) for size in grid["sizes"]]
-    for name, least in ("qubits", 1), ("seeds", 0), ("reps", 1), ("shots", 1):
-        for value in grid[name]:
-            if value is not None or name in ("qubits", "seeds"):
-                require_count(name, value, least)
-    for name in "C", "bandwidth":
-        if not all(type(value) in (int, float) and 0 < value < np.inf for value in grid[name]):
-            raise ValueError(f"{name} must be a positive number, or a list of them; got {given[name]!r}.")
-        grid[name] = list(dict.fromkeys(map(float, grid[name])))
-    return grid
+def _require_size(name: str, size: Any) -> tuple[int, ...]:
+    if np.shape(size) != (2,):
+        raise ValueError(f"{name} must be [train, test] pairs, such as [[500, 100]]; one is {size!r}.")
+    return tuple(require_count(name, rows, 2) for rows in size)
+
+
+def _require_count_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else require_count(name, value)
+
+
+def _require_some(found: Any, not_run: dict[str, str]) -> None:
+    if not found:
+        reasons = " ".join(f"{setting}: {reason}" for setting, reason in not_run.items())
+        raise ValueError(f"No cell of the grid can run. {reasons}")
 
 
 def _splits(
@@ -219,142 +291,151 @@ def _splits(
 
     Where the data fills no size, the largest that it does fill, in the paper's five to one, takes its place.
     """
+    splits: dict[tuple[int, ...], Fold] = {}
 
-    def draw(sizes: list[tuple[int, int]]) -> dict[tuple[int, ...], Fold]:
-        splits: dict[tuple[int, ...], Fold] = {}
-        for train, test in sizes:
-            try:
-                seeds = grid["seeds"]
-                splits |= {(train, test, s): balanced_split(codes, train, test, s, groups) for s in seeds}
-            except ValueError as error:
-                not_run[f"{train:,}/{test:,}"] = str(error)
-        return dict(sorted(splits.items(), key=lambda item: item[0][:2], reverse=True))
-
-    if splits := draw(grid["sizes"]):
-        return splits
-    counts = np.bincount(codes if groups is None else codes[np.unique(groups, return_index=True)[1]])
-    test = max(int(counts.min()) // 6, 1)
-    splits = draw([(len(counts) * max(int(counts.min()) - test, 1), len(counts) * test)])
-    _require_some(splits, not_run)
-    return splits
-
-
-def _variants(choice: Choice, grid: Grid, components: int, not_run: dict[str, str]) -> Iterator[Variant]:
-    """Those that the data's principal `components` can feed. If they feed no qubit count, that many run."""
-    too_wide = f"It needs more principal components than the data has, which is {components}."
-    if choice.is_estimator:
-        raise ValueError(f"kernels must be kernels; the estimator {choice.name} can join qlab.compare.")
-    if choice.built_in:
-        not_run |= {f"{count} qubits": too_wide for count in grid["qubits"] if count > components}
-        grid = grid | {"qubits": [count for count in grid["qubits"] if count <= components] or [components]}
-    if choice.is_one_of(CLASSICAL):
-        for count in grid["qubits"]:
-            about = {"kernel": choice.name, "qubits": count, "features": count, "backend": "classical"}
-            yield Variant(about, choice.source, choice.source)
-        return
-    seen = []  # a function may give the same circuit for several qubit counts
-    for shape in _shapes(choice, grid):
-        about = {"kernel": choice.name, **shape}
-        if "entanglement" in about:
-            about["entanglement"] = str(about["entanglement"])  # it may be a list of pairs
+    def draw(train: int, test: int) -> None:
         try:
-            kernel = choice.kernel(**shape)
-            about["qubits"] = kernel.circuit.num_qubits
-            kernel.state_bytes(1)
-        except MemoryError as error:  # too entangled to simulate
-            not_run[_describe(about)] = str(error)
-            continue
-        about["features"] = min(kernel.num_features, components)  # the packed map's spare rotations stay at 0
-        if kernel.num_features > components and not choice.built_in:
-            not_run[_describe(about)] = too_wide
-        elif about not in seen:
-            seen.append(about)
-            yield from _measurements(about, kernel, grid)
+            splits.update(
+                {(train, test, s): balanced_split(codes, train, test, s, groups) for s in grid["seeds"]}
+            )
+        except ValueError as error:
+            not_run[f"{train:,}/{test:,}"] = str(error)
+
+    for size in sorted(grid["sizes"]):
+        draw(*size)
+    if not splits:
+        counts = np.bincount(codes if groups is None else codes[np.unique(groups, return_index=True)[1]])
+        test = max(int(counts.min()) // 6, 1)
+        draw(len(counts) * max(int(counts.min()) - test, 1), len(counts) * test)
+    _require_some(splits, not_run)
+    return dict(sorted(splits.items(), key=lambda item: item[0][:2], reverse=True))
 
 
-def _measurements(about: dict[str, Any], kernel: Kernel, grid: Grid) -> Iterator[Variant]:
-    """One circuit at each bandwidth and under each noise."""
-    identity = fingerprint(kernel)
-    for bandwidth, noise in itertools.product(grid["bandwidth"], grid["noise"]):
+def _simulations(
+    sources: dict[str, Any], grid: Grid, components: int, not_run: dict[str, str]
+) -> list[Simulation]:
+    """Each kernel once for each combination of the settings that it takes, as far as the data can feed it."""
+    too_wide = f"It needs more principal components than the data has, which is {components}."
+    fillable = [count for count in grid["qubits"] if count <= components] or [components]
+    found: dict[str, Simulation] = {}  # by their settings, so that one that a kernel ignores repeats nothing
+    for name, source in sources.items():
+        if hasattr(source, "fit"):
+            raise ValueError(f"kernels must be kernels; the estimator {name} can join qlab.compare.")
+        built_in = isinstance(source, str)
+        if built_in:
+            not_run |= {f"{count} qubits": too_wide for count in grid["qubits"] if count > components}
+        counts = fillable if built_in else grid["qubits"]
+        usual = grid["zz_entanglement"] if source in ("zz", "projected") else ["full"]
+        for qubits, *shape in product(counts, grid["reps"], grid["entanglement"], usual):
+            about: Row = {"kernel": name, "qubits": qubits, "features": qubits}
+            if source in CLASSICAL_KERNELS:
+                found[str(about)] = Simulation(about, source, None, [None], grid["C"], source)
+                continue
+            try:
+                kernel, settings = build_kernel(source, qubits, *shape)
+                about |= settings | {"qubits": kernel.circuit.num_qubits}
+                kernel.state_bytes(1)
+            except MemoryError as error:  # too entangled to simulate
+                not_run[_name(about, CIRCUIT)] = str(error)
+                continue
+            if kernel.num_features > components and not built_in:
+                not_run[_name(about, CIRCUIT)] = too_wide
+                continue
+            about["features"] = min(kernel.num_features, components)  # the packed map's others rest at 0
+            found |= {str(each.about): each for each in _of_one_circuit(about, kernel, grid)}
+    return list(found.values())
+
+
+def _of_one_circuit(about: Row, kernel: Kernel, grid: Grid) -> Iterator[Simulation]:
+    try:  # QPY's bytes would not do, since they hold random identifiers
+        gates = circuit_to_json(kernel.circuit) | {"name": ""}
+        fingerprint = content_hash(type(kernel).__name__, kernel.get_params() | {"circuit": gates})
+    except ValueError:  # a gate has no standard form, so its cells are never taken for saved ones
+        fingerprint = uuid.uuid4().hex
+    for bandwidth, noise, mitigate in product(grid["bandwidth"], grid["noise"], grid["mitigate"]):
+        settings = about | {"bandwidth": bandwidth, "noise": None}
+        if noise is not None:
+            settings |= {"noise": hardware.noise_name(noise), "mitigate": mitigate}
         scaled = kernel.replace(bandwidth=bandwidth * kernel.bandwidth)
-        settings = about | {"bandwidth": bandwidth}
-        if noise is None:
-            yield Variant(settings, scaled, identity)
-        else:
-            settings["noise"] = hardware.noise_name(noise)
-            for mitigate in grid["mitigate"]:
-                yield Variant(settings | {"mitigate": mitigate}, scaled, identity, noise)
-
-
-def _shapes(choice: Choice, grid: Grid) -> Iterator[dict[str, Any]]:
-    """The qubits, depths and layouts of a choice, with the defaults filled in."""
-    is_zz = choice.is_one_of(["zz", "projected"])
-    defaults = grid["zz_entanglement"] if is_zz else [choice.own_entanglement or "full"]
-    values = {
-        "qubits": grid["qubits"],
-        "reps": [reps or (1 if choice.is_one_of(["packed"]) else 2) for reps in grid["reps"]],
-        "entanglement": [each for given in grid["entanglement"] for each in ([given] if given else defaults)],
-    }
-    for combination in itertools.product(*(values[setting] for setting in choice.settings)):
-        yield dict(zip(choice.settings, combination, strict=True))
-
-
-def _cell_bytes(variants: list[Variant], grid: Grid, train: int, test: int) -> int:
-    matrices = 8 * train * (train + test)
-    needed = min(matrices, 8 * PRECOMPUTED_ROWS**2)
-    for variant in variants:
-        if isinstance(variant.kernel, Kernel):
-            held = matrices * min(len(grid["shots"]), 2) + variant.kernel.state_bytes(train + test)
-            require_memory(held, f"The cell with {train:,} training rows on {variant.about['qubits']} qubits")
-            needed = max(needed, held)
-    return needed
+        yield Simulation(settings, scaled, noise, grid["shots"], grid["C"], fingerprint)
 
 
 def _cells(
-    frame: pd.DataFrame,
-    codes: np.ndarray,
-    splits: dict[tuple[int, ...], Fold],
-    variants: list[Variant],
-    grid: Grid,
-    encoding: tuple[tuple[int, ...], str, str],
-) -> list[dict[str, Any]]:
-    """The arguments of `score_cells` for each variant, on one split with one scaling."""
-    split, column_scaling, component_scaling = encoding
-    train, test = splits[split]
-    shared: dict[str, Any] = {"train": len(train), "test": len(test), "seed": split[-1]}
-    shared |= {"column_scaling": column_scaling, "component_scaling": component_scaling}
-    encode = cache(partial(_encode, frame.iloc[train], frame.iloc[test], column_scaling, component_scaling))
+    frame: pd.DataFrame, codes: np.ndarray, simulations: list[Simulation], encoding: Any
+) -> list[Cell]:
+    """Every simulation on one split, under one scaling."""
+    ((_, _, seed), (train, test)), columns, components = encoding
+    about = {"train": len(train), "test": len(test), "seed": seed}
+    about |= {"column_scaling": columns, "component_scaling": components}
+
+    @cache
+    def encoded(most: int) -> list[np.ndarray]:
+        encoder = paper_encoder(most, columns, components)
+        numbers = encoder[0].fit_transform(frame.iloc[train])
+        encoder[1].qubits = min(most, *numbers.shape)
+        # Rounding keeps a cell's key the same under another number of BLAS threads, in most cases.
+        return [encoder[1:].fit_transform(numbers).round(9), encoder.transform(frame.iloc[test]).round(9)]
+
     cells = []
-    for variant in variants:
-        about = shared | variant.about
-        cell = {"about": about, "identity": variant.identity, "C": grid["C"], "_variant": variant}
-        cell["shots"] = [] if isinstance(variant.kernel, str) else grid["shots"]
-        width = getattr(variant.kernel, "num_features", about["features"])
-        for side, angles in zip(("train", "test"), encode(max(SHARED_COMPONENTS, width)), strict=True):
-            fed = angles[:, : about["features"]]
-            cell[side] = np.pad(fed, [(0, 0), (0, width - fed.shape[1])])
-        cells.append(cell | {"train_labels": codes[train], "test_labels": codes[test]})
+    for simulation in simulations:
+        width: int = getattr(simulation.kernel, "num_features", simulation.about["features"])
+        fed = [part[:, : simulation.about["features"]] for part in encoded(max(SHARED_COMPONENTS, width))]
+        angles = [np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in fed]
+        cells.append(Cell(simulation, about | simulation.about, angles, [codes[train], codes[test]]))
     return cells
 
 
-def _encode(
-    train: pd.DataFrame, test: pd.DataFrame, columns: str, components: str, most: int
-) -> list[np.ndarray]:
-    """At most `most` angles for each row of both sides."""
-    encoder = paper_encoder(most, columns, components)
-    scaled = encoder[:2].fit_transform(train)
-    check_stop()
-    encoder[2].n_components = min(most, *scaled.shape)
-    # Rounding keeps a cell's name the same under another number of BLAS threads, in most cases.
-    return [encoder[2:].fit_transform(scaled).round(9), encoder.transform(test).round(9)]
+def _run(cells: list[Cell], **options: Any) -> tuple[list[Row], int]:
+    """The rows of all cells, and how many of them an earlier run had saved. `options` go to `run_tasks`."""
+    paths = [cache_folder("grid") / f"{cell.key()}.json" for cell in cells]
+    results: dict[int, list[Row]] = {}
+    for position, path in enumerate(paths):
+        with suppress(OSError, ValueError):  # a missing or damaged cell is computed again
+            results[position] = read_json(path, KIND, VERSION)["scores"]
+    resumed = sum("reason" not in row for rows in results.values() for row in rows)
+    missing = [position for position in range(len(cells)) if position not in results]
+    for task, rows in run_tasks(Cell.score, [cells[position] for position in missing], "Grid", **options):
+        with suppress(OSError):  # a full disk costs the resuming, not the sweep
+            write_json(paths[missing[task]], KIND, VERSION, {"scores": rows})
+        results[missing[task]] = rows
+    return [row for position in sorted(results) for row in results[position]], resumed
 
 
-def _require_some(found: Any, not_run: dict[str, str]) -> None:
-    if not found:
-        reasons = " ".join(f"{setting}: {reason}" for setting, reason in not_run.items())
-        raise ValueError(f"No cell of the grid can run. {reasons}")
+def _tabulate(rows: list[Row]) -> pd.DataFrame:
+    """A setting is part of the models' names if any one kernel ran with several values of it."""
+    varying = []
+    for setting in SETTINGS:
+        values = {(row["kernel"], str(row[setting])) for row in rows if setting in row}
+        if len(values) > len(dict(values)):
+            varying.append(setting)
+    scores = pd.DataFrame(row | {"model": _name(row, varying)} for row in rows).reindex(columns=COLUMNS)
+    scores["entanglement"] = scores["entanglement"].map(str, "ignore")  # it may be a list of pairs
+    # A user's function may give circuits of one width for several qubit counts.
+    alike = scores.groupby(["model", *SIZE])["features"].transform("nunique") > 1
+    scores.loc[alike, "model"] += ", " + scores["features"].astype(str) + " features"
+    return scores.astype({"shots": float}).sort_values(SIZE, kind="stable", ignore_index=True)
 
 
-def _describe(about: dict[str, Any]) -> str:
-    settings = [name for name in ("qubits", "reps", "entanglement", "noise") if name in about]
-    return ", ".join([about["kernel"], *(setting_phrase(name, about[name]) for name in settings)])
+def _origin(scores: pd.DataFrame) -> str:
+    backends = [backend for backend in scores["backend"].unique() if backend != "classical"]
+    origin = f"Quantum kernels: {'; '.join(backends)}." if backends else "Classical kernels only."
+    if fed_more := ", ".join(scores.query("features > qubits")["kernel"].unique()):
+        origin += f" More than one principal component a qubit went to {fed_more}, which may explain a lead."
+    return origin
+
+
+def _measured(source: str, shots: int | None) -> Row:
+    return {"shots": shots, "backend": f"{source}, {shots} shots" if shots else f"{source}, exact"}
+
+
+def _name(row: Row, settings: list[str]) -> str:
+    """A row's kernel, with those of these settings that it takes."""
+    return ", ".join([row["kernel"], *(_phrase(name, row[name]) for name in settings if name in row)])
+
+
+def _phrase(setting: str, value: Any) -> str:
+    if value is None:
+        return "exact" if setting == "shots" else f"no {setting}"
+    if setting in ("shots", "qubits"):
+        return f"{value:,} {setting}"
+    return f"{setting} {value:.10g}" if isinstance(value, float) else f"{setting} {value}"

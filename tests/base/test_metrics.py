@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.model_selection import KFold
 
-from qlab._base.metrics import classification_scores, cross_validation_interval, detection, roc_auc
+from qlab._base.metrics import classification_scores, cross_validation_interval, ranking_scores, wilson
 
 FOLDS = list(KFold(5).split(np.arange(60)))
 ONES = np.ones((5, 12))
@@ -16,7 +16,7 @@ def test_scores_equal_scikit_learns(classes):
     truth = np.minimum(random.integers(classes + 2, size=900), classes - 1)
     scores = (np.eye(classes)[truth] + random.normal(size=(900, classes))).round(1)  # with ties
     predicted, codes = scores.argmax(axis=1), [1] if classes == 2 else range(classes)
-    assert classification_scores(truth, predicted, 1 if classes == 2 else None) == pytest.approx(
+    assert classification_scores(truth, predicted, classes) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, predicted),
             "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
@@ -25,19 +25,23 @@ def test_scores_equal_scikit_learns(classes):
         }
     )
     areas = [metrics.roc_auc_score(truth == code, scores[:, code]) for code in codes]
-    assert roc_auc(truth, scores) == pytest.approx(np.mean(areas))
+    caught = []
     for code in codes:
-        false, true, _ = metrics.roc_curve(truth == code, scores[:, code], drop_intermediate=False)
-        assert detection(truth, scores, 0.05)[truth == code].mean() == pytest.approx(
-            true[false <= 0.05].max()
-        )
+        negatives = np.sort(scores[truth != code, code])[::-1]
+        caught.append(np.mean(scores[truth == code, code] > negatives[int(0.05 * len(negatives))]))
+    assert ranking_scores(truth, scores, 0.05) == pytest.approx([np.mean(areas), np.mean(caught)])
+
+
+def test_rates_carry_wilsons_interval():
+    assert wilson(0, 12) == pytest.approx((0, 1.96**2 / (12 + 1.96**2)), abs=1e-4)
+    assert wilson(0, 0) == (0, 1)
 
 
 def test_rows_of_one_class_have_no_roc_curve():
     truth, scores = np.zeros(3, int), np.array([[1, 0]] * 3)
-    found = classification_scores(truth, truth)
+    found = classification_scores(truth, truth, 2)
     assert found["accuracy"] == 1
-    assert np.isnan([found["f1"], roc_auc(truth, scores), *detection(truth, scores, 0.01)]).all()
+    assert np.isnan([found["f1"], *ranking_scores(truth, scores, 0.01)]).all()
 
 
 def test_dependent_rows_get_nadeau_and_bengios_interval():

@@ -9,7 +9,6 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.svm import SVC
 
 import qlab
-from qlab._base.metrics import rate
 from qlab.pe import feature_batches, load_corpus, score_files, write_corpus
 
 
@@ -91,9 +90,3 @@ def test_nothing_to_score_and_three_classes_are_named(folder, tmp_path):
     (tmp_path / "none").mkdir()
     with pytest.raises(ValueError, match="nothing to score"):
         score_files(qlab.read_pe(tmp_path / "none"), models, X.columns)
-
-
-def test_rates_carry_wilsons_interval():
-    none_of_12 = rate([False] * 12)
-    assert (none_of_12["value"], none_of_12["high"]) == pytest.approx((0, 1.96**2 / (12 + 1.96**2)), abs=1e-4)
-    assert np.isnan(rate([])["value"])

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,9 +16,8 @@ import qlab
 from qlab.cli import app
 from qlab.pe import write_corpus
 from qlab.svm import candidates, comparison
+from qlab.svm.candidates import CEILING, CLASSICAL
 from qlab.svm.circuits import QUANTUM
-from qlab.svm.comparison import CLASSICAL
-from qlab.svm.results import CEILING
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 SMALL = {"quantum": ["z"], "classical": ["trees"], "folds": 3, "repeats": 1}
@@ -66,7 +63,7 @@ def test_diagnostics_set_each_kernel_beside_rbf_on_its_own_angles(wine):
 def test_the_textbook_advantage_is_found_by_default():
     algorithm_globals.random_seed = 1
     X, y, *_ = ad_hoc_data(75, 0, n=2, gap=0.3, one_hot=False)
-    result = qlab.compare(X, y, folds=3, repeats=1)
+    result = qlab.compare(X, y)
     assert result.verdict == "quantum"
     assert (
         result.fold_table.query("model == 'quantum'")["setting"]
@@ -100,8 +97,8 @@ def test_a_case_made_for_trees_gives_classical():
 
 def test_noise_labels_give_a_tie_at_about_the_nominal_rate(monkeypatch):
     # Fewer trials make forty runs affordable; the ceiling has no part in the verdict.
-    monkeypatch.setitem(candidates.tuning.PENALTIES, "hinge", (10.0,))
-    monkeypatch.setattr(comparison, "_even_budgets", lambda models, _: [replace(m, trials=2) for m in models])
+    monkeypatch.setattr(candidates, "PENALTIES", (10.0,))
+    monkeypatch.setattr(candidates, "TRIALS", 2)
     monkeypatch.setattr(candidates.BoostedTrees, "run", lambda *_: None)
     scaled = []
     for seed in range(40):
@@ -185,7 +182,8 @@ def test_imbalance_sampling_and_unlabelled_rows_are_reported():
     assert result.metric == "balanced_accuracy"
     assert result.table.loc["classical", "f1"] > 0.7
     scores = result.table["balanced_accuracy"]
-    assert result.contrast("quantum", "guess")[0] == pytest.approx(scores["quantum"] - 0.5)
+    assert result.contrast("quantum", CEILING)[0] == pytest.approx(scores["quantum"] - scores[CEILING])
+    assert "Neither side clearly beats" not in result.summary()
     for fact in "positive class is 'attack'", "class of their own: 7", "of the 393 rows":
         assert fact in result.summary()
 
@@ -236,7 +234,7 @@ def test_a_circuit_keeps_its_name_unless_a_built_in_model_has_it():
 
 def test_an_untuned_estimator_is_never_the_only_rival():
     result = qlab.compare(*easy(), **SMALL | {"classical": LogisticRegression()})
-    assert result.table["trials"][["quantum", "classical", "rbf"]].tolist() == [28, 28, 27]
+    assert result.table["trials"][["quantum", "classical", "rbf on 2 angles"]].tolist() == [28, 28, 27]
 
 
 def test_wide_circuits_are_compared():
@@ -248,7 +246,7 @@ def test_wide_circuits_are_compared():
 def test_all_columns_come_with_a_twin_and_a_control():
     table = qlab.compare(*easy(columns=4), "all", folds=2, repeats=1).table
     assert {"z", "zz", "rbf"} < set(table.index)
-    assert table.loc["z", "qubits"] >= 4
+    assert table.loc["z", "qubits"] == 4
     assert table["accuracy"].min() > 0.85
 
 
@@ -288,7 +286,10 @@ def test_detection_is_of_the_class_to_detect_and_a_giveaway_is_named():
         ({"X_test": easy(9)[0], "y_test": ["no"] * 9}, "test rows have labels such as"),
         ({"quantum": "z", "classical": "forest"}, "classical must be built in"),
         ({"also": "z"}, "used twice"),
-        ({"quantum": "packed", "classical": "rbf", "encode": False}, "need encode=True"),
+        (
+            {"quantum": "packed", "classical": "rbf", "encode": False},
+            "2 columns, but the circuit 'packed' takes 3",
+        ),
         ({"metric": "auc"}, "Unknown metric"),
         ({"folds": 1}, "folds"),
         ({"groups": easy()[1]}, "several groups"),

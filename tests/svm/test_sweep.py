@@ -15,8 +15,9 @@ from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardSca
 from sklearn.svm import SVC
 
 import qlab
+from qlab._base.storage import cache_folder
 from qlab.datasets import generate_table, load_table
-from qlab.svm.circuits import fingerprint, read_choices
+from qlab.svm.circuits import read_sources
 from qlab.svm.paper import balanced_split, paper_encoder, published_scores
 from qlab.svm.sweep import sweep
 
@@ -167,15 +168,13 @@ def test_every_setting_is_a_list_and_a_column_and_no_classical_cell_repeats():
         shots = None if np.isnan(row.shots) else int(row.shots)
         kernel = qlab.FidelityKernel(circuit, bandwidth=row.bandwidth, shots=shots, seed=0)
         assert row.accuracy == by_hand(kernel, row.C)
-    accuracy = result.scores.set_index(result.models)["accuracy"]
+    accuracy = result.scores.set_index("model")["accuracy"]
     assert list(result.table()) == list(accuracy.index)
     model = "z, reps 2, bandwidth 0.3, exact, C 10"
     assert result.against().loc[model, "difference"] == accuracy[model] - accuracy["rbf, C 10"]
 
 
-@pytest.mark.parametrize("most_rows", [10, 10_000])
-def test_classical_kernels_are_scikit_learns_defaults(most_rows, monkeypatch):
-    monkeypatch.setattr("qlab.svm.sweep.PRECOMPUTED_ROWS", most_rows)
+def test_classical_kernels_are_scikit_learns_defaults():
     train, test = balanced_split(y, 100, 200, 0)
     scores = sweep(
         X, y, sizes=[[100, 200]], qubits=5, kernels=["linear", "polynomial", "rbf", "sigmoid"]
@@ -192,6 +191,36 @@ def test_shot_counts_share_a_simulation_and_resume(monkeypatch):
     first, second = sweep(X, y, **settings), sweep(X, y, **settings)
     assert (simulated, first.resumed, second.resumed) == ([60, 40], 0, 6)
     pd.testing.assert_frame_equal(first.scores, second.scores)
+
+
+def resumed(rows=X, **settings):
+    return sweep(rows, y, **{"kernels": ["z", "rbf"], "workers": 1} | SMALL | settings).resumed
+
+
+def test_cells_before_a_failure_are_kept_and_the_failing_one_is_named():
+    undefined = QuantumCircuit(1, name="undefined")
+    undefined.ry((ParameterVector("x", 1)[0] - 5).log(), 0)
+    with pytest.raises(ValueError, match=r"cell undefined, train 60, test 40, 1 qubits.* failed"):
+        resumed(kernels=["z", "rbf", undefined])
+    assert resumed(kernels=["linear", "rbf", "z"]) == 2
+
+
+def test_other_data_or_other_code_never_reuses_a_cell(monkeypatch):
+    assert [resumed(), resumed(), resumed(X[::-1]), resumed(C=2)] == [0, 2, 0, 0]
+    monkeypatch.setattr("qlab.svm.sweep.versions", lambda: {"qlab code": "other"})
+    assert resumed() == 0
+
+
+def test_a_damaged_cell_is_computed_again():
+    resumed()
+    next(cache_folder("grid").iterdir()).write_text('{"form')
+    assert [resumed(), resumed()] == [1, 2]
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_grid(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "file"))
+    assert [resumed(), resumed()] == [0, 0]
 
 
 def test_projected_and_packed_kernels_equal_their_pipelines():
@@ -217,7 +246,7 @@ def test_users_circuits_come_as_objects_functions_and_files(tmp_path, monkeypatc
 
 def test_openqasm_keeps_the_order_of_more_than_ten_parameters(tmp_path):
     (tmp_path / "map.qasm").write_text(qasm3.dumps(ring(12, 1)))
-    kernel = read_choices([tmp_path / "map.qasm"], (), "kernels")[0].kernel()
+    kernel = qlab.FidelityKernel(read_sources([tmp_path / "map.qasm"], (), "kernels")["map"])
     assert kernel(X[:4, :12] / 9) == pytest.approx(qlab.FidelityKernel(ring(12, 1))(X[:4, :12] / 9))
 
 
@@ -234,7 +263,7 @@ def test_a_circuit_that_cannot_be_loaded_is_named(entry, message, tmp_path, monk
 
 
 def test_another_circuit_of_the_same_name_is_not_taken_for_a_saved_cell():
-    assert fingerprint(qlab.FidelityKernel(ring(3, 1))) == fingerprint(qlab.FidelityKernel(ring(3, 1)))
+    assert [sweep(X, y, kernels=[ring(3, 1)], **SMALL).resumed for _ in range(2)] == [0, 1]
     wrapped = [QuantumCircuit(3).compose(ring(3, reps).to_gate(label="mine")) for reps in (1, 2)]
     for circuit in wrapped:
         circuit.data[0].operation.name = "mine"
@@ -313,7 +342,7 @@ def test_fits_that_could_outlast_a_stop_run_in_processes_and_score_the_same(tmp_
 
 def test_a_rival_with_several_settings_gets_a_row_for_each_that_a_model_does_not_take():
     result = sweep(X, y, kernels=["zz", "z", ring(3, 1), "rbf"], reps=[1, 2], shots=[None, 20], **SMALL)
-    accuracy, gaps = result.scores.set_index(result.models)["accuracy"], result.against("zz")["difference"]
+    accuracy, gaps = result.scores.set_index("model")["accuracy"], result.against("zz")["difference"]
     assert len(gaps) == 4 + 4 + 4
     for row, model, rival in [
         ("z, reps 1, exact", "z, reps 1, exact", "zz, reps 1, exact"),
@@ -325,10 +354,9 @@ def test_a_rival_with_several_settings_gets_a_row_for_each_that_a_model_does_not
         result.table("f1 weighted")
 
 
-def test_a_circuit_whose_width_the_rival_lacks_is_named():
+def test_a_circuit_whose_width_the_rival_lacks_has_an_empty_row():
     result = sweep(X, y, kernels=[ring(4, 1), "rbf"], **SMALL)
-    with pytest.warns(UserWarning, match="rbf never ran .* circuit"):
-        assert result.against().isna().all(axis=None)
+    assert result.against().loc["circuit"].isna().all()
 
 
 def test_a_function_keeps_its_own_entanglement_and_takes_reps_by_name():
@@ -336,7 +364,7 @@ def test_a_function_keeps_its_own_entanglement_and_takes_reps_by_name():
         return zz_feature_map(qubits, reps, entanglement)
 
     scores = sweep(X, y, kernels=[chain, "zz"], shots=None, entanglement=[None, "full"], **SMALL).scores
-    assert scores["entanglement"].tolist() == ["linear", "full"] * 2
+    assert scores["entanglement"].fillna("its own").tolist() == ["its own", "full", "linear", "full"]
     assert scores["accuracy"][:2].tolist() == scores["accuracy"][2:].tolist()
 
 
@@ -360,5 +388,5 @@ def test_a_layout_may_be_a_list_of_pairs():
 
 def test_the_encoder_leaves_its_input_unchanged():
     given = X.copy()
-    paper_encoder(3, "none")[:3].fit(given)
+    paper_encoder(3, "none")[:2].fit(given)
     assert np.array_equal(given, X)

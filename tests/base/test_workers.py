@@ -5,63 +5,9 @@ import time
 from concurrent.futures import CancelledError
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from qlab._base import grid, workers
-from qlab._base.grid import run_grid
-from qlab._base.storage import cache_folder
-
-computed = []
-
-
-def total(values, factor, _helper=None):
-    if factor < 0:
-        raise ValueError("negative")
-    computed.append(factor)
-    return {"total": float(values.sum() * factor)}
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("QLAB_CACHE", str(tmp_path))
-    computed.clear()
-
-
-def run(*factors, values=(1.0, 2.0)):
-    return run_grid(total, [{"values": np.array(values), "factor": f} for f in factors], workers=1)
-
-
-def test_cells_before_a_failure_are_kept_and_the_failing_one_is_named():
-    with pytest.raises(RuntimeError, match="cell with factor=-1 failed: negative"):
-        run(1, 2, -1)
-    assert run(3, 2, 1) == ([{"total": 9}, {"total": 6}, {"total": 3}], [1, 2])
-    assert computed == [1, 2, 3]
-
-
-def test_other_data_or_other_code_never_reuses_a_cell(monkeypatch):
-    run(1)
-    assert run(1, values=(1.0, 2.5)) == ([{"total": 3.5}], [])
-    monkeypatch.setattr(grid, "versions", lambda: {"qlab code": "other"})
-    assert run(1)[1] == []
-
-
-def test_an_argument_with_an_underscore_is_no_part_of_a_cells_name():
-    cell = {"values": np.ones(2), "factor": 1}
-    assert run_grid(total, [cell | {"_helper": object()}]) == ([{"total": 2}], [])
-    assert run_grid(total, [cell | {"_helper": object()}]) == ([{"total": 2}], [0])
-
-
-def test_a_damaged_cell_is_computed_again():
-    run(1)
-    next(cache_folder("grid").iterdir()).write_text('{"form')
-    assert run(1) == ([{"total": 3}], [])
-
-
-def test_a_cache_that_cannot_be_written_does_not_stop_the_grid(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("QLAB_CACHE", str(tmp_path / "file"))
-    assert run(1, 2) == ([{"total": 3}, {"total": 6}], [])
+from qlab._base import workers
 
 
 def test_without_a_blas_that_reports_threads_every_core_is_used(monkeypatch):
