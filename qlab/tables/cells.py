@@ -55,14 +55,14 @@ def find_column(rows: pd.DataFrame, wanted: str) -> str:
     raise ValueError(f"There is no column {wanted!r}. {hint}")
 
 
-def spell(cell: object) -> str:
+def cell_text(cell: object) -> str:
     """Workbooks hold every number as a float, but 7.0 was written as 7."""
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
 def as_text(column: pd.Series) -> pa.ChunkedArray:
     if not isinstance(column.dtype, pd.StringDtype):
-        column = column.astype(object).map(spell, na_action="ignore").astype("str")
+        column = column.astype(object).map(cell_text, na_action="ignore").astype("str")
     return pa.chunked_array(pa.array(column)).cast(pa.large_string())
 
 
@@ -97,31 +97,32 @@ def floats(text: pa.ChunkedArray | pa.Array) -> np.ndarray:
     return np.require(text.cast(pa.float64()), requirements="W")
 
 
+def cell_key(cell: object) -> str | None:
+    """What all spellings of a value share, or None for no value."""
+    text = fold(cell_text(cell))
+    number = _respell(text) if len(text) <= 15 else None  # longer ones are not exact as floats
+    if number is not None:
+        return f"{float(number.replace(',', '.')):.15g}"
+    return None if text in NO_VALUE else text
+
+
 def cell_keys(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """A code for each cell (-1 for no value) and a key for each code, which all spellings of a value share.
+    """A code for each cell (-1 for no value), and the `cell_key` of each code.
 
     >>> cell_keys(pd.Series(["80", "TCP ", "80.0", "?", "tcp"]))
     (array([ 0,  1,  0, -1,  1]), ['80', 'tcp'])
     """
     codes, cells = pd.factorize(column.astype("str") if column.dtype == object else column)
-    texts = [fold(spell(cell)) for cell in cells.tolist()]
-    short = pd.Series([text if len(text) <= 15 else None for text in texts], dtype="str")  # exact as floats
-    keys = [
-        None if text in NO_VALUE else text if np.isnan(number) else f"{number:.15g}"
-        for text, number in zip(texts, to_numbers(short, grouped=False).tolist(), strict=True)
-    ]
-    merged, distinct = pd.factorize(pd.Series([*keys, None], dtype=object))
-    return merged[codes], distinct.tolist()
+    merged, keys = pd.factorize(pd.Series([*map(cell_key, cells.tolist()), None], dtype=object))
+    return merged[codes], keys.tolist()
 
 
 def cell_codes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """The codes of `cell_keys`, with the commonest spelling of each."""
-    codes, cells = pd.factorize(column.astype("str") if column.dtype == object else column)
-    merged, keys = cell_keys(pd.Series(cells))
-    counts = np.bincount(codes + 1, minlength=len(cells) + 1)[1:]
-    spelling = {merged[index]: cells[index] for index in np.argsort(-counts, kind="stable")[::-1]}
-    names = [spell(spelling[code]).replace("\0", "").strip() for code in range(len(keys))]
-    return np.append(merged, -1)[codes], [unicodedata.normalize("NFKC", name) for name in names]
+    codes, keys = cell_keys(column)
+    commonest = column.value_counts().index.tolist()
+    spelling = {cell_key(cell): cell_text(cell) for cell in reversed(commonest)}
+    return codes, [unicodedata.normalize("NFKC", spelling[key]).replace("\0", "").strip() for key in keys]
 
 
 def _evident_mark(text: pa.ChunkedArray) -> str | None:
@@ -156,7 +157,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
     plain = matches(text, _PLAIN)
     if len(odd := pc.unique(text.filter(~plain)).drop_null()):
         odd = odd.filter(~matches(odd, ":"))  # times are no numbers, and respelling each would be slow
-        respelt = pa.array([_respell(cell) for cell in odd.to_pylist()], text.type)
+        respelt = pa.array([_respell(fold(cell)) for cell in odd.to_pylist()], text.type)
         text = pc.if_else(plain, text, respelt.take(pc.index_in(text, odd)))
     values = floats(pc.replace_substring(text, ",", "."))
     for mark in ".," if grouped else "":
@@ -174,9 +175,11 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
 
 
 def _respell(cell: str) -> str | None:
-    """The cell in a spelling that `_PLAIN` matches, or None if it is no number."""
-    if (cell := fold(cell)) in _TRUTH:
-        return _TRUTH[cell]
+    """A folded cell in a spelling that `_PLAIN` matches, or None if it is no number."""
+    if re.match(_PLAIN, cell, re.ASCII):
+        return cell
+    if not re.search(r"\d", cell):
+        return _TRUTH.get(cell)
     cell = re.sub(r"(?<=\d)[ '’_](?=\d{3}(\D|$))", "", cell)
     cell = re.sub("[−–‐]", "-", cell).strip("'$€£% ")
     if re.fullmatch(r"-?0x[\da-f]{1,32}l?", cell):

@@ -4,10 +4,10 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice, takewhile
-from typing import NamedTuple, TypedDict
+from itertools import islice
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,19 +15,18 @@ import pyarrow as pa
 import pyarrow.csv
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import NO_VALUE, fold, matches
+from qlab.tables.cells import NO_VALUE, matches
 
 SEPARATORS = "\t;|,"  # a comma loses a tie, since it is also a decimal mark
-HEAD_ROWS, FOOT_ROWS = 120, 5
+HEAD_ROWS = 120
 LONGEST_CELL, MOST_LINES_IN_A_CELL = 2**24, 50
 SKIPPED = "(skipped)"  # a column that says why a row is no record, in tables that have such rows
 EMPTY, TOO_LONG, NOTE = "empty", "more cells than the header", "units, totals or repeated header"
-_VALUE = (
-    r"(?i)^([-+−(\[$€£]*\.?\pN[-+−\pN\s\pZ.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
-    r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*)$"
+_NUMBER_OR_DATE = re.compile(
+    r"(?i)[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
+    r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*"
 )
-_NAMES = ("label", "class", "target", "id", "name", "y")
-_TOTAL = r"((grand |sub)?total(s|es)?( general| rows| records)?|suma?|average|mean|promedio):?"
+_TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|suma?):?"
 
 Bytes = bytes | memoryview
 
@@ -45,114 +44,106 @@ class Layout(TypedDict):
     plain: list[int]  # columns of plain numbers or ISO times, which Arrow converts as it splits
 
 
-class Header(NamedTuple):
-    names: list[str]  # as written; none in a file without a header
-    start: int  # the row after it
-    units: int = 0  # rows of units, or empty ones, between it and the first record
+def _is_value(cell: str) -> bool:
+    return bool(_NUMBER_OR_DATE.fullmatch(cell))
 
 
-class _Head:
-    """The first rows of a file. Each cell is a value (a number or a date), a word, or empty."""
+def _is_word(cell: str) -> bool:
+    return cell.lower() not in NO_VALUE and not _is_value(cell)
 
-    def __init__(self, rows: Sequence[Sequence[str]]) -> None:
-        width = max(map(len, rows))
-        padded = [[cell.strip() for cell in row] + [""] * (width - len(row)) for row in rows]
-        self.cells = cells = np.array(padded, object)
-        flat = pd.Series(cells.ravel(), dtype="str")
-        self.values = matches(pa.array(flat), _VALUE).reshape(cells.shape)
-        self.words = ~self.values & ~flat.str.lower().isin(NO_VALUE).to_numpy().reshape(cells.shape)
-        self.filled = (cells != "").sum(axis=1)
 
-        # The later half of the rows shows what a record is like. Rows of one cell may be a long title.
-        used = np.flatnonzero(self.filled)
-        used = np.flatnonzero(self.filled >= min(self.filled[used[len(used) // 2 :]].max(), 2))
-        body = used[len(used) // 2 :][-20:]
-        self.used_columns = (cells[body] != "").any(axis=0)
-        self.value_columns = self.values[body].sum(axis=0) >= np.maximum(self.words[body].sum(axis=0), 1)
-        self.fullness = self.filled / np.median(self.filled[body])
-        self.own_values = self.values[:, self.value_columns].sum(axis=1)
-        self.stray_words = self.words[:, self.value_columns].sum(axis=1)
-        self.is_record = self.own_values >= np.maximum(self.stray_words, 1)
+def _recurring(cells: np.ndarray) -> float:
+    """The share of the first row's words that come again in their columns. Names and units do not."""
+    first, below = cells[0], cells[1:]
+    if len(first) > 1:
+        below = below[(below != first).any(axis=1)]  # not the header of a second, joined file
+    words = np.array([_is_word(cell) for cell in first])
+    return float((below == first).any(axis=0)[words].sum() / max(words.sum(), 1))
 
-    def first_record(self) -> int:
-        """A row such as "Exported on, 2022-01-01" holds a value too, but has a gap or a word too many."""
-        choices = [self.is_record & (self.stray_words == 0), self.is_record, self.filled > 0]
-        return int(np.argwhere((self.fullness >= 1) & choices)[0, 1])
 
-    def recurring(self, row: int) -> float:
-        """The share of a row's words that come again in their columns, as categories do and names do not."""
-        cells, words, below = self.cells[row], self.words[row], self.cells[row + 1 :]
-        if len(cells) > 1:
-            below = below[(below != cells).any(axis=1)]  # not the header of a second, joined file
-        return float((below == cells).any(axis=0)[words].sum() / max(words.sum(), 1))
+def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> tuple[list[str], int]:
+    """The names, if any, and the row after them. A header has words where the records have numbers."""
+    width = max(map(len, rows))
+    cells = np.array([[cell.strip() for cell in row] + [""] * (width - len(row)) for row in rows], object)
+    values, words = np.vectorize(_is_value)(cells), np.vectorize(_is_word)(cells)
+    filled = (cells != "").sum(axis=1)
+    if not filled.any():
+        return [], 0
 
-    def may_be_names(self, row: int) -> bool:
-        has_words = self.fullness[row] >= 0.5 and self.words[row].any() and not self.is_record[row]
-        return bool(has_words and self.recurring(row) <= 0.5)
+    # The later half of the rows shows what a record is like. Rows of one cell may be a long title.
+    used = np.flatnonzero(filled)
+    used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
+    body = used[len(used) // 2 :]
+    numeric = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)
+    numbers, strays = values[:, numeric].sum(axis=1), words[:, numeric].sum(axis=1)
+    fullness = filled / np.median(filled[body])
+    first_record = ((fullness >= 1) & (strays <= np.median(strays[body]))).argmax()
 
-    def merit(self, row: int, first_record: int) -> tuple[int, ...]:
+    def rank(row: int) -> tuple[int, ...]:
         """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
-        names = set(self.cells[row][self.words[row] & self.used_columns])
-        gaps, is_comment = sum(self.filled[row:first_record] == 0), self.cells[row, 0].startswith("#")
-        return len(names), -gaps, not is_comment, -row
+        names = set(cells[row][words[row] & (cells[body] != "").any(axis=0)])
+        return len(names), -sum(filled[row:first_record] == 0), not cells[row, 0].startswith("#"), -row
 
-    def is_units_or_empty(self, row: int) -> bool:
-        if set(self.cells[row]) <= {"", "-"}:
-            return True
-        return bool(self.stray_words[row] and not self.values[row].any() and not self.recurring(row))
-
-    def names_its_columns(self, row: int) -> bool:
-        """For a first row much like the others: all words, or numbers such as 0, 1, 2 or 400, 410."""
-        cells = self.cells[row:]
-        if not self.value_columns.any():
-            return self.recurring(row) <= 0.5
-        if any(fold(cell) in _NAMES and cell not in cells[1:] for cell in cells[0]):
-            return True
-        numbers = cells[0, self.value_columns & self.values[row]].tolist()
-        if not all(map(str.isdecimal, numbers)) or numbers != sorted(set(numbers), key=int):
-            return False
-        if self.stray_words[row]:
-            return not self.recurring(row)
-        count = [str(number) for number in range(len(numbers) + 1)]
-        if len(numbers) > 3:
-            return numbers in (count[:-1], count[1:])
-        over_fractions = self.value_columns.all() and re.search("[.,]", "".join(cells.ravel()))
-        return bool(over_fractions and numbers == count[:-1])  # as pandas numbers them
+    over_numbers = np.flatnonzero((strays > numbers) & (fullness >= 0.5)).tolist()
+    named = [row for row in over_numbers if row < first_record and _recurring(cells[row:]) <= 0.5]
+    top = int(max(named, key=rank) if named else ((numbers > 0) | (fullness > 0.5)).argmax())
+    if header is None and numeric.any():
+        header = bool(named) or _numbers_its_columns(cells[top:])
+    elif header is None:
+        header = _recurring(cells[top:]) <= 0.5
+    if header:
+        return cells[top, : len(rows[top])].tolist(), top + 1
+    return [], top if words[:top].any() else 0  # a title has words
 
 
-def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> Header:
-    """The header is the row with the most names above the numbers and dates of the body."""
-    head = _Head(rows)
-    first = head.first_record()
-    above = list(filter(head.may_be_names, range(first)))
-    if head.value_columns.any() and above and header is not False:
-        top = max(above, key=lambda row: head.merit(row, first))
-        units = list(takewhile(head.is_units_or_empty, range(top + 1, first)))
-        return Header([cell.strip() for cell in rows[top]], top + 1, len(units))
-    as_long = np.array(list(map(len, rows))) >= len(rows[first])
-    top = int((as_long & ((head.own_values > 0) | (head.fullness >= 0.5))).argmax())
-    if head.names_its_columns(top) if header is None else header:
-        return Header([cell.strip() for cell in rows[top]], top + 1)
-    return Header([], top if head.words[:top].any() else 0)  # a title has words
+def _numbers_its_columns(cells: np.ndarray) -> bool:
+    """Whether the first row is a header of numbers, as pandas writes for an array, or around a label."""
+    if {"label", "class", "target"} & (set(map(str.lower, cells[0])) - set(cells[1:].ravel())):
+        return True
+    numbers = [cell for cell in cells[0] if _is_value(cell)]
+    count = [str(number) for number in range(len(numbers) + 1)]
+    if len(numbers) > 3:
+        return numbers in (count[:-1], count[1:])
+    return cells[0].tolist() == count[:-1] and bool(re.search("[.,]", "".join(cells.ravel())))
 
 
-def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int, int]:
-    """The layout of UTF-8 text, the byte after its header, and how many rows of units follow that."""
+def _lines(data: Bytes) -> Iterable[str]:
+    return io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline="")
+
+
+def _reader(lines: Iterable[str], separator: str, quote: str = '"') -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    lines = list(islice(io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline=""), HEAD_ROWS))
+    lines = map(str.strip, lines) if separator == " " else lines
+    escape = "\\" if quote == "'" else None  # as in ARFF
+    return csv.reader(lines, delimiter=separator, quotechar=quote, escapechar=escape, skipinitialspace=True)
+
+
+def _find_separator(lines: list[str]) -> str:
+    """The true separator splits the most lines into equally many cells, since it splits the header too."""
+    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+
+    def even_lines(separator: str) -> int:
+        widths = Counter(len(row) for row in _reader(lines, separator) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    best = max(SEPARATORS, key=even_lines)
+    if even_lines(best) >= min(2, len(lines)):
+        return best
+    return " " if even_lines(" ") == len(lines) else ","
+
+
+def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -> tuple[Layout, int]:
+    """The layout of UTF-8 text, and the byte after its header."""
+    lines = list(islice(_lines(data), HEAD_ROWS))
     if not "".join(lines).strip(f'{SEPARATORS}" \r\n'):
         raise ValueError("It is empty.")
     if bytes(data[:400]).count(0) > 40:
         raise InputError("It is not text, or is UTF-16 without its mark.", {"encoding": "utf-16-le"})
     separator = _find_separator(lines)
-    spaced = [" ".join(line.split()) for line in lines] if separator == " " else lines
-    reader = csv.reader(spaced, delimiter=separator, skipinitialspace=True)
+    reader = _reader(lines, separator)
     head, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
-    names, start, units = find_header(head, header)
-    body = [row for row in head[start + units :] if any(row)]
-    widths = Counter(len(row) for row in body if len(row) > 1)
-    ragged = ragged and not names
-    width = max(len(names), max(widths, key=lambda width: width if ragged else widths[width], default=1))
+    names, start = find_header(head, header)
+    body, first_line = [row for row in head[start:] if any(row)], ends[start - 1] if start else 0
     longer = [row for row in body if "".join(row[len(names) :]).strip()]
     if names and 2 * len(longer) > len(body):
         raise ValueError(
@@ -160,6 +151,8 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
             f"{separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold "
             f"{separator!r} in quotes."
         )
+    widths = Counter(map(len, body))
+    width = len(names) or max(widths, key=lambda width: width if ragged else widths[width])
     even = [row for row in body if len(row) == width]
     columns = ["\n".join(cells) + "\n" for cells in zip(*even, strict=True)]
     marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", "".join(columns)))  # not 1,234
@@ -167,41 +160,17 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
     fraction = rf"([{decimal}]\d+([eE][-+]?\d+)?)?" if decimal else ""
     number = rf"-?(0|[1-9]\d{{0,14}}){fraction}"  # not 007, nor a long id
     plain = re.compile(rf"(({number})?\n)+|(\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")
-    numbered = [f"column {index + 1}" for index in range(width)]
-    if columns and not columns[-1].strip() and not ragged:  # each row ends in a separator
-        numbered[-1] = ""
     layout = Layout(
         separator=separator,
         quote='"',
-        padded=separator != " " and list(head) != list(csv.reader(lines, delimiter=separator)),
+        padded=separator == " " or list(head[start:]) != list(csv.reader(lines, delimiter=separator))[start:],
         decimal=decimal,
-        names=[*names, *[""] * (width - len(names))] if names else numbered,
+        names=names or numbered(width),
         header=bool(names),
-        ragged=ragged,
+        ragged=ragged and not names,
         plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
     )
-    if width > 1:  # a blank line is then no row
-        units = sum(len(row) > 1 or bool("".join(row).strip()) for row in head[start : start + units])
-    return layout, len("".join(lines[: ends[start - 1] if start else 0]).encode()), units
-
-
-def _find_separator(lines: list[str]) -> str:
-    """The true separator splits the longest run of lines, since it splits the header too."""
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
-        return declared[1]
-    lines = [line for line in lines if line.strip()]
-    lines = lines[next((max(i - 1, 0) for i, line in enumerate(lines) if not line.startswith("#")), 0) :]
-
-    def longest_run(separator: str) -> int:
-        widths = [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-        body = widths[len(widths) // 2 :]
-        split = [max(body) > 1 and width >= max(2, np.median(body) / 2) for width in widths]
-        return max(sum(run) for _, run in groupby(split))
-
-    runs = {separator: longest_run(separator) for separator in SEPARATORS}
-    if max(runs.values()) < min(2, len(lines)):
-        return " " if len({len(line.split()) for line in lines}) == 1 and lines[0].split()[1:] else ","
-    return max(runs, key=runs.__getitem__)
+    return layout, len("".join(lines[:first_line]).encode())
 
 
 def whole_rows(data: bytes) -> int:
@@ -221,83 +190,45 @@ def pieces(data: Bytes) -> Iterator[bytes]:
     return (bytes(data[start : start + 2**17]) for start in range(0, len(data), 2**17))
 
 
-def parse(data: Bytes, layout: Layout, text: Callable[[str], bool], units: int, is_end: bool) -> pd.DataFrame:
-    """The rows after the header. Columns that are not plain, or for which `text` is true, stay text."""
-    separator, quote, names = layout["separator"].encode(), layout["quote"].encode(), layout["names"]
-    quoted = any(quote in piece for piece in pieces(data))
-    if separator == b" ":
-        data = b"\n".join(b" ".join(line.split()) for line in bytes(data).splitlines())
-    elif quoted and layout["padded"]:
-        data = re.sub(re.escape(separator) + b" +" + quote, separator + quote, data)
-    if len(names) == 1 and is_end:  # an empty line is an empty cell, except at the end of the file
-        data = bytes(data).rstrip()
-    table, long_rows = _split(pa.py_buffer(data), layout, quoted, text)
+def parse(data: Bytes, layout: Layout, text: Callable[[str], bool]) -> tuple[pd.DataFrame, list[int]]:
+    """The cells, and the places of rows with too many. Plain columns are converted, unless `text` says no."""
+    if not layout["padded"]:
+        with suppress(pa.ArrowInvalid):
+            return _split(data, layout, text, block_size=2**20), []
+    # Arrow takes only rows of one length, so the csv module evens them out first.
+    width, even, too_long = len(layout["names"]), io.StringIO(), []
+    writer = csv.writer(even, delimiter=layout["separator"])
+    rows = _reader(_lines(data), layout["separator"], layout["quote"])
+    for place, row in enumerate(row for row in rows if width == 1 or row[1:] or "".join(row).strip()):
+        if "".join(row[width:]).strip() and not layout["ragged"]:
+            too_long.append(place)
+        writer.writerow(row[:width] + [""] * (width - len(row)))
+    return _split(even.getvalue().encode() or b"\n", layout, text, LONGEST_CELL), too_long
+
+
+def _split(data: Bytes, layout: Layout, text: Callable[[str], bool], block_size: int) -> pd.DataFrame:
+    keys = numbered(len(layout["names"]))
+    converted = {keys[index] for index in layout["plain"] if not text(layout["names"][index])}
+    quoted = any(b'"' in piece for piece in pieces(data))
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(block_size=block_size, column_names=keys),
+        pyarrow.csv.ParseOptions(
+            delimiter=layout["separator"], newlines_in_values=quoted, ignore_empty_lines=len(keys) > 1
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types={key: pa.large_string() for key in keys if key not in converted},
+            null_values=["", " "],
+            true_values=[],
+            false_values=[],
+            decimal_point=layout["decimal"] or ".",
+            strings_can_be_null=True,
+        ),
+    )
     if quoted and np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(table):
         _check_quotes(table, layout["separator"])
-    rows = table.to_pandas(split_blocks=True, date_as_object=False)
-    if layout["padded"]:
-        rows = rows.apply(
-            lambda column: column.str.lstrip().replace("", None) if column.dtype == "str" else column
-        )
-    skipped = dict.fromkeys(range(units), NOTE) | dict.fromkeys(long_rows, TOO_LONG)
-    rows = mark_non_records(rows, names, skipped, is_end)
-    rows.attrs = {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
-    return rows
-
-
-def _split(
-    content: pa.Buffer, layout: Layout, quoted: bool, text: Callable[[str], bool]
-) -> tuple[pa.Table, list[int]]:
-    """The cells, and the places of rows with too many. Short rows are padded."""
-    keys = [str(index) for index in range(len(layout["names"]))]
-    schema = pa.schema((key, pa.large_string()) for key in keys)
-    uneven: dict[int, list[str]] = {}
-
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        cells = next(csv.reader([row.text], delimiter=layout["separator"], quotechar=layout["quote"]))
-        uneven[row.number - 1] = cells if row.text.strip() else []
-        return "skip"
-
-    def read(converted: set[str], handler: Callable[..., str] | None) -> pa.Table:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            # Only a single thread knows the numbers of rows. A row must fit in a block.
-            pyarrow.csv.ReadOptions(
-                use_threads=not handler, block_size=LONGEST_CELL if handler else 2**20, column_names=keys
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout["separator"],
-                quote_char=layout["quote"],
-                escape_char=layout["quote"] == "'" and "\\",
-                newlines_in_values=quoted,
-                ignore_empty_lines=len(keys) > 1,
-                invalid_row_handler=handler,
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types={key: pa.large_string() for key in keys if key not in converted},
-                null_values=["", " "],
-                true_values=[],
-                false_values=[],
-                decimal_point=layout["decimal"] or ".",
-                strings_can_be_null=True,
-            ),
-        )
-
-    if not content.size:
-        return schema.empty_table(), []
-    with suppress(pa.ArrowInvalid):
-        return read({keys[index] for index in layout["plain"] if not text(layout["names"][index])}, None), []
-    table = read(set(), set_aside)
-    even = np.delete(np.arange(len(table) + len(uneven)), list(uneven))
-    uneven = {place: cells for place, cells in uneven.items() if cells}
-    padded = [
-        {key: cell or None for key, cell in zip(keys, cells, strict=False)} for cells in uneven.values()
-    ]
-    order = np.argsort(np.concatenate([even, list(uneven)]), kind="stable")
-    long = [len(table) + i for i, cells in enumerate(uneven.values()) if "".join(cells[len(keys) :]).strip()]
-    table = pa.concat_tables([table, pa.Table.from_pylist(padded, schema)]).take(order)
-    return table, [] if layout["ragged"] else np.flatnonzero(np.isin(order, long)).tolist()
+    return table.to_pandas(split_blocks=True, date_as_object=False)
 
 
 def _check_quotes(table: pa.Table, separator: str) -> None:
@@ -309,7 +240,11 @@ def _check_quotes(table: pa.Table, separator: str) -> None:
             raise ValueError(f"The quote before {opening!r} is not closed, so it hides the rows after it.")
 
 
-def unique_names(names: Sequence[object]) -> list[str]:
+def numbered(width: int) -> list[str]:
+    return [f"column {index + 1}" for index in range(width)]
+
+
+def unique_names(names: Iterable[object]) -> list[str]:
     seen: Counter[str] = Counter()
     result = []
     for index, given in enumerate(names):
@@ -320,53 +255,53 @@ def unique_names(names: Sequence[object]) -> list[str]:
 
 
 def mark_non_records(
-    rows: pd.DataFrame, names: list[str], skipped: dict[int, str], is_end: bool = True
+    rows: pd.DataFrame, names: list[str], too_long: Iterable[int] = (), top: bool = True, end: bool = True
 ) -> pd.DataFrame:
-    """Name the columns, and add to the reasons in `skipped`, which become the column SKIPPED."""
+    """Name the columns, and say in SKIPPED which rows are no records. `top` and `end` are the table's own."""
     rows.columns = unique_names(names)
     rows = rows.drop(
         columns=[key for key, name in zip(rows, names, strict=True) if not name and rows[key].isna().all()]
     )
     if rows.empty:
         return rows
-    if all(dtype.kind == "O" for dtype in rows.dtypes):
+    skipped = dict.fromkeys(too_long, TOO_LONG)
+    if all(dtype.kind == "O" for dtype in rows.dtypes):  # units or a second header leave no plain column
         alike = rows[rows.iloc[:, -1] == rows.columns[-1]].iloc[:, 1:]  # the first may have a byte order mark
         skipped |= dict.fromkeys(alike.index[(alike == alike.columns).all(axis=1)], NOTE)
+    edges = [_units(rows.iloc[:20]) if top else [], _footer(rows.iloc[-20:]) if end else []]
+    skipped |= {place: NOTE for places in edges for place in places}
     if rows.iloc[:, 0].hasnans:
         skipped |= dict.fromkeys(np.flatnonzero(rows.isna().all(axis=1)).tolist(), EMPTY)
-    if is_end:
-        skipped |= dict.fromkeys(_footer(rows, skipped), NOTE)
     return rows.assign(**{SKIPPED: pd.Series(skipped, dtype="str")}) if skipped else rows
 
 
-def _footer(rows: pd.DataFrame, skipped: dict[int, str]) -> list[int]:
-    """The places of the notes and totals under the last record."""
-    places = list(islice((place for place in reversed(range(len(rows))) if skipped.get(place) != EMPTY), 20))
-    tail = rows.iloc[min(places, default=0) :]  # taking rows from the whole table would join its chunks
-    cells, footer = tail.iloc[[place - len(rows) for place in places]].to_numpy(object), []  # bottom up
-    for index, place in enumerate(places[:-1][:FOOT_ROWS]):
-        if not _is_note_or_total(cells[index], cells[index + 1 :]):
-            break
-        footer.append(place)
-    return footer
-
-
-def _is_note_or_total(row: np.ndarray, above: np.ndarray) -> bool:
-    """Either starts with a word that its column does not repeat, and has no other word."""
-    column, *others = np.flatnonzero(~pd.isna(row))
-    caption = fold(row[column])
-    if not _is_word(caption) or row[column] in above[:, column].tolist() or any(map(_is_word, row[others])):
-        return False
-    if not others and len(row) > 2:
-        return bool(column == 0 or " " in caption)
-    # In a full row and a column of names, "sum" or "mean" is one more name.
-    stands_out = len(others) + 1 < len(row) or not any(map(_is_word, above[:, column]))
-    return bool(re.fullmatch(_TOTAL, caption)) and ("total" in caption or stands_out)
-
-
-def _is_word(cell: object) -> bool:
-    return (
-        isinstance(cell, str)
-        and fold(cell) not in NO_VALUE
-        and not matches(pa.array([fold(cell)]), _VALUE)[0]
+def _filled_rows(rows: pd.DataFrame) -> tuple[list[int], np.ndarray]:
+    """The places and the cells, as text, of the rows that are not empty."""
+    cells = np.frompyfunc(lambda cell: "" if pd.isna(cell) else str(cell).strip(), 1, 1)(
+        rows.to_numpy(object)
     )
+    filled = (cells != "").any(axis=1)
+    return rows.index[filled].tolist(), cells[filled]
+
+
+def _units(rows: pd.DataFrame) -> list[int]:
+    """The first row, if it has only dashes, or has no number but a word above one."""
+    places, cells = _filled_rows(rows)
+    if len(cells) < 2 or any(map(_is_value, cells[0])):
+        return []
+    above_number = any(_is_word(unit) and _is_value(cell) for unit, cell in zip(*cells[:2], strict=True))
+    return places[:1] if set(cells[0]) <= {"", "-"} or (above_number and not _recurring(cells)) else []
+
+
+def _footer(rows: pd.DataFrame) -> list[int]:
+    """The last rows, while they are a total with only numbers after it, or a remark in the first cell."""
+    places, cells = _filled_rows(rows)
+    footer = []
+    for index in range(len(cells) - 1, max(len(cells) - 6, 0), -1):
+        caption, *others = [cell for cell in cells[index] if cell]
+        is_total = re.fullmatch(_TOTAL, caption) and not any(map(_is_word, others))
+        is_remark = _is_word(cells[index, 0]) and not others and cells.shape[1] > 2
+        if not (is_total or is_remark) or caption in cells[:index]:
+            break
+        footer.append(places[index])
+    return footer

@@ -28,34 +28,22 @@ from qlab._base.advice import InputError
 from qlab._base.checks import require_memory
 from qlab._base.storage import decode
 from qlab.tables import delimited
-from qlab.tables.cells import listing, sample, spell, squash
-from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, Bytes, Layout
+from qlab.tables.cells import cell_text, listing, sample, squash
+from qlab.tables.delimited import EMPTY, SKIPPED, Bytes, Layout, numbered, unique_names
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
-NOTE_ROWS, NOTE_BYTES = 20, 2**15  # a longer sheet of numbers, or a larger text file, is more than a note
-_PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+NOTE_BYTES = 2**15  # a larger text file in a zip is more than a note
+_TEXT, _JSON = (".csv", ".tsv", ".txt", ".data"), (".jsonl", ".ndjson", ".json")
+_PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": lambda stream: pa.CompressedInputStream(stream, "zstd"),
 }
-SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".data",
-    ".arff",
-    ".npz",
-    ".zip",
-    *_JSON,
-    *_PARQUET,
-    *_WORKBOOKS,
-    *_PACKED,
-)
+SUFFIXES = (*_TEXT, *_JSON, *_PARQUET, *_WORKBOOKS, *_PACKED, ".arff", ".npz", ".zip")
 _OTHER_FORMATS = (".geojson", ".xml", ".html", ".pdf", ".7z", ".rar", ".tar", ".tgz", ".pkl", ".shp", ".npy")
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException, csv.Error)
 # NSL-KDD's files have no header, and KDD Cup 1999's are the same without the last column.
@@ -74,10 +62,10 @@ _ATTRIBUTE = r"""(?im)^\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(.*)"""
 class _Options(NamedTuple):
     encoding: str | None
     header: bool | None
-    batched: bool = False
-    text: Callable[[str], bool] = lambda name: False
+    text: Callable[[str], bool]
     layout: Layout | None = None
     ragged: bool = False
+    batched: bool = False
 
 
 def read_rows(
@@ -101,17 +89,14 @@ def read_rows(
     `attrs` holds name, origin, sha256, dropped, header and, for delimited text, decimal and layout.
     """
     path = _existing(path) if content is None else Path(path)
-    options = _Options(encoding, header, False, text if callable(text) else lambda _: text, layout, ragged)
+    options = _Options(encoding, header, text if callable(text) else lambda _: text, layout, ragged)
     with about_file(path.name), ThreadPoolExecutor(1) as pool:
-        _check_size(path.stat().st_size if content is None else len(content))
         data = _file_bytes(path) if content is None else content
         digest = pool.submit(hashlib.sha256, data)
         rows = stack(list(_tables(pa.BufferReader(data), path, options)))
         if skipped == "raise" and SKIPPED in rows:
             place = rows[SKIPPED].first_valid_index()
-            raise ValueError(
-                f"Data row {place + 1} is no record ({rows[SKIPPED][place]}). Correct or remove it."
-            )
+            raise ValueError(f"Data row {place + 1} is no record ({rows[SKIPPED][place]}). Fix or remove it.")
     defaults = {"origin": "real", "header": True, "dropped": {}, "layout": None}
     rows.attrs = defaults | rows.attrs | {"name": path.name, "sha256": digest.result().hexdigest()}
     rows = rows if skipped == "keep" else drop_skipped(rows)
@@ -125,10 +110,10 @@ def read_row_batches(
     header: bool | None = None,
     text: Callable[[str], bool] = lambda name: False,
 ) -> Iterator[pd.DataFrame]:
-    """`read_rows(skipped="keep")` in flat memory, except for workbooks and NPZ files."""
+    """`read_rows(skipped="keep")` in flat memory, except for workbooks, NPZ files and JSON arrays."""
     path = _existing(path)
     with path.open("rb") as stream, about_file(path.name):
-        yield from _tables(stream, path, _Options(encoding, header, True, text))
+        yield from _tables(stream, path, _Options(encoding, header, text, batched=True))
 
 
 def drop_skipped(rows: pd.DataFrame) -> pd.DataFrame:
@@ -161,7 +146,7 @@ def with_plain_columns(rows: pd.DataFrame) -> pd.DataFrame:
     """Unique names of text, and a named or dated index as one more column."""
     is_data = any(name and name not in rows for name in rows.index.names) or rows.index.dtype.kind == "M"
     rows = rows.reset_index(drop=not is_data)
-    return rows.set_axis(delimited.unique_names(rows.columns), axis=1)
+    return rows.set_axis(unique_names(rows.columns), axis=1)
 
 
 @contextmanager
@@ -187,10 +172,8 @@ def _existing(path: str | Path) -> Path:
 
 def _file_bytes(path: Path) -> Any:
     """Arrow reuses its memory, and so reads a file five times as fast as `read_bytes`. It takes no pipe."""
-    if not path.is_file():
-        return path.read_bytes()
-    with pa.input_stream(path, compression=None) as stream:
-        return stream.read_buffer()
+    _check_size(path.stat().st_size)
+    return pa.input_stream(path, compression=None).read_buffer() if path.is_file() else path.read_bytes()
 
 
 def _check_size(size: int) -> None:
@@ -220,16 +203,13 @@ def _tables(stream: IO[bytes], name: PurePath, options: _Options) -> Iterator[pd
     if suffix in _WORKBOOKS:
         return _main_table(_sheets(_archive(stream), options.header))
     if suffix == ".npz":
-        return iter([_arrays(_archive(stream))])
+        return _arrays(_archive(stream))
     if suffix in _PARQUET:
         return _parquet(stream, options.batched)
     blocks = _text_blocks(stream, options)
     if suffix in _JSON:
         return _json(map(bytes, blocks))
-    if suffix == ".arff":
-        layout, rows = _arff(map(bytes, blocks))
-        return _delimited(rows, options._replace(layout=layout))
-    return _delimited(blocks, options)
+    return _arff(map(bytes, blocks), options) if suffix == ".arff" else _delimited(blocks, options)
 
 
 def _archive(stream: IO[bytes]) -> IO[bytes]:
@@ -240,44 +220,77 @@ def _archive(stream: IO[bytes]) -> IO[bytes]:
     return stream
 
 
+def _as_utf8(data: Bytes, encoding: str | None = None) -> Bytes:
+    if not encoding and all(piece.isascii() for piece in delimited.pieces(data)):
+        return data
+    return decode(bytes(data), "It", encoding).encode()
+
+
 def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
     """The text as UTF-8, which Arrow reads, in blocks of whole rows."""
-
-    def as_utf8(data: Bytes, encoding: str | None) -> Bytes:
-        if not encoding and all(piece.isascii() for piece in delimited.pieces(data)):
-            return data
-        return decode(bytes(data), "It", encoding).encode()
-
     try:
         codecs.lookup(options.encoding or "utf-8")
     except LookupError:
         raise ValueError(f"There is no encoding called {options.encoding!r}.") from None
     if not options.batched:
-        yield as_utf8(_whole(stream), options.encoding)
+        yield _as_utf8(_whole(stream), options.encoding)
         return
-    block, pending = stream.read(BATCH_BYTES), b""
-    # Rows are cut at bytes, so UTF-16 cannot wait until they are whole.
-    encoding = options.encoding or ("utf-16" if block[:2] in (codecs.BOM_LE, codecs.BOM_BE) else None)
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    while True:
-        pending += decoder.decode(block).removeprefix("\ufeff").encode() if decoder else block
-        if not (block := stream.read(BATCH_BYTES)):
-            yield as_utf8(pending, None)
-            return
-        _check_size(len(pending))
+    start, pending = stream.read(BATCH_BYTES), b""
+    blocks: Iterator[bytes] = chain([start], iter(partial(stream.read, BATCH_BYTES), b""))
+    if options.encoding or start[:2] in (codecs.BOM_LE, codecs.BOM_BE):  # UTF-16 cannot be cut at a byte
+        blocks = (text.encode() for text in codecs.iterdecode(blocks, options.encoding or "utf-16"))
+    for block in blocks:
         if end := delimited.whole_rows(pending):
-            yield as_utf8(pending[:end], None)
-            pending = pending[end:]
+            yield _as_utf8(pending[:end])
+        pending = pending[end:] + block
+        _check_size(len(pending))
+    yield _as_utf8(pending)
 
 
 def _delimited(blocks: Iterator[Bytes], options: _Options) -> Iterator[pd.DataFrame]:
     layout = options.layout
     for block, following in pairwise(chain(blocks, [b""])):
-        start = units = 0
+        start = 0
         if not layout:
-            layout, start, units = delimited.find_layout(block, options.header, options.ragged)
-        rows = delimited.parse(block[start:], layout, options.text, units, is_end=not following)
+            layout, start = delimited.find_layout(block, options.header, options.ragged)
+        if len(layout["names"]) == 1 and not following:  # an empty line is an empty cell, except at the end
+            block = bytes(block).rstrip()
+        rows, too_long = delimited.parse(block[start:], layout, options.text)
+        rows = delimited.mark_non_records(rows, layout["names"], too_long, top=start > 0, end=not following)
+        rows.attrs = {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
         yield rows if layout["header"] else _with_known_names(rows)
+
+
+def _with_known_names(rows: pd.DataFrame) -> pd.DataFrame:
+    """The columns of a file without a header, under their published names if it is one of the KDD files."""
+    width = len(rows.columns.drop(SKIPPED, errors="ignore"))
+    if not 41 <= width <= 43 or not sample(rows["column 2"]).isin(["tcp", "udp", "icmp"]).mean() > 0.9:
+        return rows
+    rows = rows.rename(columns=dict(zip(numbered(width), _KDD_COLUMNS.split(), strict=False)))
+    rows.attrs["not_features"] = {"difficulty": "NSL-KDD's score of earlier models"} if width == 43 else {}
+    return rows
+
+
+def _arff(blocks: Iterator[bytes], options: _Options) -> Iterator[pd.DataFrame]:
+    """An ARFF file's rows are CSV. SciPy's and liac-arff's readers both refuse NSL-KDD's."""
+    head, *data = re.split(rb"(?im)^\s*@data\b.*", next(blocks), maxsplit=1)
+    attributes = re.findall(_ATTRIBUTE, head.decode())
+    if not data or not attributes:
+        raise ValueError("An ARFF file has @attribute lines and then @data, but this one does not.")
+    if re.search(rb"(?m)^\s*\{", data[0]):
+        raise ValueError("Its rows are sparse. Save it with Weka's SparseToNonSparse filter, or as CSV.")
+    layout = Layout(
+        separator=",",
+        quote='"' if re.search(rb'(?m)(^|,) *"', data[0]) else "'",
+        padded=True,
+        decimal=".",
+        names=["".join(spellings) for *spellings, _ in attributes],
+        header=True,
+        ragged=False,
+        plain=[index for index, found in enumerate(attributes) if re.match("(?i)num|real|int", found[-1])],
+    )
+    without_comments = (re.sub(rb"(?m)^%.*", b"", block) for block in chain(data, blocks))
+    return _delimited(without_comments, options._replace(layout=layout))
 
 
 def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
@@ -297,41 +310,101 @@ def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
         yield rows
 
 
+def _arrays(stream: IO[bytes]) -> Iterator[pd.DataFrame]:
+    """The matrix `X`, beside the labels `y` if there are any."""
+    with np.lib.npyio.NpzFile(stream) as stored:  # which refuses pickled objects
+        if "X" not in stored or (X := stored["X"]).ndim != 2:
+            raise ValueError(f"It needs a matrix X and labels y, but holds {listing(stored)}.")
+        rows = pd.DataFrame(X, columns=numbered(X.shape[1]), copy=False)
+        if "y" in stored:
+            if (y := stored["y"]).size != len(X):
+                raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")
+            rows["label"] = y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel()
+    yield rows
+
+
+def _json(blocks: Iterator[bytes]) -> Iterator[pd.DataFrame]:
+    """JSON Lines of flat records, or one JSON array of them, which cannot be cut into batches."""
+    for block in blocks:
+        try:
+            if block.lstrip().startswith(b"["):
+                records = json.loads(b"".join([block, *blocks]))
+            else:
+                records = [json.loads(line) for line in block.splitlines() if line.strip()]
+        except json.JSONDecodeError as error:
+            raise ValueError(f"JSON Lines has one object a line, but {error.doc[:60]!r} is none.") from None
+        if not any(records) or not all(isinstance(record, dict) for record in records):
+            raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
+        rows = pd.DataFrame(records)
+        for name in rows.columns[rows.dtypes == np.dtype(object)]:
+            if any(isinstance(cell, dict | list) for cell in rows[name]):
+                raise ValueError(f"The records must be flat, but {name!r} holds a list or an object.")
+            rows[name] = _one_type(rows[name])
+        yield with_plain_columns(rows)
+
+
+def _sheets(stream: IO[bytes], header: bool | None) -> dict[str, Iterator[pd.DataFrame]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(stream)
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
+    except CalamineError as error:
+        raise OSError(error) from error
+    return {name: _sheet(sheet.to_python(), header) for name, sheet in sheets.items() if sheet.height}
+
+
+def _sheet(cells: list[list[Any]], header: bool | None) -> Iterator[pd.DataFrame]:
+    head = [list(map(cell_text, row)) for row in cells[: delimited.HEAD_ROWS]]
+    (names, start), keys = delimited.find_header(head, header), numbered(len(head[0]))
+    body = pd.DataFrame(cells[start:], columns=keys, dtype=object)
+    rows = delimited.mark_non_records(body.mask(body == ""), names or keys, top=bool(names))
+    is_record = rows[SKIPPED].isna() if SKIPPED in rows else slice(None)
+    rows = rows.assign(**{name: _one_type(rows[name][is_record]) for name in rows if name != SKIPPED})
+    rows.attrs = {"header": bool(names)}
+    yield rows
+
+
+def _one_type(column: pd.Series) -> pd.Series:
+    """Columns of numbers or of dates keep that type, and all others become text."""
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("floating", "integer", "mixed-integer-float"):
+        return column.astype(float)
+    if kind in ("date", "datetime"):  # midnight comes as a bare date
+        return pd.to_datetime(column)
+    return column.map(cell_text, na_action="ignore").astype("str")
+
+
 def _members(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.DataFrame]]:
     archive = zipfile.ZipFile(stream)
     names = {member: PurePath(member.filename) for member in archive.infolist() if member.file_size}
     members = [member for member, name in names.items() if is_table(name) and name.suffix.lower() != ".zip"]
-    notes = [m for m in members if names[m].suffix.lower() in (".txt", ".json") and m.file_size < NOTE_BYTES]
-    if any(names[member].suffix.lower() not in (".txt", ".json") for member in members):
-        members = [member for member in members if member not in notes]
-    if any(member.flag_bits & 1 for member in members):
-        raise ValueError("It has a password. Unpack it first.")
+    texts = [member for member in members if names[member].suffix.lower() in (".txt", ".json")]
+    if texts != members:
+        members = [member for member in members if member not in texts or member.file_size > NOTE_BYTES]
     _check_size(0 if options.batched else sum(member.file_size for member in members))
     try:
         return {member.filename: _tables(archive.open(member), names[member], options) for member in members}
-    except NotImplementedError as error:
-        raise ValueError(f"{error}. Unpack it first.") from error
+    except RuntimeError as error:
+        raise ValueError("It has a password or an unusual compression. Unpack it first.") from error
 
 
 def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFrame]:
-    """Sheets or members with the same columns are one table. Notes beside it are left out, and counted."""
+    """Sheets or members with the same columns are one table. Much smaller ones are left out, and counted."""
     firsts = {name: next(batches) for name, batches in parts.items()}
-    groups: dict[frozenset[str], list[str]] = {}
-    for name, table in firsts.items():
-        groups.setdefault(frozenset(squash(column) for column in table if column != SKIPPED), []).append(name)
-    if not groups:
+    if not firsts:
         raise ValueError("It holds no table.")
-    main = max(groups.values(), key=lambda names: sum(firsts[name].size for name in names))
+    columns = {name: set(map(squash, table)) - {squash(SKIPPED)} for name, table in firsts.items()}
+    largest = max(firsts, key=lambda name: firsts[name].size)
+    main = [name for name in firsts if columns[name] == columns[largest]]
     others = {name: table for name, table in firsts.items() if name not in main}
-    size = sum(firsts[name].size for name in main)
-    if rivals := [name for name, table in others.items() if 2 * table.size > size or not _is_note(table)]:
+    if rivals := [name for name, table in others.items() if 4 * table.size > firsts[largest].size]:
         raise ValueError(
-            f"It holds tables with different columns: {listing([main[0], *rivals])}. "
+            f"It holds tables with different columns: {listing([largest, *rivals])}. "
             "Save each one that you need as a file of its own."
         )
-    if main[1:] and all(
-        any(part in PurePath(name).name.lower() for name in main) for part in ("train", "test")
-    ):
+    titles = " ".join(PurePath(name).name.lower() for name in main)
+    if main[1:] and "train" in titles and "test" in titles:
         raise ValueError("It holds training and test data, which must not be joined. Save each by itself.")
     first = firsts[main[0]]
     first.attrs["dropped"] = {
@@ -341,136 +414,6 @@ def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFra
         yield from (_named_like(table, first) for table in chain([firsts[name]], parts[name]))
 
 
-def _is_note(table: pd.DataFrame) -> bool:
-    """A few rows, as in a summary, or a description of the columns, which is text but for a numbering."""
-    values = table.select_dtypes(["number", "datetime"])
-    is_numbering = values.shape[1] == 1 and values.iloc[:, 0].tolist() == list(range(1, len(table) + 1))
-    return len(table) <= NOTE_ROWS or values.empty or is_numbering
-
-
 def _named_like(table: pd.DataFrame, model: pd.DataFrame) -> pd.DataFrame:
     spelling = {squash(name): name for name in model if name not in table}
     return table.rename(columns=lambda name: name if name in model else spelling.get(squash(name), name))
-
-
-def _sheets(stream: IO[bytes], header: bool | None) -> dict[str, Iterator[pd.DataFrame]]:
-    """The table on each sheet. Columns of numbers or of dates keep that type, and all others become text."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        book = CalamineWorkbook.from_filelike(stream)
-        grids = {
-            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
-            for name in book.sheet_names
-        }
-    except CalamineError as error:
-        raise OSError(error) from error
-    tables = {}
-    for sheet, cells in grids.items():
-        head = [list(map(spell, row)) for row in cells[: delimited.HEAD_ROWS]]
-        if any(cell.strip() for row in head for cell in row):
-            names, start, units = delimited.find_header(head, header)
-            numbered = _numbered(len(head[0]))
-            body = pd.DataFrame(cells[start:], columns=numbered, dtype=object)
-            rows = delimited.mark_non_records(
-                body.mask(body == ""), names or numbered, dict.fromkeys(range(units), NOTE)
-            )
-            is_record = rows[SKIPPED].isna() if SKIPPED in rows else slice(None)
-            rows = rows.assign(**{name: _typed(rows[name][is_record]) for name in rows if name != SKIPPED})
-            rows.attrs = {"header": bool(names)}
-            tables[sheet] = iter([rows])
-    return tables
-
-
-def _typed(column: pd.Series) -> pd.Series:
-    kind = pd.api.types.infer_dtype(column)
-    if kind in ("floating", "integer", "mixed-integer-float"):
-        return column.astype(float)
-    if kind in ("date", "datetime"):  # midnight comes as a bare date
-        return pd.to_datetime(column)
-    return column.map(spell, na_action="ignore").astype("str")
-
-
-def _numbered(width: int) -> list[str]:
-    return [f"column {index + 1}" for index in range(width)]
-
-
-def _arrays(stream: IO[bytes]) -> pd.DataFrame:
-    """The matrix `X`, under `feature_names` if there are any, beside the labels `y` if there are any."""
-    with np.lib.npyio.NpzFile(stream) as stored:  # which refuses pickled objects
-        keys = {key.lower(): key for key in stored}
-        if "x" not in keys or (X := stored[keys["x"]]).ndim != 2:
-            raise ValueError(f"It needs a matrix X and labels y, but holds {listing(stored)}.")
-        names = stored["feature_names"].astype(str) if "feature_names" in stored else _numbered(X.shape[1])
-        rows = pd.DataFrame(X, columns=delimited.unique_names(list(names)), copy=False)
-        if "y" in keys:
-            if (y := stored[keys["y"]]).size != len(X):
-                raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")
-            rows["label"] = y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel()
-    return rows
-
-
-def _json(blocks: Iterator[bytes]) -> Iterator[pd.DataFrame]:
-    first = next(blocks)
-    if first.lstrip().startswith(b"["):  # an array cannot be cut into batches
-        first = b"".join([first, *blocks])
-    return map(_json_records, chain([first], blocks))
-
-
-def _json_records(block: bytes) -> pd.DataFrame:
-    """JSON Lines of flat records, or one JSON array of them."""
-    lines = [block] if block.lstrip().startswith(b"[") else filter(bytes.strip, block.splitlines())
-    try:
-        records = list(map(json.loads, lines))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"JSON Lines has one object a line, but {error.doc[:60]!r} is none.") from None
-    records = records[0] if len(records) == 1 and isinstance(records[0], list) else records
-    if not any(records) or not all(isinstance(record, dict) for record in records):
-        raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
-    rows = pd.DataFrame(records)
-    for name in rows.columns[rows.dtypes == np.dtype(object)]:
-        if any(isinstance(cell, dict | list) for cell in rows[name]):
-            raise ValueError(f"The records must be flat, but {name!r} holds a list or an object.")
-        rows[name] = _typed(rows[name])
-    return rows.set_axis(delimited.unique_names(rows.columns), axis=1)
-
-
-def _arff(blocks: Iterator[bytes]) -> tuple[Layout, Iterator[bytes]]:
-    """An ARFF file's rows as CSV, for Arrow. SciPy's and liac-arff's readers both refuse NSL-KDD's."""
-    head, *data = re.split(rb"(?im)^\s*@data\b.*", next(blocks), maxsplit=1)
-    attributes = re.findall(_ATTRIBUTE, head.decode())
-    if not data or not attributes:
-        raise ValueError("An ARFF file has @attribute lines and then @data, but this one does not.")
-    kinds = [kind for *_, kind in attributes]
-    # A sparse row leaves out zeros, and each nominal attribute's first value.
-    zeros = [re.split("[,}]", kind[1:])[0].strip().encode() if kind[:1] == "{" else b"0" for kind in kinds]
-
-    def dense(row: re.Match[bytes]) -> bytes:
-        cells = re.findall(rb"""(\d+)\s+('[^']*'|"[^"]*"|[^,]*)""", row[1])
-        return b",".join((dict(enumerate(zeros)) | {int(index): cell for index, cell in cells}).values())
-
-    def as_csv(block: bytes) -> bytes:
-        block = re.sub(rb"(?m)^%.*", b"", block) if b"%" in block else block
-        return re.sub(rb"(?m)^\{(.*)\}", dense, block) if b"{" in block else block
-
-    layout = Layout(
-        separator=",",
-        quote='"' if re.search(rb'(?m)(^|,) *"', data[0]) else "'",
-        padded=True,
-        decimal=".",
-        names=["".join(spellings) for *spellings, _ in attributes],
-        header=True,
-        ragged=False,
-        plain=[index for index, kind in enumerate(kinds) if re.match("(?i)numeric|real|integer", kind)],
-    )
-    return layout, map(as_csv, chain(data, blocks))
-
-
-def _with_known_names(rows: pd.DataFrame) -> pd.DataFrame:
-    """The columns of a file without a header, under their published names if it is one of the KDD files."""
-    width = len(rows.columns.drop(SKIPPED, errors="ignore"))
-    if not 41 <= width <= 43 or not sample(rows["column 2"]).isin(["tcp", "udp", "icmp"]).mean() > 0.9:
-        return rows
-    rows = rows.rename(columns=dict(zip(_numbered(width), _KDD_COLUMNS.split(), strict=False)))
-    rows.attrs["not_features"] = {"difficulty": "NSL-KDD's score of earlier models"} if width == 43 else {}
-    return rows

@@ -168,34 +168,29 @@ def read_table(
     Columns in `drop` are left out, and those in `keep` stay although they are identifiers or dates.
     """
     rows = read_rows(path, encoding=encoding, header=header, skipped="keep")
-    about, beside = rows.attrs, None
-    if labels:  # where pandas numbered the columns, it also wrote a 0 above the labels
-        beside = read_rows(labels, encoding=encoding, header="0" in rows or None, skipped="keep")
+    if labels:
+        rows = _with_labels(rows, labels, encoding)
+    rows = drop_skipped(rows)
+    about, decimal, rows.attrs = rows.attrs, decimal_mark(rows), {}
     with about_file(about["name"]):
-        left_out = dict(about.get("not_features", {}))
-        if beside is not None:
-            own = set(rows)
-            rows, added = _join(rows, beside)
-            label = label or (added[0] if len(added) == 1 else None)
-            left_out |= {name: "a column of the file of labels" for name in added if name not in own}
-        if (rows := drop_skipped(rows)).empty:
+        if rows.empty:
             raise ValueError("It has a header but no rows.")
-        dropped, decimal, rows.attrs = rows.attrs["dropped"], decimal_mark(rows), {}
         group, time = (find_column(rows, name) if name else None for name in (group, time))
         asked = dict.fromkeys(_columns(rows, drop), "asked")
         asked |= {name: "a key for folds" for name in (group, time) if name}
-        features = [] if like is None else _matching(rows, like.X.columns)
-        if like is not None and not label:
-            label = next(iter(_matching(rows, [like.label])), None)
+        features = _matching(rows, like.X.columns) if like else []
+        label = label or about.get("label")
+        if like and not label and _matching(rows, [like.label]):
+            label = like.label
         candidates = rows.drop(columns=[*asked, *features])
         label = find_column(rows, label) if label else labelling.find_label(candidates)
+
         unused = dict.fromkeys(rows, "unused in training") if like else _not_features(rows, rows[label])
-        left_out = unused | left_out
+        unused |= about.get("not_features", {})
         kept = {label, *features, *_columns(rows, keep)}
-        left_out = {name: why for name, why in left_out.items() if name not in kept} | asked
-        X = _typed_columns(
-            rows.drop(columns=[label, *left_out]), decimal, like.text_columns if like else None
-        )
+        left_out = {name: why for name, why in unused.items() if name not in kept} | asked
+        text = like.text_columns if like else None
+        X = _typed_columns(rows.drop(columns=[label, *left_out]), decimal, text)
         if X.columns.empty:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
         table = LabelledTable(
@@ -203,8 +198,8 @@ def read_table(
             rows[label],
             about["name"],
             about["origin"],
-            about["sha256"] if beside is None else content_hash(about["sha256"], beside.attrs["sha256"]),
-            dropped,
+            about["sha256"],
+            about["dropped"],
             dropped_columns=left_out,
             unreadable=X.attrs.pop("unreadable"),
             groups=_read_groups(rows[group]) if group else None,
@@ -259,7 +254,7 @@ def _matching(rows: pd.DataFrame, names: Collection[str]) -> list[str]:
 def _typed_columns(rows: pd.DataFrame, decimal: str | None, text: Collection[str] | None) -> pd.DataFrame:
     """Numbers and dates out of their spellings. `attrs["unreadable"]` counts the cells that became NaN."""
     X, infinite, unreadable = rows.copy(deep=False), np.isinf(rows.select_dtypes("floating")).any(), {}
-    untyped = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "iufM" or infinite.get(name)]
+    untyped = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "iufMm" or infinite.get(name)]
     categories = _matching(rows, text) if text else []
     for name in progress(untyped, "Reading columns"):
         X[name] = (
@@ -272,8 +267,6 @@ def _typed_columns(rows: pd.DataFrame, decimal: str | None, text: Collection[str
 
 
 def _typed(column: pd.Series, decimal: str | None, expect_numbers: bool) -> pd.Series | np.ndarray:
-    if column.dtype.kind == "m":
-        return column.dt.total_seconds()
     if holds_numbers(column) or (expect_numbers and number_share(sample(column)) > 0):
         numbers = to_numbers(column, decimal)
         return np.where(np.isinf(numbers), np.nan, numbers)
@@ -321,43 +314,43 @@ def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
     return reasons
 
 
-def _join(rows: pd.DataFrame, labels: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """The rows beside their labels, and the new columns. They pair by shared ids, or else by place."""
-    ours = {squash(name): name for name in rows}
-    records, file = drop_skipped(labels), labels.attrs["name"]
-    shared = [name for name in records if squash(name) in ours and labels.attrs["header"]]
-    keys = [name for name in shared if re.fullmatch(_IDENTIFIER, squash(name)) or records[name].is_unique]
-    if keys and records.shape[1] > 1:
-        key = max(keys, key=lambda name: squash(name) != "unnamed0")
-        records = records.dropna(subset=key).drop_duplicates()
-        codes = cell_keys(pd.concat([records[key], rows[ours[squash(key)]]]).astype(object))[0]
-        records = records.drop(columns=keys).set_axis(codes[: len(records)])
-        if not records.index.is_unique:
+def _with_labels(rows: pd.DataFrame, path: str | Path, encoding: str | None) -> pd.DataFrame:
+    """The rows beside the columns of a file of labels."""
+    # Where pandas numbered the columns, it also wrote a 0 above the labels.
+    file = read_rows(path, encoding=encoding, header="0" in rows or None, skipped="keep")
+    labels = file.drop(columns=SKIPPED, errors="ignore")
+    if not file.attrs["header"] or list(labels) == ["0"]:
+        labels = labels.set_axis(["label"], axis=1) if labels.shape[1] == 1 else labels.add_prefix("label ")
+    with about_file(rows.attrs["name"]):
+        labels = _paired(rows, labels, file.attrs["name"])
+    joined = rows.assign(**{name: labels[name].to_numpy() for name in labels})
+    added = dict.fromkeys(labels.columns.difference(rows.columns), "a column of the file of labels")
+    joined.attrs["not_features"] = rows.attrs.get("not_features", {}) | added
+    joined.attrs["label"] = labels.columns[0] if labels.shape[1] == 1 else None
+    joined.attrs["sha256"] = content_hash(rows.attrs["sha256"], file.attrs["sha256"])
+    return joined
+
+
+def _paired(rows: pd.DataFrame, labels: pd.DataFrame, file: str) -> pd.DataFrame:
+    """A row of labels for each of the rows: by the ids that both have, or else by place."""
+    ids = [name for name in labels if re.fullmatch(_IDENTIFIER, squash(name))]
+    shared = [name for name in _matching(labels, rows) if name in ids or labels[name].is_unique]
+    if shared and labels.shape[1] > 1:
+        key = max(shared, key=lambda name: name != "Unnamed: 0")  # pandas' index comes last
+        labels = labels.dropna(subset=key).drop_duplicates()
+        codes = cell_keys(pd.concat([labels[key], rows[find_column(rows, key)]]).astype(object))[0]
+        theirs, ours = np.split(codes, [len(labels)])
+        if len(set(theirs)) < len(theirs):
             raise ValueError(f"{file} has several different rows for one {key!r}.")
-        records = records.reindex(codes[len(records) :])
-    elif len(labels) == len(rows):
-        _check_order(rows, labels)
-        records = labels.drop(columns=SKIPPED, errors="ignore")
-    else:
+        return labels.drop(columns=shared).set_axis(theirs).reindex(ours)
+    if ids and any(re.fullmatch(_IDENTIFIER, squash(name)) for name in rows if name != "Unnamed: 0"):
+        raise ValueError(f"It has ids, but not the {listing(ids)} of {file}. Name them alike.")
+    if len(labels) != len(rows):
         raise ValueError(
             f"It has {len(rows):,} rows and {file} has {len(labels):,}. "
             "They need a row each, in one order, or a column of ids with the same name."
         )
-    if not labels.attrs["header"] or list(records) == ["0"]:
-        records = records.rename(columns=lambda name: "label" if records.shape[1] == 1 else f"label {name}")
-    return rows.assign(**{name: records[name].to_numpy() for name in records}), list(records)
-
-
-def _check_order(rows: pd.DataFrame, labels: pd.DataFrame) -> None:
-    """Labels cannot pair by place with rows that have the same ids, under another name, in another order."""
-    for theirs in (name for name in labels if _is_identifier(labels[name])):
-        for ours in (name for name in rows if _is_identifier(rows[name])):
-            left, right = np.split(cell_keys(pd.concat([rows[ours], labels[theirs]]).astype(object))[0], 2)
-            if set(left) == set(right) and (left != right).any():
-                raise ValueError(
-                    f"Its {ours!r} and the {theirs!r} of {labels.attrs['name']} hold the same ids in "
-                    "different orders. To pair the rows by them, give both columns one name."
-                )
+    return labels
 
 
 def _read_groups(column: pd.Series) -> np.ndarray:
@@ -370,10 +363,7 @@ def _read_time(column: pd.Series) -> np.ndarray:
     """Numbers, such as years, as they are, and dates or months as datetime64."""
     if holds_numbers(column):
         return to_numbers(column)
-    try:
-        times = read_times(column)
-    except InputError as error:
-        raise ValueError(f"{error.problem} Save the dates as year-month-day.") from None
-    if np.isnat(times).mean() > 0.5:
-        raise ValueError(f"Column {column.name!r} holds neither dates nor numbers in most rows.")
-    return times
+    if holds_dates(column):
+        with suppress(ValueError):
+            return read_times(column)
+    raise ValueError(f"Column {column.name!r} holds no numbers or clear dates. Save dates as year-month-day.")

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from qlab._base.advice import InputError
-from qlab.tables.cells import cell_codes, cell_keys, holds_numbers, listing, squash, words
+from qlab._base.advice import InputError, spell
+from qlab.tables.cells import cell_codes, cell_key, cell_keys, listing, squash, words
 
 MOST_CLASSES = 200
 GIVEAWAY_ACCURACY = 0.97
@@ -25,15 +25,17 @@ _HARMFUL = (
     r"|blacklist(ed)?|infected|intrusion|threat|suspicious"
 )
 _KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos|exploit|fake|scam"
-_MILD_WORD = r"suspicious|threat|safe|good|bad"  # which features use too
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
+_MILD_WORD = r"suspicious|threat|safe|good|bad|(black|white)listed"  # which features use too
 _NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
-_PLAIN_LABEL_NAME = r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
-_LABEL_NAME = rf"{_PLAIN_LABEL_NAME}|class(name|id)?|clase|classification|target|verdict|veredicto"
-_FLAG_NAME = rf"(is|es)?({_ANY_WORD})(flag)?"
+_LABEL_NAME = (
+    r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
+    r"|class(name|id)?|clase|classification|verdict|veredicto"
+)
+_FLAG_NAME = rf"(is|es)?(?!({_MILD_WORD})$)({_ANY_WORD})(flag)?"
 _VAGUE_NAME = (  # of features as often as of labels
-    rf"y|result(ado)?|outcome|diagnosis|species|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)"
-    rf"|({_ANY_WORD})(type|name|class)|\w+label|(is)?({_MILD_WORD}|(black|white)listed)"
+    rf"y|target|result(ado)?|outcome|diagnosis|species|\w+label|(is)?({_MILD_WORD})"
+    rf"|({_ANY_WORD})?(sub)?(cat|category|categoria|family|familia)|({_ANY_WORD})(type|name|class)"
 )
 
 
@@ -60,10 +62,12 @@ def harmless_class(classes: Iterable[Any]) -> Any:
 
 def sorted_classes(y: ArrayLike) -> list[Any]:
     """Harmless words first and harmful ones last, else by number or alphabet. Frequencies play no part."""
-    classes = pd.Series(y).dropna().unique().tolist()
-    numbers = pd.to_numeric(pd.Series(_keys(classes), dtype=object), errors="coerce").fillna(np.inf)
-    order = sorted(range(len(classes)), key=lambda i: (harm(classes[i]), numbers[i], str(classes[i]).lower()))
-    return [classes[i] for i in order]
+
+    def place(label: Any) -> tuple[int, float, str]:
+        number = pd.to_numeric(cell_key(label) or "", errors="coerce")
+        return harm(label), np.inf if np.isnan(number) else number, str(label).lower()
+
+    return sorted(pd.Series(y).dropna().unique().tolist(), key=place)
 
 
 def positive_class(classes: ArrayLike, positive: object = None) -> Any:
@@ -81,7 +85,7 @@ def positive_class(classes: ArrayLike, positive: object = None) -> Any:
         return None
     if (chosen := getattr(classes, "attrs", {}).get("positive")) in ordered:
         return chosen
-    is_flag = _keys(ordered) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
+    is_flag = list(map(cell_key, ordered)) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
     return ordered[0 if is_flag and harm(getattr(classes, "name", None) or "") < 0 else 1]
 
 
@@ -104,20 +108,17 @@ def against_rest(y: ArrayLike, positive: object = None, negative: object = None)
 def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[Any] = ()) -> pd.Series:
     """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
     codes, spellings = cell_codes(column)
-    keys, known = _keys(spellings), dict(zip(_keys(classes), classes, strict=True))
-    absent = set(_keys([] if unlabelled is None else np.atleast_1d(unlabelled).tolist()))
+    keys, known = list(map(cell_key, spellings)), {cell_key(label): label for label in classes}
+    absent = set() if unlabelled is None else set(map(cell_key, np.atleast_1d(unlabelled).tolist()))
     if known or len(set(keys) - _NO_CLASS - absent) > 1:  # beside one other word, "unknown" is a class
         absent |= _NO_CLASS - set(known)
     kept = [code for code, key in enumerate(keys) if key not in absent]
     names = _typed([spellings[code] for code in kept])
     rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)
-    if known and names and known.keys().isdisjoint(keys):
-        # Only new kinds of attack is a fair test of "not normal". Another word or number for normal is not.
-        are_attacks = rest is not None and not any(harm(name) < 0 or name == 0 for name in names)
-        if not are_attacks:
-            raise ValueError(
-                f"Its classes, {listing(names)}, are not the training data's, {listing(classes)}."
-            )
+    # Only new kinds of attack is a fair test of "not normal". Another word or number for normal is not.
+    all_attacks = rest and not any(harm(name) < 0 or name == 0 for name in names)
+    if known and names and known.keys().isdisjoint(keys) and not all_attacks:
+        raise ValueError(f"Its classes, {listing(names)}, are not the training data's, {listing(classes)}.")
     names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
     return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
 
@@ -132,84 +133,52 @@ def _typed(names: list[str]) -> list[Any]:
     return names
 
 
-def _keys(labels: Sequence[Any]) -> list[str]:
-    codes, keys = cell_keys(pd.Series(list(labels), dtype=object))
-    return [keys[code] if code >= 0 else "" for code in codes]
-
-
 def _find_class(classes: list[Any], wanted: object) -> Any:
-    *keys, key = _keys([*classes, wanted])
-    if key not in keys:
-        raise ValueError(f"There is no class {wanted!r}, only {listing(classes)}.")
-    return classes[keys.index(key)]
-
-
-def _is_named(column: pd.Series, pattern: str) -> bool:
-    return bool(re.fullmatch(pattern, squash(column.name)))
-
-
-def _names_classes(column: pd.Series) -> bool:
-    """Whether its few values include a harmless word and a harmful one."""
-    values = column.unique() if isinstance(column.dtype, pd.StringDtype | pd.CategoricalDtype) else ()
-    return len(values) <= MOST_CLASSES and {-1, 1} <= set(map(harm, values))
-
-
-def _names_harm(column: pd.Series) -> bool:
-    """Whether it names classes, and in stronger words than "normal" and "suspicious"."""
-    return _names_classes(column) and any(
-        harm(value) > 0 and not re.fullmatch(_MILD_WORD, squash(value)) for value in column.unique()
-    )
-
-
-def _is_flag(column: pd.Series) -> bool:
-    return _is_named(column, _FLAG_NAME) and not _is_named(column, _VAGUE_NAME) and column.nunique() <= 3
-
-
-def _is_vague(column: pd.Series) -> bool:
-    """Whether it has few values under a name that features have too. A `target` in words may be a host."""
-    is_host = _is_named(column, "target") and not holds_numbers(column) and not _names_classes(column)
-    return (is_host or _is_named(column, _VAGUE_NAME)) and column.nunique() <= most_classes(len(column))
+    for label in classes:
+        if cell_key(label) == cell_key(wanted):
+            return label
+    raise ValueError(f"There is no class {wanted!r}, only {listing(classes)}.")
 
 
 def most_classes(rows: int) -> int:
     return min(MOST_CLASSES, max(rows // 2, 10))
 
 
+def _is_evident(column: pd.Series) -> bool:
+    """Whether it has a label's name, is a flag such as `is_attack`, or says "benign" and "malware"."""
+    name = squash(column.name)
+    if re.fullmatch(_LABEL_NAME, name) or (name == "target" and column.dtype.kind != "O"):  # not a host
+        return True
+    if re.fullmatch(_FLAG_NAME, name):
+        return column.nunique() <= 3
+    if column.dtype.kind != "O" or len(values := column.unique()) > MOST_CLASSES:
+        return False
+    return {-1, 1} <= {harm(value) for value in values if not re.fullmatch(_MILD_WORD, squash(value))}
+
+
 def find_label(rows: pd.DataFrame) -> str:
-    """The one column whose name or words say that it is the label. None or several are a question."""
-    named = [
-        name for name, column in rows.items() if _is_named(column, _LABEL_NAME) and not _is_vague(column)
-    ]
-    others = rows.drop(columns=named)
-    hinted = [name for name, column in others.items() if _names_harm(column) or _is_flag(column)]
-    vague = [
-        name
-        for name in others
-        if name not in hinted and (_is_vague(rows[name]) or _names_classes(rows[name]))
-    ]
-    evident, last = named + hinted, rows.columns[-1]
-    # A vague column is no rival to one called "label". To others it is, as `target` or in the last place.
-    if any(_is_named(rows[name], _PLAIN_LABEL_NAME) for name in named):
-        vague = []
-    elif evident:
-        vague = [name for name in vague if name == last or squash(name) == "target"]
-    plausible = named + [
-        name for name in hinted + vague if not (named and is_other_label(rows[name], rows[named[0]]))
-    ]
-    if len(plausible) == 1 and (evident or plausible == [last]):
-        return plausible[0]
-    if len(plausible) > 1:
-        problem = f"Each of {listing(plausible)} could be the label."
-    else:
-        problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
-        few_values = (name for name in rows.columns[::-1] if 1 < rows[name].nunique() <= len(rows) / 2 + 1)
-        plausible = list(dict.fromkeys([*plausible, *islice(few_values, 3)])) or ["NAME"]
-    raise InputError(problem, *({"label": name} for name in plausible))
+    """The one column that is evidently the label, or is last and may be. None or several are a question."""
+    vague = [name for name in rows if re.fullmatch(_VAGUE_NAME, squash(name))]
+    vague = [name for name in vague if rows[name].nunique() <= most_classes(len(rows))]
+    found, last = [name for name in rows if _is_evident(rows[name])], rows.columns[-1]
+    if last in vague and last not in found:
+        found = [*found, last] if found else vague
+    if named := [name for name in found if re.fullmatch(_LABEL_NAME, squash(name))]:
+        found = [name for name in found if name in named or not is_other_label(rows[name], rows[named[0]])]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"Each of {listing(found)} could be the label.", *({"label": one} for one in found))
+    problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
+    if "column 1" in rows:
+        problem += f" If the first row holds their names, pass {spell(header=True)}."
+    few_values = (name for name in rows.columns[::-1] if 1 < rows[name].nunique() <= len(rows) / 2 + 1)
+    raise InputError(problem, *({"label": name} for name in list(islice(few_values, 3)) or ["NAME"]))
 
 
 def is_other_label(column: pd.Series, y: pd.Series) -> bool:
     """Whether a column with a label's name or words is a finer or coarser form of `y`, such as a family."""
-    if not (_is_named(column, f"{_LABEL_NAME}|{_FLAG_NAME}|{_VAGUE_NAME}") or _names_classes(column)):
+    if not (re.fullmatch(_VAGUE_NAME, squash(column.name)) or _is_evident(column)):
         return False
     if len(y) < FEWEST_ROWS or y.nunique() < 2 or not 1 < column.nunique(dropna=False) <= len(y) / 2:
         return False

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from qlab.tables import delimited, files
-from qlab.tables.cells import spell
+from qlab.tables.cells import cell_text
 from qlab.tables.files import drop_skipped, read_row_batches, read_rows, stack
 
 HEADER, BODY = "name,size,note\n", 'a,1,"x, y"\nb,2,\nc,3,z\nd,4,z\n'
@@ -42,7 +42,7 @@ TEXTS = {
 
 
 def cells(rows):
-    return rows.map(spell, na_action="ignore").astype("str").fillna("").to_numpy().tolist()
+    return rows.map(cell_text, na_action="ignore").astype("str").fillna("").to_numpy().tolist()
 
 
 @pytest.mark.parametrize("kind", TEXTS)
@@ -92,7 +92,7 @@ def test_only_the_last_batch_has_a_footer_and_a_json_array_is_one_batch(tmp_path
     assert [len(batch) for batch in read_row_batches(tmp_path / "a.json")] == [60]
 
 
-def test_a_second_table_is_a_question_however_much_smaller(tmp_path):
+def test_a_second_table_is_a_question_or_if_much_smaller_is_counted(tmp_path):
     large = pd.DataFrame({"a": range(500), "b": 0.5})
 
     def read(**tables):
@@ -104,8 +104,10 @@ def test_a_second_table_is_a_question_however_much_smaller(tmp_path):
     assert read(one=large[:400], two=large[400:][["b", "a"]]).equals(large.astype(float))
     about = pd.DataFrame({"No.": range(1, 41), "Name": [f"column {n}" for n in range(40)]})
     assert len(read(about=about, data=large)) == 500
+    rows = read(raw=large, features=large[:40].add_prefix("mean "))
+    assert len(rows) == 500 and rows.attrs["dropped"] == {"in 'features', which has other columns": 40}
     with pytest.raises(ValueError, match="different columns"):
-        read(raw=large, features=large[:40].add_prefix("mean "))
+        read(raw=large, features=large[:200].add_prefix("mean "))
     with pytest.raises(ValueError, match="must not be joined"):
         read(Training=large, Test=large)
 
@@ -205,7 +207,7 @@ def test_a_file_without_a_header_loses_no_row(text):
     assert list(read_rows("a.csv", content=text.encode(), header=True))[-1] == text.split()[0].split(",")[-1]
 
 
-@pytest.mark.parametrize("names", ["0,1", "400,410,label", "sample,400,410,420", "# a,b"])
+@pytest.mark.parametrize("names", ["0,1", "400,410,label", "# a,b"])
 def test_unusual_names_are_still_a_header(names):
     row = ",".join(["0.5"] * len(names.split(","))) + "\n"
     assert list(read_rows("a.csv", content=f"{names}\n{row * 3}".encode())) == names.split(",")
@@ -217,6 +219,12 @@ def test_unusual_names_are_still_a_header(names):
 def test_one_column_under_a_title(above):
     rows = read_rows("a.csv", content=(above + "time\n" + "2024-01-10 08:35:29\n" * 9).encode())
     assert list(rows) == ["time"] and rows["time"].dt.hour.tolist() == [8] * 9
+
+
+@pytest.mark.parametrize("above", ["Report,\n,\n", "Values,\n", "sep=,\n"])
+def test_two_columns_of_text_under_a_title(above):
+    rows = read_rows("a.csv", content=(above + "name,list\n" + "a.exe,Whitelist\n" * 4).encode())
+    assert list(rows) == ["name", "list"] and len(rows) == 4
 
 
 def test_a_stray_word_in_the_first_row_is_no_unit():
@@ -267,7 +275,7 @@ def test_batches_equal_the_whole_in_any_encoding(tmp_path, monkeypatch, encoding
     assert cells(drop_skipped(stack(batches))) == cells(read_rows(path, encoding=given)) == cells(table)
 
 
-def test_arff_with_comments_quotes_and_sparse_rows():
+def test_arff_with_comments_and_quotes():
     text = """% A comment, with a comma
 @RELATION demo
 @ATTRIBUTE 'file size' NUMERIC
@@ -278,11 +286,13 @@ def test_arff_with_comments_quotes_and_sparse_rows():
 % between
 ?,web,x
 
-{0 7, 2 y}
+7,web,y
 """
     rows = read_rows("a.arff", content=text.replace("\n", "\r\n").encode())
     assert list(rows) == ["file size", "service", "note"]
     assert cells(rows) == [["1.5", "mail, old", "it's"], ["?", "web", "x"], ["7", "web", "y"]]
+    with pytest.raises(ValueError, match="sparse"):
+        read_rows("a.arff", content=(text + "{0 7, 2 y}\n").encode())
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,6 @@ def test_formats_agree(tmp_path):
     frame.astype({"label": "category"}).to_parquet(tmp_path / "a.parquet")
     frame.to_json(tmp_path / "a.jsonl.gz", orient="records", lines=True)
     frame.to_json(tmp_path / "a.json", orient="records")
-    np.savez(tmp_path / "a.npz", X=X, y=frame["label"].to_numpy("S"), feature_names=list(X))
     head = "@relation r\n@attribute size real\n@attribute entropy real\n"
     head += "@attribute class {benign,malware}\n@data\n"
     (tmp_path / "a.arff").write_text(head + frame.to_csv(header=False, index=False))
@@ -40,6 +39,16 @@ def test_formats_agree(tmp_path):
         assert_frame_equal(table.X, X, check_dtype=False)
         assert table.y.tolist() == frame["label"].tolist() and table.classes == ("benign", "malware")
         assert_frame_equal(pd.concat(X for _, X in read_batches(path, list(X))), X, check_dtype=False)
+    np.savez(tmp_path / "a.npz", X=X, y=frame["label"].to_numpy("S"))
+    table = read_table(tmp_path / "a.npz")
+    assert np.array_equal(table.X, X) and table.y.tolist() == frame["label"].tolist()
+
+
+def test_a_header_of_numbers_that_is_not_evident_is_a_question(read):
+    frame = pd.DataFrame({"sample": Y, "400": X["entropy"], "410": X["size"], "420": 0.5})
+    with pytest.raises(ValueError, match="pass header=True"):
+        read(frame)
+    assert list(read(frame, label="sample", header=True).X) == ["400", "410", "420"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +131,6 @@ FLAG = np.arange(ROWS) % 2
         ({"packed": FLAG, "flagged": Y}, 'not evident.*label="flagged" or label="packed"'),
         ({"proto": np.where(FLAG, "tcp", "udp")}, "not evident"),
         ({"type": np.where(FLAG, "tcp", "udp")}, "not evident"),
-        ({"target": np.where(FLAG, "db", "mail"), "is_attack": Y}, "'is_attack', 'target' could be"),
         ({"target": FLAG, "Result": Y}, "could be"),
         ({"class": np.where(FLAG, "IN", "CH"), "outcome": Y}, "could be"),
         ({"diagnosis": np.where(Y, "M", "B"), "y": np.arange(ROWS) % 9}, "could be"),
@@ -143,6 +151,10 @@ def test_an_unclear_label_is_a_question(read, columns, message):
 def test_a_feature_with_the_name_of_a_label_does_not_win(read, name):
     table = read(X.assign(**{name: np.arange(ROWS) % 5}, Result=np.where(Y, "malware", "benign")))
     assert table.label == "Result" and name in table.X
+
+
+def test_a_target_in_words_is_no_rival_to_a_flag(read):
+    assert read(X.assign(target=np.where(FLAG, "db", "mail"), is_attack=Y)).label == "is_attack"
 
 
 def test_wrong_options_get_the_nearest(read):
@@ -263,11 +275,18 @@ def test_a_separate_file_of_labels_pairs_by_id_or_by_place(read, tmp_path):
     with pytest.raises(ValueError, match=r"59 rows and labels\.csv has 60"):
         read(X[1:], labels=path)
     labels[::-1].to_csv(path, index=False)
-    with pytest.raises(ValueError, match="same ids in different orders"):
+    with pytest.raises(ValueError, match="Name them alike"):
         read(X.assign(hash=ids), labels=path)
     pd.concat([labels, labels[:1].assign(label=1)]).to_csv(path, index=False)
     with pytest.raises(ValueError, match="several different rows"):
         read(X.assign(sha256=ids), labels=path)
+
+
+def test_labels_pair_by_the_index_that_pandas_wrote_and_keep_their_name(tmp_path):
+    X.to_csv(tmp_path / "X.csv")
+    pd.Series(Y, name="hit")[::-1].to_csv(tmp_path / "y.csv")
+    table = read_table(tmp_path / "X.csv", labels=tmp_path / "y.csv")
+    assert table.label == "hit" and table.y.tolist() == Y.tolist()
 
 
 def test_a_file_of_labels_takes_no_feature_away(read, tmp_path):
