@@ -22,18 +22,11 @@ from qlab._base.provenance import versions
 from qlab._base.storage import cache_folder, content_hash, read_json, write_json
 from qlab._base.workers import check_stop, map_tasks, run_tasks
 from qlab.quantum import Kernel
+from qlab.svm import paper
 from qlab.svm.circuits import QUANTUM, as_list, build_kernel, read_sources
 from qlab.svm.columns import as_frame
 from qlab.svm.folds import Fold, copy_groups
-from qlab.svm.paper import (
-    CLASSICAL_KERNELS,
-    KERNELS,
-    PAPER_QUBITS,
-    PAPER_SIZES,
-    balanced_split,
-    classical_kernel,
-    paper_encoder,
-)
+from qlab.svm.paper import balanced_split, classical_kernel, paper_encoder
 from qlab.svm.problem import count_columns, read_classes
 from qlab.svm.saving import circuit_to_json
 from qlab.tables.labels import giveaway_note
@@ -105,9 +98,9 @@ def sweep(
     X: Any,
     y: ArrayLike,
     *,
-    sizes: Sequence[Sequence[int]] = PAPER_SIZES,
-    qubits: int | Sequence[int] = PAPER_QUBITS,
-    kernels: Any = KERNELS,
+    sizes: Sequence[Sequence[int]] = paper.PAPER_SIZES,
+    qubits: int | Sequence[int] = paper.PAPER_QUBITS,
+    kernels: Any = paper.KERNELS,
     seeds: int | Sequence[int] = 0,
     reps: int | Sequence[int] | None = None,
     entanglement: str | Sequence[str] | None = None,
@@ -150,7 +143,7 @@ def sweep(
         "column_scaling": _values("column_scaling", column_scaling),
         "component_scaling": _values("component_scaling", component_scaling),
     }
-    sources = read_sources(kernels, (*QUANTUM, *CLASSICAL_KERNELS), "kernels")
+    sources = read_sources(kernels, (*QUANTUM, *paper.CLASSICAL_KERNELS), "kernels")
     frame = as_frame(X)
     codes, _, notes = read_classes(y, len(frame), positive)
     if (codes < 0).any():
@@ -161,24 +154,20 @@ def sweep(
         notes.append(f"{len(groups) - len(np.unique(groups)):,} rows are copies; copies stay on one side.")
 
     not_run: dict[str, str] = {}
-    splits = _splits(codes, groups, grid, not_run)
+    splits = _splits(codes, groups, grid["sizes"], grid["seeds"], not_run)
     (train, test, _), fewest_rows = max(splits), splits[min(splits)][0]
     components = min(len(fewest_rows), count_columns(frame.iloc[fewest_rows]))
-    simulations = _simulations(sources, grid, components, not_run)
-    _require_some(simulations, not_run)
-    cell_bytes = max(simulation.memory(train, test) for simulation in simulations)
+    variants = _variants(sources, grid, components, not_run)
+    _require_some(variants, not_run)
+    cell_bytes = max(variant.memory(train, test) for variant in variants)
     require_memory(cell_bytes, f"A cell with {train:,} training rows")
 
     encodings = list(product(splits.items(), grid["column_scaling"], grid["component_scaling"]))
-    encode, pca_bytes = partial(_cells, frame, codes, simulations), 24 * train * frame.shape[1]
-    by_split = map_tasks(
-        encode, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads"
-    )
-    cells = [cell for of_one_split in by_split for cell in of_one_split]
-    prefer = "processes" if max(grid["C"]) * train**2 > SLOW_FIT else "threads"
-    rows, resumed = _run(
-        cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=prefer
-    )
+    encode, pca_bytes = partial(_cells, frame, codes, variants), 24 * train * frame.shape[1]
+    encoded = map_tasks(encode, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads")
+    cells = [cell for of_one_split in encoded for cell in of_one_split]
+    pool = "processes" if max(grid["C"]) * train**2 > SLOW_FIT else "threads"
+    rows, resumed = _run(cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=pool)
     not_run |= {_name(row, CIRCUIT): row["reason"] for row in rows if "reason" in row}
     rows = [row for row in rows if "reason" not in row]
     _require_some(rows, not_run)
@@ -188,71 +177,67 @@ def sweep(
     return Sweep(scores, reasons, resumed, f"{_origin(scores)} {giveaway}".strip(), notes)
 
 
-class Simulation(NamedTuple):
-    """A kernel with the settings that change its states. All shot counts and all C share one."""
+class Cell(NamedTuple):
+    """One simulation of one split, which all shot counts and all C share. Without a split, a *variant*."""
 
     about: Row  # its columns in the results
     kernel: Kernel | str  # a classical one is a name
-    noise: Any
-    shots: list[int | None]
+    fingerprint: str  # tells its saved scores from those of another kernel of that name
     C: list[float]
-    fingerprint: str  # tells its saved cells from those of another kernel of that name
+    shots: Sequence[int | None] = (None,)
+    noise: Any = None
+    angles: Sequence[np.ndarray] = ()  # of the training rows, then of the test rows
+    labels: Sequence[np.ndarray] = ()
 
     def memory(self, train: int, test: int) -> int:
         states = 0 if isinstance(self.kernel, str) else self.kernel.state_bytes(train + test)
         return states + 8 * train * (train + test) * min(len(self.shots), 2)
 
-    def matrices(self, seed: int, train: np.ndarray, test: np.ndarray) -> Iterator[tuple[Row, Any]]:
-        """For each shot count: its columns in the results, and the training and test matrices."""
-        kernel = self.kernel
+    def key(self) -> str:
+        """Only the very same computation, by the same code and libraries, has the same key."""
+        return content_hash(versions(), self._replace(kernel="", noise=None))
+
+    def score(self) -> list[Row]:
+        """A row of the results for each shot count and C, or one with the reason why there is none."""
+        rows, classes = [], np.concatenate(self.labels).max() + 1
+        source = "simulator" if self.noise is None else "noise model"
+        try:
+            for shots, train, test in self._matrices():
+                backend = f"{source}, {shots} shots" if shots else f"{source}, exact"
+                measured = {"shots": shots, "backend": backend}
+                about = self.about | ({"backend": "classical"} if isinstance(self.kernel, str) else measured)
+                for C in self.C:
+                    check_stop()
+                    # A larger cache costs more than it saves, and checking a matrix as much as a fit.
+                    with config_context(assume_finite=True):
+                        svm = SVC(kernel="precomputed", C=C, cache_size=10).fit(train, self.labels[0])
+                        scores = classification_scores(self.labels[1], svm.predict(test), classes)
+                    rows.append(about | {"C": C} | scores)
+                del train, test  # or they would be held while the next are made
+        except ValueError as error:
+            if self.noise is None:
+                raise ValueError(f"The cell {_name(self.about, SIZE + SETTINGS)} failed: {error}") from error
+            return [self.about | {"reason": str(error)}]  # too deep or too wide for that noise
+        return rows
+
+    def _matrices(self) -> Iterator[tuple[int | None, np.ndarray, np.ndarray]]:
+        """Each shot count, with its training and test matrices."""
+        kernel, (train, test), seed = self.kernel, self.angles, self.about["seed"]
         if isinstance(kernel, str):  # with the defaults of `SVC`
             gamma = 1.0 if kernel == "linear" or not train.var() else 1 / (train.shape[1] * train.var())
             matrix = partial(classical_kernel, kernel, gamma, 0)
-            yield {"backend": "classical"}, (matrix(train), matrix(test, train))
+            yield None, matrix(train), matrix(test, train)
         elif self.noise is not None:
             noisy = partial(hardware.noisy_matrices, kernel, train, test, self.noise, seed=seed)
             for shots in self.shots:
-                yield _measured("noise model", shots), noisy(shots=shots, mitigate=self.about["mitigate"])
+                yield shots, *noisy(shots=shots, mitigate=self.about["mitigate"])
         else:
             A, B = kernel.states(train), kernel.states(test)
             # For one shot count, no exact matrix is held beside the sampled one.
             exact = (kernel.from_states(A), kernel.from_states(B, A)) if len(self.shots) > 1 else (None, None)
             for shots in self.shots:
                 draw = kernel.replace(shots=shots, seed=seed).from_states
-                yield _measured("simulator", shots), (draw(A, exact=exact[0]), draw(B, A, exact=exact[1]))
-
-
-class Cell(NamedTuple):
-    """A simulation on one encoded split."""
-
-    simulation: Simulation
-    about: Row
-    angles: list[np.ndarray]  # of the training rows, then of the test rows
-    labels: list[np.ndarray]
-
-    def key(self) -> str:
-        """Only the very same computation, by the same code and libraries, has the same key."""
-        _, _, _, shots, C, fingerprint = self.simulation
-        return content_hash(versions(), fingerprint, shots, C, self.about, self.angles, self.labels)
-
-    def score(self) -> list[Row]:
-        """A row of the results for each shot count and C, or one with the reason why there is none."""
-        rows, classes = [], np.concatenate(self.labels).max() + 1
-        try:
-            for measured, (train, test) in self.simulation.matrices(self.about["seed"], *self.angles):
-                for C in self.simulation.C:
-                    check_stop()
-                    # A larger cache costs more than it saves, and checking a matrix as much as a fit.
-                    with config_context(assume_finite=True):
-                        svm = SVC(kernel="precomputed", C=C, cache_size=10).fit(train, self.labels[0])
-                        scores = classification_scores(self.labels[1], svm.predict(test), classes)
-                    rows.append(self.about | measured | {"C": C} | scores)
-                del train, test  # or they would be held while the next are made
-        except ValueError as error:
-            if self.simulation.noise is None:
-                raise ValueError(f"The cell {_name(self.about, SIZE + SETTINGS)} failed: {error}") from error
-            return [self.about | {"reason": str(error)}]  # too deep or too wide for that noise
-        return rows
+                yield shots, draw(A, exact=exact[0]), draw(B, A, exact=exact[1])
 
 
 def _values(name: str, given: Any, check: Callable[[str, Any], Any] | None = None) -> list[Any]:
@@ -285,7 +270,7 @@ def _require_some(found: Any, not_run: dict[str, str]) -> None:
 
 
 def _splits(
-    codes: np.ndarray, groups: np.ndarray | None, grid: Grid, not_run: dict[str, str]
+    codes: np.ndarray, groups: Any, sizes: list[Any], seeds: list[int], not_run: dict[str, str]
 ) -> dict[tuple[int, ...], Fold]:
     """A split for each size and seed, the largest first, so that no core waits for a long cell at the end.
 
@@ -295,13 +280,11 @@ def _splits(
 
     def draw(train: int, test: int) -> None:
         try:
-            splits.update(
-                {(train, test, s): balanced_split(codes, train, test, s, groups) for s in grid["seeds"]}
-            )
+            splits.update({(train, test, s): balanced_split(codes, train, test, s, groups) for s in seeds})
         except ValueError as error:
             not_run[f"{train:,}/{test:,}"] = str(error)
 
-    for size in sorted(grid["sizes"]):
+    for size in sorted(sizes):
         draw(*size)
     if not splits:
         counts = np.bincount(codes if groups is None else codes[np.unique(groups, return_index=True)[1]])
@@ -311,13 +294,11 @@ def _splits(
     return dict(sorted(splits.items(), key=lambda item: item[0][:2], reverse=True))
 
 
-def _simulations(
-    sources: dict[str, Any], grid: Grid, components: int, not_run: dict[str, str]
-) -> list[Simulation]:
+def _variants(sources: dict[str, Any], grid: Grid, components: int, not_run: dict[str, str]) -> list[Cell]:
     """Each kernel once for each combination of the settings that it takes, as far as the data can feed it."""
     too_wide = f"It needs more principal components than the data has, which is {components}."
     fillable = [count for count in grid["qubits"] if count <= components] or [components]
-    found: dict[str, Simulation] = {}  # by their settings, so that one that a kernel ignores repeats nothing
+    found: dict[str, Cell] = {}  # by their settings, so that one that a kernel ignores repeats nothing
     for name, source in sources.items():
         if hasattr(source, "fit"):
             raise ValueError(f"kernels must be kernels; the estimator {name} can join qlab.compare.")
@@ -328,8 +309,8 @@ def _simulations(
         usual = grid["zz_entanglement"] if source in ("zz", "projected") else ["full"]
         for qubits, *shape in product(counts, grid["reps"], grid["entanglement"], usual):
             about: Row = {"kernel": name, "qubits": qubits, "features": qubits}
-            if source in CLASSICAL_KERNELS:
-                found[str(about)] = Simulation(about, source, None, [None], grid["C"], source)
+            if source in paper.CLASSICAL_KERNELS:
+                found[str(about)] = Cell(about, source, source, grid["C"])
                 continue
             try:
                 kernel, settings = build_kernel(source, qubits, *shape)
@@ -346,7 +327,7 @@ def _simulations(
     return list(found.values())
 
 
-def _of_one_circuit(about: Row, kernel: Kernel, grid: Grid) -> Iterator[Simulation]:
+def _of_one_circuit(about: Row, kernel: Kernel, grid: Grid) -> Iterator[Cell]:
     try:  # QPY's bytes would not do, since they hold random identifiers
         gates = circuit_to_json(kernel.circuit) | {"name": ""}
         fingerprint = content_hash(type(kernel).__name__, kernel.get_params() | {"circuit": gates})
@@ -357,13 +338,11 @@ def _of_one_circuit(about: Row, kernel: Kernel, grid: Grid) -> Iterator[Simulati
         if noise is not None:
             settings |= {"noise": hardware.noise_name(noise), "mitigate": mitigate}
         scaled = kernel.replace(bandwidth=bandwidth * kernel.bandwidth)
-        yield Simulation(settings, scaled, noise, grid["shots"], grid["C"], fingerprint)
+        yield Cell(settings, scaled, fingerprint, grid["C"], grid["shots"], noise)
 
 
-def _cells(
-    frame: pd.DataFrame, codes: np.ndarray, simulations: list[Simulation], encoding: Any
-) -> list[Cell]:
-    """Every simulation on one split, under one scaling."""
+def _cells(frame: pd.DataFrame, codes: np.ndarray, variants: list[Cell], encoding: Any) -> list[Cell]:
+    """Every variant on one split, under one scaling."""
     ((_, _, seed), (train, test)), columns, components = encoding
     about = {"train": len(train), "test": len(test), "seed": seed}
     about |= {"column_scaling": columns, "component_scaling": components}
@@ -376,12 +355,12 @@ def _cells(
         # Rounding keeps a cell's key the same under another number of BLAS threads, in most cases.
         return [encoder[1:].fit_transform(numbers).round(9), encoder.transform(frame.iloc[test]).round(9)]
 
-    cells = []
-    for simulation in simulations:
-        width: int = getattr(simulation.kernel, "num_features", simulation.about["features"])
-        fed = [part[:, : simulation.about["features"]] for part in encoded(max(SHARED_COMPONENTS, width))]
+    cells, labels = [], [codes[train], codes[test]]
+    for variant in variants:
+        width: int = getattr(variant.kernel, "num_features", variant.about["features"])
+        fed = [part[:, : variant.about["features"]] for part in encoded(max(SHARED_COMPONENTS, width))]
         angles = [np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in fed]
-        cells.append(Cell(simulation, about | simulation.about, angles, [codes[train], codes[test]]))
+        cells.append(variant._replace(about=about | variant.about, angles=angles, labels=labels))
     return cells
 
 
@@ -422,10 +401,6 @@ def _origin(scores: pd.DataFrame) -> str:
     if fed_more := ", ".join(scores.query("features > qubits")["kernel"].unique()):
         origin += f" More than one principal component a qubit went to {fed_more}, which may explain a lead."
     return origin
-
-
-def _measured(source: str, shots: int | None) -> Row:
-    return {"shots": shots, "backend": f"{source}, {shots} shots" if shots else f"{source}, exact"}
 
 
 def _name(row: Row, settings: list[str]) -> str:
