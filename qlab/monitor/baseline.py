@@ -11,7 +11,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from qlab._base.compiled import compiled
 from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, runs
-from qlab.tables.zones import is_place
+from qlab.tables.times import is_place
 
 SLOT = 30 * US_A_MINUTE
 SLOTS_A_DAY = DAY // SLOT

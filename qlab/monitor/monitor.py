@@ -24,7 +24,7 @@ from qlab.monitor.signals import KERNELS, KINDS, SOURCES
 from qlab.monitor.state import read_state, write_state
 from qlab.monitor.stream import PATIENCE, Alert, Stream
 from qlab.tables.calls import check_calls, zone_of
-from qlab.tables.zones import check_timezone
+from qlab.tables.times import check_timezone
 
 LEAST_BUDGET, MOST_BUDGET = 0.01, 30  # below, no history could vouch for the rate; above, episodes merge
 MAX_STEPS = 10_000_000

@@ -31,9 +31,8 @@ from qlab.monitor.follow import (
 )
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.stream import PATIENCE
-from qlab.tables.call_cells import NO_TIME, parse_calls
 from qlab.tables.call_columns import check_columns
-from qlab.tables.calls import check_calls
+from qlab.tables.calls import NO_TIME, check_calls, parse_calls
 from qlab.tables.files import read_rows
 
 POLL_SECONDS, SILENCE_SECONDS = 0.2, 10

@@ -2,45 +2,34 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
-from qlab._base.checks import suggestion
-from qlab.tables.cells import (
-    as_text,
-    find_column,
-    listing,
-    matches,
-    number_share,
-    sample,
-    squash,
-    words,
-    written,
-)
+from qlab._base.checks import require_choice, suggestion
+from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, words, written
 from qlab.tables.positions import PAIR_ROLES, holds_positions
 from qlab.tables.times import ANY_ORDER, ORDERS, read_clock, read_stamps
 
 Roles = dict[str, str]  # role -> column
 
-_NO = "(id|identifier|identificador|key|number|num|numero|nbr|no|nr|n|ref|reference|codigo)"
+_NUMBER = "(id|identifier|identificador|key|number|num|numero|nbr|no|nr|n|ref|reference|codigo)"
 _UNIT = "(in|en)?(ms|millis.*|s|secs?|seconds|seg|segundos|mins?|minutes|minutos|hours|horas|h?h?mm?ss?)?"
 _CALL = "(de)?(la)?(call|llamada)"
 _INCIDENT = "(de|del)?(master|cad)?(incidente?|inc|evento?|evnt|case|expediente|suceso|aviso|cad|cfs)"
 # Each role's names, without case or spacing, the likeliest first.
 _NAMES = {
     "number": (
-        f"(ani|src|cli|msisdn){_NO}?|(caller|calling(party)?){_NO}",
-        f"((caller)?(tele)?phone|telefono){_NO}?|{_NO}(de|del)?(telefono|llamante|origen)",
+        f"(ani|src|cli|msisdn){_NUMBER}?|(caller|calling(party)?){_NUMBER}",
+        f"((caller)?(tele)?phone|telefono){_NUMBER}?|{_NUMBER}(de|del)?(telefono|llamante|origen)",
         "caller|calling(party)?|llamante|from|(callback|from|source)?number",
     ),
-    "id": (f"{_CALL}id|id{_CALL}", f"{_CALL}{_NO}|{_NO}{_CALL}"),
-    "incident": (f"{_INCIDENT}{_NO}|{_NO}{_INCIDENT}", "id|folio|expediente|unique(key|id)"),
+    "id": (f"{_CALL}id|id{_CALL}", f"{_CALL}{_NUMBER}|{_NUMBER}{_CALL}"),
+    "incident": (f"{_INCIDENT}{_NUMBER}|{_NUMBER}{_INCIDENT}", "id|folio|expediente|unique(key|id)"),
     "trunk": (
-        f"(trunk|troncal)({_NO}|name)?",
-        f"(trunkgroup|(cell)?tower|cell(site|sector|id)|esrd|antena)({_NO}|name)?",
+        f"(trunk|troncal)({_NUMBER}|name)?",
+        f"(trunkgroup|(cell)?tower|cell(site|sector|id)|esrd|antena)({_NUMBER}|name)?",
     ),
     "duration": (
         f"(call|total)?(duration|dur|duracion)({_CALL})?{_UNIT}",
@@ -51,16 +40,14 @@ _NAMES = {
         f"(timetoanswer|answerdelay){_UNIT}|answersec(ond)?s",
         f"(queue|ring)(time|duration|secs?|seconds){_UNIT}",
     ),
-    "answer": ("(call|time)?answer(ed)?(date)?(time|at)?",),
     "end": ("(call)?(hangup|disconnect)(ed)?(date)?(time|at)?",),
     "abandoned": ("(is|was|call)?(abandon(ed|ada)?|missed)(call|flag)?",),
-    "operator": (f"{_NO}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NO}?(name)?",),
+    "answer": ("(call|time)?answer(ed)?(date)?(time|at)?",),
+    "operator": (f"{_NUMBER}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NUMBER}?(name)?",),
 }
-# The other roles take the first of several columns: a tower serves as well as its sector.
-_ASKED_IF_SEVERAL = ("number", "id", "duration", "wait", "answer", "end", "abandoned")
 _OUTCOME = "(call)?(outcome|disposition|status)"
-ROLES = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES)
-SETTINGS = ("date_order", "crs")
+_KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, "date_order", "crs")
+YES, NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
 
 # One word of a name gives the axis.
@@ -69,7 +56,7 @@ _GRID = {"lon": "x|xcoord.*|(map|geo|utm)x|easting", "lat": "y|ycoord.*|(map|geo
 _POSITION_NAMES = ("^(lat|lon|lng|long|x|y|l[a-z]+itude?|position|location)$", "call|llama|incid|event", "")
 
 _TIME_WORDS = "date|time|stamp|fecha|hora|hour|dttm|epoch|unix|^(ts|dt|t|when|dia|day)$|(ed|_)at$"
-_PLAIN_WORDS = "date|time|stamp|fecha|hora|dttm|local|utc|^(ts|dt|tm|of|de|del|la|y|and|at|dia|day)$"
+_PLAIN_WORDS = r"date|time|stamp|fecha|hora|dttm|local|utc|\b(ts|dt|tm|of|de|del|la|y|and|at|dia|day)\b"
 # What is left of a name without its plain words says which moment it is. The best names for the arrival:
 _ARRIVAL_NAMES = (
     r"receiv|rece?p|recib|\brecv|\brcvd|queued|seiz|^call arriv",
@@ -89,25 +76,22 @@ _ASTERISK_FIELDS = (
     "accountcode src dst dcontext clid channel dstchannel lastapp lastdata start answer end duration billsec "
     "disposition amaflags"
 )
-
-
-class Layout(NamedTuple):
-    """A table, with what its maker's documentation says about it."""
-
-    rows: pd.DataFrame
-    roles: Roles
-    timezone: str | None = None  # to keep Unix times in, unless the user names another
-    date_order: str | None = None  # where the dates do not show theirs
+_ASTERISK = {"time": "start", "answer": "answer", "abandoned": "disposition"}
+_CUCM = {
+    "time": "datetimeorigination",
+    "answer": "datetimeconnect",
+    "end": "datetimedisconnect",
+    "trunk": "origdevicename",
+}
 
 
 def check_columns(columns: Mapping[str, str] | None) -> Roles:
     if columns is not None and not isinstance(columns, Mapping):
         raise ValueError('`columns` maps a role to a column, as in {"time": "Received"}.')
     given = {role: str(name or "") for role, name in (columns or {}).items()}
-    for role in given.keys() - {*ROLES, *SETTINGS}:
-        raise ValueError(f"{role!r} is no role of a column. {suggestion(role, (*ROLES, *SETTINGS))}")
-    if given.get("date_order", "dmy") not in ORDERS:
-        raise ValueError(f"date_order is one of {listing(ORDERS)}, not {given['date_order']!r}.")
+    for role in given.keys() - _KEYS:
+        raise ValueError(f"{role!r} is no role of a column. {suggestion(role, _KEYS)}")
+    require_choice("date_order", given.get("date_order", "dmy"), ORDERS)
     return given
 
 
@@ -117,58 +101,44 @@ def stays_text(given: Roles, name: str) -> bool:
     return name == given.get("number") or bool(re.fullmatch(names, squash(name)))
 
 
-def find_layout(rows: pd.DataFrame) -> Layout:
-    """Asterisk's Master.csv, Cisco CUCM's call detail records, an ECaTS export, or any other table."""
+def known_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
+    """The table with the columns that it only implies, and what its maker's documentation says about it."""
     if {"column 6", "column 16"} <= set(rows) and _share(rows["column 6"], r"^[A-Za-z]\w+/\S") > 0.5:
         fields = enumerate(_ASTERISK_FIELDS.split(), 1)
         rows = rows.rename(columns={f"column {place}": field for place, field in fields})
     named = {squash(name): name for name in rows}
-    if named.keys() >= {"channel", "billsec", "disposition"}:
-        return _asterisk(rows, named)
-    if "datetimeorigination" in named:
-        return _cucm(rows, named)
+    if named.keys() >= {"channel", "billsec", "disposition"}:  # Asterisk
+        channel = rows[named["channel"]].astype("str")  # such as SIP/trunk-0000002a
+        call = channel.where(channel.str.contains(r"-[\da-f]{8}$"))
+        # The fields after the 16th depend on cdr.conf. Of uniqueid and linkedid, the later joins more legs.
+        for _, cells in (
+            rows.filter(regex=r"(?i)^(column (1[7-9]|2\d)|uniqueid|linkedid)$").astype("str").items()
+        ):
+            call = cells.where(cells.str.contains(r"(?:^|-)\d+\.\d+$"), call)
+        rows = rows.assign(trunk=channel.str.replace(r"^\w+/|-[\da-f]+(;\d)?$", "", regex=True), call=call)
+        return rows, {"id": "call"} | {
+            role: named[field] for role, field in _ASTERISK.items() if field in named
+        }
+    if "datetimeorigination" in named:  # Cisco CUCM
+        known = {role: named[field] for role, field in _CUCM.items() if field in named} | {"timezone": "UTC"}
+        if "end" in known:
+            known["duration"] = ""  # CUCM's own leaves out the wait
+        if len(parts := _named(list(rows), "globalcallid(callmanager|call)id")) == 2:
+            rows, known["id"] = rows.assign(globalCallID=_joined(rows, parts, "-")), "globalCallID"
+        return rows, known
     if named.keys() & {"seizuredate", "seizuredatetime"}:  # ECaTS, whose other names explain themselves
-        return Layout(rows, {}, date_order="mdy")
-    for between, parts in _TIME_PARTS.items():
-        found = [named[name] for part in parts for name in named if re.fullmatch(part, name)]
-        if len(found) >= (3 if between == "-" else 2) and not _share(rows[found[0]], ":"):
-            first, *others = (rows[name].astype("str").str.removesuffix(".0") for name in found)
-            rows = rows.assign(**{between.join(found): first.str.cat(others, between)})
-    return Layout(rows, {})
-
-
-def _asterisk(rows: pd.DataFrame, named: dict[str, str]) -> Layout:
-    channel = rows[named["channel"]].astype("str")  # such as SIP/trunk-0000002a
-    trunk = channel.str.replace(r"^\w+/|-[\da-f]+(;\d)?$", "", regex=True)
-    call = channel.where(channel.str.contains(r"-[\da-f]{8}$"))
-    # The fields after the 16th depend on cdr.conf. Of uniqueid and linkedid, the later joins more legs.
-    for _, cells in rows.filter(regex=r"(?i)^(column (1[7-9]|2\d)|uniqueid|linkedid)$").astype("str").items():
-        call = cells.where(cells.str.contains(r"(?:^|-)\d+\.\d+$"), call)
-    fields = {"time": "start", "answer": "answer", "abandoned": "disposition"}
-    roles = {role: named[field] for role, field in fields.items() if field in named}
-    return Layout(rows.assign(trunk=trunk, call=call), roles | {"trunk": "trunk", "id": "call"})
-
-
-def _cucm(rows: pd.DataFrame, named: dict[str, str]) -> Layout:
-    fields = {
-        "time": "datetimeorigination",
-        "answer": "datetimeconnect",
-        "end": "datetimedisconnect",
-        "trunk": "origdevicename",
-    }
-    roles = {role: named[field] for role, field in fields.items() if field in named}
-    if "end" in roles:
-        roles["duration"] = ""  # CUCM's own leaves out the wait
-    if named.keys() >= {"globalcallidcallmanagerid", "globalcallidcallid"}:
-        parts = rows[[named["globalcallidcallmanagerid"], named["globalcallidcallid"]]].astype("str")
-        node, call = (part.str.removesuffix(".0") for _, part in parts.items())
-        rows, roles["id"] = rows.assign(globalCallID=node + "-" + call), "globalCallID"
-    return Layout(rows, roles, timezone="UTC")
+        return rows, {"date_order": "mdy"}
+    for between, patterns in _TIME_PARTS.items():
+        parts = [name for pattern in patterns for name in _named(list(rows), pattern)]
+        if len(parts) >= (3 if between == "-" else 2) and not _share(rows[parts[0]], ":"):
+            rows = rows.assign(**{between.join(parts): _joined(rows, parts, between)})
+    return rows, {}
 
 
 def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
     """The column of each role. With a "date", "time" is the time of day. An empty name turns a role off."""
-    roles = {role: find_column(rows, name) for role, name in given.items() if role in ROLES and name}
+    settings = ("date_order", "crs", "timezone")
+    roles = {role: find_column(rows, name) for role, name in given.items() if name and role not in settings}
     if not given.keys() & {"lon", "lat", *PAIR_ROLES}:
         roles |= _find_position(rows, projected="crs" in given)
     if ("lon" in roles) != ("lat" in roles) or roles.get("lon", "") == roles.get("lat"):
@@ -184,11 +154,101 @@ def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
         found = next(filter(None, (_named(free, pattern) for pattern in patterns)), [])
         if role == "abandoned" and not found:
             found = [name for name in _named(free, _OUTCOME) if _share(rows[name], ABANDONED_WORDS)]
-        if found and role in _ASKED_IF_SEVERAL:
-            roles |= _the_only(rows, [{role: name} for name in found], role)
-        elif found:
-            roles[role] = found[0]
+            found = found or [
+                name
+                for name in _named(free, "(is|was|call)?answered")
+                if _share(rows[name], f"{YES}|{NO}") == 1
+            ]
+        if role in ("incident", "trunk", "operator"):  # any will do: a tower serves as well as its sector
+            found = found[:1]
+        roles |= _the_only(rows, [{role: name} for name in found], role)
     return roles
+
+
+def time_kind(column: pd.Series) -> str | None:
+    """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
+    name, few = squash(column.name), written(sample(column))
+    spelt = few.dtype.kind in "OM" and _share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
+    if few.empty or not (spelt or re.search(_TIME_WORDS, name)):
+        return None
+    day, clock, *_ = read_stamps(few, ANY_ORDER)
+    # 134300 is a time of day unless the name says otherwise, although it would do as a date too.
+    if (
+        not spelt
+        and not re.search("date|fecha|dia|day", name)
+        and np.isnat(read_clock(few).clock).mean() < 0.05
+    ):
+        return "clock"
+    if np.isnat(day).mean() >= 0.5:
+        return "clock" if spelt and np.isnat(clock).mean() < 0.5 else None
+    # Dates are often saved with midnight, or with local midnight in UTC, which has two values a year.
+    hours = np.unique(clock[~np.isnat(clock)]) / np.timedelta64(1, "h")
+    shifted_midnight = len(few) > 20 and len(hours) <= 2 and not (hours % 1).any() and few.nunique() > 2
+    return "moment" if hours.any() and not shifted_midnight else "date"
+
+
+def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
+    """The call's arrival. Where a column is `chosen`, the others can only supply the half that it lacks."""
+    stem = {name: " ".join(words(re.sub(_PLAIN_WORDS, "", " ".join(words(name))))) for name in rows}
+    kinds = {
+        name: time_kind(rows[name])
+        for name in rows
+        if name == chosen or not re.search(_LATER_NAMES, stem[name])
+    }
+    if chosen and kinds[chosen] in ("moment", None):
+        return {"time": chosen}
+    moments, dates, clocks = (
+        [name for name in kinds if kinds[name] == kind] for kind in ("moment", "date", "clock")
+    )
+    pairs = [
+        {"date": date, "time": clock} for date in dates for clock in clocks if chosen in (None, date, clock)
+    ]
+    pairs = [pair for pair in pairs if stem[pair["date"]] == stem[pair["time"]]] or pairs
+    for pattern in _ARRIVAL_NAMES:
+        for options in ([{"time": name} for name in moments if not chosen], pairs):
+            if best := [option for option in options if re.search(pattern, stem[option["time"]])]:
+                return _the_only(rows, best, "time")
+    if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
+        return {"time": dates[0]}
+    named = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
+    examples = [f" Column {few.name!r} holds {str(few.iloc[0])[:40]!r}." for few in named if len(few)]
+    raise InputError(
+        "No column holds the date and time of day at which a call came in, in a spelling such as "
+        f"2024-03-01 18:30:00 or 01/03/2024 6:30 PM -05:00.{''.join(examples[:3])} "
+        f"The columns are {listing(rows.columns, 40)}.",
+        {"columns": {"time": "NAME"}},
+        {"columns": {"date": "NAME", "time": "NAME"}},
+    )
+
+
+def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
+    def pairs(axes: dict[str, str]) -> list[Roles]:
+        east, north = (
+            [name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))]
+            for axis in ("lon", "lat")
+        )
+        filled = {name for name in set(east) ^ set(north) if _share(rows[name], r"\d")}
+        return [{"lon": x, "lat": y} for x in east for y in north if {x, y} <= filled]
+
+    options = (pairs(_GRID) if projected else []) or pairs(_DEGREES)
+    options = options or [{"position": name} for name in rows if holds_positions(rows[name])] or pairs(_GRID)
+    for pattern in _POSITION_NAMES:
+        if best := [each for each in options if all(re.search(pattern, squash(n)) for n in each.values())]:
+            return _the_only(rows, best, "position")
+    return {}
+
+
+def _the_only(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
+    """Several options are one only where they hold the same cells."""
+    if any(
+        not rows[option[role]].equals(rows[name])
+        for option in options[1:]
+        for role, name in options[0].items()
+    ):
+        choices = listing(" with ".join(option.values()) for option in options)
+        advice = ({"columns": option} for option in options[:3])
+        raise InputError(f"The call's {what} is ambiguous: it may be {choices}.", *advice)
+    return options[0] if options else {}
 
 
 def _named(names: list[str], pattern: str) -> list[str]:
@@ -199,100 +259,6 @@ def _share(column: pd.Series, pattern: str) -> float:
     return float(matches(as_text(few), pattern).mean()) if len(few := sample(column)) else 0.0
 
 
-def _holds_digits(column: pd.Series) -> bool:
-    return bool(len(sample(column)) if column.dtype.kind in "iuf" else _share(column, r"\d"))
-
-
-def _the_only(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
-    """Several options are one only where they hold the same cells."""
-    if len(options) == 1:
-        return options[0]
-    first, *others = (rows[list(option.values())].set_axis(list(option), axis=1) for option in options)
-    if not all(map(first.equals, others)):
-        choices = listing(" with ".join(option.values()) for option in options)
-        advice = ({"columns": option} for option in options[:3])
-        raise InputError(f"The call's {what} is ambiguous: it may be {choices}.", *advice)
-    return options[0]
-
-
-def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
-    def pairs(axes: dict[str, str]) -> list[Roles]:
-        east, north = (
-            {name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))}
-            for axis in ("lon", "lat")
-        )
-        filled = [name for name in rows if name in east ^ north and _holds_digits(rows[name])]
-        return [{"lon": x, "lat": y} for x in filled if x in east for y in filled if y in north]
-
-    options = (pairs(_GRID) if projected else []) or pairs(_DEGREES)
-    options = options or [{"position": name} for name in rows if holds_positions(rows[name])] or pairs(_GRID)
-    for pattern in _POSITION_NAMES:
-        if best := [each for each in options if all(re.search(pattern, squash(n)) for n in each.values())]:
-            return _the_only(rows, best, "position")
-    return {}
-
-
-def time_kind(column: pd.Series) -> str | None:
-    """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
-    name = squash(column.name)
-    kind = column.dtype.kind
-    spelt = kind == "M" or (kind == "O" and _share(column, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b"))
-    if not (spelt or re.search(_TIME_WORDS, name)) or (few := written(sample(column))).empty:
-        return None
-    numeric = few.dtype.kind not in "Mm" and number_share(few) > 0.5
-    if numeric and not re.search(_TIME_WORDS, name):
-        return None
-    day, clock, *_ = read_stamps(few, ANY_ORDER)
-    # 44582 is a spreadsheet's date, and also 04:45:82: only numbers that all fit a clock are one.
-    if (
-        numeric
-        and not re.search("date|fecha|dia|day", name)
-        and np.isnat(read_clock(few).clock).mean() < 0.05
-    ):
-        return "clock"
-    if np.isnat(day).mean() >= 0.5:
-        return "clock" if not numeric and np.isnat(read_clock(few).clock).mean() < 0.5 else None
-    # Dates are often saved with midnight, or with local midnight in UTC, which has two values a year.
-    hours = np.unique(clock[~np.isnat(clock)]) / np.timedelta64(1, "h")
-    shifted_midnight = len(few) > 20 and len(hours) <= 2 and not (hours % 1).any() and few.nunique() > 2
-    return "moment" if hours.any() and not shifted_midnight else "date"
-
-
-def _stem(name: str) -> str:
-    return " ".join(filter(None, (re.sub(_PLAIN_WORDS, "", word) for word in words(name))))
-
-
-def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
-    """The call's arrival. Where a column is `chosen`, the others can only supply the half that it lacks."""
-    kinds = {
-        name: time_kind(rows[name])
-        for name in rows
-        if name == chosen or not re.search(_LATER_NAMES, _stem(name))
-    }
-    if chosen and kinds[chosen] in ("moment", None):
-        return {"time": chosen}
-    moments, dates, clocks = (
-        [name for name in kinds if kinds[name] == kind] for kind in ("moment", "date", "clock")
-    )
-    pairs = [
-        {"date": date, "time": clock} for date in dates for clock in clocks if chosen in (None, date, clock)
-    ]
-    pairs = [pair for pair in pairs if _stem(pair["date"]) == _stem(pair["time"])] or pairs
-    singles = [{"time": name} for name in moments if not chosen]
-    for pattern in _ARRIVAL_NAMES:
-        for options in (singles, pairs):
-            if best := [option for option in options if re.search(pattern, _stem(option["time"]))]:
-                local = [option for option in best if "utc" not in words(option["time"])]
-                return _the_only(
-                    rows, [each for each in best if each["time"] == "time"] or local or best, "time"
-                )
-    if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
-        return {"time": dates[0]}
-    named = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
-    examples = [f" Column {few.name!r} holds {str(few.iloc[0])[:40]!r}." for few in named if len(few)]
-    raise InputError(
-        f"No column holds the date and time of day at which a call came in.{''.join(examples[:3])} "
-        f"The columns are {listing(rows.columns, 40)}.",
-        {"columns": {"time": "NAME"}},
-        {"columns": {"date": "NAME", "time": "NAME"}},
-    )
+def _joined(rows: pd.DataFrame, names: list[str], between: str) -> pd.Series:
+    first, *others = (rows[name].astype("str").str.removesuffix(".0") for name in names)
+    return first.str.cat(others, between)

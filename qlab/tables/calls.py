@@ -2,29 +2,40 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from qlab._base.advice import InputError
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab.tables.call_cells import CELL_READERS, NO_TIME, parse_calls
-from qlab.tables.call_columns import check_columns, stays_text
-from qlab.tables.cells import listing, squash
+from qlab.tables import cells, times
+from qlab.tables.call_columns import (
+    ABANDONED_WORDS,
+    NO,
+    YES,
+    Roles,
+    check_columns,
+    find_roles,
+    known_export,
+    stays_text,
+    time_kind,
+)
 from qlab.tables.files import about_file, is_table, read_rows, stack, with_plain_columns
-from qlab.tables.repeats import DUPLICATE, overlap, without
-from qlab.tables.zones import check_timezone, is_one_clock, on_clock
+from qlab.tables.positions import PAIR_ROLES, read_positions
+from qlab.tables.repeats import DUPLICATE, LONGEST_PAUSE, fold_ids, holds_telephones, overlap, without
 
 Paths = str | Path | Sequence[str | Path]
-NO_POSITION = "unusable position"
+NO_TIME, NO_POSITION = "unusable time", "unusable position"
+COLUMNS = ("time", "lon", "lat", "duration", "wait", "operator", "id", "number", "trunk", "abandoned")
 _RECORDS = r"^cdr_|\.csv[.-]\d+$"  # CUCM's files, and rotated ones such as Master.csv.1
-_OFFSET = r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
 def read_calls(
@@ -48,7 +59,7 @@ def read_calls(
     `attrs` holds name, origin, sha256, timezone, records, features, the columns used, and dropped rows.
     """
     given = check_columns(columns)
-    check_timezone(timezone)
+    times.check_timezone(timezone)
     if isinstance(path, pd.DataFrame):
         if path.empty:
             raise ValueError("The table has no rows.")
@@ -57,7 +68,7 @@ def read_calls(
         defaults = {"name": "table", "origin": "real", "sha256": digest}
         calls.attrs |= {key: path.attrs.get(key, default) for key, default in defaults.items()}
         if (own_zone := path.attrs.get("timezone")) and zone_of(path) == own_zone:  # read before
-            calls["time"] = on_clock(calls["time"], own_zone, timezone or own_zone, stated=True)
+            calls["time"] = times.on_clock(calls["time"], own_zone, timezone or own_zone, stated=True)
             calls.attrs["timezone"] = timezone or own_zone
     else:
         calls = _read_files(_list_files(path), given, timezone, encoding)
@@ -89,21 +100,22 @@ def check_calls(
     needed = ["time", "lon", "lat"] if positions or "lon" in calls or "lat" in calls else ["time"]
     if missing := [name for name in needed if name not in calls]:
         raise ValueError(
-            f"The calls have no column {missing[0]!r}, only {listing(calls.columns)}. "
+            f"The calls have no column {missing[0]!r}, only {cells.listing(calls.columns)}. "
             "qlab.read_calls gives time, lon and lat from most exports."
         )
-    times = on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
-    time = times.to_numpy("datetime64[us]")
+    time = times.on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
     lon, lat = _floats(calls, "lon"), _floats(calls, "lat")
     placed = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
-    typed = {"time": time, "lon": np.where(placed, lon, np.nan), "lat": np.where(placed, lat, np.nan)}
-    for name in calls.columns.intersection(["duration", "wait"]):
-        seconds = _floats(calls, name)
-        typed[name] = np.where(seconds >= 0, seconds, np.nan)
-    typed |= {name: read(calls[name]) for name, read in CELL_READERS.items() if name in calls}
+    typed = {
+        "time": time.to_numpy("M8[us]"),
+        "lon": np.where(placed, lon, np.nan),
+        "lat": np.where(placed, lat, np.nan),
+    }
+    readers = _READERS | {"id": _read_names, "duration": times.read_seconds, "wait": times.read_seconds}
+    typed |= {name: read(calls[name]) for name, read in readers.items() if name in calls}
     checked = calls.assign(**typed)
     checked.attrs["timezone"] = timezone or calls.attrs.get("timezone")
-    if (untimed := np.isnat(time)).any() and not drop_untimed:
+    if (untimed := np.isnat(typed["time"])).any() and not drop_untimed:
         raise ValueError(f"Column 'time' is missing in {untimed.sum():,} of {len(calls):,} calls.")
     if positions and len(calls) and not placed.any():
         raise ValueError(f"This needs positions, and none of the {len(calls):,} calls has one in degrees.")
@@ -126,24 +138,17 @@ def deduplicate(calls: pd.DataFrame) -> pd.DataFrame:
 def _timestamps(column: pd.Series) -> pd.Series:
     if column.dtype.kind == "M" and not isinstance(column.dtype, pd.ArrowDtype):
         return column
-    if column.dtype.kind not in "biuf" or column.isna().all():
-        for several_offsets in (False, True):
-            with suppress(ValueError, TypeError):
-                times = pd.to_datetime(column.astype(object), format="ISO8601", utc=several_offsets)
-                if not several_offsets or column.dropna().astype("str").str.contains(_OFFSET).all():
-                    return times
+    with suppress(ValueError, TypeError):
+        return pd.to_datetime(column.astype("str"), format="ISO8601")
     raise ValueError(
-        "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00, "
-        "all with a time zone or all without. qlab.read_calls reads other spellings."
+        "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00 with one offset or none. "
+        "qlab.read_calls reads other spellings."
     )
 
 
 def _floats(calls: pd.DataFrame, name: str) -> np.ndarray:
-    if name not in calls:
-        return np.full(len(calls), np.nan)
-    column = calls[name].dt.total_seconds() if calls[name].dtype.kind == "m" else calls[name]
     try:
-        return column.to_numpy(float, na_value=np.nan)
+        return calls[name].to_numpy(float, na_value=np.nan) if name in calls else np.full(len(calls), np.nan)
     except (ValueError, TypeError) as error:
         raise ValueError(f"The column {name!r} must hold numbers: {error}") from error
 
@@ -174,39 +179,176 @@ def _read_files(
 ) -> pd.DataFrame:
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     # Files of one layout are read as one table: a short file then borrows its order of day and month.
-    layouts: dict[tuple[object, ...], dict[Path, pd.DataFrame]] = {}
+    layouts: dict[tuple[object, ...], list[pd.DataFrame]] = {}
     for file in progress(paths, "Reading files"):
         if len(rows := read_rows(file, encoding=encoding, text=partial(stays_text, given), ragged=True)):
-            layout = (*map(squash, rows.columns), *(dtype for dtype in rows.dtypes if dtype.kind == "M"))
-            layouts.setdefault(layout, {})[file] = rows
+            layout = (
+                *map(cells.squash, rows.columns),
+                *(dtype for dtype in rows.dtypes if dtype.kind == "M"),
+            )
+            layouts.setdefault(layout, []).append(rows)
     if not layouts:
         raise ValueError(f"{name} has a header but no rows.")
     parts = []
     for files in layouts.values():
-        tables, names = list(files.values()), ", ".join(file.name for file in list(files)[:3])
-        with about_file(names):
-            parts.append(parse_calls(stack(tables), given, timezone, list(map(len, tables))))
-    calls = parts[0] if len(parts) == 1 else _joined(parts, name)
-    sources = [rows.attrs for files in layouts.values() for rows in files.values()]
-    hashes = sorted(source["sha256"] for source in sources)
-    generated = any(source["origin"] == "generated" for source in sources)
+        with about_file(", ".join(file.attrs["name"] for file in files[:3])):
+            parts.append(parse_calls(stack(files), given, timezone, list(map(len, files))))
+    if not times.share_a_clock(*(part.attrs["timezone"] for part in parts)):
+        raise InputError(f"The files {name} may be on different clocks.", times.NAME_THE_ZONE)
+    calls = stack(parts)
+    if "abandoned" in calls:  # which some files may lack
+        calls["abandoned"] = calls["abandoned"].eq(True)
+    hashes = sorted(file.attrs["sha256"] for files in layouts.values() for file in files)
     calls.attrs |= {
         "name": name,
-        "origin": "generated" if generated else "real",
         "sha256": content_hash(*hashes) if hashes[1:] else hashes[0],
-    }
-    return calls
-
-
-def _joined(parts: list[pd.DataFrame], name: str) -> pd.DataFrame:
-    """The calls of files with different layouts."""
-    if not is_one_clock(*(part.attrs["timezone"] for part in parts)):
-        raise InputError(f"The files {name} may be on different clocks.", {"timezone": "America/New_York"})
-    calls = pd.concat(parts, ignore_index=True)
-    if "abandoned" in calls:
-        calls["abandoned"] = calls["abandoned"].eq(True)
-    calls.attrs = parts[0].attrs | {
         "records": sum(part.attrs["records"] for part in parts),
-        "dropped": sum((Counter(part.attrs["dropped"]) for part in parts), Counter()),
     }
     return without(calls, {DUPLICATE: overlap(calls, list(map(len, parts)))})
+
+
+def parse_calls(
+    rows: pd.DataFrame, given: Roles, timezone: str | None, file_sizes: Sequence[int] = ()
+) -> pd.DataFrame:
+    """The calls of a table, in its order, each with the index of its first row.
+
+    `file_sizes` are the numbers of rows of the files that the table was stacked from.
+    """
+    table, export = known_export(rows)
+    known = {role: name for role, name in export.items() if name not in given.values()} | given
+    roles = find_roles(table, known)
+    column = {role: table[name] for role, name in roles.items()}
+    timezone = timezone or export.get("timezone")
+    time, zone, order = times.wall_clock(
+        column["time"], column.get("date"), known.get("date_order"), timezone
+    )
+    timing = [column[role] for role in ("date", "time") if role in column]
+    _check_readable(~np.isnat(time), timing, "a date and time")
+    placing = [column[role] for role in ("lon", "lat", *PAIR_ROLES) if role in column]
+    lon, lat = read_positions(column, given) if placing else np.full((2, len(rows)), np.nan)
+    _check_readable(~np.isnan(lon), placing, "a position", {"columns": {"position": ""}})
+
+    found = {"time": time, "lon": lon, "lat": lat}
+    found |= {role: read(column[role]) for role, read in _READERS.items() if role in column}
+    for role in column.keys() & {"duration", "wait"}:
+        decimal = cells.decimal_mark(rows) if column[role].dtype.kind == "O" else "."
+        found[role] = times.read_seconds(column[role], decimal)
+    if "end" in column:
+        found.setdefault("duration", _seconds_until(column["end"], time, order, timezone))
+    if "answer" in column:
+        wait = _seconds_until(column["answer"], time, order, timezone)
+        if "answer" in known or not np.isnan(wait).all():
+            found.setdefault("abandoned", np.isnan(wait))
+            found.setdefault("wait", np.where(np.isnan(wait), found.get("duration", np.nan), wait))
+    kind = "id" if "id" in column else "incident"
+    if kind in column:
+        ids = _read_names(column[kind]).rename(roles[kind])
+        either = kind == "id" and "id" not in cells.words(ids.name)  # as "call number" is
+        if kind in known or not holds_telephones(ids, time, either):
+            found["id"] = ids
+        elif either and "number" not in roles:
+            found["number"], roles["number"] = _read_telephones(ids), roles.pop(kind)
+        else:
+            del roles[kind]
+
+    calls = pd.DataFrame({name: found[name] for name in COLUMNS if name in found}, rows.index, copy=False)
+    dropped = rows.attrs.get("dropped", {})
+    calls.attrs = {
+        "origin": rows.attrs.get("origin", "real"),
+        "records": len(rows) + sum(dropped.values()),
+        "features": rows.shape[1],
+        "columns": roles,
+        "date_order": order,
+        "timezone": zone,
+        "dropped": dropped,
+    }
+    calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
+    if "id" not in calls or pd.Index(column[kind]).is_unique:
+        return calls
+    return fold_ids(calls, rows, "certain" if roles[kind] == export.get("id") else kind)
+
+
+def _seconds_until(later: pd.Series, time: np.ndarray, order: str | None, timezone: str | None) -> np.ndarray:
+    """From each call's arrival to a moment or a time of day. `later` may also hold the lengths themselves."""
+    filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
+    kind = time_kind(filled)
+    if kind in ("moment", "date") or not filled.count():
+        seconds = (times.wall_clock(filled, None, order, timezone)[0] - time) / times.SECOND
+        return np.where(seconds >= 0, seconds, np.nan)
+    if kind == "clock" and cells.number_share(cells.sample(later)) <= 0.5:
+        lengths = (times.read_clock(later).clock - (time - time.astype("M8[D]"))) % times.DAY
+        if 2 * (soon := lengths < LONGEST_PAUSE).sum() > filled.count():
+            return np.where(soon, lengths / times.SECOND, np.nan)
+    return times.read_seconds(later)
+
+
+def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, *way_out: Any) -> None:
+    """Where most filled cells cannot be read, the column is at fault. With a `way_out`, it may be empty."""
+    if 2 * np.count_nonzero(readable) > len(readable):
+        return
+    for column in columns:
+        failed = cells.written(cells.sample(column[~readable]))
+        spelt = cells.matches(
+            cells.as_text(failed), "[2-9]"
+        )  # unlike placeholders such as 0, -1 and REDACTED
+        mostly = len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
+        if mostly or not (way_out or readable.any()):
+            row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
+            found = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
+            raise InputError(
+                f"Most rows do not hold {what} that can be used: record {row + 1} has {found}.", *way_out
+            )
+
+
+def _read_names(column: pd.Series) -> pd.Series:
+    """Text without the spaces around it, and missing for a mark such as N/A."""
+    if column.dtype.kind in "iuf":
+        with suppress(pa.ArrowInvalid):  # whole numbers, which a missing cell has turned into floats
+            return pd.Series(pa.array(column).cast(pa.int64()).cast(pa.large_string()), column.index, "str")
+    text = pc.ascii_trim_whitespace(cells.as_text(column))
+    blank = pc.is_in(pc.ascii_lower(text), pa.array(cells.NO_VALUE, text.type))
+    return pd.Series(pc.if_else(blank, None, text), column.index, "str")
+
+
+def _read_categories(column: pd.Series) -> pd.Series:
+    """Text with one spelling for each value, whatever its case and spacing."""
+    distinct = pd.Series(column.unique()).dropna()
+    if column.dtype == "str" and cells.cell_codes(distinct)[1] == distinct.tolist():
+        return column
+    codes, names = cells.cell_codes(column)
+    return pd.Series(pd.array(names, "str").take(codes, allow_fill=True), column.index)
+
+
+def _read_telephones(column: pd.Series) -> pd.Series:
+    """Numbers without punctuation. Words, zeros and what Excel leaves of a long one are missing."""
+    numbers = _read_names(column)
+    if not numbers.dropna().str.isdigit().all():
+        numbers = numbers.mask(numbers.str.match(r"(?i)^(-1|[\d.,]+e\+\d+)$"))
+        numbers = numbers.str.replace(r"^.*<|>$|\.0$|[\s\pZ(),./-]", "", regex=True)
+    return numbers.where(numbers.str.contains("[1-9]"))
+
+
+def _read_abandoned(column: pd.Series) -> pd.Series:
+    """Yes or no, or outcomes such as HANG and ANSWERED."""
+    if cells.squash(column.name).endswith("answered"):
+        return _read_names(column).str.match(NO)
+    if column.dtype.kind in "biuf":
+        return column.fillna(False).astype(bool)
+    codes, outcomes = pd.factorize(_read_names(column))
+    abandoned = outcomes.str.match(YES) | outcomes.str.match(ABANDONED_WORDS)
+    answered = outcomes.str.match(NO) | outcomes.str.contains("(?i)answer|agent|complet|connect|atendida")
+    if len(outcomes) and not (abandoned | answered).any():
+        raise InputError(
+            f"Column {column.name!r} holds {cells.listing(outcomes, 5)}, which do not say which calls were "
+            "abandoned. Write them as yes and no, or do without.",
+            {"columns": {"abandoned": ""}},
+        )
+    return pd.Series(np.append(abandoned, False)[codes], column.index)
+
+
+_READERS = {
+    "operator": _read_categories,
+    "number": _read_telephones,
+    "trunk": _read_categories,
+    "abandoned": _read_abandoned,
+}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -23,16 +22,15 @@ from qlab.tables.cells import (
 )
 
 PAIR_ROLES = ("position", "lat_lon", "lon_lat")
-INHABITED = (-60, 80)  # latitudes: no call centre lies beyond them
 _NUMBER = r"[-+−]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?"
 _ANGLE = r"""\d[\d.,°º'′’"″” ]*"""
 _GAP = r"[\s\pZ]*[\s\pZ,;|/][\s\pZ]*"
-# The spellings that show their own order (WKT, GeoJSON, hemispheres), and last the bare pair.
-_SPELLINGS = (
-    rf"(?i)(?:point[\s\pZ(zm]+|coordinates\W*?)(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)\]]*[)\]]",
-    rf"^\W*(?P<lat>{_ANGLE}[NS]|[NS] ?{_ANGLE})[\s,;]*(?P<lon>{_ANGLE}[EWO]|[EWO] ?{_ANGLE})\W*$",
-    rf"""(?i)(?:^|[(\[\n])[\s'"]*(?P<first>{_NUMBER})[°'"]?{_GAP}['"]?(?P<second>{_NUMBER})[\s°'")\]]*$""",
+_WKT_OR_GEOJSON = (
+    rf"(?i)(?:point[\s\pZ(zm]+|coordinates\W*?)(?P<lon>{_NUMBER}){_GAP}(?P<lat>{_NUMBER})[^)\]]*[)\]]"
 )
+_HEMISPHERES = rf"^\W*(?P<lat>{_ANGLE}[NS]|[NS] ?{_ANGLE})[\s,;]*(?P<lon>{_ANGLE}[EWO]|[EWO] ?{_ANGLE})\W*$"
+_BARE_PAIR = rf"""(?i)(?:^|[(\[\n])[\s'"]*(?P<lon>{_NUMBER})[°'"]?{_GAP}['"]?(?P<lat>{_NUMBER})[\s°'")\]]*$"""
+_SPELLINGS = (_WKT_OR_GEOJSON, _HEMISPHERES, _BARE_PAIR)
 _SEXAGESIMAL = (
     r"(?i)^\s*[-−nsewo]? ?(?P<degrees>[\d.,]+)(?:[°º: ]+(?P<minutes>[\d.,]+)"
     r"""(?:['′’: ]+(?P<seconds>[\d.,]+))?)?[°º'′’"″” ]*[nsewo]?\s*$"""
@@ -40,15 +38,13 @@ _SEXAGESIMAL = (
 
 
 def holds_positions(column: pd.Series) -> bool:
-    """Whether most cells hold two coordinates. Whole numbers, as in "3, 4" or "47,6", do not count."""
+    """Whether a column holds points. Whole numbers, as in "3, 4" or "47,6", do not count."""
     if column.dtype.kind != "O":
         return False
-    text = as_text(_from_wkb(written(sample(column))))
+    text = _point_text(written(sample(column)))
     found = np.any([matches(text, pattern) for pattern in _SPELLINGS], axis=0)
     precise = matches(text, r"(?s)(\d[.,]\d.*){2}|(?i)point|°")
-    return bool(
-        (found & precise).any() and 4 * found.sum() > len(text) and number_share(text.to_pandas()) < 0.5
-    )
+    return bool((found & precise).any() and found.mean() > 0.25 and number_share(text.to_pandas()) < 0.5)
 
 
 def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) -> tuple[np.ndarray, ...]:
@@ -56,10 +52,9 @@ def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) ->
 
     `given` is what the user said. Raises where the columns as a whole are no degrees, or look swapped.
     """
-    if pair := next((role for role in PAIR_ROLES if role in column), None):
-        order = pair if pair != "position" else "lon_lat" if "crs" in given else None
-        lon, lat = _read_pairs(_from_wkb(column[pair]), order)
-        swap = {"lat_lon": str(column[pair].name)}
+    if role := next((role for role in PAIR_ROLES if role in column), None):
+        lon, lat = _read_points(column[role], "lon_lat" if role == "position" and "crs" in given else role)
+        swap = {"lat_lon": str(column[role].name)}
     else:
         lon, lat = map(to_numbers if "crs" in given else _read_degrees, (column["lon"], column["lat"]))
         swap = {"lon": str(column["lat"].name), "lat": str(column["lon"].name)}
@@ -79,7 +74,8 @@ def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) ->
         )
     usable = _within(lon, 180) & _within(lat, 90) & ~(_within(lon, 1) & _within(lat, 1))
     usable &= ((lon != 0) | (abs(x) <= 2)) & ((lat != 0) | (abs(y) <= 2))  # in London or Quito, 0 may be true
-    return (lon, lat) if usable.all() else (np.where(usable, lon, np.nan), np.where(usable, lat, np.nan))
+    lon[~usable] = lat[~usable] = np.nan
+    return lon, lat
 
 
 def _within(values: np.ndarray, limit: float) -> np.ndarray:
@@ -98,45 +94,40 @@ def _read_degrees(column: pd.Series) -> np.ndarray:
     return values
 
 
-def _from_wkb(column: pd.Series) -> pd.Series:
-    """GeoParquet keeps its points as bytes."""
-    if column.dtype != object or not isinstance(next(iter(sample(column)), None), bytes):
-        return column
-    import shapely
+def _point_text(column: pd.Series) -> pa.ChunkedArray:
+    if column.dtype == object and isinstance(next(iter(sample(column)), None), bytes):  # as in GeoParquet
+        import shapely
 
-    points = shapely.from_wkb(column.to_numpy(object, na_value=None), on_invalid="ignore")
-    return pd.Series(shapely.to_wkt(points, rounding_precision=-1), dtype="str", name=column.name)
+        points = shapely.from_wkb(column.to_numpy(object, na_value=None), on_invalid="ignore")
+        column = pd.Series(shapely.to_wkt(points, rounding_precision=-1), dtype="str")
+    return as_text(column)
 
 
-def _read_pairs(column: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Longitudes and latitudes. `order`, "lat_lon" or "lon_lat", is needed only for some bare pairs."""
-    text = as_text(column)
-    found = {axis: np.full(len(text), np.nan) for axis in ("lon", "lat", "first", "second")}
-    waiting = np.flatnonzero(np.asarray(text.is_valid()))
-    for spelling in (None, *_SPELLINGS):
-        cells = text if len(waiting) == len(text) else text.take(waiting)
-        parts = extract(cells, spelling) if spelling else _split_wkt(cells)
-        values = {axis: _read_degrees(part.to_pandas()) for axis, part in parts.items()}
-        done = ~np.isnan(sum(values.values()))
-        for axis in values:
-            found[axis][waiting[done]] = values[axis][done]
-        if not len(waiting := waiting[~done]):
-            break
-    lon, lat, first, second = found.values()
-    if (bare := ~np.isnan(first)).any():
-        order = order or _evident_order(str(column.name), *_typical(first, second))
-        lat[bare], lon[bare] = (first[bare], second[bare])[:: 1 if order == "lat_lon" else -1]
-    elif order == "lat_lon" and matches(as_text(sample(column)), "(?i)point").any():
+def _read_points(column: pd.Series, role: str) -> tuple[np.ndarray, np.ndarray]:
+    """Longitudes and latitudes. Unless `role` gives the order, the cells must show it."""
+    text = _point_text(column)
+    lon, lat = _split_plain_wkt(text)
+    for spelling in _SPELLINGS:
+        rest = np.flatnonzero(np.isnan(lon + lat))
+        parts = extract(text.take(rest), spelling)
+        lon[rest], lat[rest] = (_read_degrees(parts[axis].to_pandas()) for axis in ("lon", "lat"))
+    bare = rest[~np.isnan(lon + lat)[rest]]
+    if len(bare):
+        if role == "lat_lon" or (
+            role == "position" and _latitude_first(str(column.name), lon[bare], lat[bare])
+        ):
+            lon[bare], lat[bare] = lat[bare], lon[bare]
+    elif role == "lat_lon" and matches(text, "(?i)point").any():
         return lat, lon  # WKT that was written the wrong way round
     return lon, lat
 
 
-def _split_wkt(text: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
-    """Plain `POINT (x y)`, several times faster than by Shapely or by a pattern."""
+def _split_plain_wkt(text: pa.ChunkedArray) -> list[np.ndarray]:
+    """`POINT (x y)`, three times as fast as by a pattern and ten times as fast as by Shapely."""
     parts = pc.split_pattern(pc.ascii_trim(text, "POINT ()"), " ")
     plain = pc.and_(pc.starts_with(text, "POINT"), pc.ends_with(text, ")"))
     parts = pc.if_else(pc.and_(plain, pc.equal(pc.list_value_length(parts), 2)), parts, None)
-    return {"lon": pc.list_element(parts, 0), "lat": pc.list_element(parts, 1)}
+    return [_read_degrees(pc.list_element(parts, axis).to_pandas()) for axis in (0, 1)]
 
 
 def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
@@ -149,12 +140,14 @@ def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
 
 
 def _is_inhabited(lon: float, lat: float) -> bool:
-    return abs(lon) <= 180 and INHABITED[0] <= lat <= INHABITED[1]
+    """No call centre lies beyond 60° S or 80° N."""
+    return abs(lon) <= 180 and -60 <= lat <= 80
 
 
-def _evident_order(name: str, first: float, second: float) -> str:
+def _latitude_first(name: str, firsts: np.ndarray, seconds: np.ndarray) -> bool:
     if named := re.search("(lat.*(?:lon|lng))|(?:lon|lng).*lat", squash(name)):
-        return "lat_lon" if named[1] else "lon_lat"
+        return bool(named[1])
+    first, second = _typical(firsts, seconds)
     if _is_inhabited(first, second) and _is_inhabited(second, first):
         raise InputError(
             f"The order of the coordinates in column {name!r} is ambiguous: the latitude may be "
@@ -162,14 +155,14 @@ def _evident_order(name: str, first: float, second: float) -> str:
             {"columns": {"lat_lon": name}},
             {"columns": {"lon_lat": name}},
         )
-    return "lat_lon" if _is_inhabited(second, first) else "lon_lat"
+    return _is_inhabited(second, first)
 
 
 def _to_wgs84(x: np.ndarray, y: np.ndarray, crs: str) -> tuple[np.ndarray, np.ndarray]:
-    from pyproj import Transformer
-    from pyproj.exceptions import ProjError
+    import pyproj
 
-    with suppress(ProjError):
-        transformer = Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
-        return transformer.transform(np.where((x == 0) | (y == 0), np.nan, x), y)
-    raise ValueError(f'{crs!r} is not a coordinate system. Give a code such as "EPSG:25830".')
+    try:
+        transformer = pyproj.Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
+    except pyproj.exceptions.ProjError:
+        raise ValueError(f'{crs!r} is not a coordinate system. Give a code such as "EPSG:25830".') from None
+    return transformer.transform(np.where((x == 0) | (y == 0), np.nan, x), y)

@@ -1,12 +1,18 @@
-"""Dates, times and lengths of time, from text, spreadsheet serial numbers, Unix times or typed columns.
+"""Dates, times and lengths of time as people write them, and the clock that they are on.
 
-A log has far fewer distinct days and times of day than rows, so each is parsed once.
+A log has far fewer distinct days and times of day than rows, so each is parsed once. That is several times
+as fast as `pandas.to_datetime`.
+
+A log's zone is a name, None if nothing shows it, or the local offsets that its file had. An offset alone
+would not tell another zone from the same one in summer, so each is kept with a time at which it held.
 """
 
 import datetime
 import re
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
@@ -28,10 +34,9 @@ from qlab.tables.cells import (
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 ANY_ORDER = "any"  # for asking whether cells are dates at all
-YEARS = range(1971, 2200)  # 1900-01-01, 1970-01-01 and 9999-12-31 stand for "unknown"
-DAY_SECONDS = 86_400
-_SERIALS, _SERIAL_OF_1970 = (29_000, 73_000), 25_569  # a spreadsheet's days, 1979 to 2099
-_UNIX_SECONDS = (6e8, 4.1e9)  # 1989 to 2099
+SECOND, DAY = np.timedelta64(1_000_000, "us"), np.timedelta64(86_400_000_000, "us")
+NAME_THE_ZONE = {"timezone": "America/New_York"}
+_YEARS = range(1971, 2200)  # 1900-01-01, 1970-01-01 and 9999-12-31 stand for "unknown"
 _MONTH_NAMES = (
     "january february march april may june july august september october november december",
     "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
@@ -48,28 +53,24 @@ _HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
     r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:\.\d+)?))?[\s\pZ]*(?:"
     r"(?P<half>[ap])\.?[\s\pZ]?m\.?)?\s*(?P<utc>z|utc|gmt)?"
-    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*(?:[a-z]{1,3}[sde]t)?\s*$"
+    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*$"
 )
 _COMPACT = r"^\s*(\d{8})[T _]?(\d\d)(\d\d)(\d\d)"  # 20210313081502
 _SECONDS_IN = {r"ms|mill?is\w*": 0.001, r"mins?|minut[eo]s?": 60, r"h|hours?|horas?": 3600}
 
 
-class DateOrderError(InputError):
-    """The dates can be read in more than one order."""
-
-
 class Stamps(NamedTuple):
     day: np.ndarray  # NaT where a cell has none, like `clock`
     clock: np.ndarray
-    offset: np.ndarray | None = None  # seconds ahead of UTC; NaN where a cell has none
+    offset: np.ndarray | None = None  # ahead of UTC, or None if no cell has one
     order: str | None = None  # of day and month, where the dates needed one
 
 
-def read_times(column: pd.Series, order: str | None = None) -> np.ndarray:
+def read_times(column: pd.Series) -> np.ndarray:
     """Moments, dates or months as datetime64[us], in UTC where they have an offset. NaT for other cells."""
-    day, clock, offset, _ = read_stamps(column, order)
+    day, clock, offset, _ = read_stamps(column)
     times = np.where(np.isnat(clock), day, day + clock)
-    return times if offset is None else times - microseconds(np.nan_to_num(offset))
+    return times if offset is None else np.where(np.isnat(offset), times, times - offset)
 
 
 def holds_dates(column: pd.Series) -> bool:
@@ -84,7 +85,7 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
     """What each cell says. `order` is a key of ORDERS; without it, the dates must show their own."""
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         wall = column.dt.tz_localize(None)
-        return _split(wall, (wall - column.dt.tz_convert(None)).dt.total_seconds().to_numpy())
+        return _split(wall, (wall - column.dt.tz_convert(None)).to_numpy("timedelta64[us]"))
     if column.dtype.kind == "M":
         return _split(column)
     if number_share(written(sample(column))) > 0.5:
@@ -92,97 +93,82 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
             return stamps
         column = column.astype("str").str.removesuffix(".0").str.zfill(6)  # 050113 has lost its first 0
     text, few = as_text(column), as_text(sample(column))
-    if matches(few, r"^\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+Z?$").all() and len(few):
+    if len(few) and matches(few, r"^\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+Z?$").all():
         in_utc = few[0].as_py().endswith("Z")
         with suppress(pa.ArrowInvalid):
-            if pc.min(pc.binary_length(text)).as_py() > len("2000-01-01"):
-                moments = text.cast(pa.timestamp("us", "UTC" if in_utc else None))
-                return _split(np.asarray(moments), np.zeros(len(text)) if in_utc else None)
+            if pc.min(pc.binary_length(text)).as_py() > len("2000-01-01"):  # Arrow would make it midnight
+                moments = np.asarray(text.cast(pa.timestamp("us", "UTC" if in_utc else None)))
+                return _split(moments, np.zeros(len(text), SECOND.dtype) if in_utc else None)
     if matches(few, _COMPACT).any():
         text = pc.replace_substring_regex(text, _COMPACT, r"\1 \2:\3:\4")
     return _from_text(text.fill_null("").combine_chunks(), order, column.name)
 
 
 def read_clock(column: pd.Series) -> Stamps:
-    """A column of times of day, also as 1343, 134300 or a spreadsheet's fraction of a day."""
-    few = written(sample(column))
-    if column.dtype.kind == "m":
-        seconds = column.dt.total_seconds().to_numpy()
-    elif number_share(few) <= 0.5:
-        return read_stamps(column, ANY_ORDER)
-    elif np.nanquantile(values := to_numbers(column, grouped=False), 0.99) <= 1 and (values % 1 > 0).any():
-        seconds = np.round(values * DAY_SECONDS)
-    else:
-        digits = few.astype("str").str.strip().str.removesuffix(".0").str.len().max()
-        hour, rest = np.divmod(values * (100 if digits <= 4 else 1), 10_000)
-        minute, second = np.divmod(rest, 100)
-        valid = (minute < 60) & (second < 60) & (values % 1 == 0) & (digits > 2)  # hours alone are too coarse
-        seconds = np.where(valid, hour * 3600 + minute * 60 + second, np.nan)
-    clock = microseconds(np.where((seconds >= 0) & (seconds <= DAY_SECONDS), seconds, np.nan))
-    return Stamps(np.full(len(column), "NaT", "datetime64[us]"), clock)
+    """A column of times of day, also as 1343 or 134300. Hours alone are too coarse."""
+    if number_share(written(sample(column))) > 0.5:
+        text = column.astype("str").str.strip().str.removesuffix(".0")
+        digits = text[text.str.isdigit()].str.len().max()
+        text = text.str.zfill(4) + "00" if digits <= 4 else text.str.zfill(6)
+        column = (text.str[:2] + ":" + text.str[2:4] + ":" + text.str[4:]).where(text.notna() & (digits > 2))
+    return read_stamps(column, ANY_ORDER)
 
 
 def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
     """Numbers in the unit that the column's name gives (or seconds), h:mm:ss, m:ss, or "1m 15s"."""
-    if column.dtype.kind == "m":
-        seconds = column.dt.total_seconds().to_numpy()
-    elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
+    if column.dtype.kind in "OMm" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
         codes, cells = pd.factorize(column.astype("str").str.strip())
         cells = cells.str.replace(r"^\d{4}-\d\d-\d\d[ T]", "", regex=True)  # a spreadsheet's day of 1899
-        cells = cells.str.replace(r"^(\d+):(\d\d)$", r"\1m \2s", regex=True).str.replace(
-            r"^([\d.]+)$", r"\1s", regex=True
-        )
+        cells = cells.str.replace(r"^(\d+):(\d\d)$", r"\1m \2s", regex=True)
+        cells = cells.str.replace(r"^([\d.]+)$", r"\1s", regex=True)
         seconds = np.append(pd.to_timedelta(cells, errors="coerce").total_seconds(), np.nan)[codes]
     else:
-        unit = ["", *words(column.name)][-1]
         seconds = to_numbers(column, decimal)
-        seconds *= next((size for name, size in _SECONDS_IN.items() if re.fullmatch(name, unit)), 1)
-    usable = (seconds >= 0) & (seconds < np.inf)
-    return seconds if usable.all() else np.where(usable, seconds, np.nan)
+        for unit, size in _SECONDS_IN.items():
+            if re.search(rf"\b({unit})$", " ".join(words(column.name))):
+                seconds *= size
+    seconds[(seconds < 0) | (seconds == np.inf)] = np.nan
+    return seconds
 
 
-def microseconds(seconds: np.ndarray) -> np.ndarray:
-    return np.round(seconds * 1e6).astype("timedelta64[us]")
+def _lengths(seconds: np.ndarray) -> np.ndarray:
+    return np.round(seconds * 1e6).astype(SECOND.dtype)
 
 
-def without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
-    """As datetime64[us], with NaT outside YEARS."""
-    values = np.asarray(moments)
-    first, end = np.array([str(YEARS.start), str(YEARS.stop)], values.dtype).view(np.int64)
-    unknown = (values.view(np.int64) < first) | (values.view(np.int64) >= end)
-    if unknown.any():
-        values = np.where(unknown, np.array("NaT", values.dtype), values)
-    return values.astype("datetime64[us]")
+def _without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
+    """As datetime64[us], with NaT outside `_YEARS`."""
+    values = np.array(moments, "datetime64[us]")
+    first, end = np.array([str(_YEARS.start), str(_YEARS.stop)], values.dtype).view(np.int64)
+    values[(values.view(np.int64) < first) | (values.view(np.int64) >= end)] = "NaT"
+    return values
 
 
 def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:
     """Spreadsheets put a day of 1899 before a bare time, so the clock outlives a placeholder."""
-    ticks = np.asarray(moments, "datetime64[us]")
-    day = (ticks.view(np.int64) // (DAY_SECONDS * 10**6) * (DAY_SECONDS * 10**6)).view(ticks.dtype)
-    return Stamps(without_placeholders(day), ticks - day, offset)
+    moments = np.asarray(moments, "datetime64[us]")
+    clock = (moments - np.datetime64(0, "us")) % DAY
+    return Stamps(_without_placeholders(moments - clock), clock, offset)
 
 
 def _from_numbers(values: np.ndarray) -> Stamps | None:
     """The size of the numbers tells a spreadsheet's days from Unix seconds, milliseconds and so on."""
-    typical, epoch = np.median(values[values > 0]) if (values > 0).any() else 0, np.datetime64(0, "us")
-    if _SERIALS[0] < typical < _SERIALS[1]:
-        days = np.where((values > _SERIALS[0]) & (values < _SERIALS[1]), values - _SERIAL_OF_1970, np.nan)
-        return _split(epoch + microseconds(np.round(days * DAY_SECONDS)))
-    for unit in (1, 1e3, 1e6, 1e9):
-        if _UNIX_SECONDS[0] < typical / unit < _UNIX_SECONDS[1]:
-            seconds = np.where((values > 0) & (values / unit < _UNIX_SECONDS[1]), values / unit, np.nan)
-            return _split(epoch + microseconds(seconds), np.zeros(len(values)))
+    typical = np.median(values[values > 0]) if (values > 0).any() else 0
+    if 29_000 < typical < 73_000:  # 1979 to 2099
+        return _split(np.datetime64("1899-12-30") + _lengths(np.round(values * (DAY / SECOND))))
+    for per_second in (1, 1e3, 1e6, 1e9):
+        if 6e8 < typical / per_second < 4.1e9:  # 1989 to 2099
+            moments = np.datetime64(0, "us") + _lengths(values / per_second)
+            return _split(moments, np.zeros(len(values), SECOND.dtype))
     return None
 
 
 def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
     halves = pc.split_pattern(text, ":", max_splits=1)
     ends = np.asarray(halves.offsets)
-    timed = np.diff(ends) == 2
     heads, tails = (halves.values.take(at).dictionary_encode() for at in (ends[:-1], ends[1:] - 1))
     head_of, tail_of = np.asarray(heads.indices), np.asarray(tails.indices)
     head, tail = extract(heads.dictionary, _HEAD), extract(tails.dictionary, _TAIL)
-    has_hour = np.bincount(head_of[timed], minlength=len(heads.dictionary)) > 0
+    has_hour = np.bincount(head_of[np.diff(ends) == 2], minlength=len(heads.dictionary)) > 0
     dates = pc.if_else(has_hour, head["date"], heads.dictionary).fill_null("").dictionary_encode()
     days, order = _read_dates(dates.dictionary.to_pylist(), order, name)
 
@@ -191,81 +177,177 @@ def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
     hour += 12.0 * (afternoon & (hour < 12)) - 12.0 * (morning & (hour == 12))
     past_hour = 60 * floats(tail["minute"]) + np.nan_to_num(floats(tail["second"]))
     seconds = 3600 * hour + past_hour[tail_of]
-    seconds[seconds > DAY_SECONDS] = np.nan
+    seconds[seconds > DAY / SECOND] = np.nan
 
     offset = 3600 * floats(tail["zone_hour"]) + 60 * np.nan_to_num(floats(tail["zone_minute"]))
     offset[matches(tail["sign"], "[-−]")] *= -1
     offset[np.isnan(offset) & matches(tail["utc"], ".")] = 0
-    offsets = None if np.isnan(offset).all() else offset[tail_of]
-    return Stamps(days[np.asarray(dates.indices)][head_of], microseconds(seconds), offsets, order)
+    offsets = None if np.isnan(offset).all() else _lengths(offset)[tail_of]
+    return Stamps(days[np.asarray(dates.indices)][head_of], _lengths(seconds), offsets, order)
 
 
 def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.ndarray, str | None]:
-    readings = np.array([*map(_readings, texts)], "datetime64[us]").reshape(-1, len(ORDERS))
-    if order == ANY_ORDER:
-        return np.fmin.reduce(readings, axis=1), None
-    order = order or _evident_order(pd.DataFrame(readings, texts, list(ORDERS)).dropna(how="all"), name)
-    return readings[:, list(ORDERS).index(order or "dmy")], order
-
-
-def _readings(text: str) -> list[datetime.date | None]:
-    """The date under each of ORDERS. Most spellings leave no choice, and give one date three times."""
-    parts = [word for word in words(text) if not _FILLER.fullmatch(word)]
-    if len(parts) == 1 and re.fullmatch(r"\d{6}(\d\d)?", digits := parts[0]):
-        year_first = len(digits) == 8 and _date(digits[:4], digits[4:6], digits[6:])
-        parts = [digits[:4], digits[4:6], digits[6:]] if year_first else [digits[:2], digits[2:4], digits[4:]]
-    if len(parts) == 2 and any(re.fullmatch(r"\d{4}", part) for part in parts):  # a month
-        month, year = sorted(parts, key=lambda part: part.isdecimal() and len(part) == 4)
-        parts = [year, month, "1"]
-    if len(parts) != 3:
-        return [None] * 3
-    first, second, third = parts
-    if len(first) == 4 and first.isdecimal():
-        return [_date(first, second, third)] * 3
-    if first in _MONTHS or second in _MONTHS:
-        return [_date(third, first, second) if first in _MONTHS else _date(third, second, first)] * 3
-    padded = len(first) == len(second) == len(third) == 2
-    return [_date(third, second, first), _date(third, first, second), _date(*parts) if padded else None]
-
-
-def _date(year: str, month: str, day: str) -> datetime.date | None:
-    try:
-        full_year = int(year) if len(year) != 2 else int(year) + (2000 if int(year) < 69 else 1900)
-        date = datetime.date(full_year, _MONTHS.get(month) or int(month), int(day))
-    except (ValueError, OverflowError):
-        return None
-    return date if date.year in YEARS else None
-
-
-def _evident_order(readings: pd.DataFrame, name: object) -> str | None:
-    """The one order that fits every date. `readings` has a row for each date and a column for each order."""
-    unsure = readings[readings.ne(readings["dmy"], axis=0).any(axis=1)]
-    if unsure.empty:
-        return None
+    """The days, in the one order that fits them all. Most spellings leave no choice, and need no order."""
+    parts = [_date_parts(text) for text in texts]
+    days = pd.DataFrame(
+        {each: [_date(three, each) for three in parts] for each in ORDERS}, texts, dtype="M8[us]"
+    )
+    unsure = days[days.nunique(axis=1, dropna=False) > 1]
+    if order == ANY_ORDER or unsure.empty:
+        return days.min(axis=1).to_numpy(), None
     # 21/01/22 may start with its year, but not in a column where that "year" changes faster than the other.
-    years = {order: unsure[order].dt.year.nunique() for order in ORDERS}
-    years = {order: count for order, count in years.items() if unsure[order].notna().all()}
-    likely = [order for order in years if years[order] == min(years.values())]
-    orders = ["dmy", "mdy"] if "ymd" not in likely else likely if likely == ["ymd"] else list(ORDERS)
-    unsure = unsure[orders].dropna(how="all")
+    years = {each: unsure[each].dt.year.nunique() for each in ORDERS}
+    if order != "ymd" and years["ymd"] > max(years["dmy"], years["mdy"]) > 0:
+        unsure = unsure.drop(columns="ymd").dropna(how="all")
     fitting = unsure.dropna(axis=1)
-    if fitting.columns.empty:
-        day_first, month_first = unsure["mdy"].isna().idxmax(), unsure["dmy"].isna().idxmax()
-        raise DateOrderError(
-            f"Column {name!r} mixes day-first dates ({day_first!r}) with month-first ones ({month_first!r})."
-        )
-    if (differs := fitting.nunique(axis=1) > 1).any():
-        text = differs.idxmax()
-        ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[order]})" for order, day in fitting.loc[text].items())
-        raise DateOrderError(
-            f"The order of day and month in column {name!r} is ambiguous: {text!r} may be {ways}.",
-            *({"columns": {"date_order": order}} for order in fitting),
-        )
+    if order and (order in fitting or fitting.empty):
+        return days[order].to_numpy(), order
+    if fitting.empty:
+        examples = f"{unsure['mdy'].isna().idxmax()!r} and {unsure['dmy'].isna().idxmax()!r}"
+        raise ValueError(f"Column {name!r} mixes day-first and month-first dates, such as {examples}.")
+    if order or (fitting.nunique(axis=1) > 1).any():
+        text = fitting.nunique(axis=1).idxmax()
+        ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[each]})" for each, day in fitting.loc[text].items())
+        fault = f"not {ORDERS[order]}" if order else "ambiguous"
+        advice = ({"columns": {"date_order": each}} for each in fitting)
+        raise InputError(f"The dates in column {name!r} are {fault}: {text!r} may be {ways}.", *advice)
     # A spreadsheet set to the other order swaps the dates that it can read, and leaves the rest as text.
-    converted = readings["dmy"][readings.index.str.match(r"\s*\d{4}-")]
+    converted = days["dmy"][days.index.str.match(r"\s*\d{4}-")]
     if converted.dt.day.max() <= 12 < fitting.iloc[:, 0].dt.day.min():
         raise ValueError(
             f"Column {name!r} has dates such as {converted.index[0]!r} up to the 12th and text after it, so "
             "a spreadsheet has probably swapped day and month. Use the original export."
         )
-    return str(fitting.columns[0])
+    return days[fitting.columns[0]].to_numpy(), fitting.columns[0]
+
+
+def _date_parts(text: str) -> list[str]:
+    """Day, month and year as they were written. A month alone gets its first day."""
+    parts = [word for word in words(text) if not _FILLER.fullmatch(word)]
+    if compact := re.fullmatch(r"(\d\d|\d{4})(\d\d)(\d\d)", " ".join(parts)):
+        return list(compact.groups())
+    years = [part for part in parts if re.fullmatch(r"\d{4}", part)]
+    return [*years, *set(parts) - set(years), "1"] if years and len(parts) == 2 else parts
+
+
+def _date(parts: list[str], order: str) -> datetime.date | None:
+    """A year in front, or a month's name, settles the order."""
+    if len(parts) != 3:
+        return None
+    if len(parts[0]) == 4 and parts[0].isdecimal():
+        order = "ymd"
+    elif parts[0] in _MONTHS or parts[1] in _MONTHS:
+        order = "mdy" if parts[0] in _MONTHS else "dmy"
+    year, month, day = (parts[order.index(letter)] for letter in "ymd")
+    try:
+        century = 0 if len(year) != 2 else 2000 if int(year) < 69 else 1900
+        date = datetime.date(century + int(year), _MONTHS.get(month) or int(month), int(day))
+    except (ValueError, OverflowError):
+        return None
+    return date if date.year in _YEARS else None
+
+
+def wall_clock(
+    time: pd.Series, date: pd.Series | None, order: str | None, timezone: str | None
+) -> tuple[np.ndarray, str | None, str | None]:
+    """Naive datetime64[us] values, the zone whose clock they are on if that is known, and the dates' order.
+
+    With a `date`, `time` is the time of day. Only times that carry an offset are converted. The others are
+    never placed in a zone, which is why the hours that a clock change skips or repeats lose no calls.
+    """
+    in_utc = {"utc", "gmt"} & set(words(time.name))
+    if date is None and not in_utc and isinstance(time.dtype, np.dtypes.DateTime64DType):
+        return _without_placeholders(time), timezone, None
+    stamps = read_stamps(time if date is None else date, order)
+    _, clock, offset, _ = stamps if date is None else read_clock(time)
+    moments = stamps.day + clock
+    if offset is None and in_utc:
+        offset = np.zeros(len(moments), SECOND.dtype)
+    if offset is None or np.isnat(offset).all():
+        return moments, timezone, stamps.order
+    if not timezone and is_place(getattr(time.dtype, "tz", None)):
+        timezone = str(time.dt.tz)
+    if timezone:
+        local = pd.DatetimeIndex(moments - offset, tz="UTC").tz_convert(timezone).tz_localize(None)
+        return np.where(np.isnat(offset), moments, local), timezone, stamps.order
+    examples = pd.Series(moments).groupby(offset).first().dropna()
+    zone = " and ".join(
+        f"{moment:%Y-%m-%d %H:%M} {datetime.timezone(ahead)}" for ahead, moment in examples.items()
+    )
+    # UTC alone is how databases store any clock, so it does not show the centre's.
+    if (examples.index == pd.Timedelta(0)).all() or not share_a_clock(zone):
+        raise InputError(
+            f"Column {time.name!r} is in UTC or in several zones, so the centre's own clock is unknown. "
+            "Name its time zone, or keep UTC.",
+            NAME_THE_ZONE,
+            {"timezone": "UTC"},
+        )
+    return moments, zone, stamps.order
+
+
+def on_clock(times: pd.Series, own_zone: str | None, zone: str | None, stated: bool) -> pd.Series:
+    """Naive times on the clock of `zone`, or an error where that cannot be known.
+
+    `own_zone` is the zone of naive `times`. `stated` is False where `zone` is only what a history carried.
+    """
+    if times.dt.tz is not None:
+        own_zone = str(times.dt.tz)
+    elif times.isna().all() or _is_on_clock(own_zone, zone, stated):
+        return times
+    # Offsets do not say when a clock changes, so nothing is converted from or to them.
+    if not own_zone or not zone or _offsets(own_zone) or _offsets(zone):
+        own = f"carry a time zone ({own_zone})" if own_zone else "carry no time zone"
+        history = f"was in {zone}" if zone else "did not"
+        raise InputError(
+            f"These times {own}, and the history {history}, so they may be on different clocks. "
+            "Name the centre's zone, both to read the calls and to fit.",
+            NAME_THE_ZONE,
+        )
+    if times.dt.tz is None:
+        summer = np.ones(len(times), bool)  # for the hour that the clock repeats
+        times = times.dt.tz_localize(own_zone, ambiguous=summer, nonexistent="shift_forward")
+    return times.dt.tz_convert(zone).dt.tz_localize(None)
+
+
+def _is_on_clock(own_zone: str | None, zone: str | None, stated: bool) -> bool:
+    """Times without a zone are on the centre's clock, as are those read with a `timezone`. UTC may not be."""
+    if own_zone is None:
+        return stated or zone is None or is_place(zone) or bool(_offsets(zone))
+    if zone is None:
+        return stated or not _offsets(own_zone)
+    return share_a_clock(own_zone, zone)
+
+
+def share_a_clock(*zones: str | None) -> bool:
+    """Whether the zones are all the same, or one place's clock fits every offset that they show."""
+    examples = [example for zone in zones for example in _offsets(zone)]
+    names = {zone for zone in zones if not _offsets(zone)}
+    if not examples or len(names) > 1 or None in names:
+        return len(set(zones)) == 1
+    return any(
+        all(example.astimezone(place).utcoffset() == example.utcoffset() for example in examples)
+        for place in [pd.Timestamp(0, tz=name).tzinfo for name in names] or _all_places()
+    )
+
+
+def check_timezone(name: str | None) -> None:
+    try:
+        ZoneInfo(str(name or "UTC"))
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"There is no time zone {name!r}. Give a name such as 'America/New_York'.") from None
+
+
+def is_place(zone: object) -> bool:
+    """Whether a zone is somewhere's own clock, unlike UTC or a bare offset."""
+    return "/" in str(zone).removeprefix("Etc/")
+
+
+def _offsets(zone: str | None) -> list[datetime.datetime]:
+    """The examples in a zone such as "2024-01-18 14:00 UTC-05:00 and 2024-04-02 09:30 UTC-04:00"."""
+    found = re.findall(r"(\S+ \S+) UTC(\S*)", zone or "")
+    return [datetime.datetime.fromisoformat(moment + (offset or "Z")) for moment, offset in found]
+
+
+@cache
+def _all_places() -> list[ZoneInfo]:
+    return [ZoneInfo(name) for name in available_timezones()]

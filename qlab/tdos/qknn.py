@@ -17,7 +17,7 @@ from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, run_in_threads
 from qlab.quantum.gram import fidelity_matrix
 from qlab.tables.calls import check_calls, zone_of
-from qlab.tables.zones import check_timezone
+from qlab.tables.times import check_timezone
 from qlab.tdos.region import footprint, hour_of_day, middle, positions, to_metres
 
 THRESHOLD = 2.0

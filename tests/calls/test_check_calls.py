@@ -22,7 +22,7 @@ def test_the_same_instants_give_the_same_clock():
     for calls in (
         frame(aware),
         frame(utc),
-        frame(aware.astype(str)),
+        frame(utc.astype(str)),
         frame(utc.tz_localize(None), "UTC"),
         frame(LOCAL),
     ):
@@ -36,7 +36,8 @@ def test_times_that_cannot_be_converted_are_refused():
     with pytest.raises(ValueError, match="history was in UTC"):
         check_calls(frame(LOCAL), "UTC", stated=False)
     assert len(check_calls(frame(LOCAL), "UTC")) == len(check_calls(frame(LOCAL), ZONE, stated=False)) == 2
-    for times in (["2024-01-10 09:00", "2024-01-10 09:00Z"], [1, 2], ["01/02/2024 09:00"]):
+    two_offsets = LOCAL.tz_localize(ZONE).astype(str)
+    for times in (["2024-01-10 09:00", "2024-01-10 09:00Z"], [1, 2], ["01/02/2024 09:00"], two_offsets):
         with pytest.raises(ValueError, match="must hold timestamps"):
             check_calls(frame(times), ZONE)
 
@@ -85,15 +86,18 @@ def test_one_centres_offsets_are_one_clock_all_year():
     for history, later in product([WINTER, SUMMER, WINTER + SUMMER], repeat=2):
         calls = written(later, ZONE)
         aware = frame(pd.to_datetime(later, utc=True).tz_convert(ZONE))
-        for zone in (zone_of(written(history, ZONE)), ZONE):
-            for each in (calls, aware, frame(calls["time"])):
-                assert check_calls(each, zone, stated=False)["time"].equals(calls["time"])
+        offsets = zone_of(written(history, ZONE))
+        for zone, each in [*product([offsets, ZONE], [calls, frame(calls["time"])]), (ZONE, aware)]:
+            assert check_calls(each, zone, stated=False)["time"].equals(calls["time"])
+        with pytest.raises(ValueError, match="timezone="):
+            check_calls(aware, offsets, stated=False)
 
 
-def test_an_offset_is_converted_to_a_named_zone():
-    tokyo, chicago = written(WINTER, "Asia/Tokyo"), written(WINTER, ZONE)
-    assert check_calls(tokyo, ZONE)["time"].equals(chicago["time"])
-    assert read_calls(tokyo, timezone=ZONE)["time"].equals(chicago["time"])
+def test_offsets_are_converted_only_on_reading():
+    tokyo = written(WINTER, "Asia/Tokyo")
+    for convert in (lambda: check_calls(tokyo, ZONE), lambda: read_calls(tokyo, timezone=ZONE)):
+        with pytest.raises(ValueError, match=r"different clocks.*both to read the calls"):
+            convert()
     assert zone_of(read_calls(tokyo)) == zone_of(tokyo)
 
 

@@ -98,6 +98,8 @@ def test_day_order_is_never_guessed():
         clean(time=times, **HERE)
     assert spelt(clean({"date_order": "dmy"}, time=times, **HERE))[1] == "2022-02-03 11:30:00"
     assert spelt(clean({"date_order": "mdy"}, time=times, **HERE))[1] == "2022-03-02 11:30:00"
+    with pytest.raises(ValueError, match=r"not month first.*\"dmy\""):
+        clean({"date_order": "mdy"}, time=[*times, "13/02/2022 10:00:05"])
     with pytest.raises(ValueError, match="mixes day-first"):
         clean(time=["13/02/2022 10:00:05", "02/14/2022 11:30:00"], **HERE)
 
@@ -199,19 +201,17 @@ def test_offsets_convert_and_clock_changes_lose_no_calls():
         clean(timezone="Atlantic/Canarias", time=WHEN, **HERE)
 
 
-def test_zone_letters_must_agree_with_the_zone():
+def test_zone_letters_are_refused_since_they_stand_for_several_offsets():
     times = ["2022-01-13 10:00:05 EST", "2022-07-14 11:30:00 EDT"]
-    for zone in (None, "America/New_York"):
-        assert spelt(clean(timezone=zone, time=times, **HERE)) == [time[:-4] for time in times]
-    with pytest.raises(ValueError, match="marked EDT"):
-        clean(timezone="America/Chicago", time=times, **HERE)
+    for zone in (None, "America/New_York", "America/Chicago"):
+        with pytest.raises(ValueError, match=r"spelling such as.*-05:00.*holds '2022-01-13 10:00:05 EST'"):
+            clean(timezone=zone, time=times, **HERE)
 
 
 @pytest.mark.parametrize(
     "clock",
     [["09:05", "13:43"], ["9:05 am", "1:43 p. m."], [905, 1343], ["090500", "134300"],
-     ["1899-12-30 09:05:00", "1899-12-30 13:43:00"], pd.to_timedelta(["09:05:00", "13:43:00"]),
-     [545 / 1440, 823 / 1440]],
+     ["1899-12-30 09:05:00", "1899-12-30 13:43:00"], pd.to_timedelta(["09:05:00", "13:43:00"])],
 )  # fmt: skip
 @pytest.mark.parametrize(
     "date", [["13/01/2022", "14/01/2022"], [44574, 44575], pd.to_datetime(WHEN).normalize()]
@@ -223,7 +223,8 @@ def test_date_and_time_apart(date, clock):
 def test_a_log_without_times_of_day_is_refused():
     days = pd.date_range("2022-01-01", periods=12)
     here = {"lat": [28.1] * 12, "lon": [-15.4] * 12}
-    for cells in ({"date": days}, {"date": days.astype(str), "hour": range(12)}):
+    fractions = {"date": days, "time": np.arange(545, 557) / 1440}
+    for cells in ({"date": days}, {"date": days.astype(str), "hour": range(12)}, fractions):
         with pytest.raises(ValueError, match="time of day"):
             clean(**cells, **here)
     with pytest.raises(ValueError, match=r"43:00\.0"):  # what Excel leaves of a time with fractions
@@ -296,11 +297,15 @@ def test_logs_of_two_centres_do_not_overlap(tmp_path):
 
 def test_the_arrival_is_told_from_a_calls_other_moments():
     later = ["2022-01-13 10:30:05", "2022-01-14 12:00:00"]
-    for first, second in [("time", "created_at"), ("call_time", "timestamp"), ("datetime", "callback_time"),
-                          ("time_local", "time_utc"), ("dispatched", "closed")]:  # fmt: skip
+    for first, second in [
+        ("call_time", "timestamp"),
+        ("datetime", "callback_time"),
+        ("dispatched", "closed"),
+    ]:
         assert spelt(clean(**{second: later, first: WHEN}, **HERE)) == WHEN
-    with pytest.raises(ValueError, match="ambiguous"):
-        clean(timestamp=WHEN, created_at=later, **HERE)
+    for first, second in [("time", "created_at"), ("timestamp", "created_at"), ("time_local", "time_utc")]:
+        with pytest.raises(ValueError, match=f'ambiguous.*"time": "{first}"'):
+            clean(**{second: later, first: WHEN}, **HERE)
     with pytest.raises(ValueError, match="time of day"):
         clean(date=["2022-01-13", "2022-01-14"], hold_time=["00:01:15", "00:00:20"], **HERE)
     noons = pd.date_range("2022-01-01 12:00", periods=20)

@@ -56,9 +56,11 @@ def test_impossible_and_placeholder_times_are_missing():
 
 def test_two_digit_years():
     assert moments(["21/01/22 10:00", "22/01/22 10:00"])[0] == datetime.datetime(2022, 1, 21, 10)
-    assert moments(["22/01/21 10:00", "22/01/22 10:00"])[0] == datetime.datetime(2022, 1, 21, 10)
-    with pytest.raises(ValueError, match="ambiguous"):
-        moments(["21/01/22 10:00"])
+    year_first = ["22/01/21 10:00", "22/01/22 10:00"]
+    assert moments(year_first, "ymd")[0] == datetime.datetime(2022, 1, 21, 10)
+    for cells in (year_first, ["21/01/22 10:00"]):
+        with pytest.raises(ValueError, match=r"ambiguous.*ymd"):
+            moments(cells)
 
 
 def test_dates_half_converted_by_a_spreadsheet_are_refused():
