@@ -145,14 +145,13 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             svm.landmarks = AUTO_LANDMARKS.get(svm.loss)
         name = self.feature_map.lower() if isinstance(self.feature_map, str) else None
         if wide:
-            if name in (None, "packed"):
+            if name is None or name == "packed":
                 raise ValueError(
                     'With qubits="all" the table decides the width, so feature_map must name a map with one '
                     'angle a qubit, such as "z" or "zz".'
                 )
-            return "all", svm.set_params(
-                feature_map="z" if name == "auto" else name, reps=1, entanglement="linear"
-            )
+            svm.feature_map = "z" if name == "auto" else name
+            return "all", svm.set_params(reps=1, entanglement="linear")
         qubits = require_count('qubits, if not "all",', self.qubits)
         if name is not None:
             svm.feature_map = "packed" if name == "auto" else name

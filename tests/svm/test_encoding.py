@@ -147,3 +147,5 @@ def test_columns_named_by_numbers_are_found_by_name_and_an_arrays_by_position():
     np.testing.assert_array_equal(from_table.transform(X[[0, 1, 2]]), X)
     np.testing.assert_array_equal(from_table.transform(X.to_numpy()), X)
     np.testing.assert_array_equal(from_array.transform(X), X)
+    with pytest.raises(ValueError, match="missing: '0'"):
+        from_table.transform(X.set_axis([1, 2, 3], axis=1))

@@ -72,3 +72,11 @@ def test_a_sample_keeps_enough_of_a_rare_class():
 
 def test_auto_weights_lift_only_rare_classes():
     assert class_weights("auto", np.arange(3), np.repeat([0, 1, 2], [120, 40, 10])).tolist() == [1, 1, 2]
+
+
+def test_groups_of_mixed_classes_share_out_the_rare_one():
+    groups = np.repeat(np.arange(12), 5)
+    codes = np.isin(ROWS, [4, 9, 34, 59]).astype(int)  # the last row of four groups
+    for seed in range(5):
+        folds = Splitter(codes, groups=groups, seed=seed).split(ROWS, 4)
+        assert [(len(test), codes[test].sum()) for _, test in folds] == [(15, 1)] * 4
