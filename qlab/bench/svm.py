@@ -13,10 +13,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from qlab._base.progress import progress
+from qlab._base.workers import blocks
 from qlab.bench import peers
 from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, time_peers
 from qlab.datasets import generate_table
-from qlab.quantum.gram import row_blocks
 from qlab.quantum.maps import feature_map
 from qlab.svm.classifier import make_classifier
 from qlab.svm.comparison import compare
@@ -161,8 +161,8 @@ def _nystroem(qubits: int, rows: int) -> Rows:
         whiten = Nystroem("precomputed", n_components=LANDMARKS).fit(among).normalization_
 
         def features(angles: np.ndarray) -> np.ndarray:
-            blocks = (simulate(BANDWIDTH * angles[block]) for block in row_blocks(len(angles), 8 * LANDMARKS))
-            return np.vstack([peers.fidelities(block, anchors) @ whiten.T for block in blocks])
+            states = (simulate(BANDWIDTH * angles[rows]) for rows in blocks(len(angles), 2**20 // LANDMARKS))
+            return np.vstack([peers.fidelities(block, anchors) @ whiten.T for block in states])
 
         return LinearSVC().fit(features(X[:part]), y[:part]).predict(features(fresh[:1000]))
 

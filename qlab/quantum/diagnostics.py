@@ -8,11 +8,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
+from qlab._base.checks import require_count, require_number
 from qlab._base.progress import progress
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import feature_map
-from qlab.quantum.repair import stoppable
-from qlab.quantum.shots import check_shots
+from qlab.quantum.repair import stoppable, training_matrix
 
 ROUNDING = 1e-12
 
@@ -49,8 +49,7 @@ def geometric_difference(classical: ArrayLike, quantum: ArrayLike, ridge: float 
     >>> round(geometric_difference(np.diag([0.2, 1.8]), np.diag([1.8, 0.2]), ridge=1e-9), 6)
     3.0
     """
-    if not ridge > 0:
-        raise ValueError(f"ridge must be a positive number; got {ridge!r}.")
+    require_number("ridge", ridge)
     C, Q = (matrix * len(matrix) / _trace(matrix) for matrix in _same_size(classical, quantum))
     values, vectors = stoppable(np.linalg.eigh, C)
     values = values.clip(min=0)
@@ -65,7 +64,7 @@ def spectrum(K: ArrayLike) -> np.ndarray:
     >>> spectrum([[1, 0.5], [0.5, 1]]).round(2).tolist()
     [0.75, 0.25]
     """
-    matrix = _square(K)
+    matrix = training_matrix(K, 2)
     return stoppable(np.linalg.eigvalsh, matrix)[::-1] / _trace(matrix)
 
 
@@ -90,7 +89,7 @@ def shot_error(K: ArrayLike, shots: int) -> float:
     >>> shot_error([[1, 0.5], [0.5, 1]], shots=100)
     0.05
     """
-    check_shots(shots)
+    require_count("shots", shots)
     entries = _off_diagonal(K)
     if entries.min() < -ROUNDING or entries.max() > 1 + ROUNDING:
         raise ValueError("Only fidelities have a shot error, and this matrix has entries outside [0, 1].")
@@ -125,19 +124,8 @@ def concentration(
     )
 
 
-def _square(K: ArrayLike) -> np.ndarray:
-    matrix = np.asarray(K, dtype=float)
-    if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or len(matrix) < 2:
-        raise ValueError(f"Expected a square training matrix of at least two rows; got shape {matrix.shape}.")
-    if not np.isfinite(matrix).all():
-        raise ValueError("The matrix holds NaN or infinity.")
-    if np.abs(matrix - matrix.T).max() > 1e-6 * np.abs(matrix).max():
-        raise ValueError("The matrix is not symmetric, so it is not a training matrix.")
-    return matrix
-
-
 def _same_size(K: ArrayLike, L: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    first, second = _square(K), _square(L)
+    first, second = training_matrix(K, 2), training_matrix(L, 2)
     if len(first) != len(second):
         raise ValueError(f"Both must describe the same rows; got {len(first):,} and {len(second):,} rows.")
     return first, second
@@ -157,5 +145,5 @@ def centred(matrix: np.ndarray) -> np.ndarray:
 
 
 def _off_diagonal(K: ArrayLike) -> np.ndarray:
-    matrix = _square(K)
+    matrix = training_matrix(K, 2)
     return matrix[np.triu_indices(len(matrix), 1)]

@@ -3,9 +3,7 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from types import SimpleNamespace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,57 +17,35 @@ from qiskit.quantum_info import Operator
 PAULIS = {"x": np.array([[0, 1], [1, 0]]), "y": np.array([[0, -1j], [1j, 0]]), "z": np.diag([1, -1])}
 CX = np.eye(4, dtype=complex)[[0, 3, 2, 1]].tobytes()
 NO_EFFECT = ("barrier", "delay")
-AMPLITUDES = "ParameterizedInitialize"  # the one operation of `raw_feature_vector`
 WIDEST_MATRIX = 5  # qubits; a wider gate is cheaper by its definition
-# In the order of Qiskit's stack: a reversed operation finds its operands swapped.
-_OPERATIONS = {
-    int(OpCode.ADD): (np.add, False),
-    int(OpCode.SUB): (np.subtract, False),
-    int(OpCode.RSUB): (np.subtract, True),
-    int(OpCode.MUL): (np.multiply, False),
-    int(OpCode.DIV): (np.divide, False),
-    int(OpCode.RDIV): (np.divide, True),
-    int(OpCode.POW): (np.power, False),
-    int(OpCode.RPOW): (np.power, True),
-    int(OpCode.SIN): (np.sin, False),
-    int(OpCode.COS): (np.cos, False),
-    int(OpCode.TAN): (np.tan, False),
-    int(OpCode.ASIN): (np.arcsin, False),
-    int(OpCode.ACOS): (np.arccos, False),
-    int(OpCode.ATAN): (np.arctan, False),
-    int(OpCode.EXP): (np.exp, False),
-    int(OpCode.LOG): (np.log, False),
-    int(OpCode.SIGN): (np.sign, False),
-    int(OpCode.ABS): (np.absolute, False),
-    int(OpCode.CONJ): (np.conjugate, False),
+# Each operation of an expression: its function, and the derivatives of its value v by its operands.
+_OPERATIONS: dict[int, tuple[np.ufunc, Callable[..., list[Any]]]] = {
+    int(OpCode.ADD): (np.add, lambda v, a, b: [1, 1]),
+    int(OpCode.SUB): (np.subtract, lambda v, a, b: [1, -1]),
+    int(OpCode.MUL): (np.multiply, lambda v, a, b: [b, a]),
+    int(OpCode.DIV): (np.divide, lambda v, a, b: [1 / b, -v / b]),
+    int(OpCode.POW): (np.power, lambda v, a, b: [b * a ** (b - 1), v * np.log(a)]),
+    int(OpCode.SIN): (np.sin, lambda v, a: [np.cos(a)]),
+    int(OpCode.COS): (np.cos, lambda v, a: [-np.sin(a)]),
+    int(OpCode.TAN): (np.tan, lambda v, a: [1 + v * v]),
+    int(OpCode.ASIN): (np.arcsin, lambda v, a: [1 / np.cos(v)]),
+    int(OpCode.ACOS): (np.arccos, lambda v, a: [-1 / np.sin(v)]),
+    int(OpCode.ATAN): (np.arctan, lambda v, a: [1 / (1 + a * a)]),
+    int(OpCode.EXP): (np.exp, lambda v, a: [v]),
+    int(OpCode.LOG): (np.log, lambda v, a: [1 / a]),
+    int(OpCode.SIGN): (np.sign, lambda v, a: [0]),
+    int(OpCode.ABS): (np.absolute, lambda v, a: [np.sign(a)]),
+    int(OpCode.CONJ): (np.conjugate, lambda v, a: [1]),
 }
-# The derivatives of each operation's value v by its operands.
-_DERIVATIVES: dict[np.ufunc, Callable[..., tuple[Any, ...]]] = {
-    np.add: lambda v, a, b: (1, 1),
-    np.subtract: lambda v, a, b: (1, -1),
-    np.multiply: lambda v, a, b: (b, a),
-    np.divide: lambda v, a, b: (1 / b, -v / b),
-    np.power: lambda v, a, b: (b * a ** (b - 1), v * np.log(a)),
-    np.sin: lambda v, a: (np.cos(a),),
-    np.cos: lambda v, a: (-np.sin(a),),
-    np.tan: lambda v, a: (1 + v * v,),
-    np.arcsin: lambda v, a: (1 / np.cos(v),),
-    np.arccos: lambda v, a: (-1 / np.sin(v),),
-    np.arctan: lambda v, a: (1 / (1 + a * a),),
-    np.exp: lambda v, a: (v,),
-    np.log: lambda v, a: (1 / a,),
-    np.sign: lambda v, a: (0,),
-    np.absolute: lambda v, a: (np.sign(a),),
-    np.conjugate: lambda v, a: (1,),
-}
+_SWAPPED = {int(OpCode.RSUB): OpCode.SUB, int(OpCode.RDIV): OpCode.DIV, int(OpCode.RPOW): OpCode.POW}
 
 
 class AngleTable:
-    """Numbers the distinct angles of a circuit, and computes them from rows of parameter values."""
+    """Numbers the distinct angles of a circuit, and computes them for all rows at once."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._inputs = {parameter: position for position, parameter in enumerate(parameters)}
-        self._nodes: dict[Any, int] = {}  # a constant, or (function, operand nodes...), after the inputs
+        # A node is a parameter, a constant, or (operation, the numbers of its operands...).
+        self._nodes: dict[Any, int] = {parameter: position for position, parameter in enumerate(parameters)}
         self._columns: dict[int, int] = {}
 
     def __len__(self) -> int:
@@ -81,68 +57,64 @@ class AngleTable:
         return self._columns.setdefault(self._node(angle), len(self._columns))
 
     def evaluate(self, rows: np.ndarray) -> np.ndarray:
-        angles = np.ascontiguousarray(self._values(rows)[self._plan.outputs].real.T)
+        angles = np.ascontiguousarray(self._values(rows).take(list(self._columns), axis=0).real.T)
         if not np.isfinite(angles).all():
             row = rows[~np.isfinite(angles).all(axis=1)][0]
             raise ValueError(f"A gate angle of the circuit is undefined for the parameter values {row}.")
         return angles
 
+    @np.errstate(all="ignore")
     def gradient(self, rows: np.ndarray, by_angle: np.ndarray) -> np.ndarray:
         """The chain rule: from a function's derivatives by each row's angles to those by its parameters."""
         values = self._values(rows)
         by_node = np.zeros_like(values)
-        by_node[self._plan.outputs] = by_angle.T
-        with np.errstate(all="ignore"):
-            for node, index in reversed(self._nodes.items()):
-                if type(node) is tuple:
-                    slopes = _DERIVATIVES[node[0]](values[index], *[values[i] for i in node[1:]])
-                    for operand, slope in zip(node[1:], slopes, strict=True):
-                        by_node[operand] += slope * by_node[index]
+        by_node[list(self._columns)] = by_angle.T
+        for node, index in reversed(self._nodes.items()):
+            if type(node) is tuple:
+                operation, *operands = node
+                slopes = _OPERATIONS[operation][1](values[index], *values[operands])
+                for operand, slope in zip(operands, slopes, strict=True):
+                    by_node[operand] += slope * by_node[index]
         # An infinite slope, as of √(w·x) where x is 0, gives no direction.
-        return np.nan_to_num(by_node[: len(self._inputs)].real.T, posinf=0, neginf=0)
+        return np.nan_to_num(by_node[: rows.shape[1]].real.T, posinf=0, neginf=0)
 
+    @np.errstate(all="ignore")
     def _values(self, rows: np.ndarray) -> np.ndarray:
-        plan = self._plan
-        values = np.empty((len(self._inputs) + len(self._nodes), len(rows)), plan.constants.dtype)
-        values[: len(self._inputs)], values[plan.constant_nodes] = rows.T, plan.constants
-        with np.errstate(all="ignore"):
-            for function, (targets, *operands) in plan.steps:
-                values[targets] = function(*[values[nodes] for nodes in operands])
+        constants, steps = self._plan
+        values = constants.repeat(len(rows), axis=1)
+        values[: rows.shape[1]] = rows.T
+        for function, (targets, *operands) in steps:
+            values[targets] = function(*[values[nodes] for nodes in operands])
         return values
 
     @cached_property
-    def _plan(self) -> SimpleNamespace:
-        """Nodes of one depth and function make one step, so that a wider circuit takes no more steps."""
-        depths, steps, constants = [0] * len(self._inputs), defaultdict(list), {}
+    def _plan(self) -> tuple[np.ndarray, list[Any]]:
+        """The constants in their places, and a step for all nodes of one depth and operation."""
+        depths, steps = [0] * len(self._nodes), defaultdict(list)
         for node, index in self._nodes.items():
             if type(node) is tuple:
-                depths.append(1 + max(depths[operand] for operand in node[1:]))
-                steps[depths[-1], node[0]].append((index, *node[1:]))
-            else:
-                depths.append(0)
-                constants[index] = node
-        return SimpleNamespace(
-            constant_nodes=np.array(list(constants), int),
-            constants=np.array(list(constants.values()))[:, None],
-            steps=[(key[1], list(np.array(steps[key]).T)) for key in sorted(steps, key=lambda key: key[0])],
-            outputs=np.array(list(self._columns), int),
-        )
-
-    def _intern(self, node: Any) -> int:
-        return self._nodes.setdefault(node, len(self._inputs) + len(self._nodes))
+                depths[index] = 1 + max(depths[operand] for operand in node[1:])
+                steps[depths[index], node[0]].append((index, *node[1:]))
+        constants = np.array([node if isinstance(node, float | complex) else 0.0 for node in self._nodes])
+        ordered = [(_OPERATIONS[key[1]][0], list(np.array(steps[key]).T)) for key in sorted(steps)]
+        return constants[:, None], ordered
 
     def _node(self, value: Any) -> int:
         if isinstance(value, Parameter):
-            return self._inputs[value]
+            return self._nodes[value]
         if not isinstance(value, ParameterExpression):
-            return self._intern(value if isinstance(value, complex) else float(value))
+            constant = value if isinstance(value, complex) else float(value)
+            return self._nodes.setdefault(constant, len(self._nodes))
         # Qiskit's public calls bind one row at a time; its serialiser's postfix form suits arrays.
         stack: list[int] = []
         for step in value._qpy_replay:
             stack.extend(self._node(operand) for operand in (step.lhs, step.rhs) if operand is not None)
-            function, swapped = _OPERATIONS[int(step.op)]
-            operands = stack[-function.nin :]
-            stack[-function.nin :] = [self._intern((function, *(operands[::-1] if swapped else operands)))]
+            operation = int(step.op)
+            if operation in _SWAPPED:
+                operation = int(_SWAPPED[operation])
+                stack.append(stack.pop(-2))
+            count = _OPERATIONS[operation][0].nin
+            stack[-count:] = [self._nodes.setdefault((operation, *stack[-count:]), len(self._nodes))]
         return stack[-1]
 
 
@@ -151,8 +123,7 @@ class Gate(NamedTuple):
 
     "x", "y", "z": the weight w of the rotation exp(i·w·angle·P). Only Z…Z spans several qubits.
     "matrix": the bytes of a fixed matrix, so that gates can be compared.
-    "other": an `OtherGate`, which needs a matrix for each row and so is slow.
-    "amplitudes": nothing. Fresh qubits take the angles, normalised, as their state.
+    "other": a function from one row's angles to its matrix, which is slow.
     """
 
     kind: str
@@ -170,23 +141,9 @@ class Gate(NamedTuple):
             return self.matrix[None]
         values = angles[:, self.columns]
         if self.kind == "other":
-            return np.array([Operator(self.detail.circuit.assign_parameters(row)).data for row in values])
-        if self.kind == "amplitudes":
-            return normalised(values)[:, :, None] * (np.arange(values.shape[1]) == 0).astype(complex)
+            return np.array([self.detail(row) for row in values])
         turn = self.detail * values[:, :, None]
         return np.cos(turn) * np.eye(2) + 1j * np.sin(turn) * PAULIS[self.kind]
-
-
-@dataclass(eq=False)
-class OtherGate:
-    circuit: QuantumCircuit  # which cannot be hashed itself
-
-
-def normalised(amplitudes: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(amplitudes, axis=1, keepdims=True)
-    if not lengths.all():
-        raise ValueError("A row of zeros cannot be the amplitudes of a state. Add a constant column.")
-    return amplitudes / lengths
 
 
 class GateList:
@@ -195,14 +152,13 @@ class GateList:
     def __init__(self, circuit: QuantumCircuit) -> None:
         self.angles = AngleTable(circuit.parameters)
         self._one = self.angles.column(1.0)
-        self._gates: dict[int, Gate] = {}
-        self._count = 0
-        self._on_qubit: list[list[int]] = [[] for _ in circuit.qubits]
+        self._gates: list[Any] = []  # None where a gate has cancelled
+        self._on_qubit: list[list[int]] = [[] for _ in circuit.qubits]  # positions in that list
         self._global_terms: list[tuple[int, float]] = []
         self._add_circuit(circuit, range(circuit.num_qubits))
         columns, weights = zip(*self._global_terms, strict=True)
         self.global_phase = np.bincount(columns, weights, minlength=len(self.angles))
-        self.gates = list(self._gates.values())
+        self.gates = [gate for gate in self._gates if gate]
 
     def _add_circuit(self, circuit: QuantumCircuit, qubits: Sequence[int]) -> None:
         self._global_terms.append((self.angles.column(circuit.global_phase), 1.0))
@@ -223,10 +179,11 @@ class GateList:
                 self._add_rotation(part, qubits, angle)
         elif name and qubits and not instruction.is_parameterized() and name != "swap":
             self._add_matrix(instruction.matrix, qubits)
-        elif instruction.name == AMPLITUDES:
-            if any(self._on_qubit[qubit] for qubit in qubits):
-                raise ValueError("raw_feature_vector resets its qubits, so it must come first on them.")
-            self._append(Gate("amplitudes", qubits, tuple(map(self.angles.column, instruction.params))))
+        elif instruction.name == "ParameterizedInitialize":
+            raise ValueError(
+                "raw_feature_vector is not made of gates, so it cannot be a feature map here. Its kernel is "
+                "classical: sklearn.metrics.pairwise.cosine_similarity(X, Y) ** 2."
+            )
         elif not (instruction.name in NO_EFFECT and not isinstance(instruction.operation, QiskitGate)):
             self._add_composite(instruction.operation, qubits)
 
@@ -246,7 +203,7 @@ class GateList:
             self._add_circuit(operation.definition, qubits)
         elif alone.parameters:
             columns = tuple(map(self.angles.column, alone.parameters))
-            self._append(Gate("other", qubits, columns, OtherGate(alone)))
+            self._append(Gate("other", qubits, columns, partial(_bound_matrix, alone)))
         else:
             self._add_matrix(Operator(alone).data, qubits)
 
@@ -274,7 +231,8 @@ class GateList:
         if on_control and self._gates[on_control[-1]] == gate:
             between = on_target[bisect(on_target, on_control[-1]) :]
             if all(self._gates[index].kind == "z" for index in between):
-                del self._gates[on_control.pop()], on_target[-len(between) - 1]
+                self._gates[on_control.pop()] = None
+                del on_target[-len(between) - 1]
                 for index in between:
                     rotation = self._gates[index]
                     self._gates[index] = rotation._replace(qubits=(*rotation.qubits, control))
@@ -283,10 +241,13 @@ class GateList:
         self._append(gate)
 
     def _append(self, gate: Gate) -> None:
-        self._count += 1
-        self._gates[self._count] = gate
         for qubit in gate.qubits:
-            self._on_qubit[qubit].append(self._count)
+            self._on_qubit[qubit].append(len(self._gates))
+        self._gates.append(gate)
+
+
+def _bound_matrix(circuit: QuantumCircuit, values: np.ndarray) -> np.ndarray:
+    return np.asarray(Operator(circuit.assign_parameters(values)).data)
 
 
 def _definition_is_exact(operation: Any) -> bool:

@@ -4,8 +4,9 @@ import secrets
 import warnings
 from abc import abstractmethod
 from copy import copy
-from inspect import signature
-from numbers import Integral, Real
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import product
+from numbers import Integral
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -13,16 +14,16 @@ from numpy.typing import ArrayLike
 from qiskit import QuantumCircuit
 from qiskit_machine_learning.kernels import BaseKernel
 
-from qlab._base.checks import require_count, suggestion
-from qlab._base.workers import run_tasks
-from qlab.quantum.gram import empty_matrix, fidelity_matrix, sampled_matrix
-from qlab.quantum.shots import check_shots
+from qlab._base.checks import require_choice, require_count, require_number
+from qlab._base.workers import blocks, run_tasks
+from qlab.quantum.gram import MAX_SHOTS, empty_matrix, fidelity_matrix, sampled_matrix
 from qlab.quantum.states import Method, Simulator, States, check_angles
 
 REMEMBERED_BYTES = 2**28
 CLUSTER_ROWS = 2048
 
 
+@dataclass(eq=False, repr=False)
 class Kernel(BaseKernel):
     """A circuit that turns each row into a state, and a way to compare two states.
 
@@ -34,30 +35,27 @@ class Kernel(BaseKernel):
         `truncation_error` keeps it: an estimate of the largest trace distance from an exact state so far.
     """
 
-    bandwidth: float
-    shots: int | None
-    seed: int | None
-    truncation_error: float
+    circuit: QuantumCircuit
+    _: KW_ONLY
+    bandwidth: float = 1.0
+    shots: int | None = None
+    seed: int | None = None
+    simulator: Method = "auto"
+    max_bond: int | None = None
 
-    def __init__(
-        self, circuit: QuantumCircuit, simulator: Method, max_bond: int | None, **settings: Any
-    ) -> None:
-        if simulator not in get_args(Method):
-            raise ValueError(f"Unknown simulator {simulator!r}. {suggestion(simulator, get_args(Method))}")
-        if max_bond is not None:
-            require_count("max_bond", max_bond)
+    def __post_init__(self) -> None:
+        circuit = self.circuit
         if not isinstance(circuit, QuantumCircuit):
             raise TypeError(f"Expected a QuantumCircuit, such as qlab.feature_map('zz', 4); got {circuit!r}.")
         if not circuit.num_parameters or not circuit.num_qubits:
             raise ValueError("The circuit has no parameters on any qubit, so it cannot encode data.")
-        super().__init__(feature_map=circuit.copy(), enforce_psd=False)
-        self.simulator, self.max_bond = simulator, max_bond
-        self._configure(settings)
-        self._simulator = Simulator(self.circuit, simulator, max_bond)
-
-    @property
-    def circuit(self) -> QuantumCircuit:
-        return self.feature_map
+        require_choice("simulator", self.simulator, get_args(Method))
+        if self.max_bond is not None:
+            require_count("max_bond", self.max_bond)
+        self.circuit = circuit.copy()
+        super().__init__(feature_map=self.circuit, enforce_psd=False)
+        self._configure(self.get_params())
+        self._simulator = Simulator(self.circuit, self.simulator, self.max_bond)
 
     @property
     def route(self) -> str:
@@ -80,7 +78,7 @@ class Kernel(BaseKernel):
         if scheduler:
             return self._on_cluster(left, None if symmetric else right, scheduler)
         rows = len(left) + (0 if symmetric else len(right))
-        needed = 8 * len(left) * len(right) + self._least_bytes(rows)
+        needed = 8 * len(left) * len(right) + self.state_bytes(rows, trial=False)
         self._simulator.require_memory(needed, f"A {len(left):,} × {len(right):,} kernel matrix", rows)
         return self.from_states(self._states(left), None if symmetric else self._states(right))
 
@@ -102,40 +100,37 @@ class Kernel(BaseKernel):
         `exact` is the same matrix without shots, if you have it. The result is the same, only sooner.
         """
 
-    def state_bytes(self, rows: int) -> int:
-        """The memory that `states` takes for this many rows. Raises if the circuit is too entangled.
+    def state_bytes(self, rows: int, trial: bool = True) -> int:
+        """The memory that `states` takes for this many rows.
 
-        Where bonds depend on the row, they are those of a row of random numbers between 0 and 1.
+        Bonds that depend on the row count only with a `trial`, on random numbers between 0 and 1. That
+        raises if the circuit is too entangled.
         """
+        if not trial:
+            return self._simulator.state_bytes(rows)
         example = np.random.default_rng(0).random((1, self.num_features))
         return self._simulator.state_bytes(rows, self._parameter_values(example)[0])
-
-    def _least_bytes(self, rows: int) -> int:
-        """Like `state_bytes`, but without simulating: bonds that depend on the row are left out."""
-        return self._simulator.state_bytes(rows)
 
     @abstractmethod
     def _states(self, rows: np.ndarray) -> Any: ...
 
     def _on_cluster(self, X: np.ndarray, Y: np.ndarray | None, scheduler: str) -> np.ndarray:
         """Workers simulate the rows of their own tiles, since sending states would take about as long."""
-        right, side = X if Y is None else Y, CLUSTER_ROWS
+        right = X if Y is None else Y
         result = empty_matrix((len(X), len(right)))
-        corners = [
-            (i, j) for i in range(0, len(X), side) for j in range(i if Y is None else 0, len(right), side)
-        ]
-        blocks = [(X[i : i + side], right[j : j + side]) for i, j in corners]
+        pairs = product(blocks(len(X), CLUSTER_ROWS), blocks(len(right), CLUSTER_ROWS))
+        tiles = [(rows, columns) for rows, columns in pairs if Y is not None or columns.start >= rows.start]
+        inputs = [(X[rows], right[columns]) for rows, columns in tiles]
         work = self.replace(seed=self._noise_key())._tile
-        for position, (tile, error) in run_tasks(work, blocks, "Kernel", scheduler=scheduler):
-            i, j = corners[position]
-            result[i : i + side, j : j + side] = tile
+        for position, (tile, error) in run_tasks(work, inputs, "Kernel", scheduler=scheduler):
+            result[tiles[position]] = tile
             if Y is None:
-                result[j : j + side, i : i + side] = tile.T
+                result.T[tiles[position]] = tile
             self._report_truncation(error)
         return result
 
-    def _tile(self, blocks: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, float]:
-        return self.evaluate(*blocks), self.truncation_error
+    def _tile(self, inputs: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, float]:
+        return self.evaluate(*inputs), self.truncation_error
 
     def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
         return self.bandwidth * rows
@@ -159,7 +154,7 @@ class Kernel(BaseKernel):
 
     def _report_truncation(self, error: float) -> None:
         if error > max(self.truncation_error, 1e-12):
-            self.truncation_error = float(error)
+            self.truncation_error: float = float(error)
             warnings.warn(
                 f"max_bond={self.max_bond} moved a state by about {error:.1g} in trace distance, so a "
                 f"fidelity may be off by {min(2 * error, 1):.1g}.",
@@ -170,17 +165,15 @@ class Kernel(BaseKernel):
         return secrets.randbits(64) if self.seed is None else int(self.seed) % 2**64
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in signature(type(self)).parameters}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def set_params(self, **settings: Any) -> Self:
-        known = self.get_params()
-        if unknown := settings.keys() - known:
-            name = unknown.pop()
-            raise ValueError(f"{type(self).__name__} has no setting {name!r}. {suggestion(name, known)}")
+        for name in settings:
+            require_choice("setting", name, self.get_params())
         if settings.keys() <= {"bandwidth", "gamma", "shots", "seed"}:
             self._configure(settings)
         else:
-            self.__dict__ = vars(type(self)(**known | settings))
+            self.__dict__ = vars(replace(self, **settings))
         return self
 
     def replace(self, **settings: Any) -> Self:
@@ -191,12 +184,13 @@ class Kernel(BaseKernel):
         return self.replace()
 
     def _configure(self, settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            if name in ("bandwidth", "gamma") and not (isinstance(value, Real) and 0 < float(value) < np.inf):
-                raise ValueError(f"{name} must be a positive number; got {value!r}.")
-            if name == "seed" and not isinstance(value, Integral | None):
-                raise ValueError(f"seed must be None or a whole number; got {value!r}.")
-        check_shots(settings.get("shots"))
+        """Take settings that need no new analysis of the circuit, and forget the results of earlier ones."""
+        for name in settings.keys() & {"bandwidth", "gamma"}:
+            require_number(name, settings[name])
+        if settings.get("shots") is not None:
+            require_count("shots", settings["shots"], 1, MAX_SHOTS)
+        if not isinstance(settings.get("seed"), Integral | None):
+            raise ValueError(f"seed must be None or a whole number; got {settings['seed']!r}.")
         vars(self).update(settings)
         self.truncation_error = 0.0
         self._remembered: dict[Any, Any] = {}
@@ -220,27 +214,17 @@ class FidelityKernel(Kernel):
     [[1.0, 0.5], [0.5, 1.0]]
     """
 
-    def __init__(
-        self,
-        circuit: QuantumCircuit,
-        *,
-        bandwidth: float = 1.0,
-        shots: int | None = None,
-        seed: int | None = None,
-        simulator: Method = "auto",
-        max_bond: int | None = None,
-    ) -> None:
-        super().__init__(circuit, simulator, max_bond, bandwidth=bandwidth, shots=shots, seed=seed)
-
     def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
         if exact is None:
             return fidelity_matrix(A, B, self.shots, self._noise_key())
         return sampled_matrix(exact, B is None, self.shots, self._noise_key()) if self.shots else exact
 
     def _states(self, rows: np.ndarray) -> States | np.ndarray:
-        states = self._simulator.states(self._parameter_values(rows))
-        self._report_truncation(getattr(states, "error", 0.0))
-        return states
+        """A plain array if one state vector holds every qubit."""
+        states, error = self._simulator.states(self._parameter_values(rows))
+        self._report_truncation(error)
+        first = states.factors[0]
+        return first.numbers[:, 0] if first.qubits.shape == (1, self.circuit.num_qubits) else states
 
     def _on_cluster(self, X: np.ndarray, Y: np.ndarray | None, scheduler: str) -> np.ndarray:
         """An entry's noise depends on its place in the whole matrix, so shots are drawn here."""

@@ -7,7 +7,7 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterExpression, ParameterVector
 from qiskit.circuit.library import n_local, pauli_feature_map
 
-from qlab._base.checks import require_count
+from qlab._base.checks import require_choice, require_count
 
 PAULI_STRINGS = {"zz": ["Z", "ZZ"], "pauli": ["X", "Y", "ZZ"], "zzphi": ["Z", "ZZ"], "z": ["Z"]}
 MAP_NAMES = tuple(PAULI_STRINGS)  # the paper's
@@ -27,9 +27,7 @@ def feature_map(
     >>> feature_map("zz", 7).num_parameters, feature_map("packed", 7).num_parameters
     (7, 28)
     """
-    key = str(name).lower()
-    if key not in ALL_MAP_NAMES:
-        raise ValueError(f"Unknown feature map {name!r}. Choose from {', '.join(ALL_MAP_NAMES)}.")
+    key = require_choice("feature map", str(name).lower(), ALL_MAP_NAMES)
     qubits = require_count("qubits", qubits)
     reps = (1 if key == "packed" else 2) if reps is None else require_count("reps", reps)
     layout = _checked_layout(entanglement, qubits)
@@ -66,11 +64,7 @@ def _named_pairs(layout: str, qubits: int) -> list[tuple[int, ...]]:
 
 def _checked_layout(entanglement: str | Sequence[Sequence[int]], qubits: int) -> str | list[tuple[int, ...]]:
     if isinstance(entanglement, str):
-        if entanglement not in ENTANGLEMENTS:
-            raise ValueError(
-                f"Unknown entanglement {entanglement!r}. Choose from {', '.join(ENTANGLEMENTS)}."
-            )
-        return entanglement
+        return require_choice("entanglement", entanglement, ENTANGLEMENTS)
     pairs = [tuple(map(int, pair)) for pair in entanglement]
     for pair in pairs:
         if len(pair) != 2 or pair[0] == pair[1] or not all(0 <= qubit < qubits for qubit in pair):

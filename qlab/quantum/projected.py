@@ -1,17 +1,17 @@
 """The projected quantum kernel of Huang et al., "Power of data in quantum machine learning" (2021)."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from qiskit import QuantumCircuit
 
-from qlab.quantum.gram import gaussian_matrix
+from qlab.quantum.gram import gaussian_matrix, sample_tile
 from qlab.quantum.kernel import Kernel
-from qlab.quantum.shots import sample_tile
-from qlab.quantum.states import Method
+from qlab.quantum.states import States
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class ProjectedKernel(Kernel):
     """k(x, y) = exp(−γ Σ ‖ρ(x) − ρ(y)‖²), summed over each qubit's own density matrix ρ.
 
@@ -20,22 +20,7 @@ class ProjectedKernel(Kernel):
     three. Under one `seed`, a row is measured alike wherever it appears, so the matrix needs no repair.
     """
 
-    gamma: float
-
-    def __init__(
-        self,
-        circuit: QuantumCircuit,
-        *,
-        bandwidth: float = 1.0,
-        gamma: float = 1.0,
-        shots: int | None = None,
-        seed: int | None = None,
-        simulator: Method = "auto",
-        max_bond: int | None = None,
-    ) -> None:
-        super().__init__(
-            circuit, simulator, max_bond, bandwidth=bandwidth, gamma=gamma, shots=shots, seed=seed
-        )
+    gamma: float = 1.0
 
     def features(self, X: ArrayLike) -> np.ndarray:
         """Three numbers a qubit, whose squared distances are the sum in the exponent."""
@@ -46,17 +31,19 @@ class ProjectedKernel(Kernel):
             return exact
         return gaussian_matrix(self._measured(A), None if B is None else self._measured(B), self.gamma)
 
-    def state_bytes(self, rows: int) -> int:
-        super().state_bytes(1)  # refuses a circuit that is too entangled
-        return self._least_bytes(rows)
-
-    def _least_bytes(self, rows: int) -> int:
+    def state_bytes(self, rows: int, trial: bool = True) -> int:
+        super().state_bytes(1, trial)  # refuses a circuit that is too entangled
         return 8 * 3 * self.circuit.num_qubits * rows
 
     def _states(self, rows: np.ndarray) -> np.ndarray:
-        """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit."""
-        vectors, error = self._simulator.bloch_vectors(self._parameter_values(rows))
-        self._report_truncation(error)
+        """The exact ⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit, without ever holding all the states."""
+        self._simulator.require_memory(self._simulator.state_bytes(8), "Simulating a row", 8)
+        vectors = np.empty((len(rows), self.circuit.num_qubits, 3))
+
+        def keep(span: slice, block: States) -> None:
+            vectors[span] = block.bloch_vectors()
+
+        self._report_truncation(self._simulator.in_blocks(self._parameter_values(rows), keep))
         return vectors.reshape(len(rows), 3 * self.circuit.num_qubits)
 
     def _one_state(self, row: ArrayLike) -> np.ndarray:

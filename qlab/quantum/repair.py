@@ -20,19 +20,23 @@ def nearest_psd(matrix: ArrayLike) -> np.ndarray:
     >>> nearest_psd([[1, 2], [2, 1]]).round(2).tolist()
     [[1.5, 1.5], [1.5, 1.5]]
     """
-    square = np.asarray(matrix, dtype=float)
-    if square.ndim != 2 or square.shape[0] != square.shape[1]:
-        raise ValueError(f"Only a square training matrix can be repaired; got shape {square.shape}.")
-    if not np.isfinite(square).all():
-        raise ValueError("The matrix holds NaN or infinity.")
+    square = training_matrix(matrix)
     require_memory(6 * square.nbytes, f"Repairing a matrix of {len(square):,} rows")
-    if not np.allclose(square, square.T, atol=1e-8):
-        raise ValueError(
-            "The matrix is not symmetric, so it is not a training matrix. Leave test matrices be."
-        )
     values, vectors = stoppable(np.linalg.eigh, square)
     factor = vectors[:, values > 0] * np.sqrt(values[values > 0])
     return factor @ factor.T
+
+
+def training_matrix(K: ArrayLike, least_rows: int = 1) -> np.ndarray:
+    """`K` as an array of floats, if it is square, finite and symmetric."""
+    matrix = np.asarray(K, dtype=float)
+    if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or len(matrix) < least_rows:
+        raise ValueError(f"Expected a square matrix of {least_rows} or more rows; got shape {matrix.shape}.")
+    if not np.isfinite(matrix).all():
+        raise ValueError("The matrix holds NaN or infinity.")
+    if (matrix - matrix.T).max() > 1e-6 * np.abs(matrix).max():
+        raise ValueError("The matrix is not symmetric, so it is not a training matrix.")
+    return matrix
 
 
 def stoppable(decompose: Callable[[np.ndarray], Any], matrix: np.ndarray) -> Any:

@@ -6,7 +6,6 @@ or part of a chain where that is cheaper.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -18,11 +17,10 @@ from scipy.linalg import khatri_rao
 from scipy.sparse import csgraph, csr_array
 
 from qlab._base.checks import ALWAYS_FITS, available_memory, readable_bytes, require_memory
-from qlab._base.workers import run_in_threads
-from qlab.quantum.chains import Chain, ChainCircuit, TooEntangled, chain_multiplications, chain_size
+from qlab._base.workers import blocks, run_in_threads
+from qlab.quantum.chains import ChainCircuit, TooEntangled, chain_multiplications, chain_size
 from qlab.quantum.gates import Gate, GateList
-from qlab.quantum.layers import FusedCircuit
-from qlab.quantum.vectors import Vectors
+from qlab.quantum.vectors import VectorCircuit, Vectors
 
 Method = Literal["auto", "vector", "chain"]
 ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
@@ -61,29 +59,33 @@ class States(NDArrayOperatorsMixin):
     ndim, dtype = 2, np.dtype(complex)
     __array_ufunc__: Any  # left unset, so that NumPy's operators convert through `__array__`
 
-    def __init__(self, factors: Sequence[Vectors | Chain], phases: np.ndarray) -> None:
-        self.factors, self.phases = factors, phases
+    def __init__(self, factors: Sequence[Any]) -> None:
+        self.factors = factors  # `Vectors`, and last at most one `Chain`
 
     @classmethod
     def of_vectors(cls, vectors: ArrayLike) -> "States":
         amplitudes = np.ascontiguousarray(vectors, dtype=complex)
         qubits = np.arange(amplitudes.shape[1].bit_length() - 1)
-        return cls([Vectors(qubits[None], amplitudes[:, None])], np.ones(len(amplitudes)))
+        return cls([Vectors(qubits[None], amplitudes[:, None])])
 
     def __len__(self) -> int:
-        return len(self.phases)
+        return len(self.factors[0].numbers)
 
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, int | np.integer):
             return np.asarray(self[[rows]])[0]
         if isinstance(rows, tuple):
             return np.asarray(self)[rows]
-        return States([factor[rows] for factor in self.factors], self.phases[rows])
+        return States([factor[rows] for factor in self.factors])
+
+    def __setitem__(self, rows: slice, block: "States") -> None:
+        for factor, part in zip(self.factors, block.factors, strict=True):
+            factor[rows] = part
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         rows, order = len(self), self._qubit_order()
         require_memory(48 * rows * 2 ** len(order), f"{rows:,} full vectors on {len(order):,} qubits")
-        product = self.phases[:, None]
+        product = np.ones((rows, 1))
         for factor in self.factors:
             for vector in factor.vectors():
                 product = khatri_rao(vector.T, product.T).T  # each row's Kronecker product
@@ -104,12 +106,7 @@ class States(NDArrayOperatorsMixin):
 
     @property
     def nbytes(self) -> int:
-        return sum(factor.nbytes for factor in self.factors)
-
-    @property
-    def error(self) -> float:
-        """An estimate of the largest trace distance from an exact state. It is 0 unless a cap cut a bond."""
-        return max((f.errors.max(initial=0) for f in self.factors if isinstance(f, Chain)), default=0.0)
+        return sum(factor.numbers.nbytes for factor in self.factors)
 
     def bloch_vectors(self) -> np.ndarray:
         """⟨X⟩, ⟨Y⟩ and ⟨Z⟩ of each qubit: rows × qubits × 3.
@@ -125,49 +122,27 @@ class States(NDArrayOperatorsMixin):
         return np.concatenate([factor.qubits.ravel() for factor in self.factors])
 
 
-@dataclass
-class VectorCircuit:
-    """Groups with the same gates, simulated together. Each is a row of `qubits` and of `columns`."""
-
-    fused: FusedCircuit
-    qubits: np.ndarray
-    columns: np.ndarray
-
-    def own_angles(self, angles: np.ndarray) -> np.ndarray:
-        """One line for each row and group."""
-        return angles.take(self.columns, axis=1).reshape(-1, self.columns.shape[1])
-
-    def empty(self, rows: int) -> Vectors:
-        return Vectors(self.qubits, np.empty((rows, len(self.qubits), 2**self.fused.qubits), complex))
-
-    def simulate(self, angles: np.ndarray) -> Vectors:
-        amplitudes = self.fused.simulate(self.own_angles(angles))
-        return Vectors(self.qubits, amplitudes.reshape(len(angles), len(self.qubits), -1))
-
-
 class Simulator:
     """A circuit, split into `vectors` (one for each kind of small group) and at most one `chain`."""
 
     def __init__(self, circuit: QuantumCircuit, method: Method = "auto", max_bond: int | None = None) -> None:
         listed = GateList(circuit)
         self.qubits, self.angles, self._global_phase = circuit.num_qubits, listed.angles, listed.global_phase
-        members, columns, chained, chain_gates = defaultdict(list), defaultdict(list), [], []
-        # `members` and `columns` gather the groups that have the same gates, under that pattern.
+        alike, chained, chain_gates = defaultdict(list), [], []  # `alike` gathers groups with the same gates
         for qubits, gates, shortest in _groups(listed.gates, self.qubits):
             if order := _chain_order(gates, (qubits, shortest), method, max_bond):
                 chained += order
                 chain_gates += gates
             else:
-                pattern, own_columns = _pattern(gates, qubits)
-                members[pattern, len(qubits)].append(qubits)
-                columns[pattern, len(qubits)].append(own_columns)
+                pattern, columns = _pattern(gates, qubits)
+                alike[pattern, len(qubits)].append((qubits, columns))
         self.vectors = [
-            VectorCircuit(FusedCircuit(*kind), np.array(members[kind]), np.array(columns[kind]))
-            for kind in members
+            VectorCircuit(pattern, *map(np.array, zip(*groups, strict=True)))
+            for (pattern, _), groups in alike.items()
         ]
         self.chain = ChainCircuit(chain_gates, chained, max_bond) if chained else None
         self._parts: list[Any] = [*self.vectors, *([self.chain] if self.chain else [])]
-        self._amplitudes = sum(len(part.qubits) * 2**part.fused.qubits for part in self.vectors)
+        self._amplitudes = sum(len(part.qubits) * part.amplitudes for part in self.vectors)
 
     def __str__(self) -> str:
         sizes = Counter(len(group) for part in self.vectors for group in part.qubits)
@@ -186,50 +161,34 @@ class Simulator:
             return rows * self._block(example[None], rows).nbytes
         return 16 * rows * numbers
 
-    def states(self, rows: np.ndarray) -> States | np.ndarray:
-        """The state for each row of parameter values; a plain array if the route is one state vector."""
+    def states(self, rows: np.ndarray) -> tuple[States, float]:
+        """The state for each row of parameter values, and the error that `in_blocks` gives."""
         self.require_memory(self.state_bytes(len(rows) + 3), f"Simulating {len(rows):,} rows", len(rows))
-        if len(rows) == 1 or (not self.chain and 0 < len(rows) * self._amplitudes <= FEW_AMPLITUDES):
-            states = self._block(rows, len(rows))
-        else:
-            states = States([part.empty(len(rows)) for part in self._parts], np.empty(len(rows), complex))
+        if not self.chain and len(rows) * self._amplitudes <= FEW_AMPLITUDES:
+            return self._block(rows, len(rows)), 0.0
+        states = States([part.empty(len(rows)) for part in self._parts])
+        return states, self.in_blocks(rows, states.__setitem__)
 
-            def keep(span: slice, block: States) -> None:
-                states.phases[span] = block.phases
-                for factor, part in zip(states.factors, block.factors, strict=True):
-                    factor[span] = part  # type: ignore[assignment]
+    def in_blocks(self, rows: np.ndarray, keep: Callable[[slice, States], None]) -> float:
+        """Simulate a block of rows at a time, on all cores, and hand each to `keep`.
 
-            self._in_blocks(rows, keep)
-        first = states.factors[0]
-        if isinstance(first, Vectors) and first.qubits.shape[1] == self.qubits:  # one group holds every qubit
-            first.amplitudes *= states.phases[:, None, None]
-            return first.amplitudes.reshape(len(rows), 2**self.qubits)
-        return states
-
-    def bloch_vectors(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """Those of `States`, and its `error`, without ever holding all the states."""
-        self.require_memory(self.state_bytes(8), "Simulating a row", 8)
-        vectors, errors = np.empty((len(rows), self.qubits, 3)), [0.0]
-
-        def keep(span: slice, block: States) -> None:
-            vectors[span] = block.bloch_vectors()
-            errors.append(block.error)
-
-        self._in_blocks(rows, keep)
-        return vectors, max(errors)
-
-    def _in_blocks(self, rows: np.ndarray, keep: Callable[[slice, States], None]) -> None:
-        """Simulate a block of rows at a time, on all cores, and hand each to `keep`."""
+        Gives an estimate of the largest trace distance from an exact state: 0 unless a cap cut a bond.
+        """
         # Trying the first row alone also refuses a circuit that is too entangled before much is spent on it.
         numbers = self.state_bytes(len(rows), rows[0]) // (16 * len(rows)) if len(rows) > 1 else 1
         # Each gate of a chain is one call a block, so fewer rows on longer chains would take quadratic time.
-        chain_numbers = TASK_NUMBERS_A_QUBIT * max(self.qubits, SHORT_CHAIN)
-        most = (chain_numbers if self.chain else TASK_AMPLITUDES) // numbers
-        height = max(1, min(most, TASK_ROWS, len(rows) // 2 + 1))
-        spans = [slice(start, start + height) for start in range(0, len(rows), height)]
-        layers = CHAIN_LAYERS if self.chain else max(len(part.fused.layers) for part in self.vectors)
-        seconds = len(rows) * numbers * layers * SECONDS_PER_AMPLITUDE
-        run_in_threads(lambda span: keep(span, self._block(rows[span], len(rows))), spans, seconds, "States")
+        most = TASK_NUMBERS_A_QUBIT * max(self.qubits, SHORT_CHAIN) if self.chain else TASK_AMPLITUDES
+        spans = blocks(len(rows), min(most // numbers, TASK_ROWS, len(rows) // 2 + 1))
+        layers = CHAIN_LAYERS if self.chain else max(len(part.layers) for part in self.vectors)
+        errors = [0.0]
+
+        def simulate(span: slice) -> None:
+            block = self._block(rows[span], len(rows))
+            errors.append(block.factors[-1].error if self.chain else 0.0)
+            keep(span, block)
+
+        run_in_threads(simulate, spans, len(rows) * numbers * layers * SECONDS_PER_AMPLITUDE, "States")
+        return max(errors)
 
     def _block(self, rows: np.ndarray, total: int) -> States:
         angles = self.angles.evaluate(rows)
@@ -241,7 +200,10 @@ class Simulator:
                 f"{readable_bytes(16 * 2**self.qubits)} and a chain needs a bond above {error}. "
                 + _what_fits(total)
             ) from None
-        return States(factors, np.exp(1j * (angles @ self._global_phase)))
+        # The global phase goes to the first group's vector, or to the chain's first tensor.
+        first = factors[0].numbers[:, 0] if self.vectors else factors[0].numbers[:, : 2 * factors[0].bonds[1]]
+        first *= np.exp(1j * (angles @ self._global_phase))[:, None]
+        return States(factors)
 
     def require_memory(self, n_bytes: int, what: str, rows: int) -> None:
         if n_bytes > ALWAYS_FITS:

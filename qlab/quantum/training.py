@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,11 +16,11 @@ from scipy.optimize import minimize
 
 from qlab._base.checks import require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.workers import check_stop, limited_blas, run_in_threads
+from qlab._base.workers import blocks, check_stop, limited_blas, run_in_threads
 from qlab.quantum.diagnostics import centred
 from qlab.quantum.gram import SECONDS_PER_MULTIPLICATION, fidelity_matrix
 from qlab.quantum.kernel import FidelityKernel
-from qlab.quantum.states import Method, Simulator, States, check_angles
+from qlab.quantum.states import Simulator, States, check_angles
 
 STEPS_A_BATCH = 10
 RESTART_SPREAD = 0.7  # radians
@@ -28,6 +28,7 @@ TASK_PRODUCTS = 2**30
 Weights: TypeAlias = Sequence[Parameter | ParameterVector | str] | Parameter | ParameterVector | str
 
 
+@dataclass(eq=False, repr=False)
 class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
     """A `FidelityKernel` with weights, for qiskit-machine-learning's `QuantumKernelTrainer`.
 
@@ -35,93 +36,60 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
     and the bandwidth scales only those. `initial` holds the weights' values, and follows each assignment.
     """
 
-    def __init__(
-        self,
-        circuit: QuantumCircuit,
-        training_parameters: Weights,
-        *,
-        initial: Any = None,
-        bandwidth: float = 1.0,
-        shots: int | None = None,
-        seed: int | None = None,
-        simulator: Method = "auto",
-        max_bond: int | None = None,
-    ) -> None:
-        super().__init__(
-            circuit, bandwidth=bandwidth, shots=shots, seed=seed, simulator=simulator, max_bond=max_bond
-        )
+    training_parameters: Any = ()
+    initial: Any = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.training_parameters = _find_weights(self.circuit, self.training_parameters)
         positions = {parameter: position for position, parameter in enumerate(self.circuit.parameters)}
-        self._weights = _find_weights(self.circuit, training_parameters)
-        self._weight_positions = [positions.pop(weight) for weight in self._weights]
+        self._weight_positions = [positions.pop(weight) for weight in self.training_parameters]
         self._feature_positions = list(positions.values())
-        self.initial = initial
-
-    @property
-    def num_features(self) -> int:
-        return len(self._feature_positions)
-
-    @property
-    def training_parameters(self) -> list[Parameter]:
-        return self._weights
-
-    @property
-    def num_training_parameters(self) -> int:
-        return len(self._weights)
+        self._num_features, self._training_parameters = len(positions), self.training_parameters
+        if self.initial is not None:
+            self.assign_training_parameters(self.initial)
 
     @property
     def parameter_values(self) -> np.ndarray:
         if self.initial is None:
             raise ValueError("The weights have no values yet. Train them, or pass initial.")
-        given = self.initial
-        if isinstance(given, Mapping):
-            by_weight = self._by_weight(given)
-            given = [by_weight.get(weight, np.nan) for weight in self._weights]
-        values = np.ravel(given).astype(float)
-        if np.ndim(given) == 0:
-            values = values.repeat(len(self._weights))
-        if len(values) != len(self._weights) or not np.isfinite(values).all():
-            raise ValueError(
-                f"The {len(self._weights)} weights need a number each; got {np.isfinite(values).sum()}."
-            )
-        return values
+        return np.array(self.initial)
 
     def assign_training_parameters(self, parameter_values: Any) -> None:
-        if isinstance(parameter_values, Mapping) and self.initial is not None:
-            present = dict(zip(self._weights, self.parameter_values, strict=True))
-            parameter_values = present | self._by_weight(parameter_values)
-        self._configure({"initial": copy(parameter_values)})
-
-    def _by_weight(self, values: Mapping[Any, Any]) -> dict[Parameter, float]:
-        """A key may stand for a whole vector, as in Qiskit's `assign_parameters`."""
-        by_weight: dict[Parameter, float] = {}
-        for key, value in values.items():
-            weights = _find_weights(self.circuit, key)
-            by_weight.update(zip(weights, np.broadcast_to(value, len(weights)), strict=True))
-        return by_weight
+        """One number for all weights, one for each in their order, or a dict with every `Parameter`."""
+        given, count = parameter_values, self.num_training_parameters
+        if isinstance(given, Mapping):
+            given = [given[weight] for weight in self.training_parameters if weight in given]
+        values = np.ravel(given).astype(float) if np.ndim(given) else np.full(count, float(given))
+        if len(values) != count or not np.isfinite(values).all():
+            raise ValueError(
+                f"The {count} weights need a number each, in order or in a dict by Parameter; "
+                f"got {np.isfinite(values).sum()}."
+            )
+        self._configure({"initial": values})
 
     def bound(self) -> FidelityKernel:
         """A plain kernel, whose circuit has the present weights in it."""
         settings = self.get_params()
         del settings["training_parameters"], settings["initial"]
-        values = dict(zip(self._weights, self.parameter_values.tolist(), strict=True))
+        values = dict(zip(self.training_parameters, self.parameter_values.tolist(), strict=True))
         return FidelityKernel(settings.pop("circuit").assign_parameters(values), **settings)
 
     def _alignment(self, X: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
         """The exact kernel's alignment with the centred matrix `target`, and its gradient by the weights."""
         values = self._parameter_values(X)
-        states = self._simulator.states(values)
+        states, _ = self._simulator.states(values)
         K = fidelity_matrix(states)
         own = centred(K)
         # np.vdot would wake BLAS threads, which then spin against ours.
         square, product = np.einsum("ij,ij", own, own), np.einsum("ij,ij", own, target)
         target_square = np.einsum("ij,ij", target, target)
         if not square * target_square:
-            return 0.0, np.zeros(len(self._weights))
+            return 0.0, np.zeros(self.num_training_parameters)
         lengths = np.sqrt(square * target_square)
         # The derivatives by the logarithm of each fidelity, times `lengths`.
         by_log = (target - product / square * own) * K
-        factors = (states if isinstance(states, States) else States.of_vectors(states)).factors
-        gradient = _through_states(self._simulator, values, factors, by_log)
+        gradient = _through_states(self._simulator, values, states, by_log)
         return float(product / lengths), gradient[:, self._weight_positions].sum(axis=0) / lengths
 
     def _parameter_values(self, rows: np.ndarray) -> np.ndarray:
@@ -148,7 +116,7 @@ def train_kernel(
     weights: parameters of the circuit, or their names; "w" names all of a `ParameterVector("w", n)`.
     y: classes of any kind, or for regression, numbers that are fractional or mostly distinct.
     steps: the gradients that L-BFGS takes. The best weights that it met are kept.
-    initial: a number for all weights, one each, or a dict. By default they are random, between 0 and 1.
+    initial: a number for all weights, one each, or a dict by parameter. By default, random from 0 to 1.
     batch_size: a larger table is trained on a new sample of this many rows every ten steps.
 
     The result also has `weights_`, and `history_`: the alignment at each step, on that step's rows.
@@ -156,7 +124,8 @@ def train_kernel(
     steps, batch_size = require_count("steps", steps, 0), require_count("batch_size", batch_size, 2)
     kernel = TrainableFidelityKernel(circuit, weights, bandwidth=bandwidth, seed=seed, simulator="vector")
     random = np.random.default_rng(seed)
-    kernel.initial = random.random(kernel.num_training_parameters) if initial is None else initial
+    start = random.random(kernel.num_training_parameters) if initial is None else initial
+    kernel.assign_training_parameters(start)
     rows = check_angles(X, kernel.num_features)
     labels = _checked_labels(y, len(rows))
     size = min(batch_size, len(rows))
@@ -214,35 +183,28 @@ def _ascend(
     return alignments
 
 
-def _through_states(
-    simulator: Simulator, values: np.ndarray, factors: Sequence[Any], by_log: np.ndarray
-) -> np.ndarray:
+def _through_states(simulator: Simulator, values: np.ndarray, states: States, by_log: np.ndarray) -> Any:
     """From a function's derivatives by the logarithm of each fidelity to those by each row's parameters.
 
     A fidelity is a product of groups' |G|², for G = ⟨ψᵢ|ψⱼ⟩. So row i's costate is 4 Σⱼ by_logᵢⱼ / Gᵢⱼ · ψⱼ.
     """
     angles = simulator.angles.evaluate(values)
     by_angle = np.zeros_like(angles)
-    products = len(values) * sum(factor.amplitudes[0].size for factor in factors)
-    height = max(1, min(TASK_PRODUCTS // products, 128, (len(values) + 1) // 2))
+    products = states.nbytes // 16  # for each row
 
-    def run(first: int) -> None:
-        rows = slice(first, first + height)
-        for circuit, factor in zip(simulator.vectors, factors, strict=True):
-            states = factor.amplitudes[rows].copy()
-            costates = np.empty_like(states)
+    def run(rows: slice) -> None:
+        for circuit, factor in zip(simulator.vectors, states.factors, strict=True):
+            costates = np.empty_like(factor.numbers[rows])
             for group, vectors in enumerate(factor.vectors()):
                 check_stop()
-                overlaps = states[:, group].conj() @ vectors.T
+                overlaps = vectors[rows].conj() @ vectors.T
                 squares = overlaps.real**2 + overlaps.imag**2
                 squares[squares < 1e-14] = np.inf  # a fidelity of 0 has no slope
                 costates[:, group] = (overlaps.conj() * (4 * by_log[rows] / squares)) @ vectors
-            flat, own_angles = (-1, states.shape[2]), circuit.own_angles(angles[rows])
-            own = circuit.fused.gradient(states.reshape(flat), costates.reshape(flat), own_angles)
-            np.add.at(by_angle[rows].T, circuit.columns.ravel(), own.reshape(len(states), -1).T)
+            circuit.add_gradient(factor.numbers[rows].copy(), costates, angles[rows], by_angle[rows])
 
-    seconds = 16 * len(values) * products * SECONDS_PER_MULTIPLICATION
-    run_in_threads(run, range(0, len(values), height), seconds, "Gradient")
+    tasks = blocks(len(values), min(TASK_PRODUCTS // products, 128, (len(values) + 1) // 2))
+    run_in_threads(run, tasks, 16 * len(values) * products * SECONDS_PER_MULTIPLICATION, "Gradient")
     return simulator.angles.gradient(values, by_angle)
 
 

@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter, ParameterVector
-from qiskit.circuit.library import PauliEvolutionGate, zz_feature_map
+from qiskit.circuit.library import HamiltonianGate, PauliEvolutionGate, zz_feature_map
 from qiskit.quantum_info import SparsePauliOp, random_unitary
-from qiskit_machine_learning.circuit.library import raw_feature_vector
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -174,9 +173,9 @@ def test_cut_flipped_newer_and_missing_files(tmp_path):
 
 
 def test_a_circuit_without_gates_is_refused_and_leaves_no_file(tmp_path):
-    model = qlab.make_classifier(feature_map=raw_feature_vector(4), weights=[], bandwidth=1, C=1).fit(
-        *table()
-    )
+    circuit = QuantumCircuit(1)
+    circuit.append(HamiltonianGate(SparsePauliOp(["X", "Z"]).to_matrix(), Parameter("t")), [0])
+    model = qlab.make_classifier(feature_map=circuit, weights=[], bandwidth=1, C=1).fit(*table())
     with pytest.raises(ValueError, match="standard gates"):
         model.save(tmp_path / "model")
     assert not list(tmp_path.iterdir())

@@ -17,15 +17,14 @@ from scipy import stats
 from sklearn.base import clone
 from sklearn.decomposition import KernelPCA
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC, SVR, OneClassSVM
 from threadpoolctl import threadpool_limits
 
 from qlab import FidelityKernel, ProjectedKernel, feature_map
-from qlab.quantum.gram import fidelity_matrix
+from qlab.quantum.gram import fidelity_matrix, sample_tile
 from qlab.quantum.repair import nearest_psd, stoppable
-from qlab.quantum.shots import sample_tile
 
 
 def rows(count, width, seed=0):
@@ -155,8 +154,9 @@ def test_bad_input_names_the_cause():
     for settings in ({"shots": 0}, {"shots": 1.5}, {"bandwidth": np.nan}, {"seed": "a"}):
         with pytest.raises(ValueError, match=next(iter(settings))):
             FidelityKernel(feature_map("z", 1), **settings)
-    with pytest.raises(ValueError, match="zz, pauli"):
-        feature_map("zzz", 2)
+    for name, advice in [("zzz", "Did you mean 'zz'"), ("other", "zz, pauli")]:
+        with pytest.raises(ValueError, match=advice):
+            feature_map(name, 2)
 
 
 def test_circuits_that_are_not_feature_maps_are_refused():
@@ -234,17 +234,12 @@ def test_a_projected_row_is_measured_alike_wherever_it_appears():
     assert np.mean((noisy.features(X) - exact.features(X)) ** 2) == pytest.approx(variance, rel=0.05)
 
 
-def test_raw_feature_vector_is_the_squared_cosine():
-    X = rows(20, 16) - 0.5
-    np.testing.assert_allclose(
-        FidelityKernel(raw_feature_vector(16))(X), cosine_similarity(X) ** 2, atol=1e-12
-    )
-    with pytest.raises(ValueError, match="row of zeros"):
-        FidelityKernel(raw_feature_vector(2))([[0, 0]])
+def test_raw_feature_vector_is_refused_with_its_classical_form():
     late = QuantumCircuit(1)
     late.h(0)
-    with pytest.raises(ValueError, match="must come first"):
-        FidelityKernel(late.compose(raw_feature_vector(2)))
+    for circuit in (raw_feature_vector(16), late.compose(raw_feature_vector(2))):
+        with pytest.raises(ValueError, match=r"raw_feature_vector.*cosine_similarity"):
+            FidelityKernel(circuit)
 
 
 @pytest.mark.parametrize(("layout", "features"), [("full", 15), ("linear", 9), ([(0, 4)], 6)])

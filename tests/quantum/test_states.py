@@ -124,7 +124,7 @@ def test_one_qubit_maps():
 
 @pytest.mark.parametrize(("name", "layers"), [("zz", 4), ("pauli", 4), ("zzphi", 4), ("z", 1)])
 def test_maps_fuse_into_few_layers(name, layers):
-    assert len(Simulator(feature_map(name, 7)).vectors[0].fused.layers) == layers
+    assert len(Simulator(feature_map(name, 7)).vectors[0].layers) == layers
 
 
 def test_rows_do_not_depend_on_their_batch():

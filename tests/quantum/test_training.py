@@ -6,7 +6,6 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Gate, ParameterVector, library
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_machine_learning.algorithms import QSVC
-from qiskit_machine_learning.circuit.library import raw_feature_vector
 from qiskit_machine_learning.kernels import TrainableFidelityStatevectorKernel
 from qiskit_machine_learning.kernels.algorithms import QuantumKernelTrainer
 from qiskit_machine_learning.optimizers import COBYLA
@@ -72,7 +71,7 @@ def test_gradients_of_random_circuits_match_finite_differences(seed):
 def test_gradients_pass_through_gates_without_a_definition():
     circuit = QuantumCircuit(2)
     circuit.ry(w[0], 1)
-    circuit.compose(raw_feature_vector(2).assign_parameters([x[0] * w[1], x[1]]), [0], inplace=True)
+    circuit.append(library.HamiltonianGate(SparsePauliOp(["X", "Z"]).to_matrix(), x[0] * w[1] + x[1]), [0])
     circuit.append(library.HamiltonianGate(SparsePauliOp(["XI", "ZZ"]).to_matrix(), w[2] * x[2]), [1, 0])
     assert_gradient_matches_differences(circuit)
 
@@ -146,6 +145,7 @@ def test_bad_input_names_the_cause():
         ({"y": [None, *y[1:]]}, "no label in row 0"),
         ({"y": [np.inf, *X[1:, 0]]}, "no label in row 0"),
         ({"initial": [1, 2]}, "3 weights"),
+        ({"initial": {w: [1, 2, 3]}}, "dict by Parameter"),
         ({"steps": -1}, "steps"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -164,7 +164,7 @@ def test_weights_and_their_values_may_be_spelt_in_many_ways():
         ([v, w], start),
         ([*w, *v], np.roll(start, 3)),
         ({*w, *v}, start),
-        (["w", "v"], {v: start[:12], "w": start[12:]}),
+        (["w", "v"], np.roll(start, 3)),
         ([weight.name for weight in (*v, *w)], dict(zip((*v, *w), start, strict=True))),
     ]:
         kernel = train_kernel(circuit, weights, X, y, steps=0, initial=initial)

@@ -8,7 +8,6 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Gate, Parameter, ParameterVector, library
 from qiskit.quantum_info import SparsePauliOp, Statevector, partial_trace, random_unitary
 from qiskit_aer import AerSimulator
-from qiskit_machine_learning.circuit.library import raw_feature_vector
 from threadpoolctl import threadpool_limits
 
 from qlab import FidelityKernel, ProjectedKernel, feature_map
@@ -84,7 +83,7 @@ def test_random_near_neighbour_circuits_match_statevector(seed, simulator):
 
 
 def test_gates_without_a_definition_in_a_chain():
-    circuit = QuantumCircuit(6).compose(raw_feature_vector(4), [4, 1])
+    circuit = QuantumCircuit(6).compose(library.real_amplitudes(2, reps=1), [4, 1])
     circuit.h([0, 2])
     circuit.cx(2, 3)
     circuit.append(library.HamiltonianGate(SparsePauliOp(["XI", "ZZ"]).to_matrix(), Parameter("t")), [1, 0])
