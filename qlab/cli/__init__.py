@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 
 import qlab
 from qlab._base.advice import INTERFACE
-from qlab.cli import calls, compare, course, detector, hardware
+from qlab.cli import calls, course, hardware, labelled
 
 
 class PlainErrors(TyperGroup):
@@ -39,7 +39,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # a rich traceback can show local variables, a token among them
 )
-for commands in (course, compare, detector, calls):
+for commands in (course, labelled, calls):
     app.add_typer(commands.app)
 app.add_typer(hardware.app, name="hardware")
 

@@ -9,7 +9,7 @@ import typer
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_new_csv
-from qlab.cli.options import Encoding
+from qlab.cli.labelled import Encoding
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,4 +1,4 @@
-"""`qlab train` and `qlab score`."""
+"""The commands on labelled data: `qlab compare`, `qlab train` and `qlab score`."""
 
 import sys
 from collections import Counter
@@ -10,40 +10,126 @@ from typer import Argument, Option
 
 import qlab
 from qlab._base.advice import InputError, spell
-from qlab.cli import options
+from qlab._base.checks import require_new_csv
 
 DEFAULT_RATE = 0.01
+READING = "label positive negative unlabelled labels test test_labels group time drop keep encoding header"
 app = typer.Typer()
+
+
+def _option(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Reading the data")
+
+
+Data = Annotated[
+    str, Argument(help='A labelled table, a folder or zip of files, "clamp", "generated" or "clusters".')
+]
+Label = Annotated[str | None, _option("The label column, where it is not evident.")]
+Positive = Annotated[str | None, _option("The class to detect, against all others.")]
+Negative = Annotated[str | None, _option("The harmless class, such as normal. All others are to detect.")]
+Unlabelled = Annotated[list[str] | None, _option("A label that means no label, such as -1. Repeat for more.")]
+Labels = Annotated[Path | None, _option("A separate file of labels, paired by id or by order.")]
+Test = Annotated[str | None, _option("Separate labelled data to test on.")]
+TestLabels = Annotated[Path | None, _option("A separate file of labels for --test.")]
+Group = Annotated[str | None, _option("A column whose groups each stay on one side of a split.")]
+Time = Annotated[str | None, _option("A column of times or months: train on earlier rows, test on later.")]
+Drop = Annotated[list[str] | None, _option("A column to leave out. Repeat for more.")]
+Keep = Annotated[list[str] | None, _option("A column to use although it is named like an id.")]
+Encoding = Annotated[str | None, _option("The text's encoding, if not UTF-8, UTF-16 or Windows-1252.")]
+Header = Annotated[bool | None, _option("Whether the table has a header, where that is not evident.")]
+Features = Annotated[str | None, _option("Of executables or pictures: headers, images or histogram.")]
+FalsePositiveRate = Annotated[
+    float | None, Option(help="The share of benign rows that may be flagged, such as 0.01.")
+]
+Seed = Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")]
+
+
+@app.command()
+def compare(
+    file: Data,
+    label: Label = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    unlabelled: Unlabelled = None,
+    labels: Labels = None,
+    test: Test = None,
+    test_labels: TestLabels = None,
+    group: Group = None,
+    time: Time = None,
+    drop: Drop = None,
+    keep: Keep = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    features: Features = "images",
+    false_positive_rate: FalsePositiveRate = 0.01,
+    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for one a column.')] = "7",
+    encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
+    also: Annotated[list[str] | None, Option(help="Add a .qpy or .qasm file, or module:name.")] = None,
+    metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
+    folds: Annotated[int, Option(min=2, help="Outer folds.")] = 5,
+    repeats: Annotated[int, Option(min=1, help="How often the rows are dealt into folds.")] = 2,
+    max_rows: Annotated[int, Option(min=20, help="Of a longer table, a sample is used.")] = 5000,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,
+) -> None:
+    """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
+    reading = _reading(locals())
+    require_new_csv(out)
+    from qlab._base.provenance import source_phrase
+    from qlab._base.storage import write_csv
+    from qlab.sources import load_labelled
+
+    table = load_labelled(file, features=features, rows=max_rows, seed=seed, **reading)
+    held_out = {"X_test": table.test.X, "y_test": table.test.y} if table.test else {}
+    typer.echo("\n".join(part.summary() for part in (table, table.test) if part) + "\n")
+    settings: dict[str, Any] = {
+        "qubits": int(qubits) if qubits.isdecimal() else qubits.lower(),
+        "groups": table.groups,
+        "times": table.times,
+        "positive": table.positive,
+        "false_positive_rate": false_positive_rate,
+        "also": also or (),
+        "metric": metric,
+        "folds": folds,
+        "repeats": repeats,
+        "max_rows": max_rows,
+    }
+    result = qlab.compare(table.X, table.y, encode=encode, seed=seed, **held_out, **settings)
+    source = source_phrase(table.name, table.origin)
+    typer.echo(f"{result}\nFrom {source}.\n\nVerdict: {result.verdict}")
+    if out:
+        about = {"metric": result.metric, "verdict": result.verdict, "source": f"{source}. {result.caption}"}
+        write_csv(out, result.table.reset_index().assign(**about))
 
 
 @app.command()
 def train(
-    data: options.Data,
+    data: Data,
     out: Annotated[Path, Option(dir_okay=False, help="The file to store the model in.")],
-    false_positive_rate: options.FalsePositiveRate = None,
+    false_positive_rate: FalsePositiveRate = None,
     known_good: Annotated[
         str | None, Option(help="Your own benign files or rows, to set the threshold with.")
     ] = None,
     qubits: Annotated[int | None, Option(min=1, help="Project the columns onto this many qubits.")] = None,
-    seed: Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")] = 0,
+    seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")] = False,
-    label: options.Label = None,
-    positive: options.Positive = None,
-    negative: options.Negative = None,
-    unlabelled: options.Unlabelled = None,
-    labels: options.Labels = None,
-    test: options.Test = None,
-    test_labels: options.TestLabels = None,
-    group: options.Group = None,
-    time: options.Time = None,
-    drop: options.Drop = None,
-    keep: options.Keep = None,
-    features: options.Features = None,
-    encoding: options.Encoding = None,
-    header: options.Header = None,
+    label: Label = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    unlabelled: Unlabelled = None,
+    labels: Labels = None,
+    test: Test = None,
+    test_labels: TestLabels = None,
+    group: Group = None,
+    time: Time = None,
+    drop: Drop = None,
+    keep: Keep = None,
+    features: Features = None,
+    encoding: Encoding = None,
+    header: Header = None,
 ) -> None:
     """Train a detector and store it. By default it flags 1% of benign rows."""
-    reading = options.reading(locals())
+    reading = _reading(locals())
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
     import pandas as pd
@@ -89,8 +175,8 @@ def score(
     model: Annotated[Path, Argument(help="A file that `qlab train` or `model.save` wrote.")],
     data: Annotated[str, Argument(help="A table, with or without labels, or a folder or zip of files.")],
     reasons: Annotated[int, Option(min=0, help="Name this many columns that raised a flagged score.")] = 0,
-    encoding: options.Encoding = None,
-    header: options.Header = None,
+    encoding: Encoding = None,
+    header: Header = None,
 ) -> None:
     """Write CSV to standard output, with a score for each row or file, in order."""
     from qlab._base.progress import progress
@@ -117,6 +203,11 @@ def score(
         detector.origin_.get("giveaway"),
     ]
     typer.echo(" ".join(filter(None, notes)), err=True)
+
+
+def _reading(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of a command's arguments, the keywords for `load_labelled` that the user gave."""
+    return {name: arguments[name] for name in READING.split() if arguments[name] is not None}
 
 
 def _fit(model: Any, table: Any, known_good: Any, rate: float) -> None:
