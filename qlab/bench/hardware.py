@@ -98,7 +98,7 @@ def _state_rows(model: Any, qubits: int, count: int) -> list[dict[str, Any]]:
     def agree(result: Result, outcomes: np.ndarray) -> bool:
         cells = np.arange(len(outcomes)).repeat(outcomes.shape[1])
         counts = Counts(cells, outcomes.ravel(), np.ones_like(cells))
-        states = few.method.estimate(counts, few.chunks[0], np.array(few.readout)).corrected
+        states = few.method.estimate(counts, few.chunks[0], few).corrected
         return bool(abs(np.vecdot(states, result.states_of_train[:PEER_ROWS])).min() > 0.99)
 
     peers = {"Aer, active qubits only": Extrapolated(theirs, count / PEER_ROWS)}

@@ -12,8 +12,9 @@ from qlab._base.advice import InputError
 
 app = typer.Typer(help="Kernel matrices from an IBM device or its noise model.", no_args_is_help=True)
 
+NOT_ANGLES = ("label", "class", "target", "id", "index", "unnamed: 0")
 INCOMPLETE = 3  # exit status of `collect` while jobs are out; 1 is an error and 2 a wrong option
-ONLY_FOR_SENDING = ("folder", "seed", "budget_seconds", "quota_seconds")
+ONLY_FOR_SENDING = ("folder", "budget_seconds", "quota_seconds")
 
 Folder = Annotated[Path, Argument(help="The folder with the run's ledger.")]
 Train = Annotated[Path, Argument(help="Table of training rows, one column of angles a qubit.")]
@@ -28,8 +29,6 @@ Qubits = Annotated[list[int] | None, Option("--qubit", help="A physical qubit to
 Tiles = Annotated[int, Option(help="The most copies of the circuit to run side by side.")]
 Mode = Annotated[str, Option(help="job, batch or session.")]
 Executions = Annotated[int, Option(help="The most rounds × shots in one job.")]
-TestOnly = Annotated[bool, Option("--test-only", help="Measure only what the test matrix needs.")]
-Reference = Annotated[Path | None, Option(help="A run that has measured the training rows' states already.")]
 Budget = Annotated[float | None, Option(help="The most QPU seconds for the whole run. A device needs it.")]
 Quota = Annotated[float | None, Option(help="The QPU seconds that are left, if IBM does not say.")]
 Account = Annotated[str | None, Option(help="The name of a saved IBM account, if not the default one.")]
@@ -52,9 +51,6 @@ def submit(
     tiles: Tiles = 1,
     mode: Mode = "job",
     max_executions: Executions = 10_000_000,
-    test_only: TestOnly = False,
-    reference: Reference = None,
-    seed: Annotated[int, Option(help="Of a noise model's shots.")] = 0,
     budget_seconds: Budget = None,
     quota_seconds: Quota = None,
     encoding: str | None = None,
@@ -112,7 +108,8 @@ def collect(
     typer.echo(result)
     if not result.complete:
         raise typer.Exit(INCOMPLETE)
-    matrices = {name: m for name, m in result.matrices.items() if not raw or name.startswith("raw")}
+    names = ["raw_train", "raw_test"] + ([] if raw else ["train", "test", "unrepaired_train", "diagonals"])
+    matrices = {name: getattr(result, name) for name in names if hasattr(result, name)}
     path = result.folder / ("raw_matrices.npz" if raw else "matrices.npz")
     write_arrays(path, 1, origin=result.plan.origin, **matrices)
     typer.echo(f"Wrote {', '.join(matrices)} to {path}")
@@ -133,9 +130,11 @@ def _with_service(account: str | None, **options: Any) -> dict[str, Any]:
 
 
 def _request(train: Path, test: Path | None, gamma: float | None, **options: Any) -> dict[str, Any]:
-    from qlab.hardware.request import read_angles
-
-    X_train, X_test = read_angles(train, test, options.pop("encoding"))
+    encoding = options.pop("encoding")
+    X_train = read_angles(train, encoding)
+    X_test = read_angles(test, encoding) if test else X_train[:0]
+    if set(X_test) != set(X_train):
+        raise ValueError(f"{train.name} has the columns {list(X_train)}, but the test has {list(X_test)}.")
     shape = X_train.shape[1], options.pop("reps"), options.pop("entanglement")
     circuit, bandwidth = qlab.feature_map(options.pop("feature_map"), *shape), options.pop("bandwidth")
     if options["method"] == "projected":
@@ -144,4 +143,29 @@ def _request(train: Path, test: Path | None, gamma: float | None, **options: Any
         kernel = qlab.FidelityKernel(circuit, bandwidth=bandwidth)
     else:
         raise InputError("Only the projected kernel has a gamma.", {"method": "projected"})
-    return _with_service(circuit=kernel, X_train=X_train, X_test=X_test, **options)
+    return _with_service(circuit=kernel, X_train=X_train, X_test=X_test[X_train.columns], **options)
+
+
+def read_angles(path: Path, encoding: str | None = None) -> Any:
+    """A table of angles alone. No row may be left out, as the matrices must line up with their labels."""
+    import numpy as np
+
+    from qlab.tables.cells import fold, to_numbers
+    from qlab.tables.files import read_rows
+
+    rows = read_rows(path, encoding=encoding, skipped="raise").rename(columns=fold)
+    if rows.empty:
+        raise ValueError(f"{path.name} has no rows.")
+    names = list(rows.columns)
+    if unwanted := [name for name in names if name in NOT_ANGLES or names.count(name) > 1]:
+        raise ValueError(f"{path.name}: column {unwanted[0]!r} would become a qubit. Keep only the angles.")
+    # pandas heads an array's columns with 0, 1, 2. Any other number there may be an angle.
+    if np.isfinite(to_numbers(rows.columns.to_series())).any() and names != list(map(str, range(len(names)))):
+        raise ValueError(f"{path.name} may begin with a row of angles. Put names such as x0, x1 above it.")
+    angles = rows.apply(to_numbers, grouped=False)
+    if len(faults := np.argwhere(~np.isfinite(angles.to_numpy(float)))):
+        row, column = faults[0]
+        cell = str(rows.iat[row, column])[:60]
+        fault = "is empty" if rows.isna().iat[row, column] else f"holds {cell!r}, which is no angle"
+        raise ValueError(f"{path.name}: column {names[column]!r} of data row {row + 1} {fault}.")
+    return angles

@@ -6,11 +6,11 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     [],
     {
-        "backends": ["get_backend", "noise_name", "noisy_matrices"],
         "collection": ["IncompleteRun", "Result", "cancel", "collect", "status"],
+        "device": ["get_backend"],
         "ledger": ["BudgetError", "ServiceError", "Status", "lasting_folder", "saved_plan"],
         "methods": ["OnlyNoise", "correct_depolarising"],
         "planning": ["Plan"],
-        "submission": ["plan", "resume", "submit"],
+        "submission": ["noise_name", "noisy_matrices", "plan", "resume", "submit"],
     },
 )

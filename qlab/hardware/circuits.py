@@ -7,19 +7,20 @@ index k takes column k of the values that the method binds.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, generate_preset_pass_manager, transpile
-from qiskit.circuit import Parameter, ParameterExpression, ParameterVector
+from qiskit.circuit import ParameterVector
 from qiskit.exceptions import QiskitError
 from qiskit.transpiler import Target
 from qiskit.transpiler.exceptions import TranspilerError
 
+from qlab._base.storage import content_hash
 from qlab._base.workers import check_stop
 from qlab.hardware.methods import MIN_SIGNAL, OnlyNoise
+from qlab.quantum.gates import AngleTable
 
 PHASE_GATES = ("cx", "rz")
 INVERSES = {"h": "h", "x": "x", "sx": "sxdg", "sxdg": "sx", "cx": "cx", "rz": "rz"}
@@ -37,6 +38,7 @@ class Gate(NamedTuple):
 
 
 Stage = list[Gate]
+Form = tuple[QuantumCircuit, list[int]]  # with the wire on which each qubit ends
 
 
 def simple_gates(circuit: QuantumCircuit) -> list[Gate]:
@@ -52,14 +54,24 @@ def simple_gates(circuit: QuantumCircuit) -> list[Gate]:
     ]
 
 
+def fingerprint(circuit: QuantumCircuit, rows: np.ndarray) -> tuple[str, np.ndarray]:
+    """A hash of the gates, and a weighted mean of each gate's angle. Stored runs are recognised by these."""
+    gates, table = simple_gates(circuit), AngleTable(circuit.parameters)
+    used = [table.column(gate.angle) for gate in gates if gate.angle is not None]
+    angles = np.zeros(len(used))
+    for block in np.array_split(rows, len(rows) // 4096 + 1):
+        # This also refuses a row for which an angle is undefined.
+        angles += np.average(table.evaluate(block), axis=0, weights=np.sqrt(np.arange(len(block)) + 1))[used]
+    return content_hash(circuit.num_qubits, [gate[:2] for gate in gates]), angles
+
+
 def pair_templates(circuit: QuantumCircuit) -> list[QuantumCircuit]:
     """Compute-uncompute, for two rows side by side. The chance of all zeros is their kernel entry."""
     width, columns = circuit.num_qubits, circuit.num_parameters
     values = ParameterVector("v", 2 * columns)
-    stages = _stages(simple_gates(circuit))
-    left = [_bound(stage, circuit.parameters, values[:columns]) for stage in stages]
-    right = [_bound(stage, circuit.parameters, values[columns:]) for stage in stages]
-    middle = [_merged(left.pop(), right.pop(), width)] if stages and _is_phase(stages[-1]) else []
+    left, right = _stages(circuit, values[:columns]), _stages(circuit, values[columns:])
+    ends_in_phases = left and left[-1][0].name in PHASE_GATES
+    middle = [_merged(left.pop(), right.pop(), width)] if ends_in_phases else []
     whole = [*left, *middle, *(_inverse(stage) for stage in reversed(right))]
     return [form.measure_all(inplace=False) for form, _ in _forms(whole, width, uncomputes=True)]
 
@@ -68,9 +80,9 @@ def row_templates(circuit: QuantumCircuit) -> list[QuantumCircuit]:
     """The map alone, for one row, and after a barrier two angles a qubit that choose its basis."""
     width, columns = circuit.num_qubits, circuit.num_parameters
     values = ParameterVector("v", columns + 2 * width)
-    stages = [_bound(stage, circuit.parameters, values[:columns]) for stage in _stages(simple_gates(circuit))]
+    stages = [_in_layers(stage, width) for stage in _stages(circuit, values[:columns])]
     templates = []
-    for form, wires in _forms([_in_layers(stage, width) for stage in stages], width, uncomputes=False):
+    for form, wires in _forms(stages, width, uncomputes=False):
         template = QuantumCircuit(width, width).compose(form)
         template.barrier()
         for qubit, wire in enumerate(wires):
@@ -82,31 +94,17 @@ def row_templates(circuit: QuantumCircuit) -> list[QuantumCircuit]:
     return templates
 
 
-def _is_phase(stage: Stage) -> bool:
-    return stage[0].name in PHASE_GATES
-
-
-def _stages(gates: Sequence[Gate]) -> list[Stage]:
+def _stages(circuit: QuantumCircuit, values: Sequence[Any]) -> list[Stage]:
     """Blocks of CX and RZ alternating with blocks of other gates, each gate as early as it can be."""
     stages: dict[int, Stage] = {}
     reached: dict[int, int] = {}
-    for gate in gates:
+    for gate in simple_gates(circuit.assign_parameters(values)):
         level = max(reached.get(qubit, 0) for qubit in gate.qubits)
         if level % 2 != (gate.name in PHASE_GATES):  # the odd levels hold the phase gates
             level += 1
         stages.setdefault(level, []).append(gate)
         reached |= dict.fromkeys(gate.qubits, level)
     return [stages[level] for level in sorted(stages)]
-
-
-def _bound(stage: Stage, old: Sequence[Parameter], new: Sequence[Parameter]) -> Stage:
-    renamed = dict(zip(old, new, strict=True))
-    return [
-        gate._replace(angle=gate.angle.subs({p: renamed[p] for p in gate.angle.parameters}))
-        if isinstance(gate.angle, ParameterExpression)
-        else gate
-        for gate in stage
-    ]
 
 
 def _inverse(stage: Stage) -> Stage:
@@ -129,15 +127,13 @@ def _without_last_cx(stage: Stage) -> Stage:
     return stage[: max((index + 1 for index, gate in enumerate(stage) if gate.name == "rz"), default=0)]
 
 
-def _forms(stages: list[Stage], width: int, uncomputes: bool) -> list[tuple[QuantumCircuit, list[int]]]:
-    """The circuit as it is and, if that differs, on a line; each with the wire on which each qubit ends."""
+def _forms(stages: list[Stage], width: int, uncomputes: bool) -> list[Form]:
+    """The circuit as it is and, if that differs, on a line."""
     choices = (False, True) if any(_on_a_line(stage, width) for stage in stages) else (False,)
     return [_assemble(stages, width, uncomputes, linear) for linear in choices]
 
 
-def _assemble(
-    stages: list[Stage], width: int, uncomputes: bool, linear: bool
-) -> tuple[QuantumCircuit, list[int]]:
+def _assemble(stages: list[Stage], width: int, uncomputes: bool, linear: bool) -> Form:
     # CX leaves |+…+⟩ as it is. So next to the opening and closing layers of H, CX gates can be left out.
     hadamards = Counter(Gate("h", (qubit,)) for qubit in range(width))
     on_plus = len(stages) > (2 if uncomputes else 1) and Counter(stages[0]) == hadamards
@@ -225,18 +221,15 @@ def _on_a_line(block: Sequence[Gate], width: int) -> tuple[list[Gate], list[int]
     return gates, [wires.index(1 << qubit) for qubit in range(width)]
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     circuit: QuantumCircuit  # in the chip's gates, on qubits numbered from 0
     qubits: list[int]  # the chip's number for each of them
     survival: float  # the chance that no gate or readout fails
     readout: list[float]  # the error of each measured bit
 
 
-def _cut_target(
-    target: Target, qubits: Sequence[int], keep: Callable[[str, tuple[int, ...]], bool]
-) -> Target:
-    """The part of a chip that `qubits` span, renumbered from 0."""
+def _cut_target(target: Target, qubits: Sequence[int], kept_gates: set[tuple[str, Any]]) -> Target:
+    """These gates of a chip, as far as `qubits` span them. The qubits are renumbered from 0."""
     number = {qubit: index for index, qubit in enumerate(qubits)}
     known = target.qubit_properties
     cut = Target(num_qubits=len(qubits), qubit_properties=known and [known[qubit] for qubit in qubits])
@@ -244,7 +237,7 @@ def _cut_target(
         kept = {
             tuple(number[qubit] for qubit in on): properties
             for on, properties in target.get(name, {}).items()
-            if all(qubit in number for qubit in on) and keep(name, on)
+            if (name, on) in kept_gates and all(qubit in number for qubit in on)
         }
         if kept:
             cut.add_instruction(target.operation_from_name(name), kept)
@@ -260,36 +253,32 @@ def steps_on(circuit: QuantumCircuit, qubits: Sequence[int]) -> list[tuple[Any, 
 
 def used_target(target: Target, circuit: QuantumCircuit, qubits: Sequence[int]) -> Target:
     """Only the gates that a chip's circuit runs on these qubits, which are renumbered from 0."""
-    used = {(step.name, on) for step, on in steps_on(circuit, qubits)}
-    return _cut_target(target, qubits, lambda name, on: (name, on) in used)
+    return _cut_target(target, qubits, {(step.name, on) for step, on in steps_on(circuit, qubits)})
 
 
 def place(
-    candidates: Sequence[QuantumCircuit],
-    backend: Any,
-    pool: Sequence[int] | None,
-    tiles: int,
-    signal: Callable[[float], float],
+    forms: list[QuantumCircuit], backend: Any, pool: Any, tiles: int, signal: Callable[[float], float]
 ) -> list[Placement]:
-    """At most `tiles` placements, best first, with an idle qubit between any two.
+    """At most `tiles` placements on the qubits of `pool`, best first, with an idle qubit between any two.
 
     `signal` gives the share of the ideal signal that a chance of no error leaves.
     """
-    target, name, width = backend.target, backend.name, candidates[0].num_qubits
+    target, name = backend.target, backend.name
     if pool and max(pool) >= target.num_qubits:
         raise ValueError(f"{name} has qubits 0 to {target.num_qubits - 1}; got {max(pool)}.")
     basics = [gate for gate in ONE_QUBIT if gate in target]
-    free = [
-        qubit
-        for qubit in (range(target.num_qubits) if pool is None else pool)
-        if all(_error(target, gate, (qubit,)) < 1 for gate in basics)
-    ]
-    tried = list(_placements(candidates, target, free, [0]))
+    named = range(target.num_qubits) if pool is None else pool
+    free = [qubit for qubit in named if all(_error(target, gate, (qubit,)) < 1 for gate in basics)]
+    couplers = [(gate, on) for gate in TWO_QUBIT for on in target.get(gate, ())]
+    tried = list(_placements(forms, target, free, [0]))
+    if not tried and couplers and all(_error(target, *coupler) >= 1 for coupler in couplers):
+        raise OnlyNoise(f"{name} would return only noise: every two-qubit gate has an error of 1.")
     if not tried:
-        raise _why_unplaceable(target, pool, width, name)
-    if all(two_qubit_gates(found.circuit) > two_qubit_gates(source) for found, source in tried):
-        tried += _placements(candidates, target, free, range(1, SEEDS))  # routing depends on luck
-    best, template = max(tried, key=lambda attempt: attempt[0].survival)
+        where = f"{name} has" if pool is None else f"The qubits {pool} of {name} include"
+        raise ValueError(f"{where} no {forms[0].num_qubits} working qubits that are connected.")
+    if all(two_qubit_gates(found.circuit) > two_qubit_gates(form) for found, form in tried):
+        tried += _placements(forms, target, free, range(1, SEEDS))  # routing depends on luck
+    best, form = max(tried, key=lambda attempt: attempt[0].survival)
     if signal(best.survival) < MIN_SIGNAL:
         raise OnlyNoise(
             f"{name} would return only noise: by its calibration, {best.survival:.1%} of shots get through "
@@ -297,12 +286,11 @@ def place(
             "Use fewer qubits, fewer reps, linear entanglement or another backend."
         )
     placed, least = [best], max(WORST_TILE * signal(best.survival), MIN_SIGNAL)
-    edges = [on for gate in TWO_QUBIT if gate in target for on in target[gate]]
     while len(placed) < tiles:
         taken = set(placed[-1].qubits)
-        taken |= {qubit for edge in edges if taken.intersection(edge) for qubit in edge}
+        taken |= {qubit for _, on in couplers if taken.intersection(on) for qubit in on}
         free = [qubit for qubit in free if qubit not in taken]
-        found = [placement for placement, _ in _placements([template], target, free, [0])]
+        found = [placement for placement, _ in _placements([form], target, free, [0])]
         following = max(found, key=lambda placement: placement.survival, default=None)
         if following is None or signal(following.survival) < least:
             break
@@ -317,9 +305,7 @@ def side_by_side(placed: Sequence[Placement], chip_qubits: int, columns: int) ->
     for tile, placement in enumerate(placed):
         register = ClassicalRegister(placement.circuit.num_clbits, f"tile{tile}")
         whole.add_register(register)
-        own = [
-            values[tile * columns + parameter.index % columns] for parameter in placement.circuit.parameters
-        ]
+        own = [values[tile * columns + value.index % columns] for value in placement.circuit.parameters]
         whole.compose(placement.circuit.assign_parameters(own), placement.qubits, register, inplace=True)
     whole.global_phase = 0
     return whole
@@ -336,25 +322,22 @@ def _error(target: Target, gate: str, qubits: tuple[int, ...]) -> float:
     return getattr(target[gate][qubits], "error", None) or 0.0
 
 
-def _usable(target: Target, entangler: str, gate: str, qubits: tuple[int, ...]) -> bool:
-    return gate in (*ONE_QUBIT, entangler) and _error(target, gate, qubits) < 1
-
-
 def _placements(
-    candidates: Sequence[QuantumCircuit], target: Target, free: Sequence[int], seeds: Sequence[int]
+    forms: Sequence[QuantumCircuit], target: Target, free: Sequence[int], seeds: Sequence[int]
 ) -> Iterator[tuple[Placement, QuantumCircuit]]:
-    if len(free) < candidates[0].num_qubits:
+    if len(free) < forms[0].num_qubits:
         return
     # One kind of two-qubit gate at a time: the transpiler fails on a chip that mixes them.
     for entangler in [gate for gate in TWO_QUBIT if gate in target] or [""]:
-        cut = _cut_target(target, free, partial(_usable, target, entangler))
+        gates = [(name, on) for name in (*ONE_QUBIT, entangler) for on in target.get(name, ())]
+        cut = _cut_target(target, free, {gate for gate in gates if _error(target, *gate) < 1})
         for seed in seeds:
             manager = generate_preset_pass_manager(2, target=cut, seed_transpiler=seed)
-            for candidate in candidates:
+            for form in forms:
                 check_stop()
                 with suppress(TranspilerError):  # no connected set of qubits is large enough
-                    found = tile_on(manager.run(candidate), range(len(free)), cut)
-                    yield replace(found, qubits=[free[qubit] for qubit in found.qubits]), candidate
+                    found = tile_on(manager.run(form), range(len(free)), cut)
+                    yield found._replace(qubits=[free[qubit] for qubit in found.qubits]), form
 
 
 def tile_on(circuit: QuantumCircuit, qubits: Sequence[int], target: Target) -> Placement:
@@ -368,14 +351,3 @@ def tile_on(circuit: QuantumCircuit, qubits: Sequence[int], target: Target) -> P
         part.append(step.operation, [active.index(qubit) for qubit in on], bits, copy=False)
     survival = prod(1 - _error(target, step.name, on) for step, on in steps if step.name != "barrier")
     return Placement(part, active, survival, [_error(target, "measure", on) for _, on in measured])
-
-
-def _why_unplaceable(target: Target, pool: Sequence[int] | None, width: int, name: str) -> ValueError:
-    errors = [_error(target, gate, on) for gate in TWO_QUBIT if gate in target for on in target[gate]]
-    if errors and min(errors) >= 1:
-        return OnlyNoise(
-            f"{name} would return only noise: its calibration gives every two-qubit gate an error of 1. "
-            "Choose another backend."
-        )
-    where = f"{name} has" if pool is None else f"The qubits {list(pool)} of {name} include"
-    return ValueError(f"{where} no {width} working qubits that are connected by working gates.")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ from filelock import Timeout
 from qlab._base.advice import spell
 from qlab._base.progress import progress
 from qlab.hardware.ledger import SETTLED, UNSENT, WAITING, Ledger, QpuJob, ServiceError, Status, locked
-from qlab.hardware.methods import Counts, Estimate, OnlyNoise
-from qlab.hardware.planning import Plan
-from qlab.hardware.request import as_kernel
+from qlab.hardware.methods import Counts, OnlyNoise, Pairs
+from qlab.hardware.noise import simulate
+from qlab.hardware.planning import Plan, as_kernel
+from qlab.quantum.repair import nearest_psd
 
 LOCK_PATIENCE_SECONDS = 3
 POLL_SECONDS = 15
 LISTING_DELAY_SECONDS = 20  # allowed for an accepted job to show in a search by tag
 REQUEST_SECONDS = 900  # the client's time-out for a submission
-STAGES = {"DONE": 3, "RUNNING": 2, "QUEUED": 1}
 
 services: dict[str, Any] = {}  # by run, so that `collect(folder)` asks the service that `submit` was given
 
@@ -30,30 +31,42 @@ class IncompleteRun(RuntimeError, AttributeError):
     """A matrix was asked for before all its jobs were in."""
 
 
-class Result(Status):
-    """The matrices of a complete run. Until `complete`, asking for one raises `IncompleteRun`."""
+class Matrices:
+    """What the counts of a plan's jobs say. `load` gives a chunk's counts, and the plan they ran on."""
 
-    def __init__(self, ledger: Ledger, mitigate: bool) -> None:
-        super().__init__(ledger)
-        self._mitigate = mitigate
-        self._estimated = estimate_run(self.plan, ledger.load_counts, mitigate) if self.complete else None
-
-    @property
-    def _estimate(self) -> Estimate:
-        if self._estimated is None:
-            raise IncompleteRun(f"The matrices are not complete yet. {self!r}")
-        return self._estimated
+    def __init__(self, plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigate: bool) -> None:
+        self.plan, self._mitigate = plan, mitigate
+        # How much signal each tile kept in each job. For a fidelity kernel it is 1 without noise.
+        self.diagonals = np.full((plan.jobs, len(plan.layout)), np.nan)
+        raw, corrected = [], []
+        for index, chunk in enumerate(progress(plan.chunks, "Reading counts")):
+            sent, counts = load(index)
+            found = plan.method.estimate(counts, sent.chunks[index], sent)
+            if mitigate and (lost := found.quality <= found.noise_floor).any():
+                tile = int(lost.argmax())
+                raise OnlyNoise(
+                    f"{plan.backend} returned only noise on qubits {sent.layout[tile]}: "
+                    f"{plan.method.quality} is {found.quality[tile]:.3f}, "
+                    f"and random bits give up to {found.noise_floor[tile]:.3f}. "
+                    "Use other qubits, a shallower circuit, more shots or another backend. To see what was "
+                    f"measured, pass {spell(mitigate=False)}."
+                )
+            raw.append(found.raw[: chunk.stop - chunk.start])
+            corrected.append(found.corrected[: chunk.stop - chunk.start])
+            self.diagonals[index, : len(found.quality)] = found.quality
+        self._raw = np.concatenate(raw or [np.empty(0)])  # equal rows alone need no job
+        self._corrected = np.concatenate(corrected or [np.empty(0)])
 
     def _matrix(self, test: bool, corrected: bool) -> np.ndarray:
-        values = self._estimate.corrected if corrected and self._mitigate else self._estimate.raw
-        if not test and self.plan.inputs.options.test_only:
+        if not test and self.plan.inputs.test_only:
             raise AttributeError("The run has no training matrix, because it was submitted with test_only.")
-        return self.plan.method.matrix(values, test)
+        return self.plan.method.matrix(self._corrected if corrected and self._mitigate else self._raw, test)
 
     @cached_property
     def train(self) -> np.ndarray:
-        """Corrected, and positive semidefinite."""
-        return self.plan.method.repaired(self.unrepaired_train) if self._mitigate else self.unrepaired_train
+        """Corrected, and positive semidefinite. Only pairs need a repair for that."""
+        repair = self._mitigate and self.plan.inputs.method == "pairs"
+        return nearest_psd(self.unrepaired_train) if repair else self.unrepaired_train
 
     @cached_property
     def test(self) -> np.ndarray:
@@ -75,55 +88,37 @@ class Result(Status):
         return self._matrix(test=False, corrected=True)
 
     @property
-    def diagonals(self) -> np.ndarray:
-        """How much signal each tile kept (jobs × tiles). For a fidelity kernel it is 1 without noise."""
-        return self._estimate.quality
-
-    @property
     def states_of_train(self) -> np.ndarray:
         """Each training row's estimated state vector or, for a projected kernel, its Bloch vectors."""
-        if not hasattr(self.plan.method, "states"):
-            raise ValueError(f"The run in {self.folder} measured pairs, so it has no states.")
-        return self.plan.method.states(self._estimate.corrected)
+        if isinstance(self.plan.method, Pairs):
+            raise ValueError("The run measured pairs, so it has no states.")
+        return self.plan.method.states(self._corrected)
 
     def rmse(self, kernel: Any) -> dict[str, float]:
         """How far the raw and the corrected entries are from the exact simulator's, for the run's kernel."""
-        inputs, with_train = self.plan.inputs, not self.plan.inputs.options.test_only
+        inputs = self.plan.inputs
         self.plan.require_for(kernel, inputs.train, inputs.test)
-        rows = np.vstack([inputs.train, inputs.test]) if with_train else inputs.test
-        exact = as_kernel(kernel, inputs.options.method).replace(shots=None)(rows, inputs.train)
-        raw = np.vstack([self.raw_train, self.raw_test]) if with_train else self.raw_test
-        corrected = np.vstack([self.train, self.test]) if with_train else self.test
+        parts = [(inputs.test, self.raw_test, self.test)]
+        if not inputs.test_only:
+            parts.append((inputs.train, self.raw_train, self.train))
+        rows, raw, corrected = map(np.vstack, zip(*parts, strict=True))
+        exact = as_kernel(kernel, inputs.method).replace(shots=None)(rows, inputs.train)
         errors = {"raw": raw - exact, "corrected": corrected - exact}
         return {name: float(np.sqrt(np.mean(error**2))) for name, error in errors.items()}
 
-    @property
-    def matrices(self) -> dict[str, np.ndarray]:
-        training = () if self.plan.inputs.options.test_only else ("train", "raw_train", "unrepaired_train")
-        return {name: getattr(self, name) for name in (*training, "test", "raw_test", "diagonals")}
 
+class Result(Status, Matrices):
+    """A run's status and matrices. Until it is `complete`, asking for a matrix raises `IncompleteRun`."""
 
-def estimate_run(plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigate: bool) -> Estimate:
-    """All jobs' estimates, with a row of `quality` a job. `load` gives a chunk's plan and counts."""
-    raw, corrected, quality = [], [], np.full((plan.jobs, len(plan.layout)), np.nan)
-    for chunk in progress(range(plan.jobs), "Reading counts"):
-        sent, counts = load(chunk)
-        found = plan.method.estimate(counts, sent.chunks[chunk], np.array(sent.readout))
-        if mitigate and (lost := found.quality <= found.noise_floor).any():
-            tile = int(lost.argmax())
-            raise OnlyNoise(
-                f"{plan.backend} returned only noise on qubits {sent.layout[tile]}: {plan.method.quality} is "
-                f"{found.quality[tile]:.3f}, and random bits give up to {found.noise_floor[tile]:.3f}. "
-                "Use other qubits, a shallower circuit, more shots or another backend. To see what was "
-                f"measured, pass {spell(mitigate=False)}."
-            )
-        raw.append(found.raw)
-        corrected.append(found.corrected)
-        quality[chunk, : len(found.quality)] = found.quality
-    nothing = np.empty(0)  # equal rows alone need no job
-    return Estimate(
-        np.concatenate(raw or [nothing]), np.concatenate(corrected or [nothing]), quality, nothing
-    )
+    def __init__(self, ledger: Ledger, mitigate: bool) -> None:
+        Status.__init__(self, ledger)
+        if self.complete:
+            Matrices.__init__(self, ledger.plan, ledger.load_counts, mitigate)
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self).get("complete", True):
+            return object.__getattribute__(self, name)  # the usual error
+        raise IncompleteRun(f"The matrices are not complete yet. {self!r}")
 
 
 def status(folder: str | Path, *, service: Any = None) -> Status:
@@ -152,11 +147,11 @@ def cancel(folder: str | Path, *, service: Any = None) -> Status:
         if not _settled(ledger):
             tracker = Tracker(ledger, service)
             tracker.close_session()
-            tracker.cancel_waiting()  # first those on record, so that they do not start during a search
+            tracker.cancel(ledger.attempts)  # first those on record, so that none starts during a search
             tracker.resolve_unconfirmed()
             for job in ledger.having(*UNSENT):
                 job.state = "CANCELLED"
-            tracker.cancel_waiting()
+            tracker.cancel(ledger.attempts)
         return Status(ledger)
 
 
@@ -183,11 +178,25 @@ def _updated(folder: str | Path, service: Any, fetch: bool) -> Ledger:
 
 
 def pause(seconds: float, reason: str) -> None:
-    end = time.time() + seconds
-    with progress(None, reason, total=round(seconds)) as bar:
-        while (left := end - time.time()) > 0:
-            time.sleep(min(left, 1))
-            bar.update(min(1, bar.total - bar.n))
+    for second in progress(range(ceil(seconds)), reason):
+        time.sleep(min(seconds - second, 1))
+
+
+class SimulatedJobs:
+    """Stands for `DeviceJobs`. A model's jobs wait in the ledger like others, and run when collected."""
+
+    def find(self) -> list[QpuJob]:
+        return []
+
+    def refresh(self, job: QpuJob) -> None:
+        if job.state in WAITING:
+            job.state = "DONE"
+
+    def cancel(self, job: QpuJob) -> None:
+        job.state = "CANCELLED"
+
+    def counts(self, job: QpuJob, plan: Plan) -> Counts:
+        return simulate(plan, job.chunk)
 
 
 class Tracker:
@@ -195,48 +204,28 @@ class Tracker:
 
     def __init__(self, ledger: Ledger, service: Any = None) -> None:
         self.ledger = ledger
+        self.remote: Any = SimulatedJobs()
         if ledger.plan.on_device:
-            from qlab.hardware.device import DeviceJobs
+            from qlab.hardware.device import DeviceJobs  # IBM's client is slow to load
 
-            self.remote: Any = DeviceJobs(ledger.plan, service or services.get(ledger.plan.run_id))
-        else:
-            from qlab.hardware.noise import SimulatedJobs
-
-            self.remote = SimulatedJobs()
+            self.remote = DeviceJobs(ledger.plan, service or services.get(ledger.plan.run_id))
 
     def adopt_tagged_jobs(self) -> None:
         """Record every job that carries the run's tag, whether or not its submission was seen to succeed."""
-        for found in self.remote.find():
-            job = self.ledger.attempt(found.chunk, found.attempt)
-            if job.id is None:
-                job.id, job.revision = found.id, found.revision
-                if job.state == "CANCELLED":  # it was called off before IBM listed it
-                    with _noting_refusal(job):
-                        self.remote.cancel(job)
-                if job.state != "COLLECTED":
-                    job.state = "QUEUED"
-            elif found.id not in (job.id, *job.duplicates):
+        attempts = self.ledger.attempts
+        known = {job.id for job in attempts}
+        without_id = {(job.chunk, job.attempt): job for job in attempts if job.id is None}
+        for found in (job for job in self.remote.find() if job.id not in known):
+            if (job := without_id.pop((found.chunk, found.attempt), None)) is None:
+                attempts.append(found)
+                continue
+            job.id, job.revision = found.id, found.revision
+            if job.state == "CANCELLED":  # it was called off before IBM listed it
                 with _noting_refusal(job):
-                    self._drop_duplicate(job, found)
+                    self.remote.cancel(job)
+            if job.state != "COLLECTED":
+                job.state = "QUEUED"
         self.ledger.save()
-
-    def _drop_duplicate(self, job: QpuJob, duplicate: QpuJob) -> None:
-        """Keep whichever is further on. A copied folder or a very late listing can send a job twice."""
-        self.remote.refresh(duplicate)
-        if job.state != "COLLECTED":
-            self.remote.refresh(job)
-            if STAGES.get(duplicate.state, 0) > STAGES.get(job.state, 0):
-                job.id, duplicate.id, job.state, duplicate.state = (
-                    duplicate.id,
-                    job.id,
-                    duplicate.state,
-                    job.state,
-                )
-                job.revision = duplicate.revision
-        if duplicate.state in WAITING:
-            self.remote.cancel(duplicate)
-        has_run = duplicate.state in ("RUNNING", "DONE")
-        job.duplicates[str(duplicate.id)] = self.ledger.plan.seconds(job.chunk) if has_run else 0
 
     def resolve_unconfirmed(self) -> None:
         """Decide whether each interrupted submission arrived."""
@@ -255,7 +244,8 @@ class Tracker:
             if job.id is not None and (job.state not in SETTLED or awaits_bill):
                 with _noting_refusal(job):
                     self.remote.refresh(job)
-        self.ledger.save()
+        kept = {job.id for job in self.ledger.jobs}
+        self.cancel([job for job in self.ledger.attempts if job.id not in kept])  # a chunk needs one job
 
     def store_counts(self) -> None:
         for job in progress(self.ledger.having("DONE"), "Collecting"):
@@ -269,8 +259,8 @@ class Tracker:
                 job.state, job.note = "COLLECTED", ""
             self.ledger.save()
 
-    def cancel_waiting(self) -> None:
-        for job in progress(self.ledger.having(*WAITING), "Cancelling"):
+    def cancel(self, jobs: list[QpuJob]) -> None:
+        for job in progress([job for job in jobs if job.state in WAITING], "Cancelling"):
             with _noting_refusal(job):
                 self.remote.cancel(job)
                 self.remote.refresh(job)

@@ -1,4 +1,4 @@
-"""An IBM account, and jobs on its devices. The token stays inside IBM's client, and out of every message.
+"""Backends by name, and jobs on IBM's devices. The token stays inside IBM's client, and out of every message.
 
 Two private names of the client are used, in `instance_of` and `DeviceJobs._api`. Its version is bounded,
 and the tests run them against a stand-in service.
@@ -7,14 +7,18 @@ and the tests run them against a stand-in service.
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from qiskit.exceptions import QiskitError
-from qiskit_ibm_runtime import Batch, QiskitRuntimeService, Sampler, Session
+from qiskit.providers.fake_provider import GenericBackendV2
+from qiskit_aer.noise import NoiseModel
+from qiskit_ibm_runtime import Batch, IBMBackend, QiskitRuntimeService, Sampler, Session, fake_provider
 from qiskit_ibm_runtime.accounts import AccountNotFoundError
 from qiskit_ibm_runtime.exceptions import RuntimeInvalidStateError, RuntimeJobNotFound
+from qiskit_ibm_runtime.fake_provider.fake_backend import FakeBackendV2
 from qiskit_ibm_runtime.utils.default_session import get_cm_session
 from requests import RequestException
 from requests.adapters import HTTPAdapter
@@ -23,12 +27,67 @@ from qlab._base.advice import spell
 from qlab._base.storage import content_hash
 from qlab.hardware.ledger import WAITING, BudgetError, QpuJob, ServiceError
 from qlab.hardware.methods import Counts
+from qlab.hardware.noise import AerModel
 from qlab.hardware.planning import RETIRED, Plan
 
 LEAST_BUSY = "least_busy"
 STATES = {"running": "RUNNING", "completed": "DONE", "failed": "ERROR", "cancelled": "CANCELLED"}
 RAN_TOO_LONG = 1305  # IBM's code for a job that it stopped at its time limit
 PAID_PLANS = ("paygo", "paid", "subscription")  # only these can be without a limit
+FAKES = {fake.backend_name: fake for fake in vars(fake_provider).values() if hasattr(fake, "backend_name")}
+
+
+def get_backend(backend: Any, qubits: int = 1, service: Any = None) -> Any:
+    """A backend object from `fake_torino`, `ibm_fez`, `least_busy`, an Aer noise model or an error rate.
+
+    Only `ibm_…` and `least_busy` use the network: a mistyped model never reaches a device.
+    """
+    if isinstance(backend, IBMBackend | FakeBackendV2 | GenericBackendV2):
+        return backend
+    if isinstance(backend, NoiseModel | Real):
+        return AerModel(backend, qubits)
+    if not isinstance(backend, str):
+        raise ValueError(
+            "backend must be a name such as 'fake_torino', a fake backend, an Aer NoiseModel, an error rate "
+            f"or a backend of QiskitRuntimeService; got a {type(backend).__name__}. "
+            "For shots without device noise, use qlab.FidelityKernel(circuit, shots=...)."
+        )
+    if (name := backend_name(backend)) in FAKES:
+        return FAKES[name]()
+    if not is_device(name):
+        raise ValueError(
+            f"Unknown backend {backend!r}. A device is ibm_<name> or {LEAST_BUSY}; "
+            f"the models are {', '.join(sorted(FAKES))}."
+        )
+    return find_device(name, qubits, service)
+
+
+def current_backend(backend: Any, qubits: int = 1, service: Any = None) -> tuple[Any, str | None]:
+    """A backend to plan on and, for a device, the instance that pays. Named models are shared: only read."""
+    if isinstance(backend, str) and backend_name(backend) in FAKES:
+        return _shared_fake(backend_name(backend)), None
+    backend = get_backend(backend, qubits, service)
+    return (recalibrated(backend), instance_of(backend)) if is_device(backend) else (backend, None)
+
+
+@cache
+def _shared_fake(name: str) -> Any:
+    backend = FAKES[name]()
+    _ = backend.target  # parsing it outlasts a small run; done now, before threads share it
+    return backend
+
+
+def backend_name(backend: Any) -> str:
+    """It uses no network."""
+    if not isinstance(backend, str):
+        return get_backend(backend).name
+    name = backend.strip().lower().replace(" ", "_").replace("-", "_")
+    return re.sub(r"^fake_?(.+?)(v2)?$", r"fake_\1", name)  # also the class's name, as in FakeManilaV2
+
+
+def is_device(backend: Any) -> bool:
+    name = backend_name(backend) if isinstance(backend, str) else ""
+    return isinstance(backend, IBMBackend) or name == LEAST_BUSY or name.startswith("ibm_")
 
 
 def connect(name: str | None = None, instance: str | None = None) -> Any:
@@ -90,32 +149,26 @@ def talking_to(service: Any, purpose: str) -> Iterator[None]:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, RequestException):
             cause = cause.__context__
-        if (response := getattr(cause, "response", None)) is None:
-            raise ServiceError(message) from None
-        pause = response.headers.get("Retry-After", "")
-        raise ServiceError(message, response.status_code, int(pause) if pause.isdigit() else None) from None
+        response = getattr(cause, "response", None)
+        raise ServiceError(message, getattr(response, "status_code", None)) from None
 
 
 class DeviceJobs:
     def __init__(self, plan: Plan, service: Any = None) -> None:
         self._plan, self._tag = plan, f"qlab-{plan.run_id}"
         self._service = service or connect()
-        paying = self._paying_instance()
+        with talking_to(self._service, "list the account's instances"):
+            instances = {_instance_hash(each["crn"]): each for each in self._service.instances()}
+        if (paying := instances.get(str(plan.instance))) is None:
+            raise ServiceError(
+                "This run belongs to an IBM instance that the current account cannot use. "
+                "Use the account that submitted it."
+            )
         self._instance, self._is_paid = paying["crn"], paying.get("pricing_type") in PAID_PLANS
         if service is None and self._service.active_account().get("instance") != self._instance:
             self._service = connect(instance=self._instance)
         self._session: Any = None
         self._listed: dict[str, Any] = {}
-
-    def _paying_instance(self) -> dict[str, Any]:
-        with talking_to(self._service, "list the account's instances"):
-            for instance in self._service.instances():
-                if _instance_hash(instance["crn"]) == self._plan.instance:
-                    return dict(instance)
-        raise ServiceError(
-            "This run belongs to an IBM instance that the current account cannot use. "
-            "Use the account that submitted it."
-        )
 
     @property
     def _api(self) -> Any:
@@ -123,7 +176,7 @@ class DeviceJobs:
         return self._service._get_api_client(self._instance)
 
     @cached_property
-    def _backend(self) -> Any:
+    def backend(self) -> Any:
         """The device, once it is known that a job sent now would be billed as planned."""
         if get_cm_session() is not None:
             raise ValueError(
@@ -139,13 +192,10 @@ class DeviceJobs:
             )
         return backend
 
-    def device_now(self) -> Any:
-        return recalibrated(self._backend)
-
     def require_quota(self, seconds: float, stated: float | None) -> None:
         """IBM's client only warns when the quota is used up. `stated` is the user's word on what is left."""
         with talking_to(self._service, "read the remaining quota"):
-            usage = self._backend.service.usage()
+            usage = self.backend.service.usage()
         seconds_left = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
         units_left = usage.get("usage_remaining_ru")
         limits = usage.get("usage_limit_seconds"), usage.get("usage_limit_ru")
@@ -154,9 +204,7 @@ class DeviceJobs:
         reports_usage = "usage_consumed_seconds" in usage or "usage_consumed_ru" in usage
         unlimited = self._is_paid and reports_usage and units_left is None
         if not seconds_left and not unlimited:
-            said = (
-                f"{units_left:g} resource units left, which have no fixed rate," if units_left else "no quota"
-            )
+            said = f"{units_left:g} resource units, which have no fixed rate," if units_left else "no quota"
             raise BudgetError(
                 f"IBM reports {said} for this instance, so it is not known whether {seconds:,.0f} QPU "
                 "seconds are left. Look at the instance's page, and state how many are: "
@@ -169,15 +217,15 @@ class DeviceJobs:
             )
 
     def open_session(self, seconds: int) -> str | None:
-        mode = self._plan.inputs.options.mode
+        mode = self._plan.inputs.mode
         with talking_to(self._service, f"open a {mode} (the Open plan has batches, but no sessions)"):
             # A session bills wall time, so its share of the budget is its lifetime. A batch bills as jobs do.
-            self._session = Session(self._backend, seconds) if mode == "session" else Batch(self._backend)
+            self._session = Session(self.backend, seconds) if mode == "session" else Batch(self.backend)
         return self._session.session_id
 
     def close_session(self, session: str) -> None:
         """It takes no more jobs, and ends when those that it has are done."""
-        with talking_to(self._service, f"close the {self._plan.inputs.options.mode} {session}"):
+        with talking_to(self._service, f"close the {self._plan.inputs.mode} {session}"):
             self._api.close_session(session)
 
     def send(self, job: QpuJob, plan: Plan) -> str:
@@ -188,7 +236,7 @@ class DeviceJobs:
         }
         pub = plan.circuit, plan.bindings(job.chunk), plan.shots(job.chunk)
         with talking_to(self._service, "submit a job"), self._without_repeats():
-            return str(Sampler(mode=self._session or self._backend, options=options).run([pub]).job_id())
+            return str(Sampler(mode=self._session or self.backend, options=options).run([pub]).job_id())
 
     @contextmanager
     def _without_repeats(self) -> Iterator[None]:
@@ -207,7 +255,7 @@ class DeviceJobs:
             jobs = self._service.jobs(limit=None, job_tags=[self._tag], instance=self._instance)
         self._listed = {job.job_id(): job for job in jobs}
         return [
-            QpuJob(int(match[1]), int(match[2]), id=id, revision=match[3])
+            QpuJob(int(match[1]), int(match[2]), "QUEUED", id, revision=match[3])
             for id, job in self._listed.items()
             for tag in job.tags or ()
             if (match := re.fullmatch(rf"{self._tag}-(\d+)-(\d+)-?([0-9a-f]*)", tag))
@@ -237,10 +285,8 @@ class DeviceJobs:
             with suppress(QiskitError):  # without a bill, the estimate stands
                 usage = self._remote(job).metrics().get("usage") or {}
                 if usage.get("status", "pending") != "pending":
-                    job.billed_units, job.billed_seconds = (
-                        usage.get("value"),
-                        usage.get("qpu_charge_time_seconds"),
-                    )
+                    job.billed_units = usage.get("value")
+                    job.billed_seconds = usage.get("qpu_charge_time_seconds")
                     if job.billed_units == 0:  # zero units are zero seconds at any rate
                         job.billed_seconds = job.billed_seconds or 0
 

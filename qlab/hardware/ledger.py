@@ -8,10 +8,9 @@ counts/           one file a chunk
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from itertools import count
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict, dataclass
+from itertools import count, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +29,7 @@ UNSENT = ("PLANNED", "SENDING")  # SENDING: the intent is recorded, and the answ
 WAITING = ("QUEUED", "RUNNING")
 FAILED = ("ERROR", "CANCELLED", "MISSING")  # MISSING: the service does not give the job or its result
 SETTLED = ("COLLECTED", "ERROR", "CANCELLED")
-STATES = ("COLLECTED", "DONE", "RUNNING", "QUEUED", "SENDING", "PLANNED", *FAILED)
+STATES = ("COLLECTED", "DONE", "RUNNING", "QUEUED", "SENDING", "PLANNED", *FAILED)  # furthest on first
 WORDS = {"SENDING": "unconfirmed", "PLANNED": "not sent", "ERROR": "failed"}
 
 
@@ -41,9 +40,9 @@ class BudgetError(ValueError):
 class ServiceError(RuntimeError):
     """IBM's service could not be reached, or refused. `http_status` is None if it gave no answer."""
 
-    def __init__(self, message: str, http_status: int | None = None, retry_after: int | None = None) -> None:
+    def __init__(self, message: str, http_status: int | None = None) -> None:
         super().__init__(message)
-        self.http_status, self.retry_after = http_status, retry_after
+        self.http_status = http_status
 
     @property
     def lasting(self) -> bool:
@@ -53,7 +52,7 @@ class ServiceError(RuntimeError):
 
 @dataclass
 class QpuJob:
-    """One attempt at one chunk."""
+    """One attempt at one chunk. A copied folder or a very late listing can give an attempt two jobs."""
 
     chunk: int
     attempt: int = 0
@@ -64,7 +63,6 @@ class QpuJob:
     billed_seconds: float | None = None
     billed_units: float | None = None  # IBM's resource units
     note: str = ""
-    duplicates: dict[str, int] = field(default_factory=dict)  # other jobs with its tag, and their cost
     revision: str = ""  # of the plan that it was sent on
 
 
@@ -72,9 +70,7 @@ class Ledger:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
         if not (self.folder / PLAN_FILE).is_file():
-            raise FileNotFoundError(
-                f"{folder} holds no hardware run: it has no {PLAN_FILE}. Submit one first."
-            )
+            raise FileNotFoundError(f"{folder} holds no hardware run ({PLAN_FILE}). Submit one first.")
         self.plan = Plan.load(self.folder / PLAN_FILE)
         self._revisions = {"": self.plan}
         self.revision = ""  # of the plan for the jobs still to be sent
@@ -94,41 +90,27 @@ class Ledger:
             stored = read_json(path, KIND, VERSION)
             if stored["run_id"] != self.plan.run_id:
                 raise ValueError(f"{path} belongs to another run.")
+            for job in stored["jobs"]:
+                job.pop("duplicates", None)  # in version 1; they are found again by their tags
             self.session, self.attempts = stored["session"], [QpuJob(**job) for job in stored["jobs"]]
             self.revision, self.note = stored.get("revision", ""), stored.get("note", "")  # new in version 2
         except (KeyError, TypeError, ValueError) as error:
             cause = error if isinstance(error, ValueError) else f"{path} is damaged."
-            raise ValueError(
-                f"{cause} (If it is deleted, the jobs are found again by their tags.)"
-            ) from error
+            raise ValueError(f"{cause} (Once it is deleted, jobs are found again by their tags.)") from error
 
     def save(self) -> None:
-        about = {
-            "run_id": self.plan.run_id,
-            "session": self.session,
-            "revision": self.revision,
-            "note": self.note,
-        }
-        write_json(
-            self.folder / LEDGER_FILE, KIND, VERSION, {**about, "jobs": list(map(asdict, self.attempts))}
-        )
+        stored = {name: getattr(self, name) for name in ("session", "revision", "note")}
+        stored |= {"run_id": self.plan.run_id, "jobs": list(map(asdict, self.attempts))}
+        write_json(self.folder / LEDGER_FILE, KIND, VERSION, stored)
 
     @property
     def jobs(self) -> list[QpuJob]:
-        """The latest attempt at each chunk."""
-        latest = {job.chunk: job for job in sorted(self.attempts, key=lambda job: (job.chunk, job.attempt))}
-        return list(latest.values())
+        """The latest attempt at each chunk. Of two jobs for it, the one that is further on or came first."""
+        ranked = sorted(self.attempts, key=lambda job: (job.chunk, -job.attempt, STATES.index(job.state)))
+        return [next(jobs) for _, jobs in groupby(ranked, lambda job: job.chunk)]
 
     def having(self, *states: str) -> list[QpuJob]:
         return [job for job in self.jobs if job.state in states]
-
-    def attempt(self, chunk: int, attempt: int) -> QpuJob:
-        """That attempt, added if it is new."""
-        for job in self.attempts:
-            if (job.chunk, job.attempt) == (chunk, attempt):
-                return job
-        self.attempts.append(QpuJob(chunk, attempt))
-        return self.attempts[-1]
 
     def plan_at(self, revision: str) -> Plan:
         if revision not in self._revisions:
@@ -150,13 +132,12 @@ class Ledger:
     def spent_seconds(self, at_most: bool = False) -> float:
         """What has been billed. A job without a bill counts at its estimate or, `at_most`, at its limit."""
         # A session bills its wall time, which no job reports, so its jobs always count at their limits.
-        in_session, total = self.plan.inputs.options.mode == "session", 0.0
+        in_session, total = self.plan.inputs.mode == "session", 0.0
         for job in (job for job in self.attempts if job.id is not None):
             seconds = None if in_session else job.billed_seconds
             if seconds is None and (at_most or in_session):
                 seconds = job.limit_seconds
             total += self.plan_at(job.revision).seconds(job.chunk) if seconds is None else seconds
-            total += sum(job.duplicates.values())
         return total
 
     def counts_path(self, chunk: int) -> Path:
@@ -205,41 +186,29 @@ class Status:
         return "\n".join(filter(None, lines))
 
 
-@contextmanager
-def locked(folder: Path, patience: int | None = None) -> Iterator[None]:
+def locked(folder: Path, patience: int | None = None) -> AbstractContextManager:
     """Be the one process that changes this run. The system frees the lock if its holder is killed.
 
     Raises `Timeout` after `patience` seconds; by default it waits its turn.
     """
     lock = FileLock(folder / ".lock")
-    with progress(None, "Waiting for another process that is using this run") as bar:
-        for second in count(1):
-            try:
-                lock.acquire(timeout=1)
-                break
-            except Timeout:
-                if second == patience:
-                    raise
-                bar.update()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def holds_run(folder: Path) -> bool:
-    if (folder / LEDGER_FILE).exists() and not (folder / PLAN_FILE).exists():
-        raise ValueError(
-            f"{folder} has a {LEDGER_FILE} but no {PLAN_FILE}, so its jobs may have been paid for already. "
-            f"Restore {PLAN_FILE}, or use a new folder."
-        )
-    return (folder / PLAN_FILE).exists()
+    for _ in progress(islice(count(), patience), "Waiting for another process that is using this run"):
+        with suppress(Timeout):
+            return lock.acquire(timeout=1)
+    raise Timeout(lock.lock_file)
 
 
 def saved_plan(folder: str | Path) -> Plan | None:
     """The plan of the run in `folder`, if there is one. It uses no network."""
-    path = Path(folder).expanduser() / PLAN_FILE
-    return Plan.load(path) if path.exists() else None
+    folder = Path(folder).expanduser()
+    if (folder / PLAN_FILE).exists():
+        return Plan.load(folder / PLAN_FILE)
+    if (folder / LEDGER_FILE).exists():
+        raise ValueError(
+            f"{folder} has a {LEDGER_FILE} but no {PLAN_FILE}, so its jobs may have been paid for already. "
+            f"Restore {PLAN_FILE}, or use a new folder."
+        )
+    return None
 
 
 def lasting_folder(*settings: object) -> Path:

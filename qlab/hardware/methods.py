@@ -1,10 +1,9 @@
 """Three ways to measure a kernel: what each round of a job runs, and how its counts become matrices.
 
 An *item* is a pair of rows, or one row. A *round* is one binding of the chip's circuit, with an item on
-each tile, and a *cell* is one tile in one round. Qiskit is not imported here, so that collecting is quick.
+each tile, and a *cell* is one tile in one round.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from math import ceil, comb
@@ -12,11 +11,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, eye_array
 
 from qlab._base.progress import progress
 from qlab.hardware import tomography
-from qlab.quantum.repair import nearest_psd
 
 MIN_SIGNAL = 0.02  # below this share of the ideal signal, a correction would magnify noise 50 times
 MIN_STANDARD_ERRORS = 3
@@ -51,7 +49,7 @@ class Counts(NamedTuple):
 class Estimate(NamedTuple):
     """What one job says. Frequencies use the shots that came back, which need not be those asked for."""
 
-    raw: np.ndarray  # of each item, as measured
+    raw: np.ndarray  # of each item, as measured; spare tiles add some at the end
     corrected: np.ndarray
     quality: np.ndarray  # of each tile
     noise_floor: np.ndarray  # what `quality` would not exceed, if the tile gave random bits
@@ -66,19 +64,14 @@ def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) 
     uniform = 2.0**-qubits
     signal = (np.asarray(diagonal) - uniform) / (1 - uniform)
     if np.any(signal <= 0):
-        raise ValueError(
-            f"A diagonal of {np.asarray(diagonal).min():.3f} is no higher than pure noise gives."
-        )
+        raise ValueError(f"A diagonal of {np.min(diagonal):.3f} is no higher than pure noise gives.")
     return np.clip((np.asarray(measured) - uniform) / signal + uniform, 0, 1)
 
 
-class Method(ABC):
-    """Equal rows are measured once, and their entry is 1."""
+class _Distinct:
+    """The distinct rows of a request. Equal rows are measured once, and their entry is 1."""
 
-    name: str
-    quality: str  # what `Estimate.quality` is, in words
     bases = 1  # rounds for each item
-    default_shots = 1000
     joint = True  # whether an outcome has all the qubits' bits, or one qubit's
 
     def __init__(self, inputs: Any) -> None:
@@ -92,96 +85,52 @@ class Method(ABC):
         self._train, self._test = np.split(number, [len(inputs.train)])
         self._distinct_train = int(self._train.max()) + 1
 
-    @property
-    def columns(self) -> int:
-        """The template's parameters."""
-        return self.rows.shape[1] + 2 * self.width
-
-    @abstractmethod
-    def __len__(self) -> int:
-        """The number of items."""
-
-    @abstractmethod
-    def rounds(self, items: int, tiles: int) -> int: ...
-
-    @abstractmethod
-    def capacity(self, most_rounds: int) -> int:
-        """The items that one tile takes in a job of at most so many rounds."""
-
-    @abstractmethod
-    def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
-        """The template's parameter values, rounds × tiles × columns."""
-
-    @abstractmethod
-    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
-        """`readout` has the calibration's readout errors, tiles × qubits."""
-
-    @abstractmethod
-    def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        """The training or the test matrix, from the estimated values of all items."""
-
-    def repaired(self, train: np.ndarray) -> np.ndarray:
-        return train
-
     def signal(self, survival: float) -> float:
         """The share of the ideal signal that is left, if this share of shots has no error."""
         return survival
 
-    def chunks(self, tiles: int, most_rounds: int) -> Iterator[Chunk]:
-        step = self.capacity(most_rounds) * tiles
-        for start in range(0, len(self), step):
-            stop = min(start + step, len(self))
-            yield Chunk(start, stop, min(self.rounds(stop - start, tiles), most_rounds))
 
-
-class Pairs(Method):
+class Pairs(_Distinct):
     """Compute-uncompute on each pair. Each job also runs equal rows, since jobs can run hours apart."""
 
-    name, quality = "pairs", "the diagonal that equal rows gave"
+    quality = "the diagonal that equal rows gave"
 
-    @property
-    def columns(self) -> int:
-        return 2 * self.rows.shape[1]
-
-    @cached_property
-    def _wanted(self) -> np.ndarray:
-        """A pair is measured if either of its rows is wanted: with `test_only`, if one is a test row."""
-        return np.isin(np.arange(len(self.rows)), self._test) | (not self.inputs.options.test_only)
+    def __init__(self, inputs: Any) -> None:
+        super().__init__(inputs)
+        self.columns = 2 * self.rows.shape[1]  # the template's parameters
+        # The rows that meet every training row.
+        self._wanted = np.unique(self._test) if inputs.test_only else np.arange(len(self.rows))
 
     def __len__(self) -> int:
-        train, unwanted = self._distinct_train, int(np.sum(~self._wanted))
+        train, unwanted = self._distinct_train, len(self.rows) - len(self._wanted)
         return comb(train, 2) - comb(unwanted, 2) + (len(self.rows) - train) * train
 
     @cached_property
     def indices(self) -> np.ndarray:
         """The later and the earlier row of each pair, in ascending order. Stored counts depend on it."""
-        train, wanted = np.arange(self._distinct_train), self._wanted
-        keys = []
-        for later, earlier in (
-            (np.flatnonzero(wanted), train),
-            (np.flatnonzero(~wanted), train[wanted[train]]),
-        ):
-            rows, columns = np.nonzero(later[:, None] > earlier)
-            keys.append(later[rows] * len(train) + earlier[columns])
-        return np.column_stack(np.divmod(np.sort(np.concatenate(keys)), len(train)))
+        row, column = self._wanted[:, None], np.arange(self._distinct_train)
+        keys = np.maximum(row, column) * len(column) + np.minimum(row, column)
+        return np.column_stack(np.divmod(np.unique(keys[row != column]), len(column)))
 
     def rounds(self, items: int, tiles: int) -> int:
         working = ceil(items / tiles)
         return working + min(MOST_CALIBRATIONS, ceil(working / 4))
 
     def capacity(self, most_rounds: int) -> int:
+        """The items that one tile takes in a job of at most so many rounds."""
         return most_rounds - min(MOST_CALIBRATIONS, ceil(most_rounds / 5))
 
     def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
+        """The template's parameter values, rounds × tiles × columns."""
         start, stop, rounds = chunk
         equal = np.linspace(0, len(self.rows), rounds * tiles - (stop - start), endpoint=False).astype(int)
         schedule = np.vstack([self.indices[start:stop], np.column_stack([equal, equal])])
         return self.rows[schedule].reshape(rounds, tiles, -1)
 
-    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
+    def estimate(self, counts: Counts, chunk: Chunk, plan: Any) -> Estimate:
         zeros = np.bincount(counts.cell, counts.times * (counts.outcome == 0))
         shots = np.bincount(counts.cell, counts.times)
-        pairs, tile_of = chunk.stop - chunk.start, np.arange(len(shots)) % len(readout)
+        pairs, tile_of = chunk.stop - chunk.start, np.arange(len(shots)) % len(plan.layout)
         taken = np.bincount(tile_of[pairs:], shots[pairs:])
         diagonals, uniform = np.bincount(tile_of[pairs:], zeros[pairs:]) / taken, 2.0**-self.width
         by_chance = MIN_STANDARD_ERRORS * np.sqrt(uniform * (1 - uniform) / taken)
@@ -191,30 +140,23 @@ class Pairs(Method):
         return Estimate(raw, corrected, diagonals, noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        shown, lines = np.unique(self._test if test else self._train, return_inverse=True)
-        distinct, line_of = np.ones((len(shown), self._distinct_train)), np.full(len(self.rows), -1)
-        line_of[shown] = np.arange(len(shown))
-        for row, column in self.indices.T, self.indices.T[::-1]:  # a pair gives its mirror entry too
-            inside = (line_of[row] >= 0) & (column < self._distinct_train)
-            distinct[line_of[row[inside]], column[inside]] = values[inside]
-        return distinct[np.ix_(lines, self._train)]
-
-    def repaired(self, train: np.ndarray) -> np.ndarray:
-        return nearest_psd(train)
+        """The training or the test matrix, from the estimated values of all items."""
+        lower = csr_array((values, self.indices.T), (len(self.rows), len(self.rows)))
+        whole = (lower + lower.T + eye_array(len(self.rows)))[:, : self._distinct_train]
+        return whole[self._test if test else self._train].toarray()[:, self._train]
 
 
-class Rows(Method):
+class _Rows(_Distinct):
     """Each row's state is measured in some bases, and the estimates are compared classically."""
 
-    angles: np.ndarray  # of each basis
-
-    @property
-    def _unmeasured(self) -> int:
-        """How many rows need no measuring: the training rows, if their states are known already."""
-        return self._distinct_train if self.inputs.options.test_only else 0
+    def __init__(self, inputs: Any, angles: np.ndarray) -> None:
+        super().__init__(inputs)
+        self._angles, self.bases = angles, len(angles)
+        self.columns = self.rows.shape[1] + 2 * self.width
+        self._known = self._distinct_train if inputs.test_only else 0  # the rows that need no measuring
 
     def __len__(self) -> int:
-        return len(self.rows) - self._unmeasured
+        return len(self.rows) - self._known
 
     def rounds(self, items: int, tiles: int) -> int:
         return ceil(items / tiles) * self.bases
@@ -223,42 +165,40 @@ class Rows(Method):
         return most_rounds // self.bases
 
     def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
-        own = self.rows[self._unmeasured :][chunk.start : chunk.stop]
+        own = self.rows[self._known :][chunk.start : chunk.stop]
         rows = np.resize(own, (chunk.rounds // self.bases, tiles, own.shape[1]))  # spare tiles repeat rows
-        angles = np.tile(self.angles[:, None], (len(rows), tiles, 1))
+        angles = np.tile(self._angles[:, None], (len(rows), tiles, 1))
         return np.concatenate([rows.repeat(self.bases, axis=0), angles], axis=-1)
 
     def _tables(self, counts: Counts, chunk: Chunk, tiles: int, outcomes: int) -> Iterator[np.ndarray]:
         """The counts as rows × bases × outcomes, for consecutive blocks of rows."""
         table = csr_array((counts.times, (counts.cell, counts.outcome)), (chunk.rounds * tiles, outcomes))
-        cells = np.arange(table.shape[0]).reshape(-1, self.bases, tiles).swapaxes(1, 2)
-        cells = cells.reshape(-1, self.bases)[: chunk.stop - chunk.start]
+        by_row = np.arange(table.shape[0]).reshape(-1, self.bases, tiles).swapaxes(1, 2)
+        cells = by_row.reshape(-1, self.bases)
         height = max(1, BLOCK_OUTCOMES // (self.bases * outcomes))
         for first in progress(range(0, len(cells), height), "Estimating states"):
             yield table[cells[first : first + height].ravel()].toarray().reshape(-1, self.bases, outcomes)
 
     def states(self, values: np.ndarray, test: bool = False) -> np.ndarray:
         """The state of each training or test row."""
-        if self._unmeasured:
-            known = self.inputs.known_states[self._first[: self._unmeasured]]
+        if self._known:
+            known = self.inputs.known_states[self._first[: self._known]]
             if values.ndim > known.ndim:  # pure states, beside raw density matrices
                 known = tomography.as_real(known[:, :, None] * known[:, None].conj())
             values = np.concatenate([known, values.reshape(-1, *known.shape[1:])])
         return values[self._test if test else self._train]
 
 
-class States(Rows):
-    name, quality = "states", "the share of a pure state in what was measured"
+class States(_Rows):
+    quality = "the share of a pure state in what was measured"
 
     def __init__(self, inputs: Any) -> None:
-        super().__init__(inputs)
-        bases = tomography.pauli_bases(self.width)
-        self.bases, self._flips = len(bases), tomography.flipped(bases)
-        self.angles = tomography.basis_angles(bases, self._flips)
-        self.default_shots = tomography.SHOTS_A_ROW[max(self.width, 4)] // self.bases
+        bases = tomography.pauli_bases(inputs.width)
+        self._flips = tomography.flipped(bases)
+        super().__init__(inputs, tomography.basis_angles(bases, self._flips))
 
-    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
-        size, tiles, parts = 2**self.width, len(readout), []
+    def estimate(self, counts: Counts, chunk: Chunk, plan: Any) -> Estimate:
+        size, tiles, parts = 2**self.width, len(plan.layout), []
         upright = np.arange(size) ^ (self._flips @ 2 ** np.arange(self.width))[:, None]
         for table in self._tables(counts, chunk, tiles, size):
             seen = np.take_along_axis(table, upright[None], axis=-1)
@@ -266,17 +206,16 @@ class States(Rows):
             densities = tomography.density_matrices(frequencies)
             parts.append((tomography.as_real(densities), *tomography.pure_states(frequencies, densities)))
         raw, states, shares = map(np.concatenate, zip(*parts, strict=True))
-        shots = counts.times.sum() / (chunk.rounds * tiles) * self.bases
-        by_chance = tomography.share_by_chance(self.width, shots, max(1, len(states) // tiles))
+        by_chance = tomography.share_by_chance(self.width, counts.times.sum() / len(raw), len(raw) // tiles)
         noise_floor = np.full(tiles, max(MIN_SIGNAL, by_chance))
-        return Estimate(raw, states, _tile_means(shares, tiles), noise_floor)
+        return Estimate(raw, states, shares.reshape(-1, tiles).mean(axis=0), noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        from qlab.quantum.gram import empty_matrix, fidelity_matrix
+        from qlab.quantum.gram import empty_matrix, fidelity_matrix  # slow to load
 
         left, right = self.states(values, test), self.states(values)
         if left.ndim == 2:
-            return fidelity_matrix(left, right) if test else fidelity_matrix(left)
+            return fidelity_matrix(left, right if test else None)
         # Raw estimates are density matrices, and Tr(ρσ) is their inner product.
         left, right = (part.reshape(-1, 4**self.width).astype(float) for part in (left, right))
         overlaps, rows = empty_matrix((len(left), len(right))), self._test if test else self._train
@@ -286,46 +225,38 @@ class States(Rows):
         return overlaps
 
 
-class Projected(Rows):
+class Projected(_Rows):
     """All qubits in X, in Y and in Z. Outcome 2q + b says that qubit q read b, so any width fits."""
 
-    name, quality = "projected", "the length of a typical Bloch vector"
-    bases, joint = 3, False
+    quality = "the length of a typical Bloch vector"
+    joint = False
 
     def __init__(self, inputs: Any) -> None:
-        super().__init__(inputs)
-        self.angles = tomography.basis_angles(np.arange(3)[:, None].repeat(self.width, axis=1))
+        super().__init__(inputs, tomography.basis_angles(np.arange(3)[:, None].repeat(inputs.width, axis=1)))
 
     def signal(self, survival: float) -> float:
         return float(survival ** min(1, 2 / self.width))  # an error spoils its neighbours, not the whole shot
 
-    def estimate(self, counts: Counts, chunk: Chunk, readout: np.ndarray) -> Estimate:
-        tiles = len(readout)
+    def estimate(self, counts: Counts, chunk: Chunk, plan: Any) -> Estimate:
+        tiles = len(plan.layout)
         table = np.concatenate(list(self._tables(counts, chunk, tiles, 2 * self.width))).astype(float)
         zeros, ones = table[..., ::2].swapaxes(1, 2), table[..., 1::2].swapaxes(1, 2)
-        vectors = (zeros - ones) / (zeros + ones)
-        squares = np.sum(vectors**2, axis=2).mean(axis=1)
+        vectors = ((zeros - ones) / (zeros + ones)).reshape(-1, tiles, self.width, 3)
+        squares = np.sum(vectors**2, axis=-1).mean(axis=(0, 2))
         # Entanglement shortens the vectors too, so only a whole job of shot noise is refused.
         by_chance = 3 / np.mean(zeros + ones) * (1 + MIN_STANDARD_ERRORS * np.sqrt(2 / vectors.size))
         noise_floor = np.full(tiles, np.sqrt(by_chance) if squares.mean() <= by_chance else 0.0)
-        lengths = np.sqrt(_tile_means(squares, tiles))
-        corrected = vectors / (1 - 2 * readout[np.arange(len(vectors)) % tiles, :, None]).clip(MIN_SIGNAL)
-        corrected /= np.linalg.norm(corrected, axis=2, keepdims=True).clip(1)
-        return Estimate(
-            vectors.reshape(len(table), -1), corrected.reshape(len(table), -1), lengths, noise_floor
-        )
+        corrected = vectors / (1 - 2 * np.array(plan.readout)[..., None]).clip(MIN_SIGNAL)
+        corrected /= np.linalg.norm(corrected, axis=-1, keepdims=True).clip(1)
+        flat = len(table), -1
+        return Estimate(vectors.reshape(flat), corrected.reshape(flat), np.sqrt(squares), noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
-        from qlab.quantum.gram import gaussian_matrix
+        from qlab.quantum.gram import gaussian_matrix  # slow to load
 
         left, right = self.states(values, test), self.states(values) if test else None
         return gaussian_matrix(left, right, self.inputs.gamma / 2)  # ‖ρ − σ‖² is half the Bloch vectors'
 
 
+Method = Pairs | States | Projected
 METHODS: dict[str, type[Method]] = {"pairs": Pairs, "states": States, "projected": Projected}
-
-
-def _tile_means(values: np.ndarray, tiles: int) -> np.ndarray:
-    """NaN for a tile that had no row of its own."""
-    padded = np.append(values, [np.nan] * (-len(values) % tiles)).reshape(-1, tiles)
-    return np.ma.masked_invalid(padded).mean(axis=0).filled(np.nan)

@@ -1,63 +1,125 @@
-"""Jobs on a noise model: Aer's errors for the active qubits, applied to many rows of values at once.
+"""Noise models: Aer's errors for the active qubits, applied to many rows of values at once.
 
 Aer simulates one binding after another. Here a block of density matrices goes through each gate in one
 matrix product. They are held in the Pauli basis, where states and channels are real.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit.library import PauliGate, UnitaryGate, get_standard_gate_name_mapping
 from qiskit.quantum_info import PTM, Kraus
+from qiskit.transpiler import CouplingMap, Target
+from qiskit_aer.noise import NoiseModel, depolarizing_error
+from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
 
+from qlab._base.checks import require_number
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab._base.workers import check_stop
-from qlab.hardware.circuits import TWO_QUBIT, steps_on
-from qlab.hardware.ledger import WAITING, QpuJob
+from qlab.hardware.circuits import ONE_QUBIT, TWO_QUBIT, steps_on, used_target
 from qlab.hardware.methods import Counts
 from qlab.hardware.planning import Plan
 from qlab.quantum.gates import AngleTable
 
 MAX_SIMULATED_QUBITS = 12
+ONE_QUBIT_SHARE = 0.1  # of a plain error rate
+TURNING_GATES = {"sx", "h", "u", "u2", "u3"}  # any one of them and RZ make every rotation
 BLOCK_VALUES = 2**16  # half a megabyte of states stays in a core's cache
 ZERO_STATE = np.array([1.0, 0, 0, 1])  # the expectations of I, X, Y and Z
 MEASUREMENT = np.array([[1, 0, 0, 1], [1, 0, 0, -1]]) / 2
-TRACE = np.array([[[1.0, 0, 0, 0]]])
 EXACT_SHOTS = 1e12  # turns probabilities into counts without shot noise
+ERROR_STEPS = {"kraus": lambda *matrices: Kraus(list(matrices)), "pauli": PauliGate, "unitary": UnitaryGate}
+
+_TRANSFER_MATRICES: dict[tuple[Any, ...], np.ndarray] = {}
 
 
-class SimulatedJobs:
-    """Stands for `DeviceJobs`. Jobs wait in the ledger like any others, and run when collected."""
+class AerModel:
+    """An Aer noise model or an error rate as a backend, in the gates that it makes noisy.
 
-    def find(self) -> list[QpuJob]:
-        return []
+    Every pair of qubits is coupled, unless the model's errors on particular pairs connect them all.
+    """
 
-    def refresh(self, job: QpuJob) -> None:
-        if job.state in WAITING:
-            job.state = "DONE"
+    def __init__(self, noise: Any, width: int) -> None:
+        model = noise
+        if not isinstance(noise, NoiseModel):
+            rate, model = require_number("An error rate", noise, 0, 1, ends=True), NoiseModel()
+            model.add_all_qubit_quantum_error(depolarizing_error(rate, 2), "cz")
+            model.add_all_qubit_quantum_error(depolarizing_error(ONE_QUBIT_SHARE * rate, 1), ["sx", "x"])
+        errors = [
+            (name, list(on), error | {"id": None})  # the id is random
+            for error in model.to_dict()["errors"]
+            for name in error["operations"]
+            for on in error.get("gate_qubits", [()])
+        ]
+        if any(name == "measure" and len(on) > 1 for name, on, _ in errors):
+            raise ValueError("The noise model has a readout error on several qubits, which is not simulated.")
+        self.name = f"NoiseModel {content_hash(errors)[:10]}" if model is noise else f"{noise:g}"
+        gates = _gates_for({name for name, _, _ in errors})
+        self.errors = [(name, on, e) for name, on, e in errors if name in gates and max([0, *on]) < width]
+        coupling = CouplingMap([on for _, on, _ in self.errors if len(on) == 2])
+        if coupling.size() < max(width, 2) or not coupling.is_connected():
+            coupling = CouplingMap.from_full(max(width, 2))
+        self.target = Target.from_configuration(gates, coupling.size(), coupling)
 
-    def cancel(self, job: QpuJob) -> None:
-        job.state = "CANCELLED"
 
-    def counts(self, job: QpuJob, plan: Plan) -> Counts | None:
-        return simulate(plan, job.chunk)
+def _gates_for(noisy: set[str]) -> list[str]:
+    usable = noisy & {*ONE_QUBIT, *TWO_QUBIT}
+    missing = [plain for plain, kind in (("sx", TURNING_GATES), ("cx", TWO_QUBIT)) if usable.isdisjoint(kind)]
+    if missing and (unused := noisy - usable - {"id", "delay", "reset"}):
+        raise ValueError(
+            f"The noise model has errors on {', '.join(sorted(unused))}, which a device's circuit does not "
+            f"use. Put them on sx and on one of {', '.join(TWO_QUBIT)}."
+        )
+    return sorted({"rz", "measure", *usable, *missing})
+
+
+def with_noise(plan: Plan, backend: Any) -> Plan:
+    """The plan with a matrix for each error that it meets, under keys such as 'cz 4 5', or 'cz' for all."""
+    errors = backend.errors if isinstance(backend, AerModel) else []
+    for qubits in plan.layout:
+        held = len(qubits) if plan.method.joint else NoisyTile(plan, qubits).width
+        if held > MAX_SIMULATED_QUBITS:
+            raise ValueError(
+                f"A noise model simulates at most {MAX_SIMULATED_QUBITS} qubits at once, and the circuit "
+                f"needs {held}. `plan` prices it all the same."
+            )
+        if not isinstance(backend, AerModel):
+            cut = used_target(backend.target, plan.circuit, qubits)
+            found = basic_device_gate_errors(target=cut, thermal_relaxation=bool(cut.qubit_properties))
+            found += [("measure", on, error) for on, error in basic_device_readout_errors(target=cut)]
+            errors += [(name, [qubits[qubit] for qubit in on], error.to_dict()) for name, on, error in found]
+    return replace(plan, noise=dict(_channel(*error) for error in errors))
+
+
+def _channel(gate: str, qubits: list[int], error: Mapping[str, Any]) -> tuple[str, np.ndarray]:
+    """From an Aer error's `to_dict()`: a readout's confusion matrix, or a gate's transfer matrix."""
+    if error["type"] == "roerror":
+        return _key(gate, qubits), np.array(error["probabilities"]).T
+    width = 2 if gate in TWO_QUBIT else 1
+    total = np.zeros((4**width, 4**width))  # PTM(error) takes ten times as long
+    for chance, operations in zip(error["probabilities"], error["instructions"], strict=True):
+        term = np.eye(4**width).reshape(*[4] * width, -1)
+        for step in operations:
+            matrix = _transfer_matrix(step["name"], step.get("params", ()))
+            term = _apply(matrix, term, [width - 1 - qubit for qubit in step["qubits"]])
+        total += chance * term.reshape(total.shape)
+    return _key("before measure" if gate == "measure" else gate, qubits), total
 
 
 def simulate(plan: Plan, chunk: int, shot_noise: bool = True) -> Counts:
-    bindings, tiles, options = plan.bindings(chunk), len(plan.layout), plan.inputs.options
+    bindings, shots, tiles = plan.bindings(chunk), plan.shots(chunk), len(plan.layout)
     parts = []
     # Other rows get other noise under one seed.
-    random = np.random.default_rng([options.seed, int(content_hash(chunk, bindings.round(6))[:16], 16)])
+    random = np.random.default_rng([plan.inputs.seed, int(content_hash(chunk, bindings.round(6))[:16], 16)])
     with progress(None, f"Simulating {plan.backend}", total=len(bindings) * tiles) as bar:
         for tile, qubits in enumerate(plan.layout):
-            first, simulator = 0, NoisyTile(plan.circuit, qubits, plan.noise, plan.method.joint)
-            for chances in simulator.probabilities(bindings, plan.method.bases):
-                drawn = random.multinomial(options.shots, chances) if shot_noise else chances * EXACT_SHOTS
+            first = 0
+            for chances in NoisyTile(plan, qubits).probabilities(bindings):
+                drawn = random.multinomial(shots, chances) if shot_noise else chances * EXACT_SHOTS
                 drawn = drawn.reshape(len(drawn), -1)
                 rounds, outcomes = np.nonzero(drawn)
                 parts.append(Counts((first + rounds) * tiles + tile, outcomes, drawn[rounds, outcomes]))
@@ -73,75 +135,54 @@ class Step:
 
 
 class NoisyTile:
-    """The part of a transpiled circuit that acts on `qubits`, with its noise.
+    """The part of a plan's circuit that acts on `qubits`, with its noise.
 
-    The gates after the barrier choose the basis, so a state is simulated once for all its bases. Unless
-    outcomes are `joint`, each qubit is read and dropped after its last gate, which keeps a chain narrow.
+    The gates after the barrier choose the basis, so a state is simulated once for all its bases. Qubits are
+    read in groups: all at once, or one by one. A group is dropped once read, which keeps a chain narrow.
     """
 
-    def __init__(
-        self,
-        circuit: QuantumCircuit,
-        qubits: Sequence[int],
-        noise: Mapping[str, np.ndarray],
-        joint: bool = True,
-    ) -> None:
-        self._table, self._joint = AngleTable(circuit.parameters), joint
+    def __init__(self, plan: Plan, qubits: Sequence[int]) -> None:
+        self._table, self._bases, noise = AngleTable(plan.circuit.parameters), plan.method.bases, plan.noise
         self._tails: dict[int, list[Step]] = {}
         body: list[Step] = []
         bits = {}
-        for step, touched in steps_on(circuit, qubits):
+        for step, touched in steps_on(plan.circuit, qubits):
             on = list(touched)
+            steps, error = self._tails.get(on[0], body), noise.get(_key(step.name, on), noise.get(step.name))
             if step.name == "barrier":
                 self._tails |= {qubit: [] for qubit in on}
-                continue
-            steps, error = self._tails.get(on[0], body), noise.get(_key(step.name, on), noise.get(step.name))
-            if step.name == "measure":
-                bits[on[0]] = circuit.find_bit(step.clbits[0]).index
+            elif step.name == "measure":
+                bits[on[0]] = plan.circuit.find_bit(step.clbits[0]).index
                 before = noise.get(_key("before measure", on), noise.get("before measure", np.eye(4)))
                 steps.append(Step(on, (MEASUREMENT if error is None else error @ MEASUREMENT) @ before))
-                continue
-            self._add_gate(steps, step.operation, on)
-            if error is not None:
-                _add_matrix(steps, error, on)
-        self._measured = sorted(bits, key=bits.__getitem__)
-        self._stages = [(body, list(qubits))] if joint else list(_one_qubit_at_a_time(body, qubits))
-        self.width = max(len(held) for _, held in self._stages)
+            else:
+                self._add_gate(steps, step.operation, on)
+                if error is not None:
+                    _add_matrix(steps, error, on)
+        measured = sorted(bits, key=bits.__getitem__)
+        groups = [measured[::-1]] if plan.method.joint else [[qubit] for qubit in measured]
+        self._stages = list(_light_cones(body, groups))
+        self.width = max(len(held) for _, held, _ in self._stages)
 
-    def probabilities(self, bindings: np.ndarray, bases: int = 1) -> Iterator[np.ndarray]:
-        """For consecutive blocks of rounds: rounds × outcomes, or rounds × qubits × 2 if not joint.
-
-        The bindings are those of one state in its `bases`, then those of the next.
-        """
-        angles = self._table.evaluate(bindings[:bases]).T
-        identity = np.eye(4)[..., None].repeat(bases, axis=-1)
-        effects = {q: _evolve(identity.copy(), [q], self._tails[q], angles) for q in self._measured}
-        effects = {qubit: effect.transpose(2, 0, 1) for qubit, effect in effects.items()}  # bases × 2 × 4
-        block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[::bases]
+    def probabilities(self, bindings: np.ndarray) -> Iterator[np.ndarray]:
+        """Rounds × groups × outcomes, in blocks. The bindings hold one state's bases, then the next one's."""
+        angles = self._table.evaluate(bindings[: self._bases]).T
+        identity = np.eye(4)[..., None].repeat(self._bases, axis=-1)
+        effects = {q: _evolve(identity.copy(), [q], tail, angles) for q, tail in self._tails.items()}
+        block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[:: self._bases]
         for first in range(0, len(rows), block):
             angles = self._table.evaluate(rows[first : first + block]).T
-            yield self._joint_outcomes(angles, effects) if self._joint else self._marginals(angles, effects)
-
-    def _joint_outcomes(self, angles: np.ndarray, effects: dict[int, np.ndarray]) -> np.ndarray:
-        ((steps, qubits),) = self._stages
-        order = [qubit for qubit in qubits if qubit not in effects] + self._measured[::-1]
-        states = reduce(np.multiply.outer, [ZERO_STATE] * len(order) + [np.ones(angles.shape[1])])
-        return _outcomes(
-            _evolve(states, order, steps, angles), [effects.get(qubit, TRACE) for qubit in order]
-        )
-
-    def _marginals(self, angles: np.ndarray, effects: dict[int, np.ndarray]) -> np.ndarray:
-        states, live, read = np.ones(angles.shape[1]), list[int](), {}
-        for steps, (finished, *others) in self._stages:
-            for qubit in sorted({finished, *others} - set(live)):
-                states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
-            states = np.moveaxis(_evolve(states, live, steps, angles), live.index(finished), 0)
-            # Index 0 of an axis is the identity, so taking it traces that qubit out.
-            own = states.reshape(4, -1, angles.shape[1])[:, 0]
-            read[finished] = _outcomes(own, [effects.get(finished, TRACE)])
-            states = states[0]
-            live.remove(finished)
-        return np.stack([read[qubit] for qubit in self._measured], axis=1)
+            states, live, read = np.ones(angles.shape[1]), list[int](), []
+            for steps, held, group in self._stages:
+                for qubit in sorted(held.difference(live)):
+                    states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
+                states = _evolve(states, live, steps, angles)
+                states = np.moveaxis(states, [live.index(qubit) for qubit in group], range(len(group)))
+                # Index 0 of an axis is the identity, so taking it traces that qubit out.
+                own = states.reshape(4 ** len(group), -1, angles.shape[1])[:, 0]
+                read.append(_outcomes(own, [effects[qubit].transpose(2, 0, 1) for qubit in group]))
+                states, live = states[(0,) * len(group)], [qubit for qubit in live if qubit not in group]
+            yield np.stack(read, axis=1)
 
     def _add_gate(self, steps: list[Step], gate: Any, qubits: list[int]) -> None:
         if not gate.is_parameterized():
@@ -154,44 +195,14 @@ class NoisyTile:
                 self._add_gate(steps, step.operation, qubits)
 
 
-def channels(errors: Iterable[tuple[str, list[int], Mapping[str, Any]]]) -> dict[str, np.ndarray]:
-    """From each gate, its qubits and an Aer error's `to_dict()`: matrices, by keys such as 'cz 4 5'.
-
-    A key without qubits is for all. A readout has its confusion matrix, and a gate its transfer matrix.
-    """
-    found = {}
-    for gate, qubits, error in errors:
-        if error["type"] == "roerror":
-            found[_key(gate, qubits)] = np.array(error["probabilities"]).T
-            continue
-        width = 2 if gate in TWO_QUBIT else 1
-        total = np.zeros((4**width, 4**width))  # PTM(error) takes ten times as long
-        for chance, operations in zip(error["probabilities"], error["instructions"], strict=True):
-            term = np.eye(4**width).reshape(*[4] * width, -1)
-            for step in operations:
-                matrix = _transfer_matrix(step["name"], step.get("params", ()))
-                term = _apply(matrix, term, [width - 1 - qubit for qubit in step["qubits"]])
-            total += chance * term.reshape(total.shape)
-        found[_key("before measure" if gate == "measure" else gate, qubits)] = total
-    return found
-
-
 def _key(gate: str, qubits: Sequence[int]) -> str:
     return " ".join([gate, *map(str, qubits)])
-
-
-_TRANSFER_MATRICES: dict[tuple[Any, ...], np.ndarray] = {}
 
 
 def _transfer_matrix(name: str, params: Sequence[Any]) -> np.ndarray:
     key = name, *(np.asarray(value).tobytes() for value in params)
     if key not in _TRANSFER_MATRICES:
-        special: dict[str, Any] = {
-            "kraus": lambda *ops: Kraus(list(ops)),
-            "pauli": PauliGate,
-            "unitary": UnitaryGate,
-        }
-        make = special.get(name) or get_standard_gate_name_mapping()[name].base_class
+        make = ERROR_STEPS.get(name) or get_standard_gate_name_mapping()[name].base_class
         _TRANSFER_MATRICES[key] = PTM(make(*params)).data.real
     return _TRANSFER_MATRICES[key]
 
@@ -207,25 +218,19 @@ def _add_matrix(steps: list[Step], matrix: np.ndarray, qubits: list[int]) -> Non
     latest.action = _apply(matrix, tensor, within).reshape(latest.action.shape)
 
 
-def _one_qubit_at_a_time(steps: list[Step], qubits: Sequence[int]) -> Iterator[tuple[list[Step], list[int]]]:
-    """The steps that finish each qubit, and the few qubits that are then held, that one first."""
-
-    def light_cone(qubit: int) -> tuple[set[int], list[Step], int]:
-        reached, needed = {qubit}, []
+def _light_cones(steps: list[Step], groups: list[list[int]]) -> Iterator[tuple[list[Step], set, list]]:
+    """For each group in turn: the steps that it still needs, the qubits that are then held, and the group."""
+    held = set[int]()
+    for group in groups:
+        reached, needed, later = set(group), [], []
         for step in reversed(steps):
-            if not reached.isdisjoint(step.qubits):
+            if reached.isdisjoint(step.qubits):
+                later.append(step)
+            else:
                 reached.update(step.qubits)
                 needed.append(step)
-        return reached, needed[::-1], qubit
-
-    unfinished, live = set(qubits), set[int]()
-    while unfinished:
-        cones = map(light_cone, sorted(live or unfinished))
-        reached, needed, qubit = min(cones, key=lambda cone: len(cone[0] - live))
-        yield needed, [qubit, *(live | reached) - {qubit}]
-        done = set(needed)
-        steps, live = [step for step in steps if step not in done], (live | reached) - {qubit}
-        unfinished.remove(qubit)
+        yield needed[::-1], held | reached, group
+        steps, held = later[::-1], (held | reached).difference(group)
 
 
 def _evolve(states: np.ndarray, live: list[int], steps: list[Step], angles: np.ndarray) -> np.ndarray:
@@ -243,7 +248,7 @@ def _evolve(states: np.ndarray, live: list[int], steps: list[Step], angles: np.n
 
 
 def _outcomes(states: np.ndarray, effects: list[np.ndarray]) -> np.ndarray:
-    """Read each axis in turn, the first as the highest bit: (rows × bases) × outcomes."""
+    """Read each axis in turn, the first as the highest bit. An effect is bases × 2 × 4."""
     rows, chances = states.shape[-1], states.reshape(1, 1, -1)
     for effect in effects:
         chances = effect[:, None] @ chances.reshape(*chances.shape[:2], 4, -1)

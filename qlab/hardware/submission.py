@@ -13,7 +13,10 @@ from numpy.typing import ArrayLike
 
 from qlab._base.advice import InputError, spell
 from qlab._base.progress import progress
-from qlab.hardware.collection import Result, Tracker, collect, pause, services
+from qlab._base.storage import content_hash
+from qlab.hardware import planning
+from qlab.hardware.collection import Matrices, Result, Tracker, collect, pause, services
+from qlab.hardware.device import backend_name, current_backend, is_device, recalibrated
 from qlab.hardware.ledger import (
     FAILED,
     PLAN_FILE,
@@ -23,15 +26,14 @@ from qlab.hardware.ledger import (
     QpuJob,
     ServiceError,
     Status,
-    holds_run,
     locked,
+    saved_plan,
 )
-from qlab.hardware.planning import MAX_JOB_SECONDS, Plan, make_plan, recheck_placement
-from qlab.hardware.request import Inputs, Options, as_kernel, check_inputs, find_rows, plain_name
+from qlab.hardware.noise import simulate, with_noise
+from qlab.hardware.planning import Plan, Request, as_kernel, make_plan, make_request
 
 JOBS_PER_WINDOW, RATE_WINDOW_SECONDS = 5, 61  # IBM takes five submissions a minute
 PAUSES_AFTER_429 = (5, 20, 40)  # they outlast a minute in which another program used up the rate
-LONGEST_PAUSE_SECONDS = 300
 
 
 def plan(
@@ -45,12 +47,14 @@ def plan(
 ) -> Plan:
     """What `submit` would run with the same arguments, and the price by each method. It spends nothing."""
     kernel, inputs = _request(circuit, X_train, X_test, backend, service, **options)
-    backend, instance = _current_backend(backend, inputs, service)
+    backend, instance = current_backend(backend, inputs.width, service)
     chosen = make_plan(kernel.circuit, inputs, backend, instance)
-    prices = {chosen.method.name: chosen.qpu_seconds}
-    if other := {"pairs": "states", "states": "pairs"}.get(chosen.method.name):
+    prices = {inputs.method: chosen.qpu_seconds}
+    if other := {"pairs": "states", "states": "pairs"}.get(inputs.method):
+        options |= {"method": other, "shots": None, "test_only": inputs.test_only}
         with suppress(ValueError):  # too wide, too many rows or too deep for that method
-            prices[other] = make_plan(kernel.circuit, inputs.measured_by(other), backend).qpu_seconds
+            request = make_request(kernel, X_train, X_test, inputs.backend, **options)
+            prices[other] = make_plan(kernel.circuit, request, backend).qpu_seconds
     return replace(chosen, prices=prices)
 
 
@@ -70,7 +74,7 @@ def submit(
 
     `circuit` is a kernel, whose bandwidth and trained weights are used, or a bare feature map. A device
     needs `budget_seconds`, the most QPU time that the whole run may take. Called again with the same
-    inputs, it sends only what was never sent. `options` are those of `Options`, and `reference`: the
+    inputs, it sends only what was never sent. `options` are those of `Request`, and `reference`: the
     folder or result of a run that has measured the states of the training rows already.
     """
     _check_seconds(budget_seconds=budget_seconds, quota_seconds=quota_seconds)
@@ -78,10 +82,16 @@ def submit(
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        if not holds_run(folder):
-            backend = _save_plan(folder, kernel.circuit, inputs, backend, service, budget_seconds)
+        if saved_plan(folder) is None:
+            backend, instance = current_backend(backend, inputs.width, service)
+            planned = make_plan(kernel.circuit, inputs, backend, instance)
+            if planned.on_device:  # a refusal leaves the folder free for a smaller run
+                _time_limits(planned, list(range(planned.jobs)), 0, budget_seconds)
+            else:
+                planned = with_noise(planned, backend)
+            planned.save(folder / PLAN_FILE)
         ledger = Ledger(folder)
-        _require_same(ledger, inputs)
+        ledger.plan.require_same(inputs)
         if service := getattr(backend, "service", service):
             services[ledger.plan.run_id] = service
         if ledger.having(*UNSENT) or ledger.session:
@@ -104,7 +114,7 @@ def resume(
     physical qubits to choose from, for when those named at first have failed.
     """
     _check_seconds(budget_seconds=budget_seconds, quota_seconds=quota_seconds)
-    qubits = Options(qubits=qubits).qubits
+    qubits = planning.check_qubits(qubits)
     with locked(Ledger(folder).folder):
         ledger = Ledger(folder)
         if len(ledger.having("COLLECTED")) < ledger.plan.jobs:
@@ -112,80 +122,54 @@ def resume(
         return Status(ledger)
 
 
+def noise_name(noise: Any) -> str:
+    """Checks that `noise` is no device, and names it. The name of an object holds a hash of its errors."""
+    if is_device(noise):
+        raise ValueError(
+            f"{backend_name(noise)} is a device, and only qlab.hardware.submit can spend quota. "
+            "Give a fake backend, an Aer NoiseModel or an error rate."
+        )
+    backend, _ = current_backend(noise)
+    if backend is not noise:
+        return backend.name
+    times = [(qubit.t1, qubit.t2) for qubit in backend.target.qubit_properties or () if qubit]
+    return f"{backend.name} {content_hash(str(backend.target), times)[:10]}"
+
+
+def noisy_matrices(
+    kernel: Any, X_train: ArrayLike, X_test: Any, noise: Any, *, mitigate: bool = True, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The training and test matrices under a model's noise, with no folder and no network.
+
+    They are what `submit` and `collect` would give, except that without `shots` there is no shot noise.
+    """
+    noise_name(noise)  # it refuses a device
+    kernel, inputs = _request(kernel, X_train, X_test, noise, None, **options)
+    sampled = options.get("shots") is not None
+    backend, _ = current_backend(noise, inputs.width)
+    planned = with_noise(make_plan(kernel.circuit, inputs, backend), backend)
+    found = Matrices(planned, lambda chunk: (planned, simulate(planned, chunk, sampled)), mitigate)
+    return found.train, found.test
+
+
 def _request(
     circuit: Any, X_train: Any, X_test: Any, backend: Any, service: Any, reference: Any = None, **options: Any
-) -> tuple[Any, Inputs]:
+) -> tuple[Any, Request]:
+    """With the training rows' states, if only new rows are to be measured."""
     kernel = as_kernel(circuit, options.get("method"))
     if reference is not None:
         options |= {"method": options.get("method") or "states", "test_only": True}
-    if not isinstance(backend, str):
-        from qlab.hardware.backends import get_backend
-
-        backend = get_backend(backend).name
-    else:
-        backend = plain_name(backend)
-    inputs = check_inputs(kernel, X_train, X_test, backend, **options)
+    inputs = make_request(kernel, X_train, X_test, backend_name(backend), **options)
     if reference is not None:
+        if inputs.method == "pairs":
+            raise InputError("A reference holds states, which pairs do not use.", {"method": "states"})
         run = reference if isinstance(reference, Result) else collect(reference, service=service)
-        source = f"the run {run.plan.run_id} on the {run.plan.origin}"
-        states = _stored_states(run, kernel, inputs)
-    elif inputs.options.test_only and inputs.options.method != "pairs":
-        source, states = "the exact simulator", np.asarray(kernel.states(inputs.train))
-    else:
-        return kernel, inputs
-    return kernel, replace(inputs, reference=source, known_states=states)
-
-
-def _stored_states(run: Result, kernel: Any, inputs: Inputs) -> np.ndarray:
-    if inputs.options.method == "pairs":
-        raise InputError("A reference holds states, which pairs do not use.", {"method": "states"})
-    states, measured = run.states_of_train, run.plan.inputs
-    run.plan.require_for(kernel, measured.train, measured.test)
-    positions = find_rows(inputs.train, measured.train)
-    if positions.min() < 0:
-        raise ValueError(
-            f"Row {positions.argmin()} of X_train is not among the training rows in {run.folder}."
-        )
-    return states[positions]
-
-
-def _current_backend(backend: Any, inputs: Inputs, service: Any) -> tuple[Any, str | None]:
-    """The backend object and, for a device, the instance that pays."""
-    from qlab.hardware.backends import IBMBackend, shared_backend
-    from qlab.hardware.device import instance_of, recalibrated
-
-    backend = shared_backend(backend, inputs.width, service)
-    if isinstance(backend, IBMBackend):
-        return recalibrated(backend), instance_of(backend)
-    return backend, None
-
-
-def _save_plan(
-    folder: Path, circuit: Any, inputs: Inputs, backend: Any, service: Any, budget: float | None
-) -> Any:
-    """Write the plan, unless it is refused: the folder then stays free for a smaller one."""
-    from qlab.hardware.backends import with_noise
-
-    backend, instance = _current_backend(backend, inputs, service)
-    planned = make_plan(circuit, inputs, backend, instance)
-    if planned.on_device:
-        _allowance(planned, list(range(planned.jobs)), 0, budget)
-    else:
-        planned = with_noise(planned, backend)
-    planned.save(folder / PLAN_FILE)
-    return backend
-
-
-def _require_same(ledger: Ledger, inputs: Inputs) -> None:
-    stored = ledger.plan
-    differences = stored.inputs.differences(inputs)
-    if inputs.backend not in (stored.inputs.backend, stored.backend):
-        differences.insert(0, f"backend ({stored.backend} there, {inputs.backend} here)")
-    if differences:
-        raise ValueError(
-            f"{ledger.folder} holds a run with other inputs. They differ in: {'; '.join(differences)}. "
-            "Nothing was sent or changed. Use a new folder."
-        )
+        run.plan.require_for(kernel, X_train, run.plan.inputs.test)
+        inputs.reference = f"the run {run.plan.run_id} on the {run.plan.origin}"
+        inputs.known_states = run.states_of_train
+    elif inputs.test_only and inputs.method != "pairs":
+        inputs.reference, inputs.known_states = "the exact simulator", np.asarray(kernel.states(inputs.train))
+    return kernel, inputs
 
 
 def _check_seconds(**settings: Any) -> None:
@@ -196,11 +180,13 @@ def _check_seconds(**settings: Any) -> None:
             raise BudgetError(f"{name} must be a finite number of QPU seconds; got {seconds!r}.")
 
 
-def _allowance(planned: Plan, chunks: list[int], committed: float, budget: float | None) -> float:
-    """What the jobs for these chunks may take between them, if the budget leaves each room to run over."""
-    least = ceil(committed + sum(map(planned.safe_seconds, chunks)))
+def _time_limits(planned: Plan, chunks: list[int], committed: float, budget: float | None) -> list[int]:
+    """Each chunk's share of what is left of the budget. IBM stops a job there, and so holds the run to it."""
+    needs = [planned.safe_seconds(chunk) for chunk in chunks]
+    total = sum(needs)
+    least = ceil(committed + total)
     if budget is not None and budget >= least:
-        return budget - committed
+        return [min(int(need * (budget - committed) // total), planning.MAX_JOB_SECONDS) for need in needs]
     earlier = f", on top of at most {committed:,.0f} for jobs already sent" if committed else ""
     fault = "A device needs a budget" if budget is None else f"The budget of {budget:g} is too small"
     raise BudgetError(
@@ -232,10 +218,10 @@ class Sender(Tracker):
         chunks = [job.chunk for job in ledger.having("PLANNED") + failed]
         if chunks and ledger.plan.on_device:
             current, queued = self._checked_placement(), [job.chunk for job in ledger.having("QUEUED")]
-            _allowance(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
+            _time_limits(current, chunks, ledger.spent_seconds(at_most=True), self._budget)
             self.remote.require_quota(sum(map(current.safe_seconds, chunks + queued)), self._quota)
         for job in failed:
-            ledger.attempt(job.chunk, job.attempt + 1)
+            ledger.attempts.append(QpuJob(job.chunk, job.attempt + 1))
         for job in progress(ledger.having("PLANNED"), "Submitting"):
             if ledger.plan.on_device:
                 self._send_with_retries(job)
@@ -257,27 +243,21 @@ class Sender(Tracker):
                         "Submit again, or resume, to send the rest: none will be sent twice.",
                         error.http_status,
                     ) from None
-                wait = waits.pop(0)
-                pause(min(error.retry_after or wait, LONGEST_PAUSE_SECONDS), "IBM asks for a pause")
+                pause(waits.pop(0), "IBM asks for a pause")
 
     def _send_group(self) -> None:
         """One job, or in one batch or session as many as can be sent without a pause."""
-        ledger, alone = self.ledger, self.ledger.plan.inputs.options.mode == "job"
+        ledger, alone = self.ledger, self.ledger.plan.inputs.mode == "job"
         group = ledger.having("PLANNED")[: 1 if alone else JOBS_PER_WINDOW]
         self._wait_for_rate_limit(len(group))
         try:
             for job in group:
                 current, unsent = self._checked_placement(), [each.chunk for each in ledger.having("PLANNED")]
-                allowance = _allowance(current, unsent, ledger.spent_seconds(at_most=True), self._budget)
+                limits = _time_limits(current, unsent, ledger.spent_seconds(at_most=True), self._budget)
                 self.remote.require_quota(current.safe_seconds(job.chunk), self._quota)
-                # Each job's time limit is its share of the budget, so IBM itself holds the run to it.
-                needs = {chunk: current.safe_seconds(chunk) for chunk in unsent}
-                total = sum(needs.values())
                 if not alone and job is group[0]:
-                    together = sum(needs[each.chunk] for each in group)
-                    ledger.session = self.remote.open_session(int(together * allowance // total))
-                job.limit_seconds = min(int(needs[job.chunk] * allowance // total), MAX_JOB_SECONDS)
-                job.revision = current.revision
+                    ledger.session = self.remote.open_session(sum(limits[: len(group)]))
+                job.limit_seconds, job.revision = limits[0], current.revision
                 self._send(job, current)
         finally:
             self.close_session()
@@ -291,9 +271,9 @@ class Sender(Tracker):
 
     def _checked_placement(self) -> Plan:
         """The plan for the next job: on other qubits, if the calibration has turned against the last ones."""
-        current, device = self.ledger.plan_at(self.ledger.revision), self.remote.device_now()
+        current, device = self.ledger.plan_at(self.ledger.revision), recalibrated(self.remote.backend)
         try:
-            self.ledger.switch_to(current := recheck_placement(current, device, self._qubits))
+            self.ledger.switch_to(current := planning.recheck_placement(current, device, self._qubits))
         except ValueError as error:
             raise type(error)(
                 f"The run's qubits no longer work well, and no others were found. {error} What was sent is "

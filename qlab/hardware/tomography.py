@@ -31,6 +31,11 @@ def pauli_bases(qubits: int) -> np.ndarray:
     return free if qubits <= 5 else np.hstack([free, free @ CHECKS.T % 3])[:, :qubits]
 
 
+def usual_shots(qubits: int) -> int:
+    """For each basis."""
+    return SHOTS_A_ROW[min(max(qubits, 4), MAX_QUBITS)] // len(pauli_bases(qubits))
+
+
 def flipped(bases: np.ndarray) -> np.ndarray:
     """Where a qubit is read upside down: in half its bases, so that a bias towards 0 or 1 cancels."""
     return (bases.sum(axis=1, keepdims=True) - bases) % 2

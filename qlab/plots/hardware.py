@@ -17,7 +17,7 @@ __all__ = ["against_exact", "chip_layout"]
 MOST_POINTS = 3000
 
 
-def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: bool = True) -> Axes:
+def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]]) -> Axes:
     """The chip's qubits and couplings, shaded by two-qubit error, with each tile's qubits marked."""
     target = backend.target
     errors = {
@@ -32,18 +32,15 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]], colourbar: 
         list(places[edges]), array=list(errors.values()), cmap="Greys", norm=LogNorm(1e-4, 0.1), linewidths=3
     )
     ax.add_collection(lines)
-    ax.scatter(
-        places[:, 0], places[:, 1], s=22, color="white", edgecolors="#777777", linewidths=0.6, zorder=2
-    )
+    x, y = places.T
+    ax.scatter(x, y, s=22, color="white", edgecolors="#777777", linewidths=0.6, zorder=2)
     for index, tile in enumerate(layout):
-        ax.scatter(places[tile, 0], places[tile, 1], s=135, color=PALETTE[index % 4], zorder=3)
+        ax.scatter(x[tile], y[tile], s=135, color=PALETTE[index % 4], zorder=3)
         for qubit in tile:
-            x, y = places[qubit]
-            ax.text(x, y, str(qubit), color="white", fontsize=5.5, ha="center", va="center_baseline")
+            ax.text(x[qubit], y[qubit], str(qubit), c="white", size=5.5, ha="center", va="center_baseline")
     ax.set(aspect="equal", title=f"{backend.name}: {len(layout)} tile{'s' * (len(layout) > 1)}")
     ax.set_axis_off()
-    if colourbar:
-        ax.figure.colorbar(lines, ax=ax, label="Two-qubit gate error", shrink=0.7, extend="max")
+    ax.figure.colorbar(lines, ax=ax, label="Two-qubit gate error", shrink=0.7, extend="max")
     return ax
 
 
@@ -66,9 +63,7 @@ def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray
     for colour, (name, values) in zip((PALETTE[1], PALETTE[0], *PALETTE[2:]), measured.items(), strict=False):
         errors = np.ravel(values - exact)
         label = f"{name}, RMSE {np.sqrt(np.mean(errors**2)):.3f}"
-        ax.scatter(
-            exact.ravel()[shown], errors[shown], s=9, alpha=0.6, color=colour, linewidths=0, label=label
-        )
+        ax.scatter(exact.flat[shown], errors[shown], s=9, alpha=0.6, color=colour, linewidths=0, label=label)
     ax.axhline(0, color="#555555", linewidth=0.8)
     ax.set(xlabel="Exact kernel entry", ylabel="Measured − exact")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, markerscale=2)

@@ -1,7 +1,6 @@
 """A fitted classifier whose kernel is measured on a device or a noise model."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from qlab import hardware
 from qlab._base.storage import content_hash
-from qlab.hardware.request import find_rows, same_rows
+from qlab.hardware.planning import same_rows
 from qlab.quantum import Kernel
 from qlab.svm.folds import encode_labels
-from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks
 from qlab.svm.tuning import Solution, fit_svm, winners
 
 
@@ -30,36 +28,25 @@ class MeasuredClassifier(ClassifierMixin):
     """
 
     def __init__(
-        self,
-        model: Any,
-        X: Any,
-        y: ArrayLike,
-        *,
-        folder: str | Path,
-        sample_weight: Any = None,
-        **options: Any,
+        self, model: Any, X: Any, y: Any, *, folder: str | Path, sample_weight: Any = None, **options: Any
     ) -> None:
         self._svm = getattr(model, "svm_", model)
         check_is_fitted(self._svm)
         if not isinstance(getattr(self._svm, "kernel_", None), Kernel):
             raise ValueError("Only a QSVM or a make_classifier with a quantum kernel can be measured.")
         self.model, self.folder, self.options = model, Path(folder).expanduser(), options
-        self._angles = _training_angles(model, X, y)
-        self.classes_, self._codes = encode_labels(y, len(self._angles))
+        angles = _training_angles(model, X, y)
+        self.classes_, codes = encode_labels(y, len(angles))
         if self.classes_.tolist() != model.classes_.tolist():
             raise ValueError(f"y has the classes {self.classes_}, but the model has {model.classes_}.")
         class_weights = np.array([self._svm.class_weight_[label] for label in self.classes_.tolist()])
-        weights = class_weights[self._codes] * (1 if sample_weight is None else np.asarray(sample_weight))
-        self._rows = np.flatnonzero(weights > 0)  # the others need no measuring
-        self._angles, self._codes = self._angles[self._rows], self._codes[self._rows]
-        self._weights = weights[self._rows]
-        count = self._svm.landmarks
-        self._landmarks = None if count is None else choose_landmarks(self._angles, count, self._svm.seed)
+        weights = class_weights[codes] * (1 if sample_weight is None else np.asarray(sample_weight))
+        self._rows = rows = np.flatnonzero(weights > 0)  # the others need no measuring
+        self._angles, self._codes, self._weights = angles[rows], codes[rows], weights[rows]
 
     def plan(self, X_new: Any = None) -> hardware.Plan:
         """The price of the training rows or, once those are collected, of new rows."""
-        options = {name: value for name, value in self.options.items() if not name.endswith("_seconds")}
-        return hardware.plan(**options | self._request(X_new)[1])
+        return hardware.plan(**self.options | self._request(X_new)[1])
 
     def submit(self, X_new: Any = None, **limits: float | None) -> hardware.Status:
         """Send the training rows or, once those are collected, new rows. Each call has its own budget."""
@@ -70,20 +57,25 @@ class MeasuredClassifier(ClassifierMixin):
         """The run of the training rows, or of these new rows."""
         folder, request = self._request(X_new)
         if (saved := hardware.saved_plan(folder)) is None:
-            rows, call = ("The training rows", "submit()") if X_new is None else ("These rows", "submit(X)")
-            raise hardware.IncompleteRun(f"{rows} have not been measured. Only {call} sends them.")
+            raise hardware.IncompleteRun(
+                "The training rows have not been measured. Only submit() sends them."
+                if X_new is None
+                else "No run has just these rows, in this order. Only submit(X) sends them. If they were "
+                "sent before, pass the whole X of that call, and take them from its answer."
+            )
         saved.require_for(request["circuit"], request["X_train"], request["X_test"])
         return hardware.collect(folder, wait=wait, service=self.options.get("service"))
 
     @property
     def support_(self) -> np.ndarray:
-        """The training rows that a new row is compared with."""
+        """The training rows that decide about a new row."""
         return self._rows[self._refitted[1].support]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """As in scikit-learn, for rows that `submit` has sent, in any calls and order."""
-        solution = self._refitted[1]
-        return solution.decisions(solution.outputs(self._test_matrix(X)), len(self.classes_))
+        """As in scikit-learn, for the rows of one call of `submit`."""
+        solution, run = self._refitted[1], self.collect(X)
+        entries = run.test if run.plan.inputs.method == "pairs" else run.test[:, solution.support]
+        return solution.decisions(solution.outputs(entries), len(self.classes_))
 
     def predict(self, X: Any) -> np.ndarray:
         """A model of two classes that has a threshold keeps it."""
@@ -94,42 +86,19 @@ class MeasuredClassifier(ClassifierMixin):
 
     @cached_property
     def _refitted(self) -> tuple[hardware.Result, Solution]:
-        run, svm, codes = self.collect(), self._svm, self._codes
-        if self._landmarks is None:
-            return run, fit_svm(run.train, codes, svm.C_ * self._weights, svm.loss)
-        solved = fit_on_landmarks([run.test], run.unrepaired_train, codes, svm.C_ * self._weights, svm.loss)
-        return run, replace(solved, support=self._landmarks)
-
-    def _test_matrix(self, X: Any) -> np.ndarray:
-        """From the run of just these rows or, if there is none, from the runs that hold some of them."""
-        folder, request = self._request(X)
-        if hardware.saved_plan(folder):
-            return self.collect(X).test
-        entries = np.full((len(request["X_test"]), len(self.support_)), np.nan)
-        for other in sorted(self.folder.glob("new-*")):
-            if saved := hardware.saved_plan(other):
-                positions = find_rows(request["X_test"], saved.inputs.test)
-                if (found := (positions >= 0) & np.isnan(entries[:, 0])).any():
-                    saved.require_for(request["circuit"], request["X_train"], saved.inputs.test)
-                    run = hardware.collect(other, service=self.options.get("service"))
-                    entries[found] = run.test[positions[found]]
-        if missing := np.isnan(entries[:, 0]).sum():
-            raise hardware.IncompleteRun(
-                f"{missing:,} of the {len(entries):,} rows have not been measured. Only submit(X) sends them."
-            )
-        return entries
+        run = self.collect()
+        return run, fit_svm(run.train, self._codes, self._svm.C_ * self._weights, self._svm.loss)
 
     def _request(self, X_new: Any) -> tuple[Path, dict[str, Any]]:
         """The folder and the arguments of a run."""
         request = {"circuit": self._svm.kernel_, "X_train": self._angles, "X_test": None}
         if X_new is None:
-            if self._landmarks is not None:
-                request |= {"X_train": self._angles[self._landmarks], "X_test": self._angles}
             return self.folder / "train", request
         (run, solution), new = self._refitted, np.asarray(self.model.angles(X_new), float)
-        request |= {"X_train": self._angles[solution.support], "X_test": new, "test_only": True}
-        if run.plan.method.name != "pairs":
-            request["reference"] = run
+        if run.plan.inputs.method == "pairs":
+            request |= {"X_test": new, "X_train": self._angles[solution.support], "test_only": True}
+        else:
+            request |= {"X_test": new, "reference": run}
         # A hash alone would miss rows whose angles another machine rounds differently.
         for folder in self.folder.glob(f"new-{len(new)}-*"):
             if (saved := hardware.saved_plan(folder)) and same_rows(saved.inputs.test, new):

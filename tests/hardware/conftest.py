@@ -8,7 +8,7 @@ from qiskit_ibm_runtime.accounts import management
 
 import qlab
 from qlab import hardware
-from qlab.hardware import backends, collection, submission
+from qlab.hardware import collection, device, submission
 
 
 class Clock:
@@ -51,7 +51,7 @@ def ibm(server, monkeypatch, no_account_and_no_network):
 
 @pytest.fixture
 def torino():
-    return backends.shared_backend("fake_torino")
+    return device.current_backend("fake_torino")[0]
 
 
 @pytest.fixture

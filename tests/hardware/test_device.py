@@ -212,7 +212,7 @@ def test_cancel_stops_sent_unconfirmed_and_unsent_jobs_and_keeps_finished_ones(i
 
 
 @pytest.mark.parametrize(
-    ("mode", "kind", "lifetime"), [("batch", "batch", None), ("session", "dedicated", 100)]
+    ("mode", "kind", "lifetime"), [("batch", "batch", None), ("session", "dedicated", 99)]
 )
 def test_batches_and_sessions_are_used_and_closed_even_after_a_refusal(ibm, send, mode, kind, lifetime):
     ibm.answers = [None, (400, False)]

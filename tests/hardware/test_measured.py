@@ -33,7 +33,7 @@ def test_the_refitted_svm_is_scikit_learns_on_the_measured_matrices(folder, meth
     reference = SVC(kernel="precomputed", C=10, class_weight=model.class_weight)
     reference.fit(measured.collect().train, Y[TRAIN])
     new, entries = measured.collect(X[NEW]), np.zeros((30, 40))
-    entries[:, measured.support_] = new.test
+    entries[:, measured.support_] = new.test if method == "pairs" else new.test[:, measured.support_]
     np.testing.assert_allclose(
         measured.decision_function(X[NEW]), reference.decision_function(entries), atol=0.01
     )
@@ -77,14 +77,13 @@ def test_sample_weights_are_kept_and_rows_without_weight_are_not_measured(folder
 
 
 @pytest.mark.parametrize("method", ["pairs", "states"])
-def test_rows_that_were_paid_for_are_found_in_any_order_and_across_runs(folder, method):
+def test_rows_that_were_paid_for_are_found_by_their_call(folder, method):
     measured = measure(qlab.QSVM(bandwidth=0.2, C=1), folder, method=method)
     measured.submit(more := X[:3] + 0.1)
-    scores = np.r_[measured.decision_function(X[NEW]), measured.decision_function(more)]
-    chosen = [31, 4, 29, 4, 30]
-    np.testing.assert_allclose(measured.decision_function(np.vstack([X[NEW], more])[chosen]), scores[chosen])
-    with pytest.raises(hardware.IncompleteRun, match="1 of the 4 rows"):
-        measured.predict(np.vstack([more, [9, 9]]))
+    assert [len(measured.predict(rows)) for rows in (X[NEW], more)] == [30, 3]
+    for rows in (np.vstack([X[NEW], more])[[31, 4, 29, 4, 30]], np.vstack([more, [9, 9]])):
+        with pytest.raises(hardware.IncompleteRun, match="pass the whole X of that call"):
+            measured.predict(rows)
 
 
 def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):

@@ -16,9 +16,8 @@ import qlab
 from qlab import hardware
 from qlab.bench.hardware import benchmark
 from qlab.cli import app
-from qlab.hardware.backends import with_noise
-from qlab.hardware.noise import NoisyTile
-from qlab.hardware.request import read_angles
+from qlab.cli.hardware import read_angles
+from qlab.hardware.noise import NoisyTile, with_noise
 from qlab.plots.hardware import against_exact, chip_layout
 from qlab.svm.nystroem import LandmarkSVC, choose_landmarks
 
@@ -55,8 +54,8 @@ def test_noisy_probabilities_equal_aers_density_matrix(name):
     for _, qubit in measures:
         error = backend.target["measure"][qubit,].error
         confusion = np.kron([[1 - error, error], [error, 1 - error]], confusion)
-    (chances,) = NoisyTile(plan.circuit, plan.layout[0], plan.noise).probabilities(plan.bindings(0))
-    np.testing.assert_allclose(chances[0], confusion @ expected, atol=1e-7)
+    (chances,) = NoisyTile(plan, plan.layout[0]).probabilities(plan.bindings(0))
+    np.testing.assert_allclose(chances[0, 0], confusion @ expected, atol=1e-7)
 
 
 def test_the_benchmark_agrees_with_the_runtimes_local_mode():
@@ -209,13 +208,13 @@ def test_the_commands_from_plan_to_matrices(problem, folder, tmp_path, assert_ex
 def test_a_first_row_of_angles_is_not_lost_as_a_header_or_title(tmp_path, first):
     (path := tmp_path / "angles.csv").write_text(f"{first}\n0.1,0.2,0.3,0.4\n0.5,0.6,0.7,0.8\n")
     with pytest.raises(ValueError, match=r"row of angles|(?i:data row 1)"):
-        read_angles(path, None)
+        read_angles(path)
 
 
 @pytest.mark.parametrize("head", ["", "a;b\n", "0;1\n", "My angles\n\na;b\n"])
 def test_angles_with_three_decimals_are_not_thousands(tmp_path, head):
     (path := tmp_path / "angles.csv").write_text(f"{head}1,234;2,345\n3,141;1,500\n")
-    assert read_angles(path, None)[0].tolist() == [[1.234, 2.345], [3.141, 1.5]]
+    assert read_angles(path).to_numpy().tolist() == [[1.234, 2.345], [3.141, 1.5]]
 
 
 def test_a_changed_backend_does_not_reach_runs_that_name_it(problem):
@@ -225,7 +224,7 @@ def test_a_changed_backend_does_not_reach_runs_that_name_it(problem):
     assert hardware.plan(*problem, backend="fake_manila").survival == before
 
 
-def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_path):
+def test_the_commands_measure_states_with_a_bandwidth(problem, tmp_path):
     circuit, train, test = problem
     files = tmp_path / "train.csv", tmp_path / "test.csv"
     for path, rows in zip(files, (train, test), strict=True):
@@ -237,11 +236,8 @@ def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_
     options = "--backend", "fake_manila", "--bandwidth", 0.5
     assert "The cheaper is pairs" in command("plan", *files, *options, "--method", "states")
     assert "--method projected" in command("plan", *files, *options, "--gamma", 2)
-    command("submit", tmp_path / "a", files[0], *options, "--method", "states")
-    assert "3 distinct rows" in command(
-        "submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a"
-    )
-    command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2, "--test-only")
+    assert "6 distinct rows" in command("submit", tmp_path / "b", *files, *options, "--method", "states")
+    command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2)
     fidelity, projected = (hardware.collect(tmp_path / name) for name in "bc")
     assert fidelity.rmse(qlab.FidelityKernel(circuit, bandwidth=0.5))["corrected"] < 0.03
     assert projected.rmse(qlab.ProjectedKernel(circuit, bandwidth=0.5, gamma=2))["corrected"] < 0.1

@@ -13,8 +13,9 @@ from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
 import qlab
 from qlab import hardware
 from qlab.hardware.circuits import pair_templates, row_templates
+from qlab.hardware.methods import Pairs
 from qlab.hardware.noise import NoisyTile
-from qlab.hardware.request import Inputs, Options
+from qlab.hardware.planning import Request, cut_into_chunks
 from qlab.hardware.tomography import basis_angles
 from qlab.quantum.maps import ENTANGLEMENTS, MAP_NAMES
 
@@ -80,8 +81,8 @@ def test_templates_of_any_circuit_are_exact(gates, opens_with_h):
 def test_many_parameters_bind_in_order_after_transpiling(circuit):
     rows = np.random.default_rng(2).random((2, circuit.num_parameters))
     plan = hardware.plan(circuit, rows, backend="fake_manila")
-    (chances,) = NoisyTile(plan.circuit, plan.layout[0], {}).probabilities(plan.bindings(0))
-    assert chances[:, 0] == pytest.approx([fidelity(circuit, *rows), 1])
+    (chances,) = NoisyTile(plan, plan.layout[0]).probabilities(plan.bindings(0))
+    assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *rows), 1])
 
 
 @pytest.mark.parametrize(
@@ -93,22 +94,28 @@ def test_every_map_is_valid_and_exact_on_each_family_of_chips(name):
         circuit = qlab.feature_map(map_name, 3)
         plan = hardware.plan(circuit, ROWS[:2, :3], backend=backend)
         validate_isa_circuits([plan.circuit], backend.target)
-        (chances,) = NoisyTile(plan.circuit, plan.layout[0], {}).probabilities(plan.bindings(0))
-        assert chances[:, 0] == pytest.approx([fidelity(circuit, *ROWS[:2, :3]), 1])
+        (chances,) = NoisyTile(plan, plan.layout[0]).probabilities(plan.bindings(0))
+        assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *ROWS[:2, :3]), 1])
 
 
 def test_the_papers_390_jobs_are_one(torino):
     plan = hardware.plan(*PAPER, backend=torino)
-    assert (plan.jobs, plan.paper_jobs, len(plan.method), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
-    assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) < plan.paper_seconds / 35
+    costs = plan.costs()
+    assert (plan.jobs, costs["paper_jobs"], len(plan.method), costs["paper_seconds"]) == (
+        1,
+        390,
+        390,
+        97.5 * 60,
+    )
+    assert plan.qpu_seconds == round(2 + 0.00035 * 400 * 1000) < costs["paper_seconds"] / 35
     assert plan.two_qubit_gates == plan.circuit.count_ops()["cz"] <= 36
     assert "142 s" in str(plan) and "390 jobs: 916 s by the same formula, or 5,850 s" in str(plan)
-    assert plan.unbatched_seconds == round(390 * 2.35) and "retired" in str(plan)
+    assert costs["unbatched_seconds"] == round(390 * 2.35) and "retired" in str(plan)
 
 
 def test_tiles_are_300_times_cheaper_and_never_touch(torino):
     plan = hardware.plan(*PAPER, backend=torino, tiles=12)
-    assert plan.qpu_seconds < plan.paper_seconds / 300
+    assert plan.qpu_seconds < plan.costs()["paper_seconds"] / 300
     tile_of = {qubit: index for index, tile in enumerate(plan.layout) for qubit in tile}
     assert len(tile_of) == 48
     assert all(tile_of[a] == tile_of[b] for a, b in torino.coupling_map if a in tile_of and b in tile_of)
@@ -138,18 +145,18 @@ def test_a_slow_repetition_rate_is_priced():
         ({"budget": 600}, "Unknown option 'budget'.*budget_seconds"),
         ({"shots": 0}, "shots must be"),
         ({"shots": 10.5}, "shots must be"),
-        ({"shots": 10**7}, "IBM's limit is 10,000,000"),
-        ({"method": "state"}, "pairs, states, projected"),
-        ({"method": "states", "max_executions": 8000}, "one row's 81 bases"),
+        ({"shots": 10**7}, "max_executions is 10,000,000"),
+        ({"method": "state"}, "Did you mean 'states'"),
+        ({"method": "states", "max_executions": 8000}, "81 circuits at 100 shots"),
         ({"circuit": qlab.FidelityKernel(PAPER[0]), "method": "projected"}, "not measure a FidelityKernel"),
         ({"circuit": qlab.ProjectedKernel(PAPER[0]), "method": "pairs"}, "not measure a ProjectedKernel"),
         (
             {"circuit": qlab.feature_map("z", 8), "X_train": np.eye(8), "X_test": None, "method": "states"},
-            'at most 7 qubits.*method="pairs"',
+            "at most 7 qubits.*Pairs take 40",
         ),
         ({"backend": 1.5}, "from 0 to 1"),
-        ({"mode": "sessions"}, "job, batch, session"),
-        ({"max_executions": 1999}, "one pair and one calibration"),
+        ({"mode": "sessions"}, "Did you mean 'session'"),
+        ({"max_executions": 1999}, "2 circuits at 1,000 shots.*max_executions is 1,999"),
         ({"max_executions": 2000, "X_train": np.tile(ROWS, (2, 1)).cumsum(0)}, "jobs, and the limit"),
         ({"X_train": np.ones((5000, 4)).cumsum(0)}, 'landmarks.*method="states"'),
         ({"X_train": []}, "no rows"),
@@ -176,8 +183,9 @@ def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(
     train, test, tiles, most_rounds, test_only
 ):
     rows = np.array(train, float)[:, None], np.array(test, float)[:, None]
-    pairs, measured = Inputs("", Options(test_only=test_only), 1, "", np.empty(0), *rows).method, []
-    for chunk in pairs.chunks(tiles, most_rounds):
+    test_only = test_only and bool(test)
+    pairs, measured = Pairs(Request("", 1, "", np.empty(0), *rows, test_only=test_only)), []
+    for chunk in cut_into_chunks(pairs, tiles, most_rounds):
         cells, rounds = pairs.values(chunk, tiles), chunk.rounds
         equal = cells[..., 0] == cells[..., 1]
         assert rounds <= most_rounds and equal.any(axis=0).all()
@@ -193,6 +201,6 @@ def test_chunks_cover_each_distinct_pair_once_and_calibrate_each_tile(
 
 def test_new_rows_against_many_take_memory_for_their_own_pairs_only():
     train, test = np.arange(300_000.0)[:, None], np.array([[-1.0], [7.0]])
-    pairs = Inputs("", Options(test_only=True), 1, "", np.empty(0), train, test).method
+    pairs = Pairs(Request("", 1, "", np.empty(0), train, test, test_only=True))
     distances = abs(np.diff(pairs.rows[pairs.indices, 0])).ravel()
     assert np.array_equal(pairs.matrix(1 + distances, test=True), 1 + abs(test - train.T))

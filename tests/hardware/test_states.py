@@ -12,8 +12,7 @@ from qiskit_aer import noise as aer
 import qlab
 from qlab import hardware
 from qlab.hardware import methods, tomography
-from qlab.hardware.backends import with_noise
-from qlab.hardware.noise import NoisyTile
+from qlab.hardware.noise import NoisyTile, with_noise
 
 ROWS = np.random.default_rng(0).random((60, 4))
 KERNEL = qlab.FidelityKernel(qlab.feature_map("zz", 4), bandwidth=0.3)
@@ -26,6 +25,10 @@ def rmse(kernel, train, test, matrices):
 def run(folder, *problem, backend="fake_manila", **options):
     hardware.submit(*problem, backend=backend, folder=folder, **options)
     return hardware.collect(folder)
+
+
+def executions(plan):
+    return sum(chunk.rounds for chunk in plan.chunks) * plan.inputs.shots
 
 
 def frequencies(state):
@@ -66,8 +69,8 @@ def test_the_papers_simulator_size_fits_the_open_plan():
 def test_few_rows_are_cheaper_as_pairs_and_both_plans_agree(problem, folder):
     pairs, states = (hardware.plan(*problem, backend="fake_manila", method=m) for m in ("pairs", "states"))
     assert pairs.prices == states.prices == {"pairs": pairs.qpu_seconds, "states": states.qpu_seconds}
-    assert states.cheaper == "pairs"
-    assert run(folder, *problem, method="states").plan.cheaper is None  # it priced only its own method
+    assert "The cheaper is pairs" in str(states)
+    assert "cheaper" not in str(run(folder, *problem, method="states").plan)  # it priced only its own method
 
 
 def test_raw_overlaps_do_not_depend_on_their_blocks(problem, folder, monkeypatch):
@@ -109,13 +112,13 @@ def test_a_new_row_costs_one_row(tmp_path, kind):
     first = run(tmp_path / "train", kernel, X[:30], method="states")
     new = np.vstack([X[50], X[7]])
     for name, options in {"measured": {"reference": first.folder}, "exact": {"test_only": True}}.items():
-        result = run(tmp_path / name, kernel, X[29:4:-1], new, method="states", **options)
-        assert result.plan.executions * 30 == first.plan.executions and not hasattr(result, "train")
+        result = run(tmp_path / name, kernel, X[:30], new, method="states", **options)
+        assert executions(result.plan) * 30 == executions(first.plan) and not hasattr(result, "train")
         for matrix in (result.test, result.raw_test):
-            np.testing.assert_allclose(matrix, kernel(new, X[29:4:-1]), atol=0.2)
+            np.testing.assert_allclose(matrix, kernel(new, X[:30]), atol=0.2)
         source = "exact simulator" if name == "exact" else "on the noise model fake_manila"
         assert source in result.plan.summary()["training states"]
-    np.testing.assert_allclose(hardware.collect(tmp_path / "measured").test[1], first.train[7, 29:4:-1])
+    np.testing.assert_allclose(hardware.collect(tmp_path / "measured").test[1], first.train[7])
     known = run(tmp_path / "known", kernel, X[:30], X[:2], reference=first)
     assert not known.jobs and np.allclose(known.test, first.train[:2])
 
@@ -124,9 +127,9 @@ def test_a_reference_must_hold_these_rows_of_this_kernel(problem, tmp_path):
     circuit, train, test = problem
     states, pairs = run(tmp_path / "a", *problem, method="states"), run(tmp_path / "b", *problem)
     for arguments, reference, cause in [
-        ((circuit, test, train), states, "Row 0 of X_train is not among"),
+        ((circuit, test, train), states, "the training rows"),
         ((qlab.FidelityKernel(circuit, bandwidth=2), train, test), states, "bandwidth"),
-        ((qlab.ProjectedKernel(circuit), train, test), states, "method"),
+        ((qlab.ProjectedKernel(circuit), train, test), states, "gamma"),
         (problem, pairs, "measured pairs"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -136,7 +139,7 @@ def test_a_reference_must_hold_these_rows_of_this_kernel(problem, tmp_path):
 def test_a_projected_kernel_takes_three_bases_a_row(folder):
     kernel = qlab.ProjectedKernel(qlab.feature_map("zz", 4), bandwidth=0.5, gamma=0.7)
     result = run(folder, kernel, ROWS[:20], ROWS[20:30], backend="fake_guadalupe", tiles=2)
-    assert result.plan.executions == 3 * 1000 * 15
+    assert executions(result.plan) == 3 * 1000 * 15
     errors = [
         rmse(kernel, ROWS[:20], ROWS[20:30], matrices)
         for matrices in [(result.train, result.test), (result.raw_train, result.raw_test)]
@@ -220,8 +223,8 @@ def mixed_model():
 def test_an_aer_noise_model_gives_aers_probabilities(method):
     backend = hardware.get_backend(mixed_model(), 3)
     plan = hardware.plan(qlab.feature_map("zz", 3), ROWS[:2, :3], backend=mixed_model(), method=method)
-    tile = NoisyTile(plan.circuit, plan.layout[0], with_noise(plan, backend).noise, method != "projected")
-    (ours,), chosen = tile.probabilities(plan.bindings(0), plan.method.bases), plan.method.bases * 2 // 3
+    tile = NoisyTile(with_noise(plan, backend), plan.layout[0])
+    (ours,), chosen = tile.probabilities(plan.bindings(0)), plan.method.bases * 2 // 3
     bound = plan.circuit.assign_parameters(plan.bindings(0)[chosen])
     measured = {bound.find_bit(s.clbits[0]).index: s.qubits[0] for s in bound.get_instructions("measure")}
     bound.remove_final_measurements()
@@ -230,7 +233,9 @@ def test_an_aer_noise_model_gives_aers_probabilities(method):
     bound.save_density_matrix([measured[bit] for bit in range(3)])
     simulator = AerSimulator(method="density_matrix", noise_model=mixed_model())
     state = DensityMatrix(simulator.run(bound).result().data()["density_matrix"])
-    theirs = [state.probabilities([q]) for q in range(3)] if method == "projected" else state.probabilities()
+    theirs = (
+        [state.probabilities([q]) for q in range(3)] if method == "projected" else [state.probabilities()]
+    )
     np.testing.assert_allclose(ours[chosen], theirs, atol=1e-7)
 
 
