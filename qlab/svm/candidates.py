@@ -215,6 +215,8 @@ def line_up(
         if not hasattr(source, "fit"):
             kernel, _ = build_kernel(source, qubits, 1 if source == "packed" else reps, entanglement, usual)
             quantum.append(_model(problem, name, "quantum", kernel, kernel.num_features))
+            if kernel.num_features > kernel.circuit.num_qubits and source not in QUANTUM:
+                problem.notes.append(f"All {kernel.num_features} parameters of {name!r} take data.")
     if not quantum:
         raise ValueError("Equal budgets need a kernel on the quantum side, beside its estimators.")
     # The others get one angle a qubit or, beside the user's circuits alone, as many as the first of those.

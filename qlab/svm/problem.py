@@ -100,8 +100,8 @@ def make_problem(
     shuffled, units = groups is None and times is None, splitter.groups
     if times is not None:
         notes.append("Each fold is tested after training on earlier rows only.")
-    if groups is not None:
-        notes.append(f"Each of {len(np.unique(splitter.groups[rows])):,} groups stays within one fold.")
+    if groups is not None and units is not None:
+        notes.append(f"Each of {len(np.unique(units[rows])):,} groups stays within one fold.")
     if len(held_out):
         outer, units = [(rows, held_out)], copies
         notes.append(f"The {len(held_out):,} separate test rows make the only fold.")

@@ -220,7 +220,7 @@ class Cell(NamedTuple):
             return [self.about | {"reason": str(error)}]  # too deep or too wide for that noise
         return rows
 
-    def _matrices(self) -> Iterator[tuple[int | None, np.ndarray, np.ndarray]]:
+    def _matrices(self) -> Iterator[tuple[Any, ...]]:
         """Each shot count, with its training and test matrices."""
         kernel, (train, test), seed = self.kernel, self.angles, self.about["seed"]
         if isinstance(kernel, str):  # with the defaults of `SVC`
@@ -357,7 +357,7 @@ def _cells(frame: pd.DataFrame, codes: np.ndarray, variants: list[Cell], encodin
 
     cells, labels = [], [codes[train], codes[test]]
     for variant in variants:
-        width: int = getattr(variant.kernel, "num_features", variant.about["features"])
+        width = variant.about["features"] if isinstance(variant.kernel, str) else variant.kernel.num_features
         fed = [part[:, : variant.about["features"]] for part in encoded(max(SHARED_COMPONENTS, width))]
         angles = [np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in fed]
         cells.append(variant._replace(about=about | variant.about, angles=angles, labels=labels))

@@ -201,6 +201,7 @@ def test_a_users_circuit_sets_the_width_and_gets_an_even_budget():
     }
     assert result.table.loc["mine", "accuracy"] > 0.85
     assert "Exact simulation of 2 qubits" in result.summary()
+    assert "All 4 parameters of 'mine' take data" in result.summary()
 
 
 def test_circuits_and_estimators_join_the_others():
