@@ -141,8 +141,6 @@ def relabelled(table: LabelledTable, options: Mapping[str, Any]) -> LabelledTabl
     given = {name: value for name, value in options.items() if value not in (None, "", (), [])}
     if others := [name for name in given if name not in _CLASS_OPTIONS]:
         raise ValueError(f"{others[0]} is for reading a file of columns, and {table.name} is not one.")
-    if like := given.pop("like", None):
-        given["classes"] = like.classes
     return table.relabel(**given) if given else table
 
 

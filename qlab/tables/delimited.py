@@ -143,7 +143,7 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
     reader = _reader(lines, separator)
     head, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
     names, start = find_header(head, header)
-    body, first_line = [row for row in head[start:] if any(row)], ends[start - 1] if start else 0
+    body = [row for row in head[start:] if any(row)]
     longer = [row for row in body if "".join(row[len(names) :]).strip()]
     if names and 2 * len(longer) > len(body):
         raise ValueError(
@@ -160,17 +160,20 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
     fraction = rf"([{decimal}]\d+([eE][-+]?\d+)?)?" if decimal else ""
     number = rf"-?(0|[1-9]\d{{0,14}}){fraction}"  # not 007, nor a long id
     plain = re.compile(rf"(({number})?\n)+|(\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")
+    unnamed = numbered(width)
+    if columns and not columns[-1].strip() and not ragged:  # each row ends in a separator
+        unnamed[-1] = ""
     layout = Layout(
         separator=separator,
         quote='"',
         padded=separator == " " or list(head[start:]) != list(csv.reader(lines, delimiter=separator))[start:],
         decimal=decimal,
-        names=names or numbered(width),
+        names=names or unnamed,
         header=bool(names),
         ragged=ragged and not names,
         plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
     )
-    return layout, len("".join(lines[:first_line]).encode())
+    return layout, len("".join(lines[: ends[start - 1]]).encode()) if start else 0
 
 
 def whole_rows(data: bytes) -> int:

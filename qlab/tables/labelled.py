@@ -83,13 +83,10 @@ class LabelledTable:
         return self._keep(~pd.concat([self.X, self.y], axis=1).duplicated().to_numpy(), "duplicate")
 
     def relabel(
-        self,
-        positive: object = None,
-        negative: object = None,
-        unlabelled: object = None,
-        classes: Sequence[Any] = (),
+        self, positive: object = None, negative: object = None, unlabelled: object = None, like: Any = None
     ) -> Self:
-        """The rows that have a label, under `read_table`'s options, or in an earlier table's `classes`."""
+        """The rows that have a label, under these options of `read_table`."""
+        classes = list(like.classes) if like else []
         y = labelling.clean_labels(self.y, unlabelled, classes)
         if y.nunique() < (1 if classes else 2):
             found = f"only the class {listing(y[:1])}" if len(y) else "no labels"
@@ -101,7 +98,7 @@ class LabelledTable:
         y = labelling.against_rest(y, positive, negative)
         detected = classes[-1] if len(classes) == 2 else labelling.positive_class(y)
         table = replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
-        return replace(table, test=self.test.relabel(classes=table.classes)) if self.test else table
+        return replace(table, test=self.test.relabel(like=table)) if self.test else table
 
     def _keep(self, kept: np.ndarray, reason: str) -> Self:
         if kept.all():
@@ -207,7 +204,7 @@ def read_table(
         )
         if table.times is not None:
             table = table._keep(~np.isnan(table.times), "no time")
-        return table.relabel(positive, negative, unlabelled, like.classes if like else ())
+        return table.relabel(positive, negative, unlabelled, like)
 
 
 def read_batches(

@@ -122,6 +122,10 @@ def test_headers_that_are_missing_numbered_or_repeated():
     assert list(read_rows("a.csv", content=b",a,a\n0,1,2\n1,3,4\n")) == ["Unnamed: 0", "a", "a.1"]
 
 
+def test_a_trailing_separator_without_a_header_is_no_column():
+    assert cells(read_rows("a.csv", content=b"1.5,7,\n2.5,3,\n")) == [["1.5", "7"], ["2.5", "3"]]
+
+
 def test_text_stays_as_written():
     assert cells(read_rows("a.csv", text=True, content=b"id,list\n007,NA\n1e5,x\n")) == [
         ["007", "NA"],
