@@ -76,7 +76,7 @@ def alerts(
     if out:
         write_csv(out, found)
     if report:
-        from qlab.plots.alert_page import write_alert_page
+        from qlab.plots.monitor import write_alert_page
 
         write_alert_page(report, monitor, found, calls, notes=notes)
 
@@ -90,7 +90,6 @@ def watch(
     on_alert: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
     ] = None,
-    relearn_days: Annotated[int, typer.Option(min=0, help="Learn again this often; 0 for never.")] = 7,
     false_alarms_per_week: Budget = None,
     column: Columns = None,
     timezone: Zone = None,
@@ -101,11 +100,11 @@ def watch(
 ) -> None:
     """Follow a live call log, and print each new alert once, as a line of JSON."""
     from qlab.monitor import Monitor
-    from qlab.monitor.watch import Watch
+    from qlab.monitor.watch import Watch, locked
 
     settings = _settings(false_alarms_per_week, timezone, event, excluded_place, show_numbers)
     reading: dict[str, Any] = {"columns": _columns(column), "timezone": timezone, "encoding": encoding}
-    with Watch(file, state, **reading, on_alert=on_alert, relearn_days=relearn_days) as watcher:
+    with locked(state):
         if state.exists():
             monitor, learnt = Monitor.load(state), None
             if not monitor.timezone:  # the zone then only says how to read the log
@@ -118,10 +117,11 @@ def watch(
         else:
             learnt = _read(history, reading) if history else _first_days(_read(file, reading), None)
             _fit(monitor := Monitor(**settings), learnt)
+        watcher = Watch(monitor, file, state, **reading, on_alert=(on_alert or "").strip())
         signals = (signal.SIGINT, signal.SIGTERM)
-        handlers = [signal.signal(each, lambda *_: watcher.stop()) for each in signals]
+        handlers = [signal.signal(each, watcher.stop) for each in signals]
         try:
-            watcher.run(monitor, learnt, once)
+            watcher.run(learnt, once)
         finally:
             list(map(signal.signal, signals, handlers))
 
@@ -130,13 +130,7 @@ def _settings(
     budget: float | None, zone: str | None, events: list[str] | None, places: list[str] | None, numbers: bool
 ) -> dict[str, Any]:
     """The monitor's keywords for the options that were given."""
-    try:
-        circles = [
-            (float(lon), float(lat), float(metres))
-            for lon, lat, metres in (p.split(",") for p in places or [])
-        ]
-    except ValueError:
-        raise ValueError("--excluded-place takes LON,LAT,METRES, as in -75.34,40.12,300.") from None
+    circles = [each.split(",") for each in places or []]
     periods = [tuple(each.split("/")) if each.count("/") == 1 else each for each in events or []]
     given = {"timezone": zone, "events": periods, "excluded_places": circles}
     budgets = {} if budget is None else {"false_alarms_per_week": budget}
@@ -144,9 +138,11 @@ def _settings(
 
 
 def _columns(pairs: list[str] | None) -> dict[str, str]:
+    from qlab.tables.call_columns import check_columns
+
     if bad := [pair for pair in pairs or [] if "=" not in pair]:
         raise ValueError(f"--column takes ROLE=NAME, as in time=Received; got {bad[0]!r}.")
-    return dict(pair.split("=", 1) for pair in pairs or [])
+    return check_columns(dict(pair.split("=", 1) for pair in pairs or []))
 
 
 def _read(source: str | list[str], reading: dict[str, Any]) -> "pd.DataFrame":

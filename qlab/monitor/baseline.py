@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -67,11 +68,10 @@ class Rhythm:
         weekly = _cumulative(time, self.rates)
         return weekly if self._clock_changes is None else weekly + np.interp(time, *self._clock_changes)
 
-    def between(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        return self.until(end) - self.until(start)
-
-    def during(self, start: int, end: int) -> float:
-        return float(self.between(np.array([start]), np.array([end]))[0])
+    def between(self, start: Any, end: Any) -> Any:
+        """For two times, or two arrays of them."""
+        calls = self.until(np.atleast_1d(end)) - self.until(np.atleast_1d(start))
+        return calls if np.ndim(start) else float(calls[0])
 
     @cached_property
     def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -10,7 +10,6 @@ US_A_MINUTE = 60_000_000
 HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
-QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
 STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
 HASHED = ("number", "prefix")  # personal data, hashed with a secret key
 LINE_DIGITS = 4  # a prefix is a number without its last digits
@@ -18,12 +17,14 @@ LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 @dataclass(frozen=True)
 class Feed:
+    """Not a DataFrame, which would take longer to slice than a small batch takes to judge."""
+
     time: np.ndarray
     lon: np.ndarray  # NaN, like `lat` and `duration`, where it is unknown
     lat: np.ndarray
     duration: np.ndarray
     abandoned: np.ndarray
-    number: np.ndarray  # a keyed hash, like the next three, or 0 where it is unknown
+    number: np.ndarray  # a hash, like the next three, or 0 where it is unknown
     prefix: np.ndarray
     trunk: np.ndarray
     id: np.ndarray
@@ -43,9 +44,6 @@ class Feed:
     def __getitem__(self, rows: Any) -> "Feed":
         return Feed(*(column[rows] for column in vars(self).values()))
 
-    def known(self) -> dict[str, np.ndarray]:
-        return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}
-
     def merged(self, other: "Feed") -> "Feed":
         """A copy of both feeds in time order, with `other` last among equal times."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -60,41 +58,20 @@ class Feed:
             return self
         return self[np.argsort(self.time, kind="stable")]
 
-    def details(self) -> np.ndarray:
-        """A hash of what each row says besides its time: its id if it has one, or else all the rest."""
-        columns = np.zeros(len(self), np.uint64)
+    def fingerprints(self, timed: bool = True) -> np.ndarray:
+        """A hash of each row's id or else all its other cells, and if `timed`, of its time."""
+        cells = np.zeros(len(self), np.uint64)
         for column in (self.lon, self.lat, self.duration, self.abandoned, self.number, self.trunk):
-            columns = pd.util.hash_array(columns ^ np.nan_to_num(column, nan=-1).view(np.uint64))
-        return np.where(self.id != 0, self.id, columns.view(np.int64))
-
-    def rows(self) -> pd.DataFrame:
-        """Equal rows are told apart by `copy`, which counts the equal ones before them."""
-        rows = pd.DataFrame({"time": self.time, "details": self.details()})
-        return rows.assign(copy=rows.groupby(["time", "details"]).cumcount())
-
-    def among(self, known: "Feed") -> np.ndarray:
-        """The rows that equal a known call. Each known call answers for one row."""
-        equal = np.isin(self.time, known.time[known.time >= self.time.min(initial=2**62)])
-        if equal.any():
-            ours, theirs = self[equal].rows(), known[np.isin(known.time, self.time[equal])].rows()
-            equal[equal] = pd.MultiIndex.from_frame(ours).isin(pd.MultiIndex.from_frame(theirs))
-        return equal
+            cells = pd.util.hash_array(cells ^ np.nan_to_num(column, nan=-1).view(np.uint64))
+        return np.where(self.id != 0, self.id, cells.view(np.int64)) ^ (self.time * timed)
 
 
 def to_feed(calls: pd.DataFrame, key: str) -> Feed:
     """`calls` have been through `check_calls`."""
-    calls = with_pseudonyms(calls, key)
     columns = {name: calls[name] for name in ("lon", "lat", "duration", "abandoned") if name in calls}
-    columns |= {name: hashed(calls, name, key) for name in ("trunk", "id") if name in calls}
-    columns |= {name: calls[f"{name}_hash"] for name in HASHED if f"{name}_hash" in calls}
-    return Feed.of(microseconds(calls["time"]), **columns).in_order()
-
-
-def with_pseudonyms(calls: pd.DataFrame, key: str) -> pd.DataFrame:
-    if "number" not in calls:
-        return calls
-    hashes = {f"{kind}_hash": hashed(calls, kind, key) for kind in HASHED}
-    return calls.drop(columns="number").assign(**hashes)
+    named = [kind for kind in (*HASHED, "trunk", "id") if kind.replace("prefix", "number") in calls]
+    columns |= {kind: hashed(calls, kind, key) for kind in named}
+    return Feed.of(to_ticks(calls["time"]), **columns).in_order()
 
 
 def sources(calls: pd.DataFrame, kind: str) -> pd.Series:
@@ -123,12 +100,19 @@ def masked(number: str) -> str:
     return number if number.startswith("…") else "…" + number[digits - min(LINE_DIGITS, digits // 2) :]
 
 
-def microseconds(times: Any) -> np.ndarray:
+def to_ticks(times: Any) -> np.ndarray:
     return np.asarray(times, "datetime64[us]").view(np.int64)
 
 
-def to_times(moments: Any) -> np.ndarray:
-    return np.asarray(moments, np.int64).view("datetime64[us]")
+def to_times(ticks: Any) -> np.ndarray:
+    return np.asarray(ticks, np.int64).view("datetime64[us]")
+
+
+def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each value is in `known`, where each entry answers for one value only."""
+    known = np.sort(known)
+    copies = np.searchsorted(known, values, side="right") - np.searchsorted(known, values)
+    return pd.Series(values).groupby(values).cumcount().to_numpy() < copies
 
 
 def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

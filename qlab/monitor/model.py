@@ -164,6 +164,7 @@ def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray
 
 def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, timezone: str | None) -> Model:
     """`settings` are the last fields of a model."""
+    history = history[~within(history.time, settings["events"])] if len(settings["events"]) else history
     _require(len(history), watched(history.time) / DAY + 1)
     history = history[: np.searchsorted(history.time, history.time[-STRAYS] + DAY)]
     time = history.time
@@ -186,7 +187,7 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
         weeks=survey.covered.sum() / SLOTS,
         silence=baseline.longest_silence(gaps),
         unlocated=float(np.isnan(history.lon[calm]).mean()),
-        look_alike=bool(history[-100_000:].rows()["copy"].gt(0).mean() > 0.01 or is_coarse(history)),
+        look_alike=looks_alike(history[-100_000:]),
         **settings,
     )
     signals = [
@@ -196,9 +197,11 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
     return _calibrate(model, *_score_history(model, signals, history, survey, levels), survey)
 
 
-def is_coarse(feed: Feed) -> bool:
-    """Whether the clock is too coarse to tell apart the calls of a flood from one place."""
-    return bool((feed.time % US_A_MINUTE == 0).mean() > 0.5 and not (feed.duration % 1 > 0).any())
+def looks_alike(feed: Feed, at_first_sight: bool = False) -> bool:
+    """Whether different calls may have equal rows. A first batch is small, so it must show both signs."""
+    coarse = (feed.time % US_A_MINUTE == 0).mean() > 0.5 and not (feed.duration % 1 > 0).any()
+    equal = pd.Index(feed.fingerprints()).duplicated().mean()
+    return bool(coarse and equal if at_first_sight else coarse or equal > 0.01)
 
 
 def _require(calls: int, days: float) -> None:
@@ -222,7 +225,7 @@ def _check_clock(time: np.ndarray) -> None:
         raise ValueError(f"{empty} Are its times on a 12-hour clock? Export them with AM and PM.")
     if len(used) <= 12:
         warnings.warn(
-            f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=5
+            f"{empty} If the centre takes calls in the others, these will raise alerts.", stacklevel=4
         )
 
 

@@ -1,12 +1,12 @@
-"""The early-warning monitor."""
+"""The early-warning monitor, and its file."""
 
+import json
 import secrets
 import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from numbers import Real
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,22 +15,36 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from qlab._base.advice import InputError
-from qlab.monitor import feed as feeds
-from qlab.monitor.baseline import Levels, rescaled
-from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, Feed, microseconds, to_times, within
-from qlab.monitor.model import Model, is_coarse, learn
-from qlab.monitor.signals import KERNELS, KINDS, SOURCES
-from qlab.monitor.state import read_state, write_state
-from qlab.monitor.stream import PATIENCE, Alert, Stream
+from qlab._base.checks import require_choice, require_number
+from qlab._base.storage import atomic_path, content_hash, read_json, write_json
+from qlab.monitor.baseline import Levels, Rhythm, level_state, rescaled
+from qlab.monitor.feed import (
+    DAY,
+    HASHED,
+    HOUR,
+    US_A_MINUTE,
+    Feed,
+    hashed,
+    masked,
+    sources,
+    to_feed,
+    to_ticks,
+    to_times,
+    within,
+)
+from qlab.monitor.model import MOST_CHANCE, Model, learn
+from qlab.monitor.signals import KERNELS, KINDS, ORIGIN_CELL, SOURCES, Signal
+from qlab.monitor.stream import PATIENCE, QUIET, Alert, Stream
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tables.times import check_timezone
 
+FORMAT, VERSION = "qlab monitor", 2
 LEAST_BUDGET, MOST_BUDGET = 0.01, 30  # below, no history could vouch for the rate; above, episodes merge
 MAX_STEPS = 10_000_000
 _LIVE = threading.RLock()  # one for all monitors, which could not be copied with a lock of their own
 
 
+@dataclass(eq=False, repr=False)
 class Monitor(BaseEstimator):
     """Alerts within minutes of a surge in calls, at a false-alarm rate that you choose.
 
@@ -42,39 +56,34 @@ class Monitor(BaseEstimator):
     An alert says that traffic was unusual, not why: a storm raises one as an attack does.
     """
 
-    def __init__(
-        self,
-        false_alarms_per_week: float = 1,
-        *,
-        kernel: str = "gaussian",
-        watch: Sequence[str] = KINDS,
-        timezone: str | None = None,
-        events: Sequence[Any] = (),
-        excluded_places: Sequence[Sequence[float]] = (),
-        show_numbers: bool = False,
-    ) -> None:
-        self.false_alarms_per_week = false_alarms_per_week
-        self.kernel, self.watch, self.timezone = kernel, watch, timezone
-        self.events, self.excluded_places, self.show_numbers = events, excluded_places, show_numbers
+    false_alarms_per_week: float = 1
+    _: KW_ONLY
+    kernel: str = "gaussian"
+    watch: Sequence[str] = KINDS
+    timezone: str | None = None
+    events: Sequence[Any] = ()
+    excluded_places: Sequence[Sequence[float]] = ()
+    show_numbers: bool = False
 
     def fit(self, calls: pd.DataFrame, y: None = None) -> Self:
         """Learn from at least a week of history, storms and gaps included. This starts a new live feed."""
-        fixed, key = self._fixed_settings(), secrets.token_urlsafe(12)
-        model = self._learn(calls, self.timezone or zone_of(calls), key)
+        fixed, key, zone = self._fixed_settings(), secrets.token_urlsafe(12), self.timezone or zone_of(calls)
+        history = to_feed(check_calls(calls, zone, drop_untimed=True), key)
+        model = learn(history, self.kernel, fixed["watch"], self._free_settings(zone), zone)
         with _LIVE:
-            self.model_, self._fitted_with, self._key, self._stream = model, fixed, key, Stream()
+            self.model_, self.stream_, self._key, self._fitted_with = model, Stream(), key, fixed
         return self
 
-    def relearn(self, calls: pd.DataFrame) -> Self:
+    def relearn(self, calls: pd.DataFrame | Feed) -> Self:
         """Learn from newer calls, without the times of the live feed's alerts. The live feed goes on."""
+        old, history = self._model(), calls if isinstance(calls, Feed) else self._feed(calls)
+        alerted = np.array([(alert.since, alert.ended) for alert in self.stream_.alerts], np.int64)
+        history, zone = history[~within(history.time, alerted.reshape(-1, 2))], old.rhythm.timezone
+        new = learn(history, self.kernel, self._fitted_with["watch"], self._free_settings(zone), zone)
         with _LIVE:
-            old, periods = self._model(), [(alert.since, alert.ended) for alert in self._stream.alerts]
-        new = self._learn(calls, old.rhythm.timezone, self._key, periods)
-        # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
-        new = new.with_tails_of(old)
-        with _LIVE:
-            self._stream.level = rescaled(self._stream.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
-            self.model_ = new
+            self.stream_.level = rescaled(self.stream_.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
+            # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
+            self.model_ = new.with_tails_of(old)
         return self
 
     def scan(self, calls: pd.DataFrame) -> pd.DataFrame:
@@ -82,7 +91,7 @@ class Monitor(BaseEstimator):
 
         `attrs` has the `counts` of rows, the log's `weeks` and its `alerts_per_week`.
         """
-        return self._take(Stream(), calls, overlap=False)
+        return self._take(self._model(), Stream(), calls, overlap=False)
 
     def update(
         self, new_calls: pd.DataFrame, *, overlap: bool | None = None, now: Any = None
@@ -92,50 +101,28 @@ class Monitor(BaseEstimator):
         `overlap` says whether a batch may repeat rows of earlier ones. It is needed where the rows cannot
         show that. `now` is the present time, so that a silent feed raises an alert without a further row.
         """
+        if overlap not in (None, True, False):
+            raise ValueError(f"overlap must be True, False or None; got {overlap!r}.")
         with _LIVE:
             before = self.counts["too late"]
-            alerts = self._take(self._stream, new_calls, overlap, now)
-            if lost := self._stream.counts["too late"] - before:
-                warnings.warn(
-                    f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used. "
-                    f"The feed is at {self.newest:%Y-%m-%d %H:%M:%S}. Use scan for the past.",
-                    stacklevel=2,
-                )
+            alerts = self._take(self._model(), self.stream_, new_calls, overlap, now)
+            if lost := self.counts["too late"] - before:
+                advice = f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used."
+                warnings.warn(f"{advice} Use scan for the past.", stacklevel=2)
         return alerts
 
     @property
     def alerts(self) -> pd.DataFrame:
-        """The live feed's latest thousand alerts, as they stand now."""
-        self._require_fit()
+        """The live feed's latest thousand alerts, as they stand now, with `attrs` as for `scan`."""
+        self._model()
         with _LIVE:
-            return self._table(self._stream, self._stream.alerts)
-
-    @property
-    def alerts_per_week(self) -> float:
-        """The rate of surge alerts that the live feed has realised."""
-        return float(self.alerts.attrs["alerts_per_week"])
+            return self.stream_.table(self.stream_.alerts, self.show_numbers)
 
     @property
     def counts(self) -> dict[str, int]:
         """Calls that the live feed has used, and rows that were late or could not be used."""
-        self._require_fit()
-        return dict(self._stream.counts)
-
-    @property
-    def newest(self) -> pd.Timestamp:
-        """The time of the last call of the live feed, or before it has one, of the history."""
-        with _LIVE:
-            model = self._model()
-            return pd.Timestamp(to_times(np.r_[model.last_calls.time, self._stream.dated(model)])[-1])
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """Yours to fill with anything that JSON can hold. It is saved and loaded with the monitor."""
-        return self.__dict__.setdefault("_notes", {})
-
-    @notes.setter
-    def notes(self, notes: dict[str, Any]) -> None:
-        self._notes = notes
+        self._model()
+        return dict(self.stream_.counts)
 
     @property
     def signals(self) -> pd.DataFrame:
@@ -176,100 +163,99 @@ class Monitor(BaseEstimator):
         calls = calls[(calls["time"] > alert.since) & ~after_end].sort_values("time", kind="stable")
         signal = next((each for each in model.signals if each.name == alert.signal), None)
         if signal and signal.kind in SOURCES:
-            texts = feeds.sources(calls, signal.kind)
-            named = (texts == alert.source) | (texts.map(feeds.masked, na_action="ignore") == alert.source)
+            texts = sources(calls, signal.kind)
+            named = (texts == alert.source) | (texts.map(masked, na_action="ignore") == alert.source)
             calls = calls[texts.isin(texts[named].mode())]  # other numbers may end in the same digits
         elif signal:
-            feed = model.seen_by(signal, feeds.to_feed(calls, self._key))
+            feed = model.seen_by(signal, self._feed(calls))
             at_alert = signal.members(feed, Feed.of([0], lon=[alert.lon], lat=[alert.lat]))[0]
             calls = calls[at_alert if signal.kind == "local" else signal.key_of(feed) > 0]
         calls = calls if whole else calls[: alert.observed]  # more may share the time of the last
         if "number" in calls and not self.show_numbers:
-            return calls.assign(number=calls["number"].map(feeds.masked, na_action="ignore"))
+            return calls.assign(number=calls["number"].map(masked, na_action="ignore"))
         return calls
-
-    def pseudonyms(self, calls: pd.DataFrame) -> pd.DataFrame:
-        """The calls with keyed hashes in place of their numbers, to keep for this monitor's `relearn`."""
-        return feeds.with_pseudonyms(self._checked(calls), self._key)
 
     def save(self, path: str | Path) -> None:
         """Write what was learnt and where the live feed stands, atomically, as JSON.
 
-        The key that numbers are hashed with goes to a file beside it, whose name ends in `.key`.
+        The key that numbers are hashed with goes to a file beside it, whose name ends in `.key`: with the
+        key, trying every number would undo the hashes.
         """
         with _LIVE:
-            model = self._model()
+            model, stream = self._model(), self.stream_
+            hashes = stream.recent.number.any() or any(each.kind in HASHED for each in model.signals)
+            if hashes and _stored_key(path) != self._key:
+                with atomic_path(f"{path}.key") as scratch:
+                    scratch.touch(0o600)
+                    scratch.write_text(self._key)
             events = to_times(model.events).astype(str)
-            settings = {**self.get_params(), "events": events, "excluded_places": model.excluded_places}
-            write_state(Path(path), settings, model, self._stream, self._key, self.notes)
+            state = {
+                "settings": {**self.get_params(), "events": events, "excluded_places": model.excluded_places},
+                "model": asdict(model),
+                "stream": asdict(replace(stream, alerts=[alert.masked() for alert in stream.alerts])),
+                "key_check": content_hash(self._key) if hashes else None,
+            }
+            state = json.loads(json.dumps(state, default=lambda array: array.tolist()))  # as it will be read
+            write_json(path, FORMAT, VERSION, {"sha256": content_hash(state), **state})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        settings, model, stream, key, notes = read_state(Path(path))
+        state = read_json(path, FORMAT, VERSION)
+        version = state.pop("format_version")
+        if state.pop("sha256", None) != content_hash(state):
+            raise ValueError(f"{path} was changed or damaged after it was saved. Fit the monitor again.")
+        if version == 1:
+            _upgrade(state)
+        settings, model, stream = state["settings"], _arrays(state["model"]), _arrays(state["stream"])
+        signals = [Signal(**_arrays(signal)) for signal in model["signals"]]
+        key = _stored_key(path)
+        if state["key_check"] not in (None, content_hash(key)):
+            warnings.warn(
+                f"{path}.key is missing, or is another monitor's. Until you put it back or fit again, "
+                "a number must outdo the busiest regular caller to raise an alert.",
+                stacklevel=2,
+            )
+            signals = [each.without_regulars() if each.kind in HASHED else each for each in signals]
+        rhythm, last_calls = Rhythm(**_arrays(model["rhythm"])), Feed.of(**model["last_calls"])
+        model.update(rhythm=rhythm, signals=tuple(signals), last_calls=last_calls)
+        stream.update(recent=Feed.of(**stream["recent"]), alerts=[Alert(**each) for each in stream["alerts"]])
         settings |= {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
         monitor = cls(**settings)
-        monitor.model_, monitor._stream, monitor._key, monitor.notes = model, stream, key, notes
-        monitor._fitted_with = monitor._fixed_settings()
+        monitor.model_, monitor.stream_ = Model(**model), Stream(**stream)
+        monitor._key, monitor._fitted_with = key, monitor._fixed_settings()
         return monitor
 
-    def _learn(self, calls: pd.DataFrame, zone: str | None, key: str, left_out: Any = ()) -> Model:
-        settings = self._free_settings(zone)
-        history = feeds.to_feed(check_calls(calls, zone, drop_untimed=True), key)
-        periods = np.r_[settings["events"], np.array(left_out, np.int64).reshape(-1, 2)]
-        history = history[~within(history.time, periods)] if len(periods) else history
-        return learn(history, self.kernel, self._fixed_settings()["watch"], settings, zone)
-
-    def _take(self, stream: Stream, calls: pd.DataFrame, overlap: Any, now: Any = None) -> pd.DataFrame:
-        model, checked = self._model(), self._checked(calls)
-        feed = feeds.to_feed(checked, self._key)
+    def _take(
+        self, model: Model, stream: Stream, calls: pd.DataFrame, overlap: bool | None, now: Any = None
+    ) -> pd.DataFrame:
+        checked = self._checked(calls)
         present = 0 if now is None else int(_moments([now], model.rhythm.timezone)[0])
-        if overlap not in (None, True, False):
-            raise ValueError(f"overlap must be True, False or None; got {overlap!r}.")
-        if overlap is None and len(feed) and not feed.id.any():
-            at_first_sight = not stream.counts["calls"] and is_coarse(feed) and feed.rows()["copy"].any()
-            if model.look_alike or at_first_sight:
-                raise InputError(
-                    "Different calls of this log can have equal rows, so a row that is sent again looks like "
-                    "a new call. Give each call an id, or say whether a batch may repeat earlier rows.",
-                    {"overlap": True},
-                    {"overlap": False},
-                )
-        stream.counts["no time"] += len(calls) - len(feed)
-        raised = stream.take(model, feed, overlap, present)
+        raised = stream.take(model, to_feed(checked, self._key), overlap, present)
+        stream.counts["no time"] += len(calls) - len(checked)
         for alert in raised:  # the stream knows only hashes, so the name comes from this batch
             if (kind := alert.signal.split()[0]) in SOURCES:
                 span = checked[checked["time"].between(*to_times([alert.since, alert.raised]))]
-                names = feeds.sources(span, kind)[feeds.hashed(span, kind, self._key) == alert.key]
-                alert.source = next(iter(names), "")
-        return self._table(stream, raised)
-
-    def _table(self, stream: Stream, alerts: list[Alert]) -> pd.DataFrame:
-        table = stream.table(alerts if self.show_numbers else [alert.masked() for alert in alerts])
-        weeks = stream.watched / WEEK
-        rate = stream.surges / weeks if weeks else np.nan
-        table.attrs.update(counts=dict(stream.counts), weeks=weeks, alerts_per_week=rate)
-        return table
+                alert.source = next(iter(sources(span, kind)[hashed(span, kind, self._key) == alert.key]), "")
+        return stream.table(raised, self.show_numbers)
 
     def _log(self, calls: pd.DataFrame) -> tuple[Feed, int, Levels]:
         """A log, after the history's last calls if it follows on from them; its first row; its levels."""
-        model, log = self._model(), feeds.to_feed(self._checked(calls), self._key)
-        if not len(log):
+        if not len(log := self._feed(calls)):
             raise ValueError("The log holds no call with a time.")
-        before, level = model.lead_in(log.time[0])
+        before, level = self.model_.lead_in(log.time[0])
         feed = before.merged(log)
-        return feed, len(before), Levels.of(feed.time, model.rhythm, level)
+        return feed, len(before), Levels.of(feed.time, self.model_.rhythm, level)
+
+    def _feed(self, calls: pd.DataFrame) -> Feed:
+        return to_feed(self._checked(calls), self._key)
 
     def _checked(self, calls: pd.DataFrame) -> pd.DataFrame:
-        self._require_fit()
         zone = self.model_.rhythm.timezone
         return check_calls(calls, zone, stated=self.timezone is not None, drop_untimed=True)
 
-    def _require_fit(self) -> None:
-        check_is_fitted(self, "model_", msg="This monitor is not fitted. Call fit or Monitor.load first.")
-
     def _model(self) -> Model:
-        """With the settings as they are now."""
-        self._require_fit()
+        """With the settings as they are now. An unfitted monitor is refused."""
+        check_is_fitted(self, "model_", msg="This monitor is not fitted. Call fit or Monitor.load first.")
         for name, value in self._fixed_settings().items():
             if value != (fitted := self._fitted_with[name]):
                 raise ValueError(f"This monitor was fitted with {name}={fitted!r}. Fit it again.")
@@ -278,22 +264,20 @@ class Monitor(BaseEstimator):
     def _fixed_settings(self) -> dict[str, Any]:
         """Those that only `fit` can change."""
         watch = [self.watch] if isinstance(self.watch, str) else list(self.watch)
-        if self.kernel not in KERNELS:
-            raise ValueError(f"kernel must be one of {KERNELS}; got {self.kernel!r}.")
         if not watch or set(watch) - set(KINDS):
             raise ValueError(f"watch must name some of {KINDS}; got {self.watch!r}.")
         check_timezone(self.timezone)
-        return {"kernel": self.kernel, "watch": watch, "timezone": self.timezone}
+        kernel = require_choice("kernel", self.kernel, KERNELS)
+        return {"kernel": kernel, "watch": watch, "timezone": self.timezone}
 
     def _free_settings(self, zone: str | None) -> dict[str, Any]:
         """Those that take effect at once."""
-        budget: Any = self.false_alarms_per_week
-        if not isinstance(budget, Real) or not LEAST_BUDGET <= float(budget) <= MOST_BUDGET:
-            raise ValueError(
-                f"false_alarms_per_week must be from {LEAST_BUDGET} to {MOST_BUDGET}; got {budget!r}."
-            )
-        events, places = _periods(self.events, zone), _places(self.excluded_places)
-        return {"budget": float(budget), "events": events, "excluded_places": places}
+        budget = self.false_alarms_per_week
+        return {
+            "budget": require_number("false_alarms_per_week", budget, LEAST_BUDGET, MOST_BUDGET, ends=True),
+            "events": _periods(self.events, zone),
+            "excluded_places": _places(self.excluded_places),
+        }
 
 
 def _periods(events: Sequence[Any], zone: str | None) -> np.ndarray:
@@ -311,7 +295,7 @@ def _periods(events: Sequence[Any], zone: str | None) -> np.ndarray:
     )
 
 
-def _places(places: Sequence[Sequence[float]]) -> list[list[float]]:
+def _places(places: Sequence[Sequence[Any]]) -> list[list[float]]:
     with suppress(ValueError, TypeError):
         rows = [[float(lon), float(lat), float(metres)] for lon, lat, metres in places]
         if all(abs(lon) <= 180 and abs(lat) <= 90 and metres > 0 for lon, lat, metres in rows):
@@ -320,6 +304,54 @@ def _places(places: Sequence[Sequence[float]]) -> list[list[float]]:
 
 
 def _moments(times: list[Any], zone: str | None) -> np.ndarray:
-    if not times:
-        return np.empty(0, np.int64)
-    return microseconds(check_calls(pd.DataFrame({"time": times}), zone)["time"])
+    return to_ticks(check_calls(pd.DataFrame({"time": times}), zone)["time"] if times else [])
+
+
+def _stored_key(path: str | Path) -> str:
+    """The key beside a saved monitor, or else a new one."""
+    file = Path(f"{path}.key")
+    text = file.read_text(errors="replace").strip() if file.is_file() else ""
+    return text if len(text.encode()) == 16 else secrets.token_urlsafe(12)
+
+
+def _arrays(stored: dict[str, Any]) -> dict[str, Any]:
+    lists = {name for name, value in stored.items() if isinstance(value, list)} - {"signals", "alerts"}
+    return stored | {name: np.array(stored[name], None if stored[name] else np.int64) for name in lists}
+
+
+def _upgrade(state: dict[str, Any]) -> None:
+    """Format 1 had fixed thresholds, a week of hourly counts for a level, and only three kinds of signal."""
+    settings, model, stream = state["settings"], state["model"], state["stream"]
+    state["key_check"] = None
+    if len(settings["watch"]) == 3:
+        settings["watch"] = list(KINDS)
+    for signal in model["signals"]:
+        height = signal.pop("threshold") + np.log(MOST_CHANCE * settings["false_alarms_per_week"])
+        signal.update(height=height, limit=signal.pop("short_seconds"))
+        signal.update(keys=[1], shares=[signal.pop("short_share") or 1])
+        if places := signal.pop("places"):
+            cells, counts = np.array(places["cells"]), np.array(places["counts"])
+            signal.update(limit=places["radius"], origin=places["origin"], stencil=places["stencil"])
+            signal.update(keys=cells + ORIGIN_CELL, shares=counts / counts.sum())
+    signals = [Signal(**_arrays(each)) for each in model["signals"]]
+    rhythm = Rhythm(**_arrays(model["rhythm"]))
+
+    tally, week = _arrays(stream.pop("tally")), np.array(model.pop("last_week"))
+    live = np.c_[tally["counts"], rhythm.between(tally["starts"], tally["starts"] + HOUR)]
+    model["last_level"] = _level(week, model["last_calls"]["time"])
+    stream["level"] = _level(np.r_[week, live][-len(week) :], stream["recent"]["time"])
+    model["weeks"], stream["before_jump"] = model.pop("days") / 7, stream.pop("against_leap")
+    stream["started"] = max(stream["recent"]["time"], default=0)
+    for alert in stream["alerts"]:
+        signal, ended, bits = signals[alert["signal"]], alert.pop("last_fired"), alert.pop("fired")
+        since, fired = alert["raised"] - signal.span, [s for bit, s in enumerate(signals) if bits >> bit & 1]
+        alert.update(kind="surge", signal=signal.name, signals=[each.name for each in fired], since=since)
+        alert.update(ended=ended, open_until=ended + QUIET)
+        alert["total_expected"] = alert["level"] * rhythm.between(since, ended)
+        stream["last_fired"] = {each.kind: ended for each in fired}
+
+
+def _level(week: np.ndarray, time: list[int]) -> np.ndarray:
+    """The state at the first of these times, from the median day of a week's observed and expected calls."""
+    observed, expected = week.reshape(7, 24, 2).sum(axis=1).T
+    return level_state(min(time, default=0), float(np.median(observed / expected)), 0.04**2)

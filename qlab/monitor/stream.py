@@ -2,18 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qlab._base.advice import InputError
 from qlab._base.workers import check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
-from qlab.monitor.feed import DAY, HOUR, QUIET, STRAYS, US_A_MINUTE, Feed, masked, to_times, watched, within
-from qlab.monitor.model import Model, hourly_volume
+from qlab.monitor.feed import (
+    DAY,
+    HOUR,
+    STRAYS,
+    US_A_MINUTE,
+    WEEK,
+    Feed,
+    among,
+    masked,
+    to_times,
+    watched,
+    within,
+)
+from qlab.monitor.model import Model, hourly_volume, looks_alike
 from qlab.monitor.signals import LONGEST, RECENT, Signal, surprise
 from qlab.tdos.region import middle, to_metres
 
 PATIENCE = 3 * HOUR  # for late rows; it covers the hour that the clock repeats in autumn
+QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
 LONGEST_QUIET = 3 * HOUR  # long spans and long episodes wait up to this long for their end
 THIN_CALLS, THIN_SCORE = 30, 12  # a feed is thin if so many calls are too few by this score, and by half
 KEPT_ALERTS = 1000
@@ -61,6 +76,7 @@ class Stream:
     last_fired: dict[str, int] = field(default_factory=dict)  # by kind of signal, and by number
     alerts: list[Alert] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
+    watch: dict[str, Any] = field(default_factory=dict)  # where `qlab watch` stands, saved in the same write
 
     def take(self, model: Model, calls: Feed, overlap: bool | None, now: int = 0) -> list[Alert]:
         """Judge calls that are in order among themselves, and return the alerts that they raise."""
@@ -86,7 +102,9 @@ class Stream:
         jumps = np.flatnonzero(np.diff(time[start:]) > DAY)
         return time[: start + jumps[0] + 1] if len(jumps) else time
 
-    def table(self, alerts: Sequence[Alert]) -> pd.DataFrame:
+    def table(self, alerts: Sequence[Alert], show_numbers: bool) -> pd.DataFrame:
+        alerts = alerts if show_numbers else [alert.masked() for alert in alerts]
+
         def column(name: str, dtype: type = np.int64) -> np.ndarray:
             return np.array([getattr(alert, name) for alert in alerts], dtype)
 
@@ -112,13 +130,25 @@ class Stream:
             "source": column("source", str),
             "since": to_times(column("since")),
         }
-        return pd.DataFrame(columns)
+        table, weeks = pd.DataFrame(columns), self.watched / WEEK
+        rate = self.surges / weeks if weeks else np.nan
+        table.attrs.update(counts=dict(self.counts), weeks=weeks, alerts_per_week=rate)
+        return table
 
     def _latest(self, kind: str) -> Alert | None:
         return next((alert for alert in reversed(self.alerts) if alert.kind == kind), None)
 
     def _admit(self, model: Model, calls: Feed, overlap: bool | None) -> Feed:
         """The rows that are new calls, and in time to be used."""
+        if overlap is None and len(calls) and not calls.id.any():
+            is_first = not self.counts["calls"]
+            if model.look_alike or (is_first and looks_alike(calls, at_first_sight=True)):
+                raise InputError(
+                    "Different calls of this log can have equal rows, so a row that is sent again looks like "
+                    "a new call. Give each call an id, or say whether a batch may repeat earlier rows.",
+                    {"overlap": True},
+                    {"overlap": False},
+                )
         self._undo_wrong_date(model, calls)
         if len(self.recent) >= STRAYS:
             too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAYS] - PATIENCE))
@@ -148,14 +178,20 @@ class Stream:
         in_first_minute = self.started % US_A_MINUTE == 0 and (calls.time == self.started).all()
         if overlap is None and in_first_minute and not calls.id.any():
             return np.zeros(len(calls), bool)  # there is no batch to go by, and a flood must not be lost
-        equal = np.zeros(len(calls), bool) if overlap is False else calls.among(self.recent)
+        equal = np.zeros(len(calls), bool) if overlap is False else self._known(calls)
         if overlap is None and equal.any() and not self.polling:
             call = calls[equal][-1:]
             near = self.recent[np.abs(self.recent.time - call.time) <= US_A_MINUTE]
-            alone = (near.details() == call.details()).sum() == 1 and call.time[0] % US_A_MINUTE > 0
-            equal &= (calls.id != 0) | alone
+            alike = near.fingerprints(timed=False) == call.fingerprints(timed=False)
+            equal &= (calls.id != 0) | (alike.sum() == 1 and call.time[0] % US_A_MINUTE > 0)
         self.polling = bool(equal.any())
         return equal
+
+    def _known(self, calls: Feed) -> np.ndarray:
+        """The rows that equal a recent call."""
+        if not len(calls) or calls.time[0] > self.recent.time[-1]:
+            return np.zeros(len(calls), bool)
+        return among(calls.fingerprints(), self.recent.since(calls.time[0]).fingerprints())
 
     def _undo_wrong_date(self, model: Model, calls: Feed) -> None:
         """Take back the calls after a jump in the dates, once more later rows carry the old date."""
@@ -164,7 +200,7 @@ class Stream:
             self.before_jump = 0
             return
         old_date = calls[(calls.time >= dated[-1] - PATIENCE) & (calls.time < dated[-1] + DAY)]
-        self.before_jump += int((~old_date.among(self.recent)).sum())
+        self.before_jump += int((~self._known(old_date)).sum())
         if self.before_jump > len(self.recent) - len(dated):
             self._forget_after(dated[-1] + DAY)
             self.before_jump = 0
@@ -235,7 +271,7 @@ class Stream:
             self.last_fired.update(dict.fromkeys(subjects, now))
             touched[id(alert)] = alert
         for alert in touched.values():
-            alert.total_expected = alert.level * model.rhythm.during(alert.since, alert.ended)
+            alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
         self.last_fired = {name: when for name, when in self.last_fired.items() if when > now - DAY}
 
     def _surge_alert(self, model: Model, signal: Signal, row: int, levels: Levels) -> Alert:
@@ -248,7 +284,7 @@ class Stream:
         if signal.kind == "local":  # so that the alert's own position says which calls it counts
             members, share = signal.members(span, Feed.of([now], lon=[lon], lat=[lat]))
         level = float(levels.at(np.array([since]))[0])
-        observed, expected = int(members.sum()), share * level * model.rhythm.during(since, now)
+        observed, expected = int(members.sum()), share * level * model.rhythm.between(since, now)
         # If the extra calls are mostly unlocated, the positions that remain are those of ordinary callers.
         if np.isnan(span.lon[members]).sum() - model.unlocated * expected > max(observed - expected, 0) / 2:
             place = NOWHERE
@@ -291,7 +327,7 @@ class Stream:
             if end >= alert.ended:
                 alert.ended, alert.open_until, alert.last_call = end, end + QUIET, before + observed
             alert.signals += [name] * (name not in alert.signals)
-            alert.total_expected = alert.level * model.rhythm.during(alert.since, alert.ended)
+            alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
             alert.strength = alert.total_expected / max(expected, model.silence)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qlab._base.checks import require_count, suggestion
-from qlab._base.compiled import compiled
+from qlab._base.checks import require_choice, require_count
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
-from qlab.monitor.feed import HOUR, QUIET, US_A_MINUTE, WEEK, microseconds, to_times, watched
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, to_ticks, to_times, watched
 from qlab.monitor.monitor import Monitor
+from qlab.monitor.stream import QUIET
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tdos.region import shift
 
@@ -52,8 +52,7 @@ class Attack:
         With `metres`, they lie round the place of one call, with that standard deviation on each axis.
         """
         require_count("calls", calls)
-        if shape not in SHAPES:
-            raise ValueError(f"There is no shape {shape!r}. {suggestion(shape, SHAPES)}")
+        require_choice("shape", shape, SHAPES)
         source = check_calls(source, zone_of(source), positions=metres is not None)
         source = source.drop(columns=["id", "number"], errors="ignore")
 
@@ -76,10 +75,8 @@ class Attack:
         if not len(calls):
             raise ValueError("An attack needs at least one call.")
         offsets = calls["time"] - calls["time"].min()
-        return cls(
-            offsets.max() / pd.Timedelta(minutes=1),
-            lambda starts, _: pd.concat(calls.assign(time=offsets + start) for start in starts),
-        )
+        minutes = offsets.max() / pd.Timedelta(minutes=1)
+        return cls(minutes, lambda starts, _: pd.concat(calls.assign(time=offsets + at) for at in starts))
 
     @classmethod
     def scenario(cls, kind: str, history: pd.DataFrame) -> "Attack":
@@ -121,7 +118,7 @@ def trial(
     """
     attack = attack if isinstance(attack, Attack) else Attack.replay(attack)
     traffic, rng, parts = check_calls(traffic, zone_of(traffic)), np.random.default_rng(seed), []
-    replays = _replays(np.sort(microseconds(traffic["time"])), attack, require_count("trials", trials), rng)
+    replays = _replays(np.sort(to_ticks(traffic["time"])), attack, require_count("trials", trials), rng)
     for starts in progress(replays, "Replaying attacks"):
         extra, found = attack.make(starts, rng), {}
         mixed = pd.concat([traffic, extra])
@@ -165,8 +162,8 @@ def rival(kind: Any, history: pd.DataFrame, traffic: pd.DataFrame, alerts: int) 
             return cusum(values)
         return values.rolling("15min").sum() if kind == "count" else rolling_z(values, ordinary.to_numpy())
 
-    if isinstance(kind, str) and kind not in ("cusum", "count"):
-        raise ValueError(f"There is no rival {kind!r}. Give 'cusum', 'count' or a fitted detector.")
+    if isinstance(kind, str):
+        require_choice("rival", kind, ("cusum", "count"))
     cusum = _cusum(history, traffic) if kind == "cusum" else None
     ordinary = values(traffic).sort_index(kind="stable")
     threshold = _threshold_for(statistic(ordinary), alerts)
@@ -196,17 +193,10 @@ def _cusum(history: pd.DataFrame, traffic: pd.DataFrame) -> Callable[[pd.Series]
 
     def statistic(ones: pd.Series) -> pd.Series:
         counts = np.diff(ones.index.searchsorted(ends), prepend=0)
-        return pd.Series(_running_sum(counts * np.log(2) - (counts + size) * spread), ends)
+        sums = np.cumsum(counts * np.log(2) - (counts + size) * spread)
+        return pd.Series(sums - np.minimum.accumulate(np.minimum(sums, 0)), ends)  # never below zero
 
     return statistic
-
-
-@compiled()
-def _running_sum(scores: np.ndarray) -> np.ndarray:
-    sums, total = np.empty(len(scores)), 0.0
-    for row in range(len(scores)):
-        sums[row] = total = max(total + scores[row], 0.0)
-    return sums
 
 
 def _threshold_for(statistic: pd.Series, alerts: int) -> float:
@@ -234,7 +224,7 @@ def _replays(time: np.ndarray, attack: Attack, trials: int, rng: np.random.Gener
     spacing, empty = SPACING + 2 * length // HOUR * 2 * HOUR, 0  # an odd number of hours
     replays: list[np.ndarray] = []
     while (wanted := trials - sum(map(len, replays))) > 0:
-        if watched(time) < 3 * WEEK / 7 or empty > 100:
+        if watched(time) < 3 * DAY or empty > 100:
             raise ValueError("Trials need at least 3 days of traffic, and stretches longer than the attack.")
         starts = np.arange(time[0] + MARGIN + rng.integers(spacing), time[-1] - MARGIN - length, spacing)
         before, after = time[np.searchsorted(time, starts) - 1], time[np.searchsorted(time, starts + length)]

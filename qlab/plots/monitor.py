@@ -1,5 +1,11 @@
-"""Timelines, maps and detection curves of the monitor."""
+"""Timelines, maps and detection curves of the monitor, and the page that shows a supervisor its alerts."""
 
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
 import matplotlib.dates as mdates
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,12 +14,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from qlab._base.progress import progress
+from qlab._base.storage import write_text
+from qlab.monitor import Monitor
 from qlab.plots.style import colour
 
-__all__ = ["detection_curves", "episode_map", "surge_figure", "timeline"]
+__all__ = ["detection_curves", "episode_map", "surge_figure", "timeline", "write_alert_page"]
 
 ALERT, CALM, EXPECTED = "#D55E00", "#A9B4BE", "#0B3C5D"
 MAP_CELLS = 60
+MOST_CALLS = 2000  # listed for one alert
+LISTED = ["time", "number", "trunk", "wait", "duration", "abandoned", "lat", "lon"]
 
 
 def timeline(ax: Axes, steps: pd.DataFrame, alerts: pd.DataFrame | None = None) -> Axes:
@@ -100,3 +111,34 @@ def detection_curves(ax: Axes, table: pd.DataFrame) -> Axes:
     ax.set(xlabel="Extra calls", ylabel="Attacks caught", ylim=(-0.02, 1.02), xticks=table["calls"].unique())
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     return ax
+
+
+def write_alert_page(
+    path: str | Path, monitor: Monitor, alerts: pd.DataFrame, calls: pd.DataFrame, notes: Sequence[str] = ()
+) -> None:
+    """Write `alerts`, which `monitor` found in `calls`, as HTML: each with its chart, map and calls."""
+    steps = monitor.timeline(calls, 5) if len(alerts) else pd.DataFrame()
+    background, sections = calls.iloc[:: len(calls) // 50_000 + 1], []
+    for _, alert in progress(alerts.iterrows(), "Drawing alerts", len(alerts)):
+        during = calls[(calls["time"] >= alert["since"]) & ~(calls["time"] > alert["ended"])]
+        own = monitor.alert_calls(alert, during, whole=True)[: alert["total_observed"]]
+        listed = own[:MOST_CALLS].filter(LISTED).dropna(axis=1, how="all").round({"wait": 0, "duration": 0})
+        table = listed.to_html(index=False, na_rep="", float_format="{:.8g}".format, border=0)
+        chart = _chart(steps, alert, background, own)
+        sections.append({**alert, "chart": chart, "count": len(own), "listed": len(listed), "table": table})
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader("qlab.plots", ""), jinja2.PackageLoader("qlab.runs")])
+    page = jinja2.Environment(loader=loader, autoescape=True).get_template("alert_page.html")
+    name = calls.attrs.get("name", "the call log")
+    write_text(path, page.render(name=name, alerts=sections, notes=notes, known=pd.notna))
+
+
+def _chart(steps: pd.DataFrame, alert: pd.Series, background: pd.DataFrame, own: pd.DataFrame) -> str:
+    end = alert["ended"] if pd.notna(alert["ended"]) else max(steps.index[-1], alert["raised"])
+    margin = max(pd.Timedelta(hours=3), (end - alert["since"]) / 2)
+    shown = steps[alert["since"] - margin : end + margin]
+    if len(shown) > 150:
+        shown = shown.resample("15min" if len(shown) < 450 else "h").sum()
+    figure, image = surge_figure(shown, alert, background, own), io.BytesIO()
+    figure.savefig(image, format="png", dpi=90)
+    plt.close(figure)
+    return base64.b64encode(image.getvalue()).decode()

@@ -63,7 +63,7 @@ def test_mistakes_get_one_line_and_lose_nothing(export, week, tmp_path):
         ([export, "--out", export], "exists"),
         ([export, "--out", tmp_path / "alerts.xlsx"], "alerts.csv"),
         ([export, "--report", export], "calls.html"),
-        ([export, "--excluded-place", "10,50"], "LON,LAT,METRES"),
+        ([export, "--excluded-place", "10,50"], "(lon, lat, metres)"),
         ([export, "--column", "time"], "ROLE=NAME"),
         ([export, "--history", export, "--learn-days", 9], "not both"),
         ([export, "--false-alarms-per-week", 0], "from 0.01"),

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from qlab import Monitor
 from qlab.cli import app
-from qlab.monitor import follow, watch
+from qlab.monitor import watch
 
 HEADER = "time,lon,lat,duration\n"
 COMMAND = [sys.executable, "-c", "from qlab.cli import app; app()", "watch"]
@@ -114,18 +114,17 @@ def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, 
 
 def test_a_writer_may_finish_the_rotated_file(file):
     append(file, "a\n")
-    feed, seen = follow.FileFeed(file, {}), []
+    feed, seen = watch.follow_file(file, {}), []
 
     def drain():
-        while chunk := feed.read():
-            seen.append(chunk.data)
+        while rows := next(feed):
+            seen.append(rows[0])
 
     drain()
     old = file.rename(file.with_name("away"))
     for path, text in [(old, "b\n"), (file, ""), (old, "c\nd"), (file, "e\n")]:
         append(path, text)
         drain()
-    feed.close()
     assert seen == [b"a\n", b"b\n", b"c\n", b"d", b"e\n"]
 
 
@@ -200,23 +199,16 @@ def test_a_bad_row_stops_nothing(file, state, lines, expected, junk):
     assert found == expected
 
 
-def test_it_learns_again_as_the_log_grows(file, tmp_path, history, monkeypatch):
+def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted, monkeypatch):
     monkeypatch.setattr(watch, "KEPT_DAYS", 14)
     history.to_csv(tmp_path / "history.csv", index=False)
     # A new shift: from now on, the busy hours come six hours later.
     later = traffic(42, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
     later.to_csv(file, index=False)
-    late_alerts = [
-        sum(
-            time > at(63).isoformat()
-            for time, _ in once(
-                file, tmp_path / f"{days}.json", "--history", tmp_path / "history.csv", "--relearn-days", days
-            )
-        )
-        for days in (0, 7)
-    ]
-    assert late_alerts[1] < 0.6 * late_alerts[0]
-    assert len(list((tmp_path / "7.json.watch").glob("*.parquet"))) == 15
+    found = once(file, tmp_path / "state.json", "--history", tmp_path / "history.csv")
+    without_learning = (fitted.scan(later)["raised"] > at(63)).sum()
+    assert sum(time > at(63).isoformat() for time, _ in found) < 0.6 * without_learning
+    assert len(list((tmp_path / "state.json.watch").glob("*.parquet"))) == 15
 
 
 def test_until_it_learns_again_its_alerts_are_those_of_a_scan(file, tmp_path, history, fitted):
@@ -236,7 +228,7 @@ def test_silence_is_an_alert_once(file, state, lines, monkeypatch):
 
 
 def test_a_failing_command_gets_every_alert_in_the_end(file, state, lines, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr("qlab.monitor.follow.LAST_TRIES", 1)
+    monkeypatch.setattr("qlab.monitor.watch.COMMAND_TRIES", 1)
     inbox = tmp_path / "in box; $HOME" / "alerts"
     command = shlex.join(
         [sys.executable, "-S", "-c", "import sys; open(sys.argv[1], 'a').write(input() + '\\n')", str(inbox)]
@@ -261,10 +253,10 @@ def test_a_crash_at_any_save_repeats_and_loses_nothing(
         save(monitor, path)
 
     monkeypatch.setattr(Monitor, "save", crashing)
-    with pytest.raises(KeyboardInterrupt), watch.Watch(str(file), state) as watcher:
-        watcher.run(Monitor.load(state), once=True)
-    with watch.Watch(str(file), state) as watcher:
-        watcher.run(Monitor.load(state), once=True)
+    with pytest.raises(KeyboardInterrupt), watch.locked(state):
+        watch.Watch(Monitor.load(state), str(file), state, {}).run(once=True)
+    with watch.locked(state):
+        watch.Watch(Monitor.load(state), str(file), state, {}).run(once=True)
     assert named(capfd.readouterr().out) == expected
     assert sum(len(pd.read_parquet(day)) for day in state.parent.rglob("*.parquet")) == len(lines)
 
@@ -299,7 +291,7 @@ def test_mistakes_get_a_message(file, state, lines, tmp_path):
     assert "7 days" in refused(file, "--state", tmp_path / "new.json")
     assert "monitor" in refused(file, "--state", file) and file.read_bytes() == before
     assert "no column 'when'" in refused(file, "--state", state, "--column", "time=when")
-    with watch.Watch(str(file), state):
+    with watch.locked(state):
         assert "Another qlab watch" in refused(file, "--state", state)
     once(file, state, "--false-alarms-per-week", 0.5)
     assert calls_seen(state) == 50 and Monitor.load(state).false_alarms_per_week == 0.5

@@ -26,10 +26,10 @@ def test_format_1_keeps_its_thresholds_and_is_saved_anew(tmp_path):
 
 def test_format_2_goes_on_counting_a_hashed_number():
     monitor = qlab.Monitor.load(HERE / "v2" / "monitor.json")
-    assert (monitor.notes, monitor.counts["calls"]) == ({"offset": 7}, 10)
+    assert monitor.counts["calls"] == 10
     more = pd.DataFrame({"time": ["2021-03-09 03:25:00"], "lon": 10.0, "lat": 50.1, "number": "+15550199"})
     assert monitor.update(more).empty
     (alert,) = monitor.alerts.itertuples()
     assert alert.total_observed == 11
     assert "number 30 min" in alert.signals
-    assert str(monitor.pseudonyms(more)["number_hash"].iloc[0]) in (HERE / "v2" / "monitor.json").read_text()
+    assert str(monitor._feed(more).number[0]) in (HERE / "v2" / "monitor.json").read_text()

@@ -164,7 +164,7 @@ def test_a_silent_feed_alerts_once_without_a_row(live, week):
     live.update(before)
     raised = [len(live.update(week[:0], now=at(28, hour))) for hour in (12.2, 14, 15)]
     assert raised == [0, 1, 0]
-    assert live.newest == before["time"].max()
+    assert live.counts["calls"] == len(before)
     assert "feed" not in live.update(after)["kind"].tolist()
     pd.testing.assert_frame_equal(live.alerts, live.scan(mix(before, after)))
 
@@ -211,29 +211,27 @@ def test_a_console_with_a_wrong_clock_does_not_blind_it(live, week, wrong_in_eac
 
 def test_memory_does_not_grow_with_the_feed(live, monkeypatch):
     live.update(traffic(14, 28))
-    early = len(pickle.dumps(live._stream))
+    early = len(pickle.dumps(live.stream_))
     monkeypatch.setattr("qlab.monitor.stream.KEPT_ALERTS", 10)
     live.update(traffic(350, 42))
     assert len(live.alerts) == 10
-    assert len(pickle.dumps(live._stream)) < 1.5 * early
-    assert live._stream.recent.time.base is None  # no view that keeps the year alive
+    assert len(pickle.dumps(live.stream_)) < 1.5 * early
+    assert live.stream_.recent.time.base is None  # no view that keeps the year alive
 
 
 def test_a_refused_batch_changes_nothing(live, week):
     live.update(week[:500])
-    before = pickle.dumps(live._stream)
+    before = pickle.dumps(live.stream_)
     with pytest.raises(ValueError, match="must hold numbers"):
         live.update(week[500:].assign(lat="north"))
-    assert pickle.dumps(live._stream) == before
+    assert pickle.dumps(live.stream_) == before
 
 
 def test_a_saved_monitor_keeps_its_settings_and_refuses_damage(history, tmp_path):
     path = tmp_path / "monitor.json"
     monitor = qlab.Monitor(2.5, kernel="harmonic", timezone="Europe/Madrid").fit(history)
-    monitor.notes["offset"] = 7
     monitor.save(path)
     assert repr(qlab.Monitor.load(path)) == repr(monitor)
-    assert qlab.Monitor.load(path).notes == {"offset": 7}
     text = path.read_text()
     for damaged in (text[:-100], text.replace('"echo": ', '"echo": 1'), "{}"):
         path.write_text(damaged)

@@ -93,7 +93,7 @@ def test_opening_hours_and_a_closed_day_are_learnt():
         ({"false_alarms_per_week": 0}, "from 0.01 to 30"),
         ({"false_alarms_per_week": np.nan}, "from 0.01 to 30"),
         ({"false_alarms_per_week": "1"}, "from 0.01 to 30"),
-        ({"kernel": "rbf"}, "kernel must be"),
+        ({"kernel": "rbf"}, "Unknown kernel"),
         ({"watch": ["speed"]}, "watch must"),
         ({"timezone": "Madrid"}, "no time zone"),
         ({"events": ["4/7/2025"]}, "events must"),

@@ -85,7 +85,7 @@ def test_mistakes_are_named(fitted, history, week):
         (lambda: trial({"monitor": fitted}, traffic(2, 28), Attack.flood(week, 5, 15)), "3 days"),
         (lambda: trial({"monitor": fitted}, week, week[:0]), "one call"),
         (lambda: Attack.flood(week, 5, 15, shape="pulse"), "'pulses'"),
-        (lambda: rival("ewma", history, week, 1), "no rival"),
+        (lambda: rival("ewma", history, week, 1), "Unknown rival"),
     ]:
         with pytest.raises(ValueError, match=message):
             mistake()
