@@ -248,16 +248,17 @@ class Tracker:
         self.cancel([job for job in self.ledger.attempts if job.id not in kept])  # a chunk needs one job
 
     def store_counts(self) -> None:
-        for job in progress(self.ledger.having("DONE"), "Collecting"):
-            counts, job.note = None, "The job finished, but IBM returned no complete result."
-            with _noting_refusal(job):
-                counts = self.remote.counts(job, self.ledger.plan_at(job.revision))
-            if counts is None:
-                job.state = "MISSING"
-            else:
-                self.ledger.save_counts(job, counts)
-                job.state, job.note = "COLLECTED", ""
-            self.ledger.save()
+        while finished := self.ledger.having("DONE"):  # if a result is lost, a duplicate's may take its place
+            for job in progress(finished, "Collecting"):
+                counts, job.note = None, "The job finished, but IBM returned no complete result."
+                with _noting_refusal(job):
+                    counts = self.remote.counts(job, self.ledger.plan_at(job.revision))
+                if counts is None:
+                    job.state = "MISSING"
+                else:
+                    self.ledger.save_counts(job, counts)
+                    job.state, job.note = "COLLECTED", ""
+                self.ledger.save()
 
     def cancel(self, jobs: list[QpuJob]) -> None:
         for job in progress([job for job in jobs if job.state in WAITING], "Cancelling"):

@@ -147,6 +147,18 @@ def test_the_twin_of_a_job_listed_very_late_is_cancelled(ibm, send, folder, firs
     assert ibm.jobs[dropped]["state"]["status"] == "Cancelled" and ibm.states().count("Cancelled") == 1
 
 
+def test_twins_that_both_ran_are_both_billed_and_either_result_will_do(ibm, send, folder, assert_exact):
+    ibm.answers, ibm.listing_delay = [(504, True)], 1000
+    with pytest.raises(hardware.ServiceError):
+        send()
+    send()
+    ibm.clock.sleep(1000)
+    ibm.finish()
+    ibm.jobs["job2"]["empty"] = True
+    assert_exact(result := hardware.collect(folder))
+    assert result.jobs[0].id == "job1" and result.qpu_seconds == 4 * BILL
+
+
 def test_a_job_called_off_before_it_was_listed_is_cancelled_when_it_shows(ibm, send, folder):
     ibm.answers, ibm.listing_delay = [(504, True)], 100
     with pytest.raises(hardware.ServiceError):
