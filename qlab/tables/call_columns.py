@@ -256,7 +256,8 @@ def _named(names: list[str], pattern: str) -> list[str]:
 
 
 def _share(column: pd.Series, pattern: str) -> float:
-    return float(matches(as_text(few), pattern).mean()) if len(few := sample(column)) else 0.0
+    few = sample(column).astype("str")
+    return float(matches(as_text(few), pattern).mean()) if len(few) else 0.0
 
 
 def _joined(rows: pd.DataFrame, names: list[str], between: str) -> pd.Series:

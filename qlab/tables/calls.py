@@ -138,8 +138,9 @@ def deduplicate(calls: pd.DataFrame) -> pd.DataFrame:
 def _timestamps(column: pd.Series) -> pd.Series:
     if column.dtype.kind == "M" and not isinstance(column.dtype, pd.ArrowDtype):
         return column
-    with suppress(ValueError, TypeError):
-        return pd.to_datetime(column.astype("str"), format="ISO8601")
+    if column.dtype.kind not in "iu":  # 2024 would pass for a year
+        with suppress(ValueError):
+            return pd.to_datetime(column.astype("str"), format="ISO8601")
     raise ValueError(
         "The column 'time' must hold timestamps, or text like 2024-03-01 18:30:00 with one offset or none. "
         "qlab.read_calls reads other spellings."
@@ -174,19 +175,14 @@ def _list_files(path: Paths) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _read_files(
-    paths: list[Path], given: dict[str, str], timezone: str | None, encoding: str | None
-) -> pd.DataFrame:
+def _read_files(paths: list[Path], given: Roles, timezone: str | None, encoding: str | None) -> pd.DataFrame:
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     # Files of one layout are read as one table: a short file then borrows its order of day and month.
     layouts: dict[tuple[object, ...], list[pd.DataFrame]] = {}
     for file in progress(paths, "Reading files"):
         if len(rows := read_rows(file, encoding=encoding, text=partial(stays_text, given), ragged=True)):
-            layout = (
-                *map(cells.squash, rows.columns),
-                *(dtype for dtype in rows.dtypes if dtype.kind == "M"),
-            )
-            layouts.setdefault(layout, []).append(rows)
+            dates = [dtype for dtype in rows.dtypes if dtype.kind == "M"]
+            layouts.setdefault((*map(cells.squash, rows.columns), *dates), []).append(rows)
     if not layouts:
         raise ValueError(f"{name} has a header but no rows.")
     parts = []
@@ -263,7 +259,7 @@ def parse_calls(
         "dropped": dropped,
     }
     calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
-    if "id" not in calls or pd.Index(column[kind]).is_unique:
+    if "id" not in calls:
         return calls
     return fold_ids(calls, rows, "certain" if roles[kind] == export.get("id") else kind)
 
@@ -288,9 +284,7 @@ def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, *
         return
     for column in columns:
         failed = cells.written(cells.sample(column[~readable]))
-        spelt = cells.matches(
-            cells.as_text(failed), "[2-9]"
-        )  # unlike placeholders such as 0, -1 and REDACTED
+        spelt = cells.matches(cells.as_text(failed), "[2-9]")  # unlike 0, -1 and REDACTED
         mostly = len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
         if mostly or not (way_out or readable.any()):
             row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]

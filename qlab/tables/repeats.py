@@ -52,6 +52,9 @@ def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
 def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     """One row for each call. `rows` are the table's own, and `kind` is a key of `_SHARED_BY_A_CALL`."""
     ids = calls["id"]
+    growth = np.diff(ids.str.len())  # A10 follows A9
+    if np.where(growth == 0, ids.array[1:] > ids.array[:-1], growth > 0).all():  # quicker than hashing
+        return calls
     if not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
     never_changes = kind != "certain" and len(ids) > 2 and ids.nunique(dropna=False) == 1

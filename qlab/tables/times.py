@@ -116,7 +116,9 @@ def read_clock(column: pd.Series) -> Stamps:
 
 def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
     """Numbers in the unit that the column's name gives (or seconds), h:mm:ss, m:ss, or "1m 15s"."""
-    if column.dtype.kind in "OMm" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
+    if column.dtype.kind == "m":
+        seconds = column.to_numpy() / SECOND
+    elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
         codes, cells = pd.factorize(column.astype("str").str.strip())
         cells = cells.str.replace(r"^\d{4}-\d\d-\d\d[ T]", "", regex=True)  # a spreadsheet's day of 1899
         cells = cells.str.replace(r"^(\d+):(\d\d)$", r"\1m \2s", regex=True)
@@ -132,7 +134,7 @@ def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
 
 
 def _lengths(seconds: np.ndarray) -> np.ndarray:
-    return np.round(seconds * 1e6).astype(SECOND.dtype)
+    return np.round(np.clip(seconds, -1e12, 1e12) * 1e6).astype(SECOND.dtype)  # a stray number may overflow
 
 
 def _without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
@@ -146,8 +148,8 @@ def _without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
 def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:
     """Spreadsheets put a day of 1899 before a bare time, so the clock outlives a placeholder."""
     moments = np.asarray(moments, "datetime64[us]")
-    clock = (moments - np.datetime64(0, "us")) % DAY
-    return Stamps(_without_placeholders(moments - clock), clock, offset)
+    day = pd.DatetimeIndex(moments).floor("D").to_numpy()
+    return Stamps(_without_placeholders(day), moments - day, offset)
 
 
 def _from_numbers(values: np.ndarray) -> Stamps | None:
@@ -192,7 +194,7 @@ def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.n
     days = pd.DataFrame(
         {each: [_date(three, each) for three in parts] for each in ORDERS}, texts, dtype="M8[us]"
     )
-    unsure = days[days.nunique(axis=1, dropna=False) > 1]
+    unsure = days[days.ne(days["dmy"], axis=0).any(axis=1)].dropna(how="all")
     if order == ANY_ORDER or unsure.empty:
         return days.min(axis=1).to_numpy(), None
     # 21/01/22 may start with its year, but not in a column where that "year" changes faster than the other.
@@ -205,8 +207,9 @@ def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.n
     if fitting.empty:
         examples = f"{unsure['mdy'].isna().idxmax()!r} and {unsure['dmy'].isna().idxmax()!r}"
         raise ValueError(f"Column {name!r} mixes day-first and month-first dates, such as {examples}.")
-    if order or (fitting.nunique(axis=1) > 1).any():
-        text = fitting.nunique(axis=1).idxmax()
+    differs = fitting.ne(fitting.iloc[:, 0], axis=0).any(axis=1)
+    if order or differs.any():
+        text = differs.idxmax()
         ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[each]})" for each, day in fitting.loc[text].items())
         fault = f"not {ORDERS[order]}" if order else "ambiguous"
         advice = ({"columns": {"date_order": each}} for each in fitting)
