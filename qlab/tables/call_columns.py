@@ -1,7 +1,7 @@
 """Which column of a call log is which: from a phone system's layout, or from English and Spanish names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ _NAMES = {
     "answer": ("(call|time)?answer(ed)?(date)?(time|at)?",),
     "operator": (f"{_NUMBER}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NUMBER}?(name)?",),
 }
-_OUTCOME = "(call)?(outcome|disposition|status)"
+_ANSWERED, _OUTCOME = "(is|was|call)?answered", "(call)?(outcome|disposition|status)"
 _KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, "date_order", "crs")
 YES, NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
@@ -76,13 +76,6 @@ _ASTERISK_FIELDS = (
     "accountcode src dst dcontext clid channel dstchannel lastapp lastdata start answer end duration billsec "
     "disposition amaflags"
 )
-_ASTERISK = {"time": "start", "answer": "answer", "abandoned": "disposition"}
-_CUCM = {
-    "time": "datetimeorigination",
-    "answer": "datetimeconnect",
-    "end": "datetimedisconnect",
-    "trunk": "origdevicename",
-}
 
 
 def check_columns(columns: Mapping[str, str] | None) -> Roles:
@@ -107,32 +100,39 @@ def known_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
         fields = enumerate(_ASTERISK_FIELDS.split(), 1)
         rows = rows.rename(columns={f"column {place}": field for place, field in fields})
     named = {squash(name): name for name in rows}
-    if named.keys() >= {"channel", "billsec", "disposition"}:  # Asterisk
-        channel = rows[named["channel"]].astype("str")  # such as SIP/trunk-0000002a
-        call = channel.where(channel.str.contains(r"-[\da-f]{8}$"))
-        # The fields after the 16th depend on cdr.conf. Of uniqueid and linkedid, the later joins more legs.
-        for _, cells in (
-            rows.filter(regex=r"(?i)^(column (1[7-9]|2\d)|uniqueid|linkedid)$").astype("str").items()
-        ):
-            call = cells.where(cells.str.contains(r"(?:^|-)\d+\.\d+$"), call)
-        rows = rows.assign(trunk=channel.str.replace(r"^\w+/|-[\da-f]+(;\d)?$", "", regex=True), call=call)
-        return rows, {"id": "call"} | {
-            role: named[field] for role, field in _ASTERISK.items() if field in named
-        }
-    if "datetimeorigination" in named:  # Cisco CUCM
-        known = {role: named[field] for role, field in _CUCM.items() if field in named} | {"timezone": "UTC"}
-        if "end" in known:
-            known["duration"] = ""  # CUCM's own leaves out the wait
-        if len(parts := _named(list(rows), "globalcallid(callmanager|call)id")) == 2:
-            rows, known["id"] = rows.assign(globalCallID=_joined(rows, parts, "-")), "globalCallID"
-        return rows, known
+    if named.keys() >= {"channel", "billsec", "disposition"}:
+        return _asterisk(rows, named)
+    if "datetimeorigination" in named:
+        return _cucm(rows, named)
     if named.keys() & {"seizuredate", "seizuredatetime"}:  # ECaTS, whose other names explain themselves
         return rows, {"date_order": "mdy"}
     for between, patterns in _TIME_PARTS.items():
-        parts = [name for pattern in patterns for name in _named(list(rows), pattern)]
+        parts = _named(rows, *patterns)
         if len(parts) >= (3 if between == "-" else 2) and not _share(rows[parts[0]], ":"):
             rows = rows.assign(**{between.join(parts): _joined(rows, parts, between)})
     return rows, {}
+
+
+def _asterisk(rows: pd.DataFrame, named: dict[str, str]) -> tuple[pd.DataFrame, Roles]:
+    channel = rows[named["channel"]].astype("str")  # such as SIP/trunk-0000002a
+    trunk = channel.str.replace(r"^\w+/|-[\da-f]+(;\d)?$", "", regex=True)
+    call = channel.where(channel.str.contains(r"-[\da-f]{8}$"))
+    # The fields after the 16th depend on cdr.conf. Of uniqueid and linkedid, the later joins more legs.
+    for _, cells in rows.filter(regex=r"(?i)^(column (1[7-9]|2\d)|uniqueid|linkedid)$").astype("str").items():
+        call = cells.where(cells.str.contains(r"(?:^|-)\d+\.\d+$"), call)
+    fields = {"time": "start", "answer": "answer", "abandoned": "disposition"}
+    known = {role: named[field] for role, field in fields.items() if field in named}
+    return rows.assign(trunk=trunk, call=call), known | {"trunk": "trunk", "id": "call"}
+
+
+def _cucm(rows: pd.DataFrame, named: dict[str, str]) -> tuple[pd.DataFrame, Roles]:
+    fields = {"answer": "datetimeconnect", "end": "datetimedisconnect", "trunk": "origdevicename"}
+    known = {role: named[field] for role, field in fields.items() if field in named}
+    if "end" in known:
+        known["duration"] = ""  # CUCM's own leaves out the wait
+    if len(parts := _named(rows, "globalcallidcallmanagerid", "globalcallidcallid")) == 2:
+        rows, known["id"] = rows.assign(globalCallID=_joined(rows, parts, "-")), "globalCallID"
+    return rows, known | {"time": named["datetimeorigination"], "timezone": "UTC"}
 
 
 def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
@@ -153,19 +153,15 @@ def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
         free = [name for name in rows if name not in roles.values()]
         found = next(filter(None, (_named(free, pattern) for pattern in patterns)), [])
         if role == "abandoned" and not found:
-            found = [name for name in _named(free, _OUTCOME) if _share(rows[name], ABANDONED_WORDS)]
-            found = found or [
-                name
-                for name in _named(free, "(is|was|call)?answered")
-                if _share(rows[name], f"{YES}|{NO}") == 1
-            ]
+            found = [name for name in _named(free, _ANSWERED) if _share(rows[name], f"{YES}|{NO}") == 1]
+            found = found or [name for name in _named(free, _OUTCOME) if _share(rows[name], ABANDONED_WORDS)]
         if role in ("incident", "trunk", "operator"):  # any will do: a tower serves as well as its sector
             found = found[:1]
         roles |= _the_only(rows, [{role: name} for name in found], role)
     return roles
 
 
-def time_kind(column: pd.Series) -> str | None:
+def _time_kind(column: pd.Series) -> str | None:
     """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
     name, few = squash(column.name), written(sample(column))
     spelt = few.dtype.kind in "OM" and _share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
@@ -173,11 +169,8 @@ def time_kind(column: pd.Series) -> str | None:
         return None
     day, clock, *_ = read_stamps(few, ANY_ORDER)
     # 134300 is a time of day unless the name says otherwise, although it would do as a date too.
-    if (
-        not spelt
-        and not re.search("date|fecha|dia|day", name)
-        and np.isnat(read_clock(few).clock).mean() < 0.05
-    ):
+    may_be_digits = not spelt and not re.search("date|fecha|dia|day", name)
+    if may_be_digits and np.isnat(read_clock(few).clock).mean() < 0.05:
         return "clock"
     if np.isnat(day).mean() >= 0.5:
         return "clock" if spelt and np.isnat(clock).mean() < 0.5 else None
@@ -190,11 +183,8 @@ def time_kind(column: pd.Series) -> str | None:
 def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
     """The call's arrival. Where a column is `chosen`, the others can only supply the half that it lacks."""
     stem = {name: " ".join(words(re.sub(_PLAIN_WORDS, "", " ".join(words(name))))) for name in rows}
-    kinds = {
-        name: time_kind(rows[name])
-        for name in rows
-        if name == chosen or not re.search(_LATER_NAMES, stem[name])
-    }
+    early = [name for name in rows if name == chosen or not re.search(_LATER_NAMES, stem[name])]
+    kinds = {name: _time_kind(rows[name]) for name in early}
     if chosen and kinds[chosen] in ("moment", None):
         return {"time": chosen}
     moments, dates, clocks = (
@@ -240,19 +230,16 @@ def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
 
 def _the_only(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
     """Several options are one only where they hold the same cells."""
-    if any(
-        not rows[option[role]].equals(rows[name])
-        for option in options[1:]
-        for role, name in options[0].items()
-    ):
+    rivals = [(name, option[role]) for option in options[1:] for role, name in options[0].items()]
+    if not all(rows[name].equals(rows[rival]) for name, rival in rivals):
         choices = listing(" with ".join(option.values()) for option in options)
         advice = ({"columns": option} for option in options[:3])
         raise InputError(f"The call's {what} is ambiguous: it may be {choices}.", *advice)
     return options[0] if options else {}
 
 
-def _named(names: list[str], pattern: str) -> list[str]:
-    return [name for name in names if re.fullmatch(pattern, squash(name))]
+def _named(names: Iterable[str], *patterns: str) -> list[str]:
+    return [name for pattern in patterns for name in names if re.fullmatch(pattern, squash(name))]
 
 
 def _share(column: pd.Series, pattern: str) -> float:

@@ -26,7 +26,6 @@ from qlab.tables.call_columns import (
     find_roles,
     known_export,
     stays_text,
-    time_kind,
 )
 from qlab.tables.files import about_file, is_table, read_rows, stack, with_plain_columns
 from qlab.tables.positions import PAIR_ROLES, read_positions
@@ -214,10 +213,8 @@ def parse_calls(
     known = {role: name for role, name in export.items() if name not in given.values()} | given
     roles = find_roles(table, known)
     column = {role: table[name] for role, name in roles.items()}
-    timezone = timezone or export.get("timezone")
-    time, zone, order = times.wall_clock(
-        column["time"], column.get("date"), known.get("date_order"), timezone
-    )
+    order, timezone = known.get("date_order"), timezone or known.get("timezone")
+    time, zone, order = times.wall_clock(column["time"], column.get("date"), order, timezone)
     timing = [column[role] for role in ("date", "time") if role in column]
     _check_readable(~np.isnat(time), timing, "a date and time")
     placing = [column[role] for role in ("lon", "lat", *PAIR_ROLES) if role in column]
@@ -267,11 +264,11 @@ def parse_calls(
 def _seconds_until(later: pd.Series, time: np.ndarray, order: str | None, timezone: str | None) -> np.ndarray:
     """From each call's arrival to a moment or a time of day. `later` may also hold the lengths themselves."""
     filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
-    kind = time_kind(filled)
-    if kind in ("moment", "date") or not filled.count():
+    few = cells.written(cells.sample(filled))
+    if few.empty or np.isnat(times.read_stamps(few, times.ANY_ORDER).day).mean() < 0.5:
         seconds = (times.wall_clock(filled, None, order, timezone)[0] - time) / times.SECOND
         return np.where(seconds >= 0, seconds, np.nan)
-    if kind == "clock" and cells.number_share(cells.sample(later)) <= 0.5:
+    if cells.number_share(few) <= 0.5:
         lengths = (times.read_clock(later).clock - (time - time.astype("M8[D]"))) % times.DAY
         if 2 * (soon := lengths < LONGEST_PAUSE).sum() > filled.count():
             return np.where(soon, lengths / times.SECOND, np.nan)
@@ -289,9 +286,8 @@ def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, *
         if mostly or not (way_out or readable.any()):
             row = column.index[~readable][0] if failed.empty else failed.index[int(spelt.argmax())]
             found = " with ".join(f"{str(each[row])[:60]!r} in column {each.name!r}" for each in columns)
-            raise InputError(
-                f"Most rows do not hold {what} that can be used: record {row + 1} has {found}.", *way_out
-            )
+            problem = f"Most rows do not hold {what} that can be used: record {row + 1} has {found}."
+            raise InputError(problem, *way_out)
 
 
 def _read_names(column: pd.Series) -> pd.Series:

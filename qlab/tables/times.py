@@ -1,7 +1,7 @@
 """Dates, times and lengths of time as people write them, and the clock that they are on.
 
 A log has far fewer distinct days and times of day than rows, so each is parsed once. That is several times
-as fast as `pandas.to_datetime`.
+as fast as `pandas.to_datetime`, and Arrow's `strptime` takes no fractions of a second.
 
 A log's zone is a name, None if nothing shows it, or the local offsets that its file had. An offset alone
 would not tell another zone from the same one in summer, so each is kept with a time at which it held.
@@ -48,7 +48,6 @@ _MONTHS = {
     for length in (3, 4, None)
 }
 _FILLER = re.compile("de|at|st|nd|rd|th|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?")
-# A cell is cut at its first colon, into a head and a tail.
 _HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
     r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:\.\d+)?))?[\s\pZ]*(?:"
@@ -107,10 +106,11 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
 def read_clock(column: pd.Series) -> Stamps:
     """A column of times of day, also as 1343 or 134300. Hours alone are too coarse."""
     if number_share(written(sample(column))) > 0.5:
-        text = column.astype("str").str.strip().str.removesuffix(".0")
-        digits = text[text.str.isdigit()].str.len().max()
+        text = column.astype("str").str.extract(r"^\s*(\d+)(?:\.0)?\s*$")[0]
+        digits = text.str.len().max()
         text = text.str.zfill(4) + "00" if digits <= 4 else text.str.zfill(6)
-        column = (text.str[:2] + ":" + text.str[2:4] + ":" + text.str[4:]).where(text.notna() & (digits > 2))
+        text = text.where(text.notna() & (2 < digits <= 6))
+        column = text.str.replace(r"(..)(..)(..)", r"\1:\2:\3", regex=True)
     return read_stamps(column, ANY_ORDER)
 
 
@@ -165,6 +165,7 @@ def _from_numbers(values: np.ndarray) -> Stamps | None:
 
 
 def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
+    """Each cell is cut at its first colon, and the distinct heads and tails are parsed."""
     halves = pc.split_pattern(text, ":", max_splits=1)
     ends = np.asarray(halves.offsets)
     heads, tails = (halves.values.take(at).dictionary_encode() for at in (ends[:-1], ends[1:] - 1))
@@ -191,12 +192,11 @@ def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
 def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.ndarray, str | None]:
     """The days, in the one order that fits them all. Most spellings leave no choice, and need no order."""
     parts = [_date_parts(text) for text in texts]
-    days = pd.DataFrame(
-        {each: [_date(three, each) for three in parts] for each in ORDERS}, texts, dtype="M8[us]"
-    )
+    readings = {each: [_date(three, each) for three in parts] for each in ORDERS}
+    days = pd.DataFrame(readings, texts, dtype="datetime64[us]")
     unsure = days[days.ne(days["dmy"], axis=0).any(axis=1)].dropna(how="all")
     if order == ANY_ORDER or unsure.empty:
-        return days.min(axis=1).to_numpy(), None
+        return days.min(axis=1).to_numpy(), order
     # 21/01/22 may start with its year, but not in a column where that "year" changes faster than the other.
     years = {each: unsure[each].dt.year.nunique() for each in ORDERS}
     if order != "ymd" and years["ymd"] > max(years["dmy"], years["mdy"]) > 0:
@@ -274,9 +274,7 @@ def wall_clock(
         local = pd.DatetimeIndex(moments - offset, tz="UTC").tz_convert(timezone).tz_localize(None)
         return np.where(np.isnat(offset), moments, local), timezone, stamps.order
     examples = pd.Series(moments).groupby(offset).first().dropna()
-    zone = " and ".join(
-        f"{moment:%Y-%m-%d %H:%M} {datetime.timezone(ahead)}" for ahead, moment in examples.items()
-    )
+    zone = " and ".join(f"{at:%Y-%m-%d %H:%M} {datetime.timezone(ahead)}" for ahead, at in examples.items())
     # UTC alone is how databases store any clock, so it does not show the centre's.
     if (examples.index == pd.Timedelta(0)).all() or not share_a_clock(zone):
         raise InputError(

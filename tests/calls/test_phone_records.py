@@ -108,6 +108,12 @@ def test_answer_and_hang_up_times_give_the_lengths(spelling):
     same_calls(pd.DataFrame(rows, columns=["Start", "Answer Time", "Hangup Time", "Caller ID", "Tower"]))
 
 
+def test_an_answer_may_be_a_spreadsheets_serial_number():
+    answer = CALLS["time"] + pd.to_timedelta(CALLS["wait"].mask(CALLS["abandoned"]), "s")
+    serial = (answer - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)
+    same_calls(CALLS.drop(columns=["wait", "abandoned"]).assign(answer=serial))
+
+
 def test_numbers_lose_their_punctuation_and_words_are_no_numbers():
     cells = ["(555) 010-0100", '"Bob 2" <5550100100>', "Unknown", "0000000000", "5.55E+09", "-1", None]
     numbers = read_calls(pd.DataFrame({"time": CALLS["time"][0], "ANI": cells}))["number"]

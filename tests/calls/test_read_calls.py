@@ -220,6 +220,11 @@ def test_date_and_time_apart(date, clock):
     assert spelt(clean(Date=date, Time=clock, **HERE)) == ["2022-01-13 09:05:00", "2022-01-14 13:43:00"]
 
 
+def test_a_placeholder_is_no_time_of_day():
+    calls = clean(date="2022-01-13", time=[-1, *[905] * 30])
+    assert spelt(calls) == ["2022-01-13 09:05:00"] * 30 and calls.attrs["dropped"] == {"unusable time": 1}
+
+
 def test_a_log_without_times_of_day_is_refused():
     days = pd.date_range("2022-01-01", periods=12)
     here = {"lat": [28.1] * 12, "lon": [-15.4] * 12}

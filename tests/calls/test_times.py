@@ -56,6 +56,8 @@ def test_impossible_and_placeholder_times_are_missing():
 
 def test_two_digit_years():
     assert moments(["21/01/22 10:00", "22/01/22 10:00"])[0] == datetime.datetime(2022, 1, 21, 10)
+    stray = moments(["30/01/22 10:00", "31/02/22 10:00"])  # both would be days if the year came first
+    assert stray == [datetime.datetime(2022, 1, 30, 10), None]
     year_first = ["22/01/21 10:00", "22/01/22 10:00"]
     assert moments(year_first, "ymd")[0] == datetime.datetime(2022, 1, 21, 10)
     for cells in (year_first, ["21/01/22 10:00"]):
