@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
 
 from qlab._base.compiled import compiled
-from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, runs
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, WEEK, runs, within
 from qlab.tables.times import is_place
 
 SLOT = 30 * US_A_MINUTE
@@ -76,9 +76,9 @@ class Rhythm:
     @cached_property
     def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The hour that a wall clock repeats holds two hours of calls, and the one it skips holds none."""
-        if not is_place(self.timezone) or not len((odd := _odd_slots(self.timezone))[0]):
+        starts, extra = _odd_slots(self.timezone) if is_place(self.timezone) else np.empty((2, 0))
+        if not len(starts):
             return None
-        starts, extra = odd
         gained = extra * self.rates[_slot_of_week(starts)]
         after = np.cumsum(gained)
         return np.c_[starts, starts + SLOT - 1].ravel(), np.c_[after - gained, after].ravel()
@@ -233,17 +233,17 @@ def _surges(counts: np.ndarray, expected: np.ndarray, covered: np.ndarray) -> np
 
 def _without(gaps: np.ndarray, cell: np.ndarray, cells: int) -> np.ndarray:
     """The half hours that no gap touches. A gap is given by the call before it."""
-    opened, closed = (np.bincount(edge, minlength=cells + 1) for edge in (cell[gaps], cell[gaps + 1] + 1))
-    return np.cumsum(opened - closed)[:-1] == 0
+    return ~within(np.arange(cells), np.c_[cell[gaps], cell[gaps + 1]])
 
 
 def _best_rates(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
     """With the least spread between weekdays that the counts do not plainly reject, and that spread."""
-    rates, evidence = _fit_rates(starts, counts, spread := WEEKDAY_SPREADS[0])
-    for wider in WEEKDAY_SPREADS[1:]:
-        if (fit := _fit_rates(starts, counts, wider))[1] < evidence + PLAIN_EVIDENCE:
+    rates, evidence, spread = np.empty(0), -np.inf, 0.0
+    for wider in WEEKDAY_SPREADS:
+        fit, likelihood = _fit_rates(starts, counts, wider)
+        if likelihood < evidence + PLAIN_EVIDENCE:
             break
-        (rates, evidence), spread = fit, wider
+        rates, evidence, spread = fit, likelihood, wider
     return rates, spread
 
 

@@ -44,6 +44,9 @@ class Feed:
     def __getitem__(self, rows: Any) -> "Feed":
         return Feed(*(column[rows] for column in vars(self).values()))
 
+    def known(self) -> dict[str, np.ndarray]:
+        return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}
+
     def merged(self, other: "Feed") -> "Feed":
         """A copy of both feeds in time order, with `other` last among equal times."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -277,7 +277,7 @@ def _score_history(
     for index, signal in enumerate(signals):
         check_stop()
         ahead = forecasts[signal.minutes]
-        measure = signal.measure(model.seen_by(signal, history), ahead, calm[cell])
+        measure = signal.measure(model.seen_by(signal, history), ahead)
         rows = (settled_for > signal.span) & np.isfinite(measure[1])
         shortest = next(each for each in signals if each.kind == signal.kind)
         signal = _with_dispersion(signal, measure[:, rows], Forecast(*(a[rows] for a in ahead)), shortest)

@@ -1,5 +1,6 @@
 """The early-warning monitor, and its file."""
 
+import hashlib
 import json
 import secrets
 import threading
@@ -17,21 +18,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from qlab._base.checks import require_choice, require_number
 from qlab._base.storage import atomic_path, content_hash, read_json, write_json
+from qlab.monitor import feed as feeds
 from qlab.monitor.baseline import Levels, Rhythm, level_state, rescaled
-from qlab.monitor.feed import (
-    DAY,
-    HASHED,
-    HOUR,
-    US_A_MINUTE,
-    Feed,
-    hashed,
-    masked,
-    sources,
-    to_feed,
-    to_ticks,
-    to_times,
-    within,
-)
+from qlab.monitor.feed import DAY, HASHED, HOUR, US_A_MINUTE, Feed, masked, sources, to_feed, to_times
 from qlab.monitor.model import MOST_CHANCE, Model, learn
 from qlab.monitor.signals import KERNELS, KINDS, ORIGIN_CELL, SOURCES, Signal
 from qlab.monitor.stream import PATIENCE, QUIET, Alert, Stream
@@ -78,7 +67,7 @@ class Monitor(BaseEstimator):
         """Learn from newer calls, without the times of the live feed's alerts. The live feed goes on."""
         old, history = self._model(), calls if isinstance(calls, Feed) else self._feed(calls)
         alerted = np.array([(alert.since, alert.ended) for alert in self.stream_.alerts], np.int64)
-        history, zone = history[~within(history.time, alerted.reshape(-1, 2))], old.rhythm.timezone
+        history, zone = history[~feeds.within(history.time, alerted.reshape(-1, 2))], old.rhythm.timezone
         new = learn(history, self.kernel, self._fitted_with["watch"], self._free_settings(zone), zone)
         with _LIVE:
             self.stream_.level = rescaled(self.stream_.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
@@ -104,9 +93,9 @@ class Monitor(BaseEstimator):
         if overlap not in (None, True, False):
             raise ValueError(f"overlap must be True, False or None; got {overlap!r}.")
         with _LIVE:
-            before = self.counts["too late"]
-            alerts = self._take(self._model(), self.stream_, new_calls, overlap, now)
-            if lost := self.counts["too late"] - before:
+            model, before = self._model(), self.stream_.counts["too late"]
+            alerts = self._take(model, self.stream_, new_calls, overlap, now)
+            if lost := self.stream_.counts["too late"] - before:
                 advice = f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used."
                 warnings.warn(f"{advice} Use scan for the past.", stacklevel=2)
         return alerts
@@ -189,20 +178,20 @@ class Monitor(BaseEstimator):
                     scratch.touch(0o600)
                     scratch.write_text(self._key)
             events = to_times(model.events).astype(str)
+            alerts = [vars(alert.masked()) for alert in stream.alerts]
             state = {
                 "settings": {**self.get_params(), "events": events, "excluded_places": model.excluded_places},
-                "model": asdict(model),
-                "stream": asdict(replace(stream, alerts=[alert.masked() for alert in stream.alerts])),
+                "model": asdict(model) | {"last_calls": model.last_calls.known()},
+                "stream": vars(stream) | {"recent": stream.recent.known(), "alerts": alerts},
                 "key_check": content_hash(self._key) if hashes else None,
             }
-            state = json.loads(json.dumps(state, default=lambda array: array.tolist()))  # as it will be read
-            write_json(path, FORMAT, VERSION, {"sha256": content_hash(state), **state})
+            write_json(path, FORMAT, VERSION, {"sha256": _checksum(state), **state})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         state = read_json(path, FORMAT, VERSION)
         version = state.pop("format_version")
-        if state.pop("sha256", None) != content_hash(state):
+        if state.pop("sha256", None) != _checksum(state):
             raise ValueError(f"{path} was changed or damaged after it was saved. Fit the monitor again.")
         if version == 1:
             _upgrade(state)
@@ -235,7 +224,8 @@ class Monitor(BaseEstimator):
         for alert in raised:  # the stream knows only hashes, so the name comes from this batch
             if (kind := alert.signal.split()[0]) in SOURCES:
                 span = checked[checked["time"].between(*to_times([alert.since, alert.raised]))]
-                alert.source = next(iter(sources(span, kind)[hashed(span, kind, self._key) == alert.key]), "")
+                names = sources(span, kind)[feeds.hashed(span, kind, self._key) == alert.key]
+                alert.source = next(iter(names), "")
         return stream.table(raised, self.show_numbers)
 
     def _log(self, calls: pd.DataFrame) -> tuple[Feed, int, Levels]:
@@ -304,7 +294,13 @@ def _places(places: Sequence[Sequence[Any]]) -> list[list[float]]:
 
 
 def _moments(times: list[Any], zone: str | None) -> np.ndarray:
-    return to_ticks(check_calls(pd.DataFrame({"time": times}), zone)["time"] if times else [])
+    return feeds.to_ticks(check_calls(pd.DataFrame({"time": times}), zone)["time"] if times else [])
+
+
+def _checksum(state: dict[str, Any]) -> str:
+    """Equal for arrays and for the lists that they are read back as."""
+    text = json.dumps([state], sort_keys=True, default=lambda array: array.tolist())
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _stored_key(path: str | Path) -> str:

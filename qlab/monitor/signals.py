@@ -122,7 +122,8 @@ class Signal:
         learnt = {"keys": shares.index.to_numpy(), "shares": shares.to_numpy()}
         if self.kind in HASHED:
             # An alarm company rings at its own pace, whatever the others do, and may do so in bursts.
-            counted = pd.Series(self._count(calm, key, 0)[0])[regular := np.isin(key, shares.index)]
+            regular = np.isin(key, shares.index)
+            counted = pd.Series(self._count(calm, key, 0)[0])[regular]
             peaks = counted.groupby([key[regular], calm.time[regular] // DAY]).max()
             usual = peaks.sort_values(ascending=False).groupby(level=0).nth(REGULAR_DAYS - 1).droplevel(1)
             learnt["habits"] = usual.reindex(shares.index, fill_value=0).to_numpy()
@@ -133,11 +134,8 @@ class Signal:
         echo = self.echo + HABIT_MARGIN * self.habits.max(initial=0)
         return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), habits=_nothing())
 
-    def measure(self, feed: Feed, forecast: Forecast, learnt_from: np.ndarray | None = None) -> np.ndarray:
-        """Rows of counts and usual counts, for the last calls of the feed: those of the forecast.
-
-        `learnt_from` marks calls that a map of places was made from. They are judged as if it lacked them.
-        """
+    def measure(self, feed: Feed, forecast: Forecast) -> np.ndarray:
+        """Rows of counts and usual counts, for the last calls of the feed: those of the forecast."""
         start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - self.span))
         feed, volume = feed[start:], forecast.calls
         key, first = self.key_of(feed), len(feed) - len(volume)
@@ -152,8 +150,6 @@ class Signal:
         share = shares[found]
         if len(self.stencil):
             earlier, volume = np.minimum(earlier, MAX_NEIGHBOURS), np.minimum(volume, MAX_NEIGHBOURS)
-            if learnt_from is not None:
-                share = np.maximum(share - learnt_from * (1 + count) / learnt_from.sum(), 0)
         # In a general surge every subset grows with the rest: that is for the volume signals to report.
         usual = share * np.maximum(volume, (earlier - count) / np.maximum(1 - share, 0.1))
         if len(self.habits):

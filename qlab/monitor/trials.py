@@ -14,7 +14,8 @@ from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, to_ticks, to_times, watche
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.stream import QUIET
 from qlab.tables.calls import check_calls, zone_of
-from qlab.tdos.region import shift
+from qlab.tdos.region import region_from_calls, shift
+from qlab.tdos.scenarios import SCENARIOS, make_episode
 
 GRACE_MINUTES = 5
 SPACING = 19 * HOUR  # between the short attacks of one replay: far apart, and moving round the clock
@@ -81,9 +82,6 @@ class Attack:
     @classmethod
     def scenario(cls, kind: str, history: pd.DataFrame) -> "Attack":
         """One of the paper's kinds of attack or surge, as a timed episode."""
-        from qlab.tdos.region import region_from_calls
-        from qlab.tdos.scenarios import SCENARIOS, make_episode
-
         region = region_from_calls(history)
 
         def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:

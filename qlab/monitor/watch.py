@@ -265,16 +265,17 @@ class Watch:
         if not self.unsaved:
             return
         calls, self.unsaved = pd.concat(self.unsaved), []
-        oldest = to_times(self._times()[-1]).astype("datetime64[D]") - KEPT_DAYS
-        for day, rows in calls.groupby(to_times(calls["time"]).astype("datetime64[D]")):
-            if (path := self.folder / f"{day:%Y-%m-%d}.parquet").exists():
+        oldest = (self._times()[-1] // DAY - KEPT_DAYS) * DAY
+        calls, first_id = calls[calls["time"] >= oldest], calls["id"].min()
+        for day, rows in calls.groupby(calls["time"].to_numpy() // DAY):
+            if (path := self.folder / f"{np.datetime64(int(day), 'D')}.parquet").exists():
                 stored = pd.read_parquet(path)
-                rows = pd.concat([stored[stored["id"] < calls["id"].min()], rows])
+                rows = pd.concat([stored[stored["id"] < first_id], rows])
             rows.attrs = {"format_version": CALLS_VERSION}
             with atomic_path(path) as scratch:
                 rows.to_parquet(scratch, index=False)
         for path in self.folder.glob("[0-9]*.parquet"):
-            if path.stem < str(oldest):
+            if to_ticks(path.stem) < oldest:
                 path.unlink()
 
     def _relearn(self, newest: int) -> None:
