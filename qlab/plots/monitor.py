@@ -25,6 +25,7 @@ ALERT, CALM, EXPECTED = "#D55E00", "#A9B4BE", "#0B3C5D"
 MAP_CELLS = 60
 MOST_CALLS = 2000  # listed for one alert
 LISTED = ["time", "number", "trunk", "wait", "duration", "abandoned", "lat", "lon"]
+DECIMALS = {"wait": 0, "duration": 0, "lat": 5, "lon": 5}
 
 
 def timeline(ax: Axes, steps: pd.DataFrame, alerts: pd.DataFrame | None = None) -> Axes:
@@ -122,7 +123,7 @@ def write_alert_page(
     for _, alert in progress(alerts.iterrows(), "Drawing alerts", len(alerts)):
         during = calls[(calls["time"] >= alert["since"]) & ~(calls["time"] > alert["ended"])]
         own = monitor.alert_calls(alert, during, whole=True)[: alert["total_observed"]]
-        listed = own[:MOST_CALLS].filter(LISTED).dropna(axis=1, how="all").round({"wait": 0, "duration": 0})
+        listed = own[:MOST_CALLS].filter(LISTED).dropna(axis=1, how="all").round(DECIMALS)
         table = listed.to_html(index=False, na_rep="", float_format="{:.8g}".format, border=0)
         chart = _chart(steps, alert, background, own)
         sections.append({**alert, "chart": chart, "count": len(own), "listed": len(listed), "table": table})

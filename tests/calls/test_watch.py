@@ -112,6 +112,23 @@ def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, 
     assert found + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
+def test_a_rotated_file_that_is_gone_is_named(file, lines, capsys):
+    append(file, HEADER, *lines[:200])
+    feed = watch.follow_file(file, {})
+    assert next(feed)
+    file.unlink()
+    assert next(feed) is None
+    append(file, HEADER, lines[200])
+    assert next(feed) == ((HEADER + lines[200]).encode(), b"")
+    assert "no copy of the old file" in capsys.readouterr().err
+
+
+def test_a_quote_that_stays_open_holds_up_only_a_few_rows(file, state, lines):
+    append(file, HEADER, *lines[:100], '2021-03-29 09:00:00,"10.0\n', *lines[100:110])
+    once(file, state)
+    assert calls_seen(state) >= 110
+
+
 def test_a_writer_may_finish_the_rotated_file(file):
     append(file, "a\n")
     feed, seen = watch.follow_file(file, {}), []
