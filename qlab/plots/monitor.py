@@ -19,8 +19,6 @@ from qlab._base.storage import write_text
 from qlab.monitor import Monitor
 from qlab.plots.style import colour
 
-__all__ = ["detection_curves", "episode_map", "surge_figure", "timeline", "write_alert_page"]
-
 ALERT, CALM, EXPECTED = "#D55E00", "#A9B4BE", "#0B3C5D"
 MAP_CELLS = 60
 MOST_CALLS = 2000  # listed for one alert
