@@ -10,6 +10,8 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from qlab._base.compiled import compiled
+
 HARMLESS_RATIO = 3
 INNER_FOLDS = 3
 TUNING_ROWS = 2000
@@ -76,16 +78,37 @@ def stratified_folds(
 ) -> list[Fold]:
     """At most `count` pairs of (train, test) rows. Without `groups`, each row is a group of its own.
 
-    Groups are dealt out in turn, class by class and by size. One of several classes counts as its rarest.
-    Unlike scikit-learn's splitters, this takes classes with fewer rows than folds, and any number of groups.
+    The largest groups are placed first, so that the small ones can even out the folds. scikit-learn's
+    splitters refuse classes with fewer rows than folds, and take minutes over many groups.
     """
     members = np.arange(len(codes)) if groups is None else pd.factorize(groups)[0]
-    rarest_first = np.argsort(np.bincount(codes)[codes], kind="stable")
-    strata = codes[rarest_first[np.unique(members[rarest_first], return_index=True)[1]]]
-    shuffled = np.random.default_rng(seed).permutation(len(strata))
-    dealt = shuffled[np.lexsort((np.bincount(members)[shuffled], strata[shuffled]))]
-    fold = (np.argsort(dealt) % count)[members]
+    counts = np.zeros((members.max() + 1, codes.max() + 1))
+    np.add.at(counts, (members, codes), 1)
+    sizes, shares = counts.sum(axis=1), counts / np.maximum(counts.sum(axis=0), 1)
+    shuffled = np.random.default_rng(seed).permutation(len(sizes))
+    order = shuffled[np.lexsort((shares.argmax(axis=1)[shuffled], -sizes[shuffled]))]
+    fold = _place_groups(order, sizes, shares, count)[members]
     return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in np.unique(fold) if fold.any()]
+
+
+@compiled()
+def _place_groups(order: np.ndarray, sizes: np.ndarray, shares: np.ndarray, count: int) -> np.ndarray:
+    """Each group joins the fold that holds the least of its classes so far, or of equal ones the smallest."""
+    folds = np.zeros(len(order), np.int64)
+    fold_sizes, fold_shares = np.zeros(count), np.zeros((count, shares.shape[1]))
+    for group in order:
+        best, least = 0, np.inf
+        for fold in range(count):
+            overlap = 0.0
+            for code in range(shares.shape[1]):
+                overlap += fold_shares[fold, code] * shares[group, code]
+            if overlap < least or (overlap == least and fold_sizes[fold] < fold_sizes[best]):
+                best, least = fold, overlap
+        folds[group] = best
+        fold_sizes[best] += sizes[group]
+        for code in range(shares.shape[1]):
+            fold_shares[best, code] += shares[group, code]
+    return folds
 
 
 def copy_groups(X: Any) -> np.ndarray | None:

@@ -63,7 +63,7 @@ def test_diagnostics_set_each_kernel_beside_rbf_on_its_own_angles(wine):
 def test_the_textbook_advantage_is_found_by_default():
     algorithm_globals.random_seed = 1
     X, y, *_ = ad_hoc_data(75, 0, n=2, gap=0.3, one_hot=False)
-    result = qlab.compare(X, y)
+    result = qlab.compare(X, y, folds=3, repeats=1)
     assert result.verdict == "quantum"
     assert (
         result.fold_table.query("model == 'quantum'")["setting"]

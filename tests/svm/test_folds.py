@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.model_selection import StratifiedGroupKFold
 
 from qlab.svm.folds import Splitter, class_weights, copy_groups, stratified_folds, stratified_sample
 
@@ -80,3 +81,27 @@ def test_groups_of_mixed_classes_share_out_the_rare_one():
     for seed in range(5):
         folds = Splitter(codes, groups=groups, seed=seed).split(ROWS, 4)
         assert [(len(test), codes[test].sum()) for _, test in folds] == [(15, 1)] * 4
+
+
+@pytest.mark.parametrize("count", [12, 30, 100])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_uneven_groups_are_balanced_as_well_as_by_scikit_learn(count, mixed):
+    def imbalance(folds):
+        return np.std([np.bincount(codes[test], minlength=2) / np.bincount(codes) for _, test in folds])
+
+    ours, theirs = [], []
+    for seed in range(5):
+        random = np.random.default_rng(seed)
+        groups = np.repeat(np.arange(count), random.lognormal(4, 1, count).astype(int) + 1)
+        attack_share = random.beta(0.6, 1.5, count) if mixed else np.arange(count) % 2
+        codes = (random.random(len(groups)) < attack_share[groups]).astype(int)
+        ours.append(imbalance(stratified_folds(codes, 5, seed, groups)))
+        theirs.append(imbalance(StratifiedGroupKFold(5).split(codes, codes, groups)))
+    assert np.mean(ours) <= 1.1 * np.mean(theirs)
+
+
+def test_single_rows_even_out_a_row_with_many_copies():
+    groups = np.concatenate([np.zeros(150, int), np.arange(1, 851)])
+    codes = (np.arange(1000) >= 800).astype(int)
+    folds = stratified_folds(codes, 5, 0, groups)
+    assert [np.bincount(codes[test]).tolist() for _, test in folds] == [[160, 40]] * 5
