@@ -162,7 +162,9 @@ def load_table(
     about_classes = {key: options.pop(key) for key in _CLASS_OPTIONS if key in options}
     table = replace(read_table(fetch(name), label, **options), name=DATASETS[name].title)
     if table.label == "class":
-        table = replace(table, y=table.y.map({0: "benign", 1: "malware"}), positive="malware")
+        words = {"0": "benign", "1": "malware"}
+        table = replace(table, y=table.y.astype("str").map(words), positive="malware")
+        about_classes = {key: words.get(str(value), value) for key, value in about_classes.items()}
     return relabelled(table.deduplicate(), about_classes)  # as the malware paper does before it splits
 
 

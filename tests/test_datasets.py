@@ -101,6 +101,8 @@ def test_clamp_equals_a_plain_reading(public_data):
     assert table.dropped == {"duplicate": 624} and "624 (duplicate)" in table.summary()
     assert (table.y == "malware").tolist() == (plain.pop("class") == 1).tolist()
     np.testing.assert_array_equal(table.X, plain)
+    for options in ({"positive": 0}, {"positive": "benign"}, {"negative": "1"}):
+        assert datasets.load_table("clamp", **options).positive == "benign"
 
 
 def test_montgomery_uses_each_calls_own_time(public_data):

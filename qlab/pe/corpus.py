@@ -387,21 +387,26 @@ def feature_batches(path: Paths, columns: Iterable[str]) -> Iterator[tuple[pd.Da
         yield about, Corpus(reader, rows, files).features_like(columns).set_axis(about.index[rows])
 
 
-def score_files(corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str]) -> pd.DataFrame:
+def score_files(
+    corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str], positive: object = None
+) -> pd.DataFrame:
     """One row a file, with each model's score and verdict, from the first model's highest score down.
 
     `models` are classifiers that were fitted on `columns`. A higher score is nearer the class to detect:
-    the model's own, or else the harmful one by its name. The index is the corpus's row.
+    the one that a qlab model stores, and for other models `positive` or else the harmful one by its name.
+    The index is the corpus's row.
     """
     if not len(corpus):
         raise ValueError(f"There is nothing to score. {corpus.summary()}")
     X, scores = corpus.features_like(columns), corpus.files[["name"]].copy()
     for name, model in models.items():
         if hasattr(model, "detect"):  # qlab's own, which may have a threshold
+            if positive is not None and positive_class(model.classes_, positive) != model.positive_:
+                raise ValueError(f"{name} was fitted to detect {model.positive_!r}, not {positive!r}.")
             found = model.detect(X)
             score, flags = found["score"], found["flagged"]
         elif len(model.classes_) == 2:
-            wanted = positive_class(model.classes_)
+            wanted = positive_class(model.classes_, positive)
             has_margin = hasattr(model, "decision_function")
             margin = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1] - 0.5
             score, flags = margin if wanted == model.classes_[1] else -margin, model.predict(X) == wanted

@@ -46,7 +46,8 @@ _NAMES = {
     "operator": (f"{_NUMBER}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NUMBER}?(name)?",),
 }
 _ANSWERED, _OUTCOME = "(is|was|call)?answered", "(call)?(outcome|disposition|status)"
-_KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, "date_order", "crs")
+_SETTINGS = ("date_order", "date_format", "crs")  # the keys of `columns` that name no column
+_KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, *_SETTINGS)
 YES, NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
 
@@ -67,11 +68,13 @@ _ARRIVAL_NAMES = (
 _LATER_NAMES = (
     r"clos|clear|cierre|\bend|\bfin|updat|modif|resol|complet|\bdue|export|load|exit|hang|disconn|birth|scene"
     r"|(?<!^call )arriv|llegada|call ?back|answer|hold|talk|durat|duraci|wait|espera|travel|total|elapsed"
+    "|route|transport|hospital|availab"
 )
 _TIME_PARTS = {
-    "-": ("year|ano|anio", "month|mes", "day|dia"),
+    "-": ("year|ano|anio", "month|mes", "day(ofmonth)?|dia"),
     ":": ("hour|hora", "min(ute|uto)?", "sec(ond)?|segundo"),
 }
+_GIVE_A_FORMAT = {"columns": {"time": "NAME", "date_format": "%d%b%Y:%H:%M:%S"}}
 _ASTERISK_FIELDS = (
     "accountcode src dst dcontext clid channel dstchannel lastapp lastdata start answer end duration billsec "
     "disposition amaflags"
@@ -85,13 +88,16 @@ def check_columns(columns: Mapping[str, str] | None) -> Roles:
     for role in given.keys() - _KEYS:
         raise ValueError(f"{role!r} is no role of a column. {suggestion(role, _KEYS)}")
     require_choice("date_order", given.get("date_order", "dmy"), ORDERS)
+    if "date_format" in given and not ("%" in given["date_format"] and "time" in given):
+        raise InputError("A date format needs its column, and the codes of strptime.", _GIVE_A_FORMAT)
     return given
 
 
 def stays_text(given: Roles, name: str) -> bool:
-    """Whether a column may hold telephone numbers or Asterisk's ids, whose zeros a number would lose."""
+    """Whether a column may have zeros that a number would lose, as telephone numbers do."""
     names = "|".join([*_NAMES["number"], r"(unique|linked)id|column(2|1[7-9]|2\d)"])
-    return name == given.get("number") or bool(re.fullmatch(names, squash(name)))
+    formatted = ("time", "date") if "date_format" in given else ()
+    return name in map(given.get, ("number", *formatted)) or bool(re.fullmatch(names, squash(name)))
 
 
 def known_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
@@ -137,14 +143,14 @@ def _cucm(rows: pd.DataFrame, named: dict[str, str]) -> tuple[pd.DataFrame, Role
 
 def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
     """The column of each role. With a "date", "time" is the time of day. An empty name turns a role off."""
-    settings = ("date_order", "crs", "timezone")
+    settings = (*_SETTINGS, "timezone")
     roles = {role: find_column(rows, name) for role, name in given.items() if name and role not in settings}
     if not given.keys() & {"lon", "lat", *PAIR_ROLES}:
         roles |= _find_position(rows, projected="crs" in given)
     if ("lon" in roles) != ("lat" in roles) or roles.get("lon", "") == roles.get("lat"):
         advice = ({"columns": {"lon": "NAME", "lat": "NAME"}}, {"columns": {"lat_lon": "NAME"}})
         raise InputError("A position needs two columns, or one of pairs.", *advice)
-    if not roles.keys() >= {"time", "date"}:
+    if not roles.keys() >= {"time", "date"} and "date_format" not in given:
         chosen = roles.pop("time", None) or roles.pop("date", None)
         roles |= _find_time(rows.drop(columns=list(roles.values())), chosen)
     for role, patterns in _NAMES.items():
@@ -197,7 +203,10 @@ def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
     for pattern in _ARRIVAL_NAMES:
         for options in ([{"time": name} for name in moments if not chosen], pairs):
             if best := [option for option in options if re.search(pattern, stem[option["time"]])]:
-                return _the_only(rows, best, "time")
+                # Of equal rank, "time" (qlab's own name for the arrival) wins, and then a local time.
+                own = [option for option in best if option["time"] == "time"]
+                local = [option for option in best if "utc" not in words(option["time"])]
+                return _the_only(rows, own or local or best, "time")
     if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
         return {"time": dates[0]}
     named = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
@@ -208,6 +217,7 @@ def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
         f"The columns are {listing(rows.columns, 40)}.",
         {"columns": {"time": "NAME"}},
         {"columns": {"date": "NAME", "time": "NAME"}},
+        _GIVE_A_FORMAT,
     )
 
 

@@ -52,8 +52,9 @@ def read_calls(
     or a DataFrame.
 
     `columns` says what the file leaves open. It maps any of those names, or date, position, lat_lon, lon_lat,
-    incident, answer or end, to a column; "date_order" to "dmy", "mdy" or "ymd"; and "crs" to the system of
-    map coordinates. Times with an offset are converted to `timezone`.
+    incident, answer or end, to a column; "date_order" to "dmy", "mdy" or "ymd"; "date_format" to a
+    `strptime` format; and "crs" to the system of map coordinates. Times with an offset are converted to
+    `timezone`.
 
     `attrs` holds name, origin, sha256, timezone, records, features, the columns used, and dropped rows.
     """
@@ -110,7 +111,10 @@ def check_calls(
         "lon": np.where(placed, lon, np.nan),
         "lat": np.where(placed, lat, np.nan),
     }
-    readers = _READERS | {"id": _read_names, "duration": times.read_seconds, "wait": times.read_seconds}
+    for name in calls.columns.intersection(["duration", "wait"]):
+        lengths = calls[name] if calls[name].dtype.kind == "m" else pd.Series(_floats(calls, name))
+        typed[name] = times.read_seconds(lengths)
+    readers = _READERS | {"id": _read_names}
     typed |= {name: read(calls[name]) for name, read in readers.items() if name in calls}
     checked = calls.assign(**typed)
     checked.attrs["timezone"] = timezone or calls.attrs.get("timezone")
@@ -213,7 +217,8 @@ def parse_calls(
     known = {role: name for role, name in export.items() if name not in given.values()} | given
     roles = find_roles(table, known)
     column = {role: table[name] for role, name in roles.items()}
-    order, timezone = known.get("date_order"), timezone or known.get("timezone")
+    date_format, timezone = known.get("date_format"), timezone or known.get("timezone")
+    order = date_format or known.get("date_order")
     time, zone, order = times.wall_clock(column["time"], column.get("date"), order, timezone)
     timing = [column[role] for role in ("date", "time") if role in column]
     _check_readable(~np.isnat(time), timing, "a date and time")
@@ -226,10 +231,11 @@ def parse_calls(
     for role in column.keys() & {"duration", "wait"}:
         decimal = cells.decimal_mark(rows) if column[role].dtype.kind == "O" else "."
         found[role] = times.read_seconds(column[role], decimal)
+        _check_readable(~np.isnan(found[role]), [column[role]], "a length of time", {"columns": {role: ""}})
     if "end" in column:
-        found.setdefault("duration", _seconds_until(column["end"], time, order, timezone))
+        found.setdefault("duration", _seconds_until(column["end"], time, date_format or order, timezone))
     if "answer" in column:
-        wait = _seconds_until(column["answer"], time, order, timezone)
+        wait = _seconds_until(column["answer"], time, date_format or order, timezone)
         if "answer" in known or not np.isnan(wait).all():
             found.setdefault("abandoned", np.isnan(wait))
             found.setdefault("wait", np.where(np.isnan(wait), found.get("duration", np.nan), wait))
@@ -265,7 +271,8 @@ def _seconds_until(later: pd.Series, time: np.ndarray, order: str | None, timezo
     """From each call's arrival to a moment or a time of day. `later` may also hold the lengths themselves."""
     filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
     few = cells.written(cells.sample(filled))
-    if few.empty or np.isnat(times.read_stamps(few, times.ANY_ORDER).day).mean() < 0.5:
+    spelling = order if order and "%" in order else times.ANY_ORDER
+    if few.empty or np.isnat(times.read_stamps(few, spelling).day).mean() < 0.5:
         seconds = (times.wall_clock(filled, None, order, timezone)[0] - time) / times.SECOND
         return np.where(seconds >= 0, seconds, np.nan)
     if cells.number_share(few) <= 0.5:

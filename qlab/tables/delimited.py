@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any, TypedDict
 
 import numpy as np
@@ -26,7 +26,8 @@ _NUMBER_OR_DATE = re.compile(
     r"(?i)[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
     r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*"
 )
-_TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|suma?):?"
+_TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|average|promedio):?"
+_MAYBE_TOTAL = r"(?i)(suma?|mean):?"  # in a column of names, these may be names too
 
 Bytes = bytes | memoryview
 
@@ -75,20 +76,25 @@ def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> tu
     used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
     body = used[len(used) // 2 :]
     numeric = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)
+    # For each row: its numbers and its words in the numeric columns, and its cells against a record's.
     numbers, strays = values[:, numeric].sum(axis=1), words[:, numeric].sum(axis=1)
     fullness = filled / np.median(filled[body])
-    first_record = ((fullness >= 1) & (strays <= np.median(strays[body]))).argmax()
+    first_record = ((fullness >= 1) & (numbers > 0) & (strays <= np.median(strays[body]))).argmax()
 
     def rank(row: int) -> tuple[int, ...]:
-        """Group names and units repeat themselves, and an empty row cuts a title off from the table."""
+        """The header has the most distinct names, the fewest empty rows below it, and no comment sign."""
         names = set(cells[row][words[row] & (cells[body] != "").any(axis=0)])
         return len(names), -sum(filled[row:first_record] == 0), not cells[row, 0].startswith("#"), -row
 
-    over_numbers = np.flatnonzero((strays > numbers) & (fullness >= 0.5)).tolist()
+    def is_title(row: int) -> bool:
+        return not numbers[row] and fullness[row] <= 0.5 and not _recurring(cells[row:])
+
+    above_index = (cells[:, 0] == "") & values[body, 0].all() & words[:, 1:].all(axis=1)  # as pandas writes
+    over_numbers = np.flatnonzero(((strays > numbers) | above_index) & (fullness >= 0.5)).tolist()
     named = [row for row in over_numbers if row < first_record and _recurring(cells[row:]) <= 0.5]
-    top = int(max(named, key=rank) if named else ((numbers > 0) | (fullness > 0.5)).argmax())
+    top = max(named, key=rank) if named else next(dropwhile(is_title, range(len(cells))))
     if header is None and numeric.any():
-        header = bool(named) or _numbers_its_columns(cells[top:])
+        header = bool(named) or _is_numeric_header(cells[top:], bool(strays[top]))
     elif header is None:
         header = _recurring(cells[top:]) <= 0.5
     if header:
@@ -96,11 +102,13 @@ def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> tu
     return [], top if words[:top].any() else 0  # a title has words
 
 
-def _numbers_its_columns(cells: np.ndarray) -> bool:
-    """Whether the first row is a header of numbers, as pandas writes for an array, or around a label."""
+def _is_numeric_header(cells: np.ndarray, word_over_numbers: bool) -> bool:
+    """Whether the first row is a header such as pandas' `0,1,2`, `400,410,label` or `city,2019,2020`."""
     if {"label", "class", "target"} & (set(map(str.lower, cells[0])) - set(cells[1:].ravel())):
         return True
     numbers = [cell for cell in cells[0] if _is_value(cell)]
+    if word_over_numbers and all(map(str.isdecimal, numbers)) and not _recurring(cells):
+        return numbers == sorted(set(numbers), key=int)
     count = [str(number) for number in range(len(numbers) + 1)]
     if len(numbers) > 3:
         return numbers in (count[:-1], count[1:])
@@ -195,10 +203,12 @@ def pieces(data: Bytes) -> Iterator[bytes]:
 
 def parse(data: Bytes, layout: Layout, text: Callable[[str], bool]) -> tuple[pd.DataFrame, list[int]]:
     """The cells, and the places of rows with too many. Plain columns are converted, unless `text` says no."""
-    if not layout["padded"]:
+    quotes = {b'"', layout["quote"].encode()}
+    padded_quotes = layout["padded"] and any(quote in piece for piece in pieces(data) for quote in quotes)
+    if not padded_quotes and layout["separator"] != " ":
         with suppress(pa.ArrowInvalid):
             return _split(data, layout, text, block_size=2**20), []
-    # Arrow takes only rows of one length, so the csv module evens them out first.
+    # Arrow takes no rows of uneven length and no space before a quote, so the csv module rewrites them.
     width, even, too_long = len(layout["names"]), io.StringIO(), []
     writer = csv.writer(even, delimiter=layout["separator"])
     rows = _reader(_lines(data), layout["separator"], layout["quote"])
@@ -231,7 +241,10 @@ def _split(data: Bytes, layout: Layout, text: Callable[[str], bool], block_size:
     )
     if quoted and np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(table):
         _check_quotes(table, layout["separator"])
-    return table.to_pandas(split_blocks=True, date_as_object=False)
+    rows = table.to_pandas(split_blocks=True, date_as_object=False)
+    for key in rows.select_dtypes("str") if layout["padded"] else ():  # Arrow trims only numbers
+        rows[key] = rows[key].str.lstrip().replace("", None)
+    return rows
 
 
 def _check_quotes(table: pa.Table, separator: str) -> None:
@@ -288,12 +301,16 @@ def _filled_rows(rows: pd.DataFrame) -> tuple[list[int], np.ndarray]:
 
 
 def _units(rows: pd.DataFrame) -> list[int]:
-    """The first row, if it has only dashes, or has no number but a word above one."""
+    """The first rows, while they have only dashes, or no number but a word above a column of numbers."""
     places, cells = _filled_rows(rows)
-    if len(cells) < 2 or any(map(_is_value, cells[0])):
-        return []
-    above_number = any(_is_word(unit) and _is_value(cell) for unit, cell in zip(*cells[:2], strict=True))
-    return places[:1] if set(cells[0]) <= {"", "-"} or (above_number and not _recurring(cells)) else []
+    values = np.vectorize(_is_value, otypes=[bool])(cells)
+    units = []
+    for index, row in enumerate(cells[:-1]):
+        is_units = not values[index].any() and any(map(_is_word, row[values.any(axis=0)]))
+        if not (set(row) <= {"", "-"} or (is_units and not _recurring(cells[index:]))):
+            break
+        units.append(places[index])
+    return units
 
 
 def _footer(rows: pd.DataFrame) -> list[int]:
@@ -302,7 +319,9 @@ def _footer(rows: pd.DataFrame) -> list[int]:
     footer = []
     for index in range(len(cells) - 1, max(len(cells) - 6, 0), -1):
         caption, *others = [cell for cell in cells[index] if cell]
-        is_total = re.fullmatch(_TOTAL, caption) and not any(map(_is_word, others))
+        stands_out = not all(cells[index]) or not any(map(_is_word, cells[:index, 0]))
+        has_caption = re.fullmatch(_TOTAL, caption) or (stands_out and re.fullmatch(_MAYBE_TOTAL, caption))
+        is_total = has_caption and not any(map(_is_word, others))
         is_remark = _is_word(cells[index, 0]) and not others and cells.shape[1] > 2
         if not (is_total or is_remark) or caption in cells[:index]:
             break

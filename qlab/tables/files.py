@@ -277,8 +277,17 @@ def _arff(blocks: Iterator[bytes], options: _Options) -> Iterator[pd.DataFrame]:
     attributes = re.findall(_ATTRIBUTE, head.decode())
     if not data or not attributes:
         raise ValueError("An ARFF file has @attribute lines and then @data, but this one does not.")
-    if re.search(rb"(?m)^\s*\{", data[0]):
-        raise ValueError("Its rows are sparse. Save it with Weka's SparseToNonSparse filter, or as CSV.")
+    # A sparse row, such as {1 3, 2 yes}, leaves out zeros and the first value of each nominal attribute.
+    kinds = [kind for *_, kind in attributes]
+    zeros = [re.split("[,}]", kind[1:])[0].strip().encode() if kind[:1] == "{" else b"0" for kind in kinds]
+
+    def dense(row: re.Match[bytes]) -> bytes:
+        cells = re.findall(rb"""(\d+)\s+('[^']*'|"[^"]*"|[^,]*)""", row[1])
+        return b",".join((dict(enumerate(zeros)) | {int(index): cell for index, cell in cells}).values())
+
+    def as_csv(block: bytes) -> bytes:
+        return re.sub(rb"(?m)^\{(.*)\}", dense, re.sub(rb"(?m)^%.*", b"", block))
+
     layout = Layout(
         separator=",",
         quote='"' if re.search(rb'(?m)(^|,) *"', data[0]) else "'",
@@ -287,10 +296,9 @@ def _arff(blocks: Iterator[bytes], options: _Options) -> Iterator[pd.DataFrame]:
         names=["".join(spellings) for *spellings, _ in attributes],
         header=True,
         ragged=False,
-        plain=[index for index, found in enumerate(attributes) if re.match("(?i)num|real|int", found[-1])],
+        plain=[index for index, kind in enumerate(kinds) if re.match("(?i)num|real|int", kind)],
     )
-    without_comments = (re.sub(rb"(?m)^%.*", b"", block) for block in chain(data, blocks))
-    return _delimited(without_comments, options._replace(layout=layout))
+    return _delimited(map(as_csv, chain(data, blocks)), options._replace(layout=layout))
 
 
 def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
@@ -313,11 +321,12 @@ def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
 def _arrays(stream: IO[bytes]) -> Iterator[pd.DataFrame]:
     """The matrix `X`, beside the labels `y` if there are any."""
     with np.lib.npyio.NpzFile(stream) as stored:  # which refuses pickled objects
-        if "X" not in stored or (X := stored["X"]).ndim != 2:
+        keys = {key.lower(): key for key in stored}
+        if "x" not in keys or (X := stored[keys["x"]]).ndim != 2:
             raise ValueError(f"It needs a matrix X and labels y, but holds {listing(stored)}.")
         rows = pd.DataFrame(X, columns=numbered(X.shape[1]), copy=False)
-        if "y" in stored:
-            if (y := stored["y"]).size != len(X):
+        if "y" in keys:
+            if (y := stored[keys["y"]]).size != len(X):
                 raise ValueError(f"X has {len(X):,} rows, but y has the shape {y.shape}.")
             rows["label"] = y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel()
     yield rows
@@ -398,7 +407,8 @@ def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFra
     largest = max(firsts, key=lambda name: firsts[name].size)
     main = [name for name in firsts if columns[name] == columns[largest]]
     others = {name: table for name, table in firsts.items() if name not in main}
-    if rivals := [name for name, table in others.items() if 4 * table.size > firsts[largest].size]:
+    size = sum(firsts[name].size for name in main)
+    if rivals := [name for name, table in others.items() if 4 * table.size > size]:
         raise ValueError(
             f"It holds tables with different columns: {listing([largest, *rivals])}. "
             "Save each one that you need as a file of its own."

@@ -47,12 +47,16 @@ _MONTHS = {
     for number, name in enumerate(names.split(), 1)
     for length in (3, 4, None)
 }
-_FILLER = re.compile("de|at|st|nd|rd|th|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?")
+_FILLER = re.compile(
+    "del?|a|las?|at|st|nd|rd|th|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
+    "|lunes|martes|miercoles|jueves|viernes|sabado|domingo"
+)
 _HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
-    r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:\.\d+)?))?[\s\pZ]*(?:"
-    r"(?P<half>[ap])\.?[\s\pZ]?m\.?)?\s*(?P<utc>z|utc|gmt)?"
-    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?)?\s*$"
+    r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:[.,]\d+)?))?[\s\pZ]*"
+    r"(?:(?P<half>[ap])\.?[\s\pZ]?m\.?|h)?\s*(?P<utc>z|utc|gmt)?"
+    r"(?:(?P<sign>[-+−])(?P<zone_hour>[01]?\d):?(?P<zone_minute>[0-5]\d)?(?: ?[\[(].*)?)?"
+    r"\s*(?:[a-z]{1,3}[sde]t)?\s*$"
 )
 _COMPACT = r"^\s*(\d{8})[T _]?(\d\d)(\d\d)(\d\d)"  # 20210313081502
 _SECONDS_IN = {r"ms|mill?is\w*": 0.001, r"mins?|minut[eo]s?": 60, r"h|hours?|horas?": 3600}
@@ -81,7 +85,10 @@ def holds_dates(column: pd.Series) -> bool:
 
 
 def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
-    """What each cell says. `order` is a key of ORDERS; without it, the dates must show their own."""
+    """`order` is a key of ORDERS or a `strptime` format. Without it, the dates must show their own order."""
+    if order and "%" in order and column.dtype.kind != "M":
+        cells = as_text(column).to_pandas().str.strip()
+        column = pd.to_datetime(cells, format=order, errors="coerce", utc="%z" in order)
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         wall = column.dt.tz_localize(None)
         return _split(wall, (wall - column.dt.tz_convert(None)).to_numpy("timedelta64[us]"))
@@ -90,7 +97,8 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
     if number_share(written(sample(column))) > 0.5:
         if stamps := _from_numbers(to_numbers(column, grouped=False)):
             return stamps
-        column = column.astype("str").str.removesuffix(".0").str.zfill(6)  # 050113 has lost its first 0
+        column = column.astype("str").str.removesuffix(".0")
+        column = column.mask(column.str.len() % 2 == 1, "0" + column)  # 050113 as a number is 50113
     text, few = as_text(column), as_text(sample(column))
     if len(few) and matches(few, r"^\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+Z?$").all():
         in_utc = few[0].as_py().endswith("Z")
@@ -104,8 +112,12 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
 
 
 def read_clock(column: pd.Series) -> Stamps:
-    """A column of times of day, also as 1343 or 134300. Hours alone are too coarse."""
+    """A column of times of day, also as 1343, 134300 or a spreadsheet's fraction of a day, but not 13."""
     if number_share(written(sample(column))) > 0.5:
+        days = to_numbers(column, grouped=False)
+        if np.nanquantile(days, 0.99) <= 1 and (days % 1 > 0).any():
+            seconds = np.where((days >= 0) & (days <= 1), np.round(days * (DAY / SECOND)), np.nan)
+            return Stamps(np.full(len(column), "NaT", "datetime64[us]"), _lengths(seconds))
         text = column.astype("str").str.extract(r"^\s*(\d+)(?:\.0)?\s*$")[0]
         digits = text.str.len().max()
         text = text.str.zfill(4) + "00" if digits <= 4 else text.str.zfill(6)
@@ -121,8 +133,8 @@ def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
     elif column.dtype.kind in "OM" and matches(as_text(sample(column)), r"\d ?[:hmsHMS]").any():
         codes, cells = pd.factorize(column.astype("str").str.strip())
         cells = cells.str.replace(r"^\d{4}-\d\d-\d\d[ T]", "", regex=True)  # a spreadsheet's day of 1899
-        cells = cells.str.replace(r"^(\d+):(\d\d)$", r"\1m \2s", regex=True)
-        cells = cells.str.replace(r"^([\d.]+)$", r"\1s", regex=True)
+        cells = cells.str.replace(r"^(\d+):([\d.]+)$", r"\1m \2s", regex=True)
+        cells = cells.str.replace(r"^([\d.]+)$|([\d.]+) ?(?:secs|seg\w*)$", r"\1\2s", regex=True)
         seconds = np.append(pd.to_timedelta(cells, errors="coerce").total_seconds(), np.nan)[codes]
     else:
         seconds = to_numbers(column, decimal)
@@ -178,7 +190,8 @@ def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
     hour = np.where(has_hour, floats(head["hour"]), np.nan)[head_of]
     morning, afternoon = (matches(tail["half"], letter)[tail_of] for letter in ("[aA]", "[pP]"))
     hour += 12.0 * (afternoon & (hour < 12)) - 12.0 * (morning & (hour == 12))
-    past_hour = 60 * floats(tail["minute"]) + np.nan_to_num(floats(tail["second"]))
+    second = floats(pc.replace_substring(tail["second"], ",", "."))
+    past_hour = 60 * floats(tail["minute"]) + np.nan_to_num(second)
     seconds = 3600 * hour + past_hour[tail_of]
     seconds[seconds > DAY / SECOND] = np.nan
 
@@ -227,8 +240,9 @@ def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.n
 def _date_parts(text: str) -> list[str]:
     """Day, month and year as they were written. A month alone gets its first day."""
     parts = [word for word in words(text) if not _FILLER.fullmatch(word)]
-    if compact := re.fullmatch(r"(\d\d|\d{4})(\d\d)(\d\d)", " ".join(parts)):
-        return list(compact.groups())
+    for layout in (r"(\d\d)(\d\d)((?:19|20)?\d\d)", r"(\d{4})(\d\d)(\d\d)"):  # no month is 19 or 20
+        if compact := re.fullmatch(layout, " ".join(parts)):
+            return list(compact.groups())
     years = [part for part in parts if re.fullmatch(r"\d{4}", part)]
     return [*years, *set(parts) - set(years), "1"] if years and len(parts) == 2 else parts
 
@@ -264,6 +278,8 @@ def wall_clock(
     stamps = read_stamps(time if date is None else date, order)
     _, clock, offset, _ = stamps if date is None else read_clock(time)
     moments = stamps.day + clock
+    if timezone and offset is None and time.dtype.kind == "O":
+        _check_zone_letters(time, timezone)
     if offset is None and in_utc:
         offset = np.zeros(len(moments), SECOND.dtype)
     if offset is None or np.isnat(offset).all():
@@ -284,6 +300,17 @@ def wall_clock(
             {"timezone": "UTC"},
         )
     return moments, zone, stamps.order
+
+
+def _check_zone_letters(time: pd.Series, timezone: str) -> None:
+    """Letters such as CST stand for several offsets, so they can confirm a zone but cannot be converted."""
+    letters = extract(as_text(sample(time)), r":[\d:.,]+ ?(?:[AP]M )?(?P<zone>[A-Z]{1,3}[SDE]T)\b")["zone"]
+    own = {pd.Timestamp(2020, month, 15, tz=timezone).tzname() for month in (1, 7)}
+    if foreign := set(letters.drop_null().to_pylist()) - own:
+        raise ValueError(
+            f"Column {time.name!r} is marked {min(foreign)}, which is not the clock of {timezone}. "
+            "Leave the time zone out to keep the times as they are written."
+        )
 
 
 def on_clock(times: pd.Series, own_zone: str | None, zone: str | None, stated: bool) -> pd.Series:

@@ -62,6 +62,13 @@ def test_other_things_than_calls():
         check_calls(frame(LOCAL).assign(lon=np.nan, lat=np.nan), positions=True)
 
 
+def test_lengths_are_numbers_or_timedeltas():
+    calls = check_calls(frame(LOCAL).assign(duration=pd.to_timedelta([75, None], "s"), wait=["3", "-1"]))
+    np.testing.assert_equal(calls[["duration", "wait"]].to_numpy(), [[75, 3], [np.nan, np.nan]])
+    with pytest.raises(ValueError, match=r"'duration' must hold numbers.*long"):
+        check_calls(frame(LOCAL).assign(duration=[75, "long"]))
+
+
 def written(times, zone):
     """What a file of these instants gives, with the offsets of `zone` and read without `timezone`."""
     text = pd.to_datetime(times, utc=True).tz_convert(zone).astype(str)

@@ -201,17 +201,65 @@ def test_offsets_convert_and_clock_changes_lose_no_calls():
         clean(timezone="Atlantic/Canarias", time=WHEN, **HERE)
 
 
-def test_zone_letters_are_refused_since_they_stand_for_several_offsets():
+def test_zone_letters_must_agree_with_the_zone():
     times = ["2022-01-13 10:00:05 EST", "2022-07-14 11:30:00 EDT"]
-    for zone in (None, "America/New_York", "America/Chicago"):
-        with pytest.raises(ValueError, match=r"spelling such as.*-05:00.*holds '2022-01-13 10:00:05 EST'"):
-            clean(timezone=zone, time=times, **HERE)
+    for zone in (None, "America/New_York"):
+        assert spelt(clean(timezone=zone, time=times, **HERE)) == [time[:-4] for time in times]
+    with pytest.raises(ValueError, match="marked EDT"):
+        clean(timezone="America/Chicago", time=times, **HERE)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["%Y-%m-%d %H:%M:%S,000", "%Y-%m-%d %H:%M:%S -0500 EST", "%Y-%m-%dT%H:%M:%S-05:00[America/New_York]",
+     "%a %b %d %Y %H:%M:%S GMT-0500 (Eastern Standard Time)", "jueves, %d de enero del %Y a las %H:%M:%S h",
+     "%d%m%Y %H:%M:%S", "%m%d%Y %H:%M:%S"],
+)  # fmt: skip
+def test_times_as_other_programs_write_them(spelling):
+    assert spelt(clean(timezone="America/New_York", time=pd.to_datetime(WHEN).strftime(spelling))) == WHEN
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%d%b%Y:%H:%M:%S", "%a %b %d %H:%M:%S %Y", "%d-%b-%y %I.%M.%S %p", "%S%M%H%d%m%Y"]
+)
+def test_any_other_spelling_is_read_by_its_format(tmp_path, spelling):
+    times, path = pd.to_datetime(WHEN), tmp_path / "calls.csv"
+    answers = times + pd.Timedelta(seconds=4)
+    pd.DataFrame({"at": times.strftime(spelling), "answer": answers.strftime(spelling)}).to_csv(path)
+    with pytest.raises(ValueError, match="date_format"):
+        read_calls(path)
+    with pytest.raises(ValueError, match="needs its column"):
+        read_calls(path, columns={"date_format": spelling})
+    with pytest.raises(ValueError, match="record 1 has"):
+        read_calls(path, columns={"time": "at", "date_format": "%Y %H"})
+    calls = read_calls(path, columns={"time": "at", "date_format": spelling})
+    assert spelt(calls) == WHEN and calls["wait"].tolist() == [4, 4]
+
+
+def test_a_format_may_have_an_offset_or_be_that_of_the_date():
+    columns = {"time": "time", "date_format": "%d/%b/%Y:%H:%M:%S %z"}
+    times = ["13/Jan/2022:10:00:05 -0500", "14/Jan/2022:10:30:00 -0600"]
+    assert spelt(clean(columns, timezone="America/New_York", time=times)) == WHEN
+    columns = {"date": "day", "time": "time", "date_format": "%Y%j"}
+    assert spelt(clean(columns, day=[2022013, 2022014], time=[time[11:] for time in WHEN])) == WHEN
+
+
+def test_a_date_of_digits_may_have_lost_its_first_zero():
+    assert spelt(clean(date=[9012022, 20012022], time=905)) == ["2022-01-09 09:05:00", "2022-01-20 09:05:00"]
+
+
+def test_lengths_are_read_or_the_column_is_questioned():
+    calls = clean(time=WHEN[0], duration=["1:15.5", "3 secs", "75 seg", "1 min 15 secs"])
+    assert calls["duration"].tolist() == [75.5, 3, 75, 75]
+    with pytest.raises(ValueError, match=r"length of time.*'2 ticks'.*duration"):
+        clean(time=WHEN, duration=["2 ticks", "3 ticks"])
 
 
 @pytest.mark.parametrize(
     "clock",
     [["09:05", "13:43"], ["9:05 am", "1:43 p. m."], [905, 1343], ["090500", "134300"],
-     ["1899-12-30 09:05:00", "1899-12-30 13:43:00"], pd.to_timedelta(["09:05:00", "13:43:00"])],
+     ["1899-12-30 09:05:00", "1899-12-30 13:43:00"], pd.to_timedelta(["09:05:00", "13:43:00"]),
+     [545 / 1440, 823 / 1440]],
 )  # fmt: skip
 @pytest.mark.parametrize(
     "date", [["13/01/2022", "14/01/2022"], [44574, 44575], pd.to_datetime(WHEN).normalize()]
@@ -228,8 +276,7 @@ def test_a_placeholder_is_no_time_of_day():
 def test_a_log_without_times_of_day_is_refused():
     days = pd.date_range("2022-01-01", periods=12)
     here = {"lat": [28.1] * 12, "lon": [-15.4] * 12}
-    fractions = {"date": days, "time": np.arange(545, 557) / 1440}
-    for cells in ({"date": days}, {"date": days.astype(str), "hour": range(12)}, fractions):
+    for cells in ({"date": days}, {"date": days.astype(str), "hour": range(12)}):
         with pytest.raises(ValueError, match="time of day"):
             clean(**cells, **here)
     with pytest.raises(ValueError, match=r"43:00\.0"):  # what Excel leaves of a time with fractions
@@ -306,11 +353,13 @@ def test_the_arrival_is_told_from_a_calls_other_moments():
         ("call_time", "timestamp"),
         ("datetime", "callback_time"),
         ("dispatched", "closed"),
+        ("dispatched", "enroute"),
+        ("time", "created_at"),
+        ("time_local", "time_utc"),
     ]:
         assert spelt(clean(**{second: later, first: WHEN}, **HERE)) == WHEN
-    for first, second in [("time", "created_at"), ("timestamp", "created_at"), ("time_local", "time_utc")]:
-        with pytest.raises(ValueError, match=f'ambiguous.*"time": "{first}"'):
-            clean(**{second: later, first: WHEN}, **HERE)
+    with pytest.raises(ValueError, match=r'ambiguous.*"time": "timestamp"'):
+        clean(timestamp=WHEN, created_at=later, **HERE)
     with pytest.raises(ValueError, match="time of day"):
         clean(date=["2022-01-13", "2022-01-14"], hold_time=["00:01:15", "00:00:20"], **HERE)
     noons = pd.date_range("2022-01-01 12:00", periods=20)

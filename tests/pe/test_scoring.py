@@ -44,6 +44,12 @@ def test_flags_follow_the_class_to_detect_whatever_its_name(words, make):
     scores = score_files(corpus, {"model": model}, X.columns).sort_index()
     assert (scores["model flags"] == malicious).mean() > 0.8
     assert scores["model score"][malicious].mean() > 0 > scores["model score"][~malicious].mean()
+    if hasattr(model, "detect"):
+        with pytest.raises(ValueError, match="fitted to detect"):
+            score_files(corpus, {"model": model}, X.columns, positive=words[0])
+    else:
+        turned = score_files(corpus, {"model": model}, X.columns, positive=words[0]).sort_index()
+        assert (turned["model flags"] != scores["model flags"]).all()
 
 
 @pytest.mark.parametrize("kind", ["images", "histogram", "headers"])

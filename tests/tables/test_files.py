@@ -108,6 +108,8 @@ def test_a_second_table_is_a_question_or_if_much_smaller_is_counted(tmp_path):
     assert len(rows) == 500 and rows.attrs["dropped"] == {"in 'features', which has other columns": 40}
     with pytest.raises(ValueError, match="different columns"):
         read(raw=large, features=large[:200].add_prefix("mean "))
+    months = {f"month {month}": large[50 * month :][:50] for month in range(10)}
+    assert len(read(about=about, **months)) == 500
     with pytest.raises(ValueError, match="must not be joined"):
         read(Training=large, Test=large)
 
@@ -120,6 +122,18 @@ def test_headers_that_are_missing_numbered_or_repeated():
     ]
     assert list(read_rows("a.csv", content=b"0,1,2,label\n5,3,1,x\n2,4,1,y\n")) == ["0", "1", "2", "label"]
     assert list(read_rows("a.csv", content=b",a,a\n0,1,2\n1,3,4\n")) == ["Unnamed: 0", "a", "a.1"]
+
+
+def test_columns_of_text_beside_the_index_of_pandas_keep_their_header():
+    table = pd.DataFrame(
+        {"name": ["a.exe", "b.exe", "c.exe"], "list": ["Whitelist", "Blacklist", "Whitelist"]}
+    )
+    rows = read_rows("a.csv", content=table.assign(note=None).to_csv().encode())
+    assert list(rows) == ["Unnamed: 0", "name", "list", "note"] and len(rows) == 3
+
+
+def test_first_records_with_empty_cells_are_no_title():
+    assert len(read_rows("a.csv", content=b",tcp\n,udp\n" + b"1.5,tcp\n2.5,udp\n" * 3)) == 8
 
 
 def test_a_trailing_separator_without_a_header_is_no_column():
@@ -211,7 +225,7 @@ def test_a_file_without_a_header_loses_no_row(text):
     assert list(read_rows("a.csv", content=text.encode(), header=True))[-1] == text.split()[0].split(",")[-1]
 
 
-@pytest.mark.parametrize("names", ["0,1", "400,410,label", "# a,b"])
+@pytest.mark.parametrize("names", ["0,1", "400,410,label", "sample,400,410,420", "# a,b"])
 def test_unusual_names_are_still_a_header(names):
     row = ",".join(["0.5"] * len(names.split(","))) + "\n"
     assert list(read_rows("a.csv", content=f"{names}\n{row * 3}".encode())) == names.split(",")
@@ -229,6 +243,25 @@ def test_one_column_under_a_title(above):
 def test_two_columns_of_text_under_a_title(above):
     rows = read_rows("a.csv", content=(above + "name,list\n" + "a.exe,Whitelist\n" * 4).encode())
     assert list(rows) == ["name", "list"] and len(rows) == 4
+
+
+@pytest.mark.parametrize(
+    ("above", "below"),
+    [("float,class\nmm,-\n", ""), ("", "Average,0.5\n"), ("mm,-\n", "Total,2\n"), ("", "Mean,0.5\n")],
+)
+def test_units_and_averages_are_counted_and_are_no_records(above, below):
+    rows = read_rows("a.csv", content=f"size,label\n{above}1.5,0\n2.5,1\n3.5,0\n4.5,1\n{below}".encode())
+    assert len(rows) == 4 and rows.attrs["dropped"] == {delimited.NOTE: (above + below).count("\n")}
+
+
+def test_spaces_after_separators_need_no_rewriting(monkeypatch):
+    text = b"size, kind, count\n1.5,  tcp, 7\n2.5,   , 8\n3.5, udp,  \n"
+    monkeypatch.setattr("csv.writer", None)
+    assert cells(read_rows("a.csv", content=text)) == [
+        ["1.5", "tcp", "7"],
+        ["2.5", "", "8"],
+        ["3.5", "udp", ""],
+    ]
 
 
 def test_a_stray_word_in_the_first_row_is_no_unit():
@@ -279,7 +312,7 @@ def test_batches_equal_the_whole_in_any_encoding(tmp_path, monkeypatch, encoding
     assert cells(drop_skipped(stack(batches))) == cells(read_rows(path, encoding=given)) == cells(table)
 
 
-def test_arff_with_comments_and_quotes():
+def test_arff_with_comments_quotes_and_sparse_rows():
     text = """% A comment, with a comma
 @RELATION demo
 @ATTRIBUTE 'file size' NUMERIC
@@ -290,13 +323,11 @@ def test_arff_with_comments_and_quotes():
 % between
 ?,web,x
 
-7,web,y
+{0 7, 2 y}
 """
     rows = read_rows("a.arff", content=text.replace("\n", "\r\n").encode())
     assert list(rows) == ["file size", "service", "note"]
     assert cells(rows) == [["1.5", "mail, old", "it's"], ["?", "web", "x"], ["7", "web", "y"]]
-    with pytest.raises(ValueError, match="sparse"):
-        read_rows("a.arff", content=(text + "{0 7, 2 y}\n").encode())
 
 
 @pytest.mark.parametrize(

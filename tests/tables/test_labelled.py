@@ -39,16 +39,17 @@ def test_formats_agree(tmp_path):
         assert_frame_equal(table.X, X, check_dtype=False)
         assert table.y.tolist() == frame["label"].tolist() and table.classes == ("benign", "malware")
         assert_frame_equal(pd.concat(X for _, X in read_batches(path, list(X))), X, check_dtype=False)
-    np.savez(tmp_path / "a.npz", X=X, y=frame["label"].to_numpy("S"))
-    table = read_table(tmp_path / "a.npz")
-    assert np.array_equal(table.X, X) and table.y.tolist() == frame["label"].tolist()
+    for matrix, labels in ("Xy", "xy", "XY"):
+        np.savez(tmp_path / "a.npz", **{matrix: X, labels: frame["label"].to_numpy("S")})
+        table = read_table(tmp_path / "a.npz")
+        assert np.array_equal(table.X, X) and table.y.tolist() == frame["label"].tolist()
 
 
 def test_a_header_of_numbers_that_is_not_evident_is_a_question(read):
-    frame = pd.DataFrame({"sample": Y, "400": X["entropy"], "410": X["size"], "420": 0.5})
+    frame = pd.DataFrame({"300": Y, "400": X["entropy"], "410": X["size"], "420": 0.5})
     with pytest.raises(ValueError, match="pass header=True"):
         read(frame)
-    assert list(read(frame, label="sample", header=True).X) == ["400", "410", "420"]
+    assert list(read(frame, label="300", header=True).X) == ["400", "410", "420"]
 
 
 @pytest.mark.parametrize(
