@@ -50,12 +50,12 @@ class Square:
 
     def __init__(self, lon: np.ndarray, lat: np.ndarray) -> None:
         self.origin = middle(lon, lat)
-        metres = to_metres(lon, lat, self.origin).T.copy()
-        low, high = metres.min(axis=1), metres.max(axis=1)
+        metres = to_metres(lon, lat, self.origin)
+        low, high = np.array([(axis.min(), axis.max()) for axis in metres.T]).T
         self.centre = (low + high) / 2
         self.side = max(float((high - low).max()), SMALLEST_SIDE)
         empty = np.ones((round(CELLS_PER_SIDE * (1 + 2 * MARGIN)) + 1,) * 2, dtype=bool)
-        empty[self._cells(self.points(lon, lat, np.zeros_like(lon)))] = False
+        empty[self._cells((metres - self.centre) / self.side + 0.5)] = False
         self._nearness = np.clip(2 - distance_transform_edt(empty) / (CELLS_PER_SIDE * REACH), 0, 1)
 
     def points(self, lon: np.ndarray, lat: np.ndarray, hour: np.ndarray) -> np.ndarray:
@@ -310,6 +310,8 @@ def _search(
     skipped = np.zeros(LANES, np.int32)
     value = np.empty(LANES, np.float32)
     highest = np.empty(k * LANES, np.float32)
+    # Positive floats sort as their bits do. A `max` of floats compiles to a masked store, slow on AMD's AVX2.
+    highest_bits, value_bits = highest.view(np.int32), value.view(np.int32)
     for first in range(0, len(states), LANES):
         count = min(LANES, len(states) - first)
         for lane in range(count):
@@ -328,8 +330,8 @@ def _search(
             for place in range(k):
                 for lane in range(LANES):
                     slot = np.uint64(place * LANES + lane)
-                    kept, offered = highest[slot], value[lane]
-                    highest[slot], value[lane] = max(kept, offered), min(kept, offered)
+                    kept, offered = highest_bits[slot], value_bits[lane]
+                    highest_bits[slot], value_bits[lane] = max(kept, offered), min(kept, offered)
         for lane in range(count):
             for place in range(k):
                 found[first + lane, place] = min(highest[place * LANES + lane], 1.0)
