@@ -42,7 +42,8 @@ def split_periods(calls: pd.DataFrame, unit: str = "auto") -> dict[str, pd.DataF
         raise ValueError("There are no calls to cut into periods.")
     order = slice(None) if times.is_monotonic_increasing else times.argsort(kind="stable")
     calls, times = calls.iloc[order], times[order]
-    daily = times.normalize().value_counts().sort_index()
+    daily = pd.Series(0, times).resample("D").size()
+    daily = daily[daily > 0]
     # Weeks count from the first two days in a row, so that any month holds four.
     first = daily.index[daily.index.shift(1, "D").isin(daily.index).argmax()]
     week = f"W-{(first - pd.Timedelta(days=1)).day_name()[:3].upper()}"
@@ -113,9 +114,10 @@ def evaluate(
     """
     if not detectors or not baselines:
         raise ValueError("Give at least one detector and one baseline.")
-    zone = zone_of(periods[baselines[0]])
+    stated = settings.get("timezone") is not None
+    zone = settings["timezone"] if stated else zone_of(periods[baselines[0]])
     periods = {
-        name: check_calls(calls, zone, stated=False, positions=True) for name, calls in periods.items()
+        name: check_calls(calls, zone, stated=stated, positions=True) for name, calls in periods.items()
     }
     sizes = sizes or fitting_sizes(periods, baselines)
     models = {name: make_detector(name, sizes.dictionary, **settings) for name in detectors}

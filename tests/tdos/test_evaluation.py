@@ -89,6 +89,11 @@ def test_periods_in_several_zones_and_with_unplaced_calls_get_the_same_verdicts(
         evaluation.evaluate(each, ["2018", "2019"], {}, detectors=["knn"]) for each in (mixed, plain)
     )
     pd.testing.assert_frame_equal(ours, theirs)
+    mixed["2018"] = plain["2018"]  # its times have no zone, so the others' cannot be compared with them
+    with pytest.raises(ValueError, match="timezone"):
+        evaluation.evaluate(mixed, ["2018", "2019"], {}, detectors=["knn"])
+    settled = evaluation.evaluate(mixed, ["2018", "2019"], {}, detectors=["knn"], timezone="Asia/Tokyo")
+    pd.testing.assert_frame_equal(settled, theirs)
 
 
 def test_counts_agree_with_scikit_learn(verdicts):
