@@ -88,8 +88,9 @@ def watch(
     history: History = None,
     once: Annotated[bool, typer.Option("--once", help="Stop at the end of the log, as for cron.")] = False,
     on_alert: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
-    ] = None,
+        str, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
+    ] = "",
+    relearn_days: Annotated[int, typer.Option(min=0, help="Days between relearning; 0 for never.")] = 7,
     false_alarms_per_week: Budget = None,
     column: Columns = None,
     timezone: Zone = None,
@@ -117,7 +118,7 @@ def watch(
         else:
             learnt = _read(history, reading) if history else _first_days(_read(file, reading), None)
             _fit(monitor := Monitor(**settings), learnt)
-        watcher = Watch(monitor, file, state, **reading, on_alert=(on_alert or "").strip())
+        watcher = Watch(monitor, file, state, **reading, on_alert=on_alert.strip(), relearn_days=relearn_days)
         signals = (signal.SIGINT, signal.SIGTERM)
         handlers = [signal.signal(each, watcher.stop) for each in signals]
         try:
@@ -177,7 +178,7 @@ def _fit(monitor: "Monitor", calls: "pd.DataFrame") -> list[str]:
 
 
 def _first_days(calls: "pd.DataFrame", days: int | None) -> "pd.DataFrame":
-    """Days are counted where they hold a real share of calls, so a mistyped date is not one."""
+    """The calls of the first days. A day with very few calls, such as a mistyped date, does not count."""
     from qlab.monitor.model import LEAST_DAYS
 
     day = calls["time"].dt.normalize()

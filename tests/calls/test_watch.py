@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from qlab import Monitor
 from qlab.cli import app
-from qlab.monitor import watch
+from qlab.monitor import follow, watch
 
 HEADER = "time,lon,lat,duration\n"
 COMMAND = [sys.executable, "-c", "from qlab.cli import app; app()", "watch"]
@@ -112,11 +112,37 @@ def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, 
     assert found + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
-def test_a_rotated_file_that_is_gone_is_named(file, lines, capsys):
+@pytest.mark.skipif(not follow.KEEP_OPEN, reason="Windows cannot move an open file")
+@pytest.mark.parametrize("how", ["olddir", "compress"])
+def test_a_file_that_rotation_takes_away_is_finished(file, state, lines, expected, how, monkeypatch, capfd):
+    watcher = watch.Watch(Monitor.load(state), str(file), state, {})
+
+    def rotate():
+        append(file, *lines[200:700])
+        (file.parent / "old").mkdir()
+        moved = file.rename(file.parent / "old" / "calls.csv.1")
+        if how == "compress":
+            file.with_name("calls.csv.1.gz").write_bytes(gzip.compress(moved.read_bytes()))
+            moved.unlink()
+
+    def saved_at_once():
+        assert calls_seen(state) == 701
+
+    steps = iter([rotate, lambda: append(file, HEADER, lines[700]), saved_at_once, watcher.stop])
+    monkeypatch.setattr(watch.time, "sleep", lambda idle: idle and next(steps, watcher.stop)())
     append(file, HEADER, *lines[:200])
-    feed = watch.follow_file(file, {})
-    assert next(feed)
+    with watch.locked(state):
+        watcher.run()
+    append(file, *lines[701:])
+    assert named(capfd.readouterr().out) + once(file, state) == expected and calls_seen(state) == len(lines)
+
+
+def test_a_file_that_went_while_it_was_stopped_is_named(file, lines, capsys):
+    append(file, HEADER, *lines[:200])
+    position = {}
+    assert next(follow.follow_file(file, position))
     file.unlink()
+    feed = follow.follow_file(file, position)
     assert next(feed) is None
     append(file, HEADER, lines[200])
     assert next(feed) == ((HEADER + lines[200]).encode(), b"")
@@ -129,9 +155,11 @@ def test_a_quote_that_stays_open_holds_up_only_a_few_rows(file, state, lines):
     assert calls_seen(state) >= 110
 
 
-def test_a_writer_may_finish_the_rotated_file(file):
+@pytest.mark.parametrize("keep_open", {follow.KEEP_OPEN, False})
+def test_a_writer_may_finish_the_rotated_file(file, keep_open, monkeypatch):
+    monkeypatch.setattr(follow, "KEEP_OPEN", keep_open)
     append(file, "a\n")
-    feed, seen = watch.follow_file(file, {}), []
+    feed, seen = follow.follow_file(file, {}), []
 
     def drain():
         while rows := next(feed):
@@ -143,6 +171,15 @@ def test_a_writer_may_finish_the_rotated_file(file):
         append(path, text)
         drain()
     assert seen == [b"a\n", b"b\n", b"c\n", b"d", b"e\n"]
+
+
+def test_a_longer_copy_takes_over_within_a_row(file):
+    append(file, "a\nb")
+    position = {}
+    assert next(follow.follow_file(file, position)).data == b"a\n"
+    file.rename(file.with_name("old"))
+    append(file, "a\nbc\n")
+    assert next(follow.follow_file(file, position)).data == b"bc\n"
 
 
 @pytest.mark.parametrize("name", ["calls.csv", "calls.csv.gz"])
@@ -223,8 +260,10 @@ def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted, monke
     later = traffic(42, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
     later.to_csv(file, index=False)
     found = once(file, tmp_path / "state.json", "--history", tmp_path / "history.csv")
-    without_learning = (fitted.scan(later)["raised"] > at(63)).sum()
-    assert sum(time > at(63).isoformat() for time, _ in found) < 0.6 * without_learning
+    never = once(file, tmp_path / "never.json", "--history", tmp_path / "history.csv", "--relearn-days", 0)
+    assert never == [(alert.raised.isoformat(), alert.signal) for alert in fitted.scan(later).itertuples()]
+    late, late_if_never = (sum(time > at(63).isoformat() for time, _ in each) for each in (found, never))
+    assert late < 0.6 * late_if_never
     assert len(list((tmp_path / "state.json.watch").glob("*.parquet"))) == 15
 
 
@@ -245,7 +284,7 @@ def test_silence_is_an_alert_once(file, state, lines, monkeypatch):
 
 
 def test_a_failing_command_gets_every_alert_in_the_end(file, state, lines, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr("qlab.monitor.watch.COMMAND_TRIES", 1)
+    monkeypatch.setattr("qlab.monitor.watch.LAST_BACKOFF", 0)
     inbox = tmp_path / "in box; $HOME" / "alerts"
     command = shlex.join(
         [sys.executable, "-S", "-c", "import sys; open(sys.argv[1], 'a').write(input() + '\\n')", str(inbox)]
@@ -255,6 +294,27 @@ def test_a_failing_command_gets_every_alert_in_the_end(file, state, lines, expec
     inbox.parent.mkdir()
     assert once(file, state, "--on-alert", command) == once(file, state, "--on-alert", command) == []
     assert named(inbox.read_text()) == expected
+
+
+def test_a_failing_command_is_tried_ever_more_rarely(tmp_path, monkeypatch):
+    command, pauses = watch.AlertCommand(shlex.quote(str(tmp_path / "missing")), ["{}"]), []
+
+    def wait(seconds):
+        pauses.append(seconds)
+        command.closing = len(pauses) == 8
+
+    monkeypatch.setattr(command.wake, "wait", wait)
+    command.run()
+    assert pauses == [1, 2, 4, 8, 16, 32, 60, 60] and command.waiting == ["{}"]
+
+
+def test_a_state_without_a_position_prints_no_alert_again(file, state, lines, expected):
+    append(file, HEADER, *lines[:900])
+    found = once(file, state)
+    (monitor := Monitor.load(state)).stream_.watch.clear()
+    monitor.save(state)
+    append(file, *lines[900:])
+    assert found and found + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
 @pytest.mark.parametrize("crash_at", range(1, 5))
@@ -308,6 +368,7 @@ def test_mistakes_get_a_message(file, state, lines, tmp_path):
     assert "7 days" in refused(file, "--state", tmp_path / "new.json")
     assert "monitor" in refused(file, "--state", file) and file.read_bytes() == before
     assert "no column 'when'" in refused(file, "--state", state, "--column", "time=when")
+    assert os.name == "nt" or "--on-alert" in refused(file, "--state", state, "--on-alert", "page 'me")
     with watch.locked(state):
         assert "Another qlab watch" in refused(file, "--state", state)
     once(file, state, "--false-alarms-per-week", 0.5)
