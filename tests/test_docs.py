@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import inspect
-import pkgutil
 import re
 import shlex
 import subprocess
@@ -76,13 +75,8 @@ def test_docstring_examples(path):
 
 def test_the_api_page_has_every_public_name_and_each_one_loads():
     listed = set(re.findall(r"\w+", " ".join(re.findall("`.+?`", (ROOT / "docs/api.md").read_text("utf-8")))))
-    figures = [getattr(qlab.plots, module.name) for module in pkgutil.iter_modules(qlab.plots.__path__)]
     faces = [getattr(qlab, name) for name in qlab.__all__ if inspect.ismodule(getattr(qlab, name))]
-    public = {
-        name: getattr(face, name)
-        for face in (qlab, *faces, *figures)
-        for name in getattr(face, "__all__", ())
-    }
+    public = {name: getattr(face, name) for face in (qlab, *faces) for name in getattr(face, "__all__", ())}
     assert public.keys() - listed == set()
 
 

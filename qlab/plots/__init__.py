@@ -1,14 +1,23 @@
-"""Figures in one style. `plots.NAME` is any function that a module of this package lists in `__all__`."""
+"""Figures in one style."""
 
-from importlib import import_module
-from pkgutil import iter_modules
-from typing import Any
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    if name in (modules := [module.name for module in iter_modules(__path__)]):
-        return import_module(f"{__name__}.{name}")
-    for module in (import_module(f"{__name__}.{each}") for each in modules):
-        if name in getattr(module, "__all__", ()):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "experiments": ["gram_growth", "intervals", "scores_by_size", "spectra", "speed_ratios"],
+        "kernels": [
+            "against_exact",
+            "against_qubits",
+            "chip_layout",
+            "decision_regions",
+            "kernel_matrix",
+            "labelled_points",
+            "similarity_map",
+        ],
+        "monitor": ["detection_curves", "episode_map", "surge_figure", "timeline", "write_alert_page"],
+        "pe": ["byte_pictures", "class_overview", "field_ranking", "gallery"],
+        "style": ["colour"],
+        "tdos": ["call_maps", "call_timelines", "hourly_curves", "rates_by_threshold", "z_by_case"],
+    },
+)

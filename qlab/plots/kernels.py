@@ -125,10 +125,10 @@ def _places(qubits: int, edges: np.ndarray) -> np.ndarray:
 def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray]) -> Axes:
     """Each measured entry's error against its exact value, for at most `MOST_POINTS` entries."""
     shown = np.linspace(0, exact.size - 1, min(exact.size, MOST_POINTS)).astype(int)
-    for colour, (name, values) in zip((PALETTE[1], PALETTE[0], *PALETTE[2:]), measured.items(), strict=False):
+    for shade, (name, values) in zip((PALETTE[1], PALETTE[0], *PALETTE[2:]), measured.items(), strict=False):
         errors = np.ravel(values - exact)
         label = f"{name}, RMSE {np.sqrt(np.mean(errors**2)):.3f}"
-        ax.scatter(exact.flat[shown], errors[shown], s=9, alpha=0.6, color=colour, linewidths=0, label=label)
+        ax.scatter(exact.flat[shown], errors[shown], s=9, alpha=0.6, color=shade, linewidths=0, label=label)
     ax.axhline(0, color="#555555", linewidth=0.8)
     ax.set(xlabel="Exact kernel entry", ylabel="Measured − exact")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, markerscale=2)

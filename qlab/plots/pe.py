@@ -11,7 +11,6 @@ from matplotlib.ticker import PercentFormatter
 
 from qlab.plots.style import COLOURS, PALETTE, colour
 
-__all__ = ["byte_pictures", "class_overview", "field_ranking", "gallery"]
 _NEUTRAL = "#777777"
 
 

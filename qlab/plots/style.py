@@ -5,8 +5,6 @@ from zlib import crc32
 import matplotlib as mpl
 from cycler import cycler
 
-__all__ = ["colour"]
-
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#8C6D31"]
 
 # Quantum models are cool colours and classical ones warm or grey.

@@ -16,7 +16,6 @@ from matplotlib.ticker import PercentFormatter
 from qlab.plots.style import PALETTE, colour
 from qlab.tdos.region import Region, placed, positions
 
-__all__ = ["call_maps", "call_timelines", "hourly_curves", "rates_by_threshold", "z_by_case"]
 GROUP_COLOURS = {"normal": "#555555", "benign": PALETTE[0], "attack": PALETTE[1]}
 MAP_CELLS = 80  # along the longer side
 Named = Mapping[str, pd.DataFrame]

@@ -18,7 +18,7 @@ from qlab.bench.hardware import benchmark
 from qlab.cli import app
 from qlab.cli.hardware import read_angles
 from qlab.hardware.noise import NoisyTile, with_noise
-from qlab.plots.hardware import against_exact, chip_layout
+from qlab.plots import against_exact, chip_layout
 from qlab.svm.nystroem import LandmarkSVC, choose_landmarks
 
 
