@@ -137,7 +137,7 @@ def generate_table(rows: int = 2000, seed: int = 0) -> LabelledTable:
 
 
 def relabelled(table: LabelledTable, options: Mapping[str, Any]) -> LabelledTable:
-    """A table that came from no file of columns, under those of `read_table`'s options that still apply."""
+    """Apply `read_table`'s class options, such as `positive`, to a table. Any other option is an error."""
     given = {name: value for name, value in options.items() if value not in (None, "", (), [])}
     if others := [name for name in given if name not in _CLASS_OPTIONS]:
         raise ValueError(f"{others[0]} is for reading a file of columns, and {table.name} is not one.")

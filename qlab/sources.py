@@ -70,7 +70,7 @@ def load_labelled(
 def load_batches(
     source: str | Path, columns: Sequence[str] | None, text: Sequence[str] | None, **options: Any
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Every row of a table or file of a corpus, in the pairs of `read_batches`, whose `options` these are."""
+    """`read_batches`, with its `options`, for a table, and `feature_batches` for a corpus."""
     if not holds_files(source):
         return read_batches(fetch(source) if source == "clamp" else source, columns, text, **options)
     if columns is None:

@@ -150,10 +150,10 @@ def read_angles(path: Path, encoding: str | None = None) -> Any:
     """A table of angles alone. No row may be left out, as the matrices must line up with their labels."""
     import numpy as np
 
-    from qlab.tables.cells import fold, to_numbers
+    from qlab.tables.cells import normalise, to_numbers
     from qlab.tables.files import read_rows
 
-    rows = read_rows(path, encoding=encoding, skipped="raise").rename(columns=fold)
+    rows = read_rows(path, encoding=encoding, skipped="raise").rename(columns=normalise)
     if rows.empty:
         raise ValueError(f"{path.name} has no rows.")
     names = list(rows.columns)

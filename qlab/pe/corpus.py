@@ -85,9 +85,9 @@ class Reader:
         queues = [[file for file in shuffled if file.label == label] for label in CLASSES]
         queues = queues if all(queues) else [shuffled]
         share = min(sample // len(queues), *map(len, queues))
-        tried = found = 0  # in each queue, and of those the usable ones in the poorest queue
+        tried = found = 0  # files tried in each class, and the fewest usable ones in any class
         while found < share:
-            # Ask at the rate of usable files so far, or a folder of mostly other files takes endless rounds.
+            # Scale by the share of usable files so far, or a folder with few of them takes many rounds.
             more = slice(tried, tried + (share - found) * (tried + 1) // (found + 1))
             self.read(sorted((file for queue in queues for file in queue[more]), key=lambda file: file.name))
             skip_copies(self.files, self.records["hash"].tolist())
@@ -114,7 +114,7 @@ class Reader:
     def _extract(self, pending: dict[str, int]) -> None:
         files = [self.files[row] for row in pending.values()]
         sizes, path = [file.size for file in files], self.source.path
-        # Hashing, counting and expanding release the GIL. On small plain files, threads only pass it around.
+        # Hashing, counting and expanding release the GIL. Small files gain nothing from threads.
         is_packed = self.pictures or (path is not None and path.is_file())
         workers = worker_count(self.workers, len(files))
         if not (self.workers or is_packed or np.mean(sizes) > _FILE_COST):
@@ -145,7 +145,7 @@ class Reader:
                 self.files[row].skipped = reason, detail
 
     def _load_cached(self, pending: dict[str, int]) -> None:
-        # A cache may be closed to us, and a damaged batch can raise anything. Its files are read again.
+        # The cache may be unreadable, and a damaged batch can raise anything. Its files are read again.
         with suppress(OSError):
             for path in self.folder.glob("batch-*.npz"):
                 with suppress(Exception), path.open("rb") as file, np.load(file) as stored:
@@ -195,7 +195,7 @@ class Corpus:
 
     @property
     def origin(self) -> str:
-        """Is "generated" if any file carries the generator's mark, even one read from disk; else "real"."""
+        """It is "generated" if any file carries the generator's mark, even on disk, and else "real"."""
         return "generated" if self.files["generated"].any() else "real"
 
     @cached_property

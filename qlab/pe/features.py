@@ -22,7 +22,7 @@ from qlab._base.workers import check_stop
 from qlab.pe.sources import PE, PNG, File, Skip, unreadable
 
 
-class Layout:
+class Structure:
     """The integer fields of one of pefile's structures."""
 
     def __init__(self, definition: tuple[str, tuple[str, ...]]) -> None:
@@ -36,11 +36,11 @@ class Layout:
         return self.struct.pack(*[fields.get(name, 0) for name in self.names])
 
 
-DOS = Layout(pefile.PE.__IMAGE_DOS_HEADER_format__)
-FILE = Layout(pefile.PE.__IMAGE_FILE_HEADER_format__)
-OPTIONAL_32 = Layout(pefile.PE.__IMAGE_OPTIONAL_HEADER_format__)
-OPTIONAL_64 = Layout(pefile.PE.__IMAGE_OPTIONAL_HEADER64_format__)
-SECTION = Layout(pefile.PE.__IMAGE_SECTION_HEADER_format__)
+DOS = Structure(pefile.PE.__IMAGE_DOS_HEADER_format__)
+FILE = Structure(pefile.PE.__IMAGE_FILE_HEADER_format__)
+OPTIONAL_32 = Structure(pefile.PE.__IMAGE_OPTIONAL_HEADER_format__)
+OPTIONAL_64 = Structure(pefile.PE.__IMAGE_OPTIONAL_HEADER64_format__)
+SECTION = Structure(pefile.PE.__IMAGE_SECTION_HEADER_format__)
 FIELDS = DOS.names + FILE.names + OPTIONAL_32.names
 
 EMPTY_IN_CLAMP = ("e_res", "e_res2")

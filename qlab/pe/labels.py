@@ -18,11 +18,11 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def labelled_files(source: Source, label_file: str | Path | None, encoding: str | None) -> list[File]:
-    """The source's samples with their labels, and as "missing" those that a list names in vain."""
+    """The samples with their labels, and a "missing" entry for each listed file that is not there."""
     lists = _find_lists(source, label_file, encoding)
     files = [file for file in source.files if not (file.is_list and file.name[: -len(LIST_NAME)] in lists)]
     labels = _folder_labels([file.name.rpartition("/")[0] for file in files])
-    # Folders count beside a list only where both tell benign from malware. A lone malware/ is only a name.
+    # With a list, folders label files only if both classes have a folder and the list has no families.
     listed_labels = {label for listed in lists.values() for label in listed.values()}
     if not lists or (set(CLASSES) <= set(labels) and listed_labels <= {*CLASSES, CONFLICT}):
         for file, label in zip(files, labels, strict=True):
@@ -33,9 +33,10 @@ def labelled_files(source: Source, label_file: str | Path | None, encoding: str 
 
 
 def _folder_labels(folders: list[str]) -> list[str]:
-    """Each folder's class, by the word nearest to the first depth at which both classes occur.
+    """Each folder's class, from a part of its path such as `benign` or `malware`.
 
-    So in `malware/benign` beside `malware/malware`, the outer folder is only a wrapper.
+    Of several such parts, the one nearest to the depth at which the classes split counts. So in
+    `malware/benign` beside `malware/malware`, the outer folder is ignored.
     """
     words = {
         folder: {
@@ -56,7 +57,7 @@ def _folder_labels(folders: list[str]) -> list[str]:
 def _find_lists(
     source: Source, label_file: str | Path | None, encoding: str | None
 ) -> dict[str, dict[str, str]]:
-    """The lists of labels, each under the folder that it speaks for."""
+    """The lists of labels, each under the folder whose files it labels."""
     if source.path and source.path.stem.lower() == "samples" and source.path.with_name(LIST_NAME).is_file():
         label_file = label_file or source.path.with_name(LIST_NAME)
     if label_file:
@@ -82,19 +83,9 @@ def _read_list(path: Path, content: bytes | None, encoding: str | None) -> dict[
     label_column = next((columns[name] for name in _LABEL_COLUMNS if name in columns), None)
     if file_column is None or label_column is None:
         raise ValueError(f"{path.name} needs the columns id and list; it has {', '.join(map(str, rows))}.")
-    ids, words = (
-        rows[column]
-        .fillna("")
-        .str.strip()
-        .str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
-        .tolist()  # 7.0 is 7
-        for column in (file_column, label_column)
-    )
-    pairs = [
-        (printable(name.replace("\\", "/")), word)
-        for name, word in zip(ids, words, strict=True)
-        if name and word
-    ]
+    cells = rows[[file_column, label_column]].dropna().apply(lambda column: column.str.strip())
+    cells = cells.replace(r"^(\d+)\.0+$", r"\1", regex=True)  # 7.0 is 7
+    pairs = [(printable(name.replace("\\", "/")), word) for name, word in cells.to_numpy() if name and word]
     codes = {word: int(word) if word in ("0", "1") else verdict(word) for word in {word for _, word in pairs}}
     has_families = None in codes.values()
     listed: dict[str, str] = {}

@@ -48,8 +48,8 @@ class File:
 
     name: str  # relative, with forward slashes
     size: int = 0
-    stamp: str = ""  # names this file, and changes when its content may have
-    # Gives the content or raises Skip. Given a signature, it may give only the start of a file without it.
+    stamp: str = ""  # its key in the cache, which changes whenever its content may have
+    # read(signature) gives the content or raises Skip. It may stop early if the signature is not there.
     read: Callable[[bytes], bytes] = field(default=bytes, repr=False)
     label: str = ""
     skipped: tuple[str, ...] = ()  # the reason and the detail

@@ -8,9 +8,9 @@ import pandas as pd
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_choice, suggestion
-from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, words, written
+from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, without_blanks, words
 from qlab.tables.positions import PAIR_ROLES, holds_positions
-from qlab.tables.times import ANY_ORDER, ORDERS, read_clock, read_stamps
+from qlab.tables.times import ANY_ORDER, ORDERS, read_clock, read_parts
 
 Roles = dict[str, str]  # role -> column
 
@@ -51,14 +51,14 @@ _KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, *_SETTINGS)
 YES, NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
 
-# One word of a name gives the axis.
+# Patterns for any one word of a name, as in `caller_lat`.
 _DEGREES = {"lon": "(gps|geo)?(lon|lng|long)|.*longitude?", "lat": "(gps|geo)?lat|.*latitude?"}
 _GRID = {"lon": "x|xcoord.*|(map|geo|utm)x|easting", "lat": "y|ycoord.*|(map|geo|utm)y|northing"}
 _POSITION_NAMES = ("^(lat|lon|lng|long|x|y|l[a-z]+itude?|position|location)$", "call|llama|incid|event", "")
 
 _TIME_WORDS = "date|time|stamp|fecha|hora|hour|dttm|epoch|unix|^(ts|dt|t|when|dia|day)$|(ed|_)at$"
 _PLAIN_WORDS = r"date|time|stamp|fecha|hora|dttm|local|utc|\b(ts|dt|tm|of|de|del|la|y|and|at|dia|day)\b"
-# What is left of a name without its plain words says which moment it is. The best names for the arrival:
+# Without _PLAIN_WORDS, a name says which moment of the call it is. Those for the arrival, the best first:
 _ARRIVAL_NAMES = (
     r"receiv|rece?p|recib|\brecv|\brcvd|queued|seiz|^call arriv",
     "call|llamada",
@@ -100,9 +100,9 @@ def stays_text(given: Roles, name: str) -> bool:
     return name in map(given.get, ("number", *formatted)) or bool(re.fullmatch(names, squash(name)))
 
 
-def known_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
-    """The table with the columns that it only implies, and what its maker's documentation says about it."""
-    if {"column 6", "column 16"} <= set(rows) and _share(rows["column 6"], r"^[A-Za-z]\w+/\S") > 0.5:
+def recognise_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
+    """The table with derived columns, such as a date from its parts, and a known phone system's roles."""
+    if {"column 6", "column 16"} <= set(rows) and _matching_share(rows["column 6"], r"^[A-Za-z]\w+/\S") > 0.5:
         fields = enumerate(_ASTERISK_FIELDS.split(), 1)
         rows = rows.rename(columns={f"column {place}": field for place, field in fields})
     named = {squash(name): name for name in rows}
@@ -114,7 +114,7 @@ def known_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
         return rows, {"date_order": "mdy"}
     for between, patterns in _TIME_PARTS.items():
         parts = _named(rows, *patterns)
-        if len(parts) >= (3 if between == "-" else 2) and not _share(rows[parts[0]], ":"):
+        if len(parts) >= (3 if between == "-" else 2) and not _matching_share(rows[parts[0]], ":"):
             rows = rows.assign(**{between.join(parts): _joined(rows, parts, between)})
     return rows, {}
 
@@ -159,21 +159,25 @@ def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
         free = [name for name in rows if name not in roles.values()]
         found = next(filter(None, (_named(free, pattern) for pattern in patterns)), [])
         if role == "abandoned" and not found:
-            found = [name for name in _named(free, _ANSWERED) if _share(rows[name], f"{YES}|{NO}") == 1]
-            found = found or [name for name in _named(free, _OUTCOME) if _share(rows[name], ABANDONED_WORDS)]
+            found = [
+                name for name in _named(free, _ANSWERED) if _matching_share(rows[name], f"{YES}|{NO}") == 1
+            ]
+            found = found or [
+                name for name in _named(free, _OUTCOME) if _matching_share(rows[name], ABANDONED_WORDS)
+            ]
         if role in ("incident", "trunk", "operator"):  # any will do: a tower serves as well as its sector
             found = found[:1]
-        roles |= _the_only(rows, [{role: name} for name in found], role)
+        roles |= _only_option(rows, [{role: name} for name in found], role)
     return roles
 
 
 def _time_kind(column: pd.Series) -> str | None:
     """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
-    name, few = squash(column.name), written(sample(column))
-    spelt = few.dtype.kind in "OM" and _share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
+    name, few = squash(column.name), without_blanks(sample(column))
+    spelt = few.dtype.kind in "OM" and _matching_share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
     if few.empty or not (spelt or re.search(_TIME_WORDS, name)):
         return None
-    day, clock, *_ = read_stamps(few, ANY_ORDER)
+    day, clock, *_ = read_parts(few, ANY_ORDER)
     # 134300 is a time of day unless the name says otherwise, although it would do as a date too.
     may_be_digits = not spelt and not re.search("date|fecha|dia|day", name)
     if may_be_digits and np.isnat(read_clock(few).clock).mean() < 0.05:
@@ -187,7 +191,7 @@ def _time_kind(column: pd.Series) -> str | None:
 
 
 def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
-    """The call's arrival. Where a column is `chosen`, the others can only supply the half that it lacks."""
+    """The columns of the call's arrival. If the user has `chosen` a date or a clock, find its other half."""
     stem = {name: " ".join(words(re.sub(_PLAIN_WORDS, "", " ".join(words(name))))) for name in rows}
     early = [name for name in rows if name == chosen or not re.search(_LATER_NAMES, stem[name])]
     kinds = {name: _time_kind(rows[name]) for name in early}
@@ -206,7 +210,7 @@ def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
                 # Of equal rank, "time" (qlab's own name for the arrival) wins, and then a local time.
                 own = [option for option in best if option["time"] == "time"]
                 local = [option for option in best if "utc" not in words(option["time"])]
-                return _the_only(rows, own or local or best, "time")
+                return _only_option(rows, own or local or best, "time")
     if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
         return {"time": dates[0]}
     named = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
@@ -227,19 +231,19 @@ def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
             [name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))]
             for axis in ("lon", "lat")
         )
-        filled = {name for name in set(east) ^ set(north) if _share(rows[name], r"\d")}
+        filled = {name for name in set(east) ^ set(north) if _matching_share(rows[name], r"\d")}
         return [{"lon": x, "lat": y} for x in east for y in north if {x, y} <= filled]
 
     options = (pairs(_GRID) if projected else []) or pairs(_DEGREES)
     options = options or [{"position": name} for name in rows if holds_positions(rows[name])] or pairs(_GRID)
     for pattern in _POSITION_NAMES:
         if best := [each for each in options if all(re.search(pattern, squash(n)) for n in each.values())]:
-            return _the_only(rows, best, "position")
+            return _only_option(rows, best, "position")
     return {}
 
 
-def _the_only(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
-    """Several options are one only where they hold the same cells."""
+def _only_option(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
+    """The one option, if any. Several are a question, unless their columns hold the same cells."""
     rivals = [(name, option[role]) for option in options[1:] for role, name in options[0].items()]
     if not all(rows[name].equals(rows[rival]) for name, rival in rivals):
         choices = listing(" with ".join(option.values()) for option in options)
@@ -252,7 +256,7 @@ def _named(names: Iterable[str], *patterns: str) -> list[str]:
     return [name for pattern in patterns for name in names if re.fullmatch(pattern, squash(name))]
 
 
-def _share(column: pd.Series, pattern: str) -> float:
+def _matching_share(column: pd.Series, pattern: str) -> float:
     few = sample(column).astype("str")
     return float(matches(as_text(few), pattern).mean()) if len(few) else 0.0
 

@@ -24,12 +24,12 @@ from qlab.tables.call_columns import (
     Roles,
     check_columns,
     find_roles,
-    known_export,
+    recognise_export,
     stays_text,
 )
 from qlab.tables.files import about_file, is_table, read_rows, stack, with_plain_columns
 from qlab.tables.positions import PAIR_ROLES, read_positions
-from qlab.tables.repeats import DUPLICATE, LONGEST_PAUSE, fold_ids, holds_telephones, overlap, without
+from qlab.tables.repeats import DUPLICATE, LONGEST_PAUSE, drop_rows, holds_telephones, merge_by_id, overlap
 
 Paths = str | Path | Sequence[str | Path]
 NO_TIME, NO_POSITION = "unusable time", "unusable position"
@@ -68,12 +68,12 @@ def read_calls(
         defaults = {"name": "table", "origin": "real", "sha256": digest}
         calls.attrs |= {key: path.attrs.get(key, default) for key, default in defaults.items()}
         if (own_zone := path.attrs.get("timezone")) and zone_of(path) == own_zone:  # read before
-            calls["time"] = times.on_clock(calls["time"], own_zone, timezone or own_zone, stated=True)
+            calls["time"] = times.convert_clock(calls["time"], own_zone, timezone or own_zone, stated=True)
             calls.attrs["timezone"] = timezone or own_zone
     else:
         calls = _read_files(_list_files(path), given, timezone, encoding)
     if not keep_unplaced:
-        calls = without(calls, {NO_POSITION: calls["lon"].isna().to_numpy()})
+        calls = drop_rows(calls, {NO_POSITION: calls["lon"].isna().to_numpy()})
     if not calls["time"].is_monotonic_increasing:
         calls = calls.sort_values("time", kind="stable")
     return calls.reset_index(drop=True)
@@ -89,9 +89,9 @@ def check_calls(
 ) -> pd.DataFrame:
     """A user's calls with the types that `read_calls` gives, and `time` on the wall clock of `timezone`.
 
-    Times of another zone are converted or refused. `stated` is False where `timezone` is only what earlier
-    calls carried. `positions` leaves out the calls without one, and `drop_untimed` those without a time,
-    which are otherwise an error. Both are counted in `attrs["dropped"]`.
+    Times of another zone are converted or refused. `stated` is False where `timezone` came from earlier
+    calls and not from the user. `positions` leaves out the calls without one, and `drop_untimed` those
+    without a time, which are otherwise an error. Both are counted in `attrs["dropped"]`.
     """
     if not isinstance(calls, pd.DataFrame):
         raise TypeError(f"Calls must be a DataFrame, not {type(calls).__name__}. See qlab.read_calls.")
@@ -103,7 +103,7 @@ def check_calls(
             f"The calls have no column {missing[0]!r}, only {cells.listing(calls.columns)}. "
             "qlab.read_calls gives time, lon and lat from most exports."
         )
-    time = times.on_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
+    time = times.convert_clock(_timestamps(calls["time"]), calls.attrs.get("timezone"), timezone, stated)
     lon, lat = _floats(calls, "lon"), _floats(calls, "lat")
     placed = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
     typed = {
@@ -122,7 +122,7 @@ def check_calls(
         raise ValueError(f"Column 'time' is missing in {untimed.sum():,} of {len(calls):,} calls.")
     if positions and len(calls) and not placed.any():
         raise ValueError(f"This needs positions, and none of the {len(calls):,} calls has one in degrees.")
-    return without(checked, {NO_TIME: untimed, NO_POSITION: ~placed & positions})
+    return drop_rows(checked, {NO_TIME: untimed, NO_POSITION: ~placed & positions})
 
 
 def zone_of(calls: pd.DataFrame) -> str | None:
@@ -135,7 +135,7 @@ def zone_of(calls: pd.DataFrame) -> str | None:
 
 def deduplicate(calls: pd.DataFrame) -> pd.DataFrame:
     """Without the rows that equal an earlier one in every column. In a flood, these may be real calls."""
-    return without(calls, {DUPLICATE: calls.duplicated().to_numpy()}).reset_index(drop=True)
+    return drop_rows(calls, {DUPLICATE: calls.duplicated().to_numpy()}).reset_index(drop=True)
 
 
 def _timestamps(column: pd.Series) -> pd.Series:
@@ -172,7 +172,8 @@ def _list_files(path: Paths) -> list[Path]:
         )
         if not tables:
             raise FileNotFoundError(f"There is no CSV, xlsx or Parquet file at {place}.")
-        files += [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables  # notes
+        # Beside other tables, text and JSON files are notes.
+        files += [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables
     if not files:
         raise ValueError("The list of call logs is empty.")
     return list({file.resolve(): file for file in files}.values())
@@ -180,7 +181,7 @@ def _list_files(path: Paths) -> list[Path]:
 
 def _read_files(paths: list[Path], given: Roles, timezone: str | None, encoding: str | None) -> pd.DataFrame:
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    # Files of one layout are read as one table: a short file then borrows its order of day and month.
+    # Files of one layout are parsed together, since a short one may not show its order of day and month.
     layouts: dict[tuple[object, ...], list[pd.DataFrame]] = {}
     for file in progress(paths, "Reading files"):
         if len(rows := read_rows(file, encoding=encoding, text=partial(stays_text, given), ragged=True)):
@@ -203,7 +204,7 @@ def _read_files(paths: list[Path], given: Roles, timezone: str | None, encoding:
         "sha256": content_hash(*hashes) if hashes[1:] else hashes[0],
         "records": sum(part.attrs["records"] for part in parts),
     }
-    return without(calls, {DUPLICATE: overlap(calls, list(map(len, parts)))})
+    return drop_rows(calls, {DUPLICATE: overlap(calls, list(map(len, parts)))})
 
 
 def parse_calls(
@@ -213,13 +214,13 @@ def parse_calls(
 
     `file_sizes` are the numbers of rows of the files that the table was stacked from.
     """
-    table, export = known_export(rows)
+    table, export = recognise_export(rows)
     known = {role: name for role, name in export.items() if name not in given.values()} | given
     roles = find_roles(table, known)
     column = {role: table[name] for role, name in roles.items()}
     date_format, timezone = known.get("date_format"), timezone or known.get("timezone")
     order = date_format or known.get("date_order")
-    time, zone, order = times.wall_clock(column["time"], column.get("date"), order, timezone)
+    time, zone, order = times.read_wall_clock(column["time"], column.get("date"), order, timezone)
     timing = [column[role] for role in ("date", "time") if role in column]
     _check_readable(~np.isnat(time), timing, "a date and time")
     placing = [column[role] for role in ("lon", "lat", *PAIR_ROLES) if role in column]
@@ -242,10 +243,10 @@ def parse_calls(
     kind = "id" if "id" in column else "incident"
     if kind in column:
         ids = _read_names(column[kind]).rename(roles[kind])
-        either = kind == "id" and "id" not in cells.words(ids.name)  # as "call number" is
-        if kind in known or not holds_telephones(ids, time, either):
+        may_be_telephone = kind == "id" and "id" not in cells.words(ids.name)  # "call number"
+        if kind in known or not holds_telephones(ids, time, may_be_telephone):
             found["id"] = ids
-        elif either and "number" not in roles:
+        elif may_be_telephone and "number" not in roles:
             found["number"], roles["number"] = _read_telephones(ids), roles.pop(kind)
         else:
             del roles[kind]
@@ -261,19 +262,19 @@ def parse_calls(
         "timezone": zone,
         "dropped": dropped,
     }
-    calls = without(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
+    calls = drop_rows(calls, {NO_TIME: np.isnat(time), DUPLICATE: overlap(calls, file_sizes)})
     if "id" not in calls:
         return calls
-    return fold_ids(calls, rows, "certain" if roles[kind] == export.get("id") else kind)
+    return merge_by_id(calls, rows, "certain" if roles[kind] == export.get("id") else kind)
 
 
 def _seconds_until(later: pd.Series, time: np.ndarray, order: str | None, timezone: str | None) -> np.ndarray:
-    """From each call's arrival to a moment or a time of day. `later` may also hold the lengths themselves."""
+    """Seconds from arrival to answer or hang-up. `later` holds timestamps, times of day or the seconds."""
     filled = later.mask(later.isin([0, "0", "0:00:00", "00:00:00"]))
-    few = cells.written(cells.sample(filled))
+    few = cells.without_blanks(cells.sample(filled))
     spelling = order if order and "%" in order else times.ANY_ORDER
-    if few.empty or np.isnat(times.read_stamps(few, spelling).day).mean() < 0.5:
-        seconds = (times.wall_clock(filled, None, order, timezone)[0] - time) / times.SECOND
+    if few.empty or np.isnat(times.read_parts(few, spelling).day).mean() < 0.5:
+        seconds = (times.read_wall_clock(filled, None, order, timezone)[0] - time) / times.SECOND
         return np.where(seconds >= 0, seconds, np.nan)
     if cells.number_share(few) <= 0.5:
         lengths = (times.read_clock(later).clock - (time - time.astype("M8[D]"))) % times.DAY
@@ -283,11 +284,11 @@ def _seconds_until(later: pd.Series, time: np.ndarray, order: str | None, timezo
 
 
 def _check_readable(readable: np.ndarray, columns: list[pd.Series], what: str, *way_out: Any) -> None:
-    """Where most filled cells cannot be read, the column is at fault. With a `way_out`, it may be empty."""
+    """Raise if most filled cells are unreadable. `way_out` is advice for doing without an optional column."""
     if 2 * np.count_nonzero(readable) > len(readable):
         return
     for column in columns:
-        failed = cells.written(cells.sample(column[~readable]))
+        failed = cells.without_blanks(cells.sample(column[~readable]))
         spelt = cells.matches(cells.as_text(failed), "[2-9]")  # unlike 0, -1 and REDACTED
         mostly = len(failed) and spelt.mean() * column[~readable].count() > readable.sum()
         if mostly or not (way_out or readable.any()):

@@ -14,8 +14,8 @@ from qlab._base.checks import suggestion
 
 SAMPLE_CELLS = 200
 NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "\\n"})
-FEW_VALUES = 20  # so few numbers, each repeated, may be codes
-STRAY_SHARE = 0.1  # of words in a column that is still one of numbers
+FEW_VALUES = 20  # up to this many distinct numbers may be codes, such as ports, and not measurements
+STRAY_SHARE = 0.1  # a column of numbers may have this share of words
 _TRUTH = {"true": "1", "yes": "1", "sí": "1", "verdadero": "1", "false": "0", "no": "0", "falso": "0"}
 _PLAIN = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"  # 1,234 is about one or about a thousand
@@ -25,7 +25,7 @@ _WITH_MARK = {
 }
 
 
-def fold(text: object) -> str:
+def normalise(text: object) -> str:
     """One spelling for text that differs only in case, width, spacing or a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().replace("\0", "").split()).rstrip(".")
 
@@ -37,6 +37,7 @@ def words(name: object) -> list[str]:
 
 
 def squash(name: object) -> str:
+    """A name without case, accents or spacing, for comparing it: `Call ID` gives callid."""
     return "".join(words(name))
 
 
@@ -73,11 +74,11 @@ def sample(column: pd.Series) -> pd.Series:
     return few if len(few) >= min(len(column), 20) else column.dropna().iloc[:SAMPLE_CELLS]
 
 
-def written(column: pd.Series) -> pd.Series:
+def without_blanks(column: pd.Series) -> pd.Series:
     """A sample without the marks that stand for "no value"."""
     if column.dtype.kind != "O":
         return column
-    kept = [fold(cell) not in NO_VALUE for cell in column.tolist()]
+    kept = [normalise(cell) not in NO_VALUE for cell in column.tolist()]
     return column if all(kept) else column[kept]
 
 
@@ -98,8 +99,8 @@ def floats(text: pa.ChunkedArray | pa.Array) -> np.ndarray:
 
 
 def cell_key(cell: object) -> str | None:
-    """What all spellings of a value share, or None for no value."""
-    text = fold(cell_text(cell))
+    """One key for all spellings of a value, such as 80 and 80.0, or None for an empty cell."""
+    text = normalise(cell_text(cell))
     number = _respell(text) if len(text) <= 15 else None  # longer ones are not exact as floats
     if number is not None:
         return f"{float(number.replace(',', '.')):.15g}"
@@ -157,7 +158,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
     plain = matches(text, _PLAIN)
     if len(odd := pc.unique(text.filter(~plain)).drop_null()):
         odd = odd.filter(~matches(odd, ":"))  # times are no numbers, and respelling each would be slow
-        respelt = pa.array([_respell(fold(cell)) for cell in odd.to_pylist()], text.type)
+        respelt = pa.array([_respell(normalise(cell)) for cell in odd.to_pylist()], text.type)
         text = pc.if_else(plain, text, respelt.take(pc.index_in(text, odd)))
     values = floats(pc.replace_substring(text, ",", "."))
     for mark in ".," if grouped else "":
@@ -175,7 +176,7 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
 
 
 def _respell(cell: str) -> str | None:
-    """A folded cell in a spelling that `_PLAIN` matches, or None if it is no number."""
+    """A normalised cell in a spelling that `_PLAIN` matches, or None if it is no number."""
     if re.match(_PLAIN, cell, re.ASCII):
         return cell
     if not re.search(r"\d", cell):
@@ -199,17 +200,17 @@ def number_share(column: pd.Series) -> float:
 
 
 def holds_numbers(column: pd.Series) -> bool:
-    """The one rule for a column of numbers and words, which the reader and the model's encoder share.
+    """Whether a column is numeric rather than categorical. The reader and the model's encoder both ask here.
 
-    A few words are stray, and so is one word for "none" among measurements. Beside 0 and 1, or often beside
-    a few codes such as ports, words are categories.
+    A numeric column may have a few stray words, or one word such as "none" among many distinct numbers. A
+    column with words and only two distinct numbers is categorical.
     """
     if column.dtype.kind in "biufM":
         return column.dtype.kind != "M"
     counts = as_text(column).to_pandas().value_counts()
     if len(counts) > 5 * SAMPLE_CELLS:
         counts = as_text(sample(column)).to_pandas().value_counts()
-    counts = counts.loc[written(counts.index.to_series())]
+    counts = counts.loc[without_blanks(counts.index.to_series())]
     is_word = np.isnan(to_numbers(counts.index.to_series(), grouped=False))
     numbers, others = counts[~is_word], counts[is_word]
     if others.empty or len(numbers) <= 2:

@@ -53,7 +53,7 @@ def _is_word(cell: str) -> bool:
     return cell.lower() not in NO_VALUE and not _is_value(cell)
 
 
-def _recurring(cells: np.ndarray) -> float:
+def _recurring_share(cells: np.ndarray) -> float:
     """The share of the first row's words that come again in their columns. Names and units do not."""
     first, below = cells[0], cells[1:]
     if len(first) > 1:
@@ -87,16 +87,16 @@ def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> tu
         return len(names), -sum(filled[row:first_record] == 0), not cells[row, 0].startswith("#"), -row
 
     def is_title(row: int) -> bool:
-        return not numbers[row] and fullness[row] <= 0.5 and not _recurring(cells[row:])
+        return not numbers[row] and fullness[row] <= 0.5 and not _recurring_share(cells[row:])
 
     above_index = (cells[:, 0] == "") & values[body, 0].all() & words[:, 1:].all(axis=1)  # as pandas writes
     over_numbers = np.flatnonzero(((strays > numbers) | above_index) & (fullness >= 0.5)).tolist()
-    named = [row for row in over_numbers if row < first_record and _recurring(cells[row:]) <= 0.5]
+    named = [row for row in over_numbers if row < first_record and _recurring_share(cells[row:]) <= 0.5]
     top = max(named, key=rank) if named else next(dropwhile(is_title, range(len(cells))))
     if header is None and numeric.any():
         header = bool(named) or _is_numeric_header(cells[top:], bool(strays[top]))
     elif header is None:
-        header = _recurring(cells[top:]) <= 0.5
+        header = _recurring_share(cells[top:]) <= 0.5
     if header:
         return cells[top, : len(rows[top])].tolist(), top + 1
     return [], top if words[:top].any() else 0  # a title has words
@@ -107,7 +107,7 @@ def _is_numeric_header(cells: np.ndarray, word_over_numbers: bool) -> bool:
     if {"label", "class", "target"} & (set(map(str.lower, cells[0])) - set(cells[1:].ravel())):
         return True
     numbers = [cell for cell in cells[0] if _is_value(cell)]
-    if word_over_numbers and all(map(str.isdecimal, numbers)) and not _recurring(cells):
+    if word_over_numbers and all(map(str.isdecimal, numbers)) and not _recurring_share(cells):
         return numbers == sorted(set(numbers), key=int)
     count = [str(number) for number in range(len(numbers) + 1)]
     if len(numbers) > 3:
@@ -127,7 +127,7 @@ def _reader(lines: Iterable[str], separator: str, quote: str = '"') -> Any:
 
 
 def _find_separator(lines: list[str]) -> str:
-    """The true separator splits the most lines into equally many cells, since it splits the header too."""
+    """The separator that splits the most lines, the header included, into equally many cells."""
     lines = [line for line in lines if line.strip() and not line.startswith("#")]
 
     def even_lines(separator: str) -> int:
@@ -202,12 +202,12 @@ def pieces(data: Bytes) -> Iterator[bytes]:
 
 
 def parse(data: Bytes, layout: Layout, text: Callable[[str], bool]) -> tuple[pd.DataFrame, list[int]]:
-    """The cells, and the places of rows with too many. Plain columns are converted, unless `text` says no."""
+    """The cells, and the indices of overlong rows. Columns for whose name `text` is true stay text."""
     quotes = {b'"', layout["quote"].encode()}
     padded_quotes = layout["padded"] and any(quote in piece for piece in pieces(data) for quote in quotes)
     if not padded_quotes and layout["separator"] != " ":
         with suppress(pa.ArrowInvalid):
-            return _split(data, layout, text, block_size=2**20), []
+            return _read_with_arrow(data, layout, text, block_size=2**20), []
     # Arrow takes no rows of uneven length and no space before a quote, so the csv module rewrites them.
     width, even, too_long = len(layout["names"]), io.StringIO(), []
     writer = csv.writer(even, delimiter=layout["separator"])
@@ -216,10 +216,12 @@ def parse(data: Bytes, layout: Layout, text: Callable[[str], bool]) -> tuple[pd.
         if "".join(row[width:]).strip() and not layout["ragged"]:
             too_long.append(place)
         writer.writerow(row[:width] + [""] * (width - len(row)))
-    return _split(even.getvalue().encode() or b"\n", layout, text, LONGEST_CELL), too_long
+    return _read_with_arrow(even.getvalue().encode() or b"\n", layout, text, LONGEST_CELL), too_long
 
 
-def _split(data: Bytes, layout: Layout, text: Callable[[str], bool], block_size: int) -> pd.DataFrame:
+def _read_with_arrow(
+    data: Bytes, layout: Layout, text: Callable[[str], bool], block_size: int
+) -> pd.DataFrame:
     keys = numbered(len(layout["names"]))
     converted = {keys[index] for index in layout["plain"] if not text(layout["names"][index])}
     quoted = any(b'"' in piece for piece in pieces(data))
@@ -273,7 +275,10 @@ def unique_names(names: Iterable[object]) -> list[str]:
 def mark_non_records(
     rows: pd.DataFrame, names: list[str], too_long: Iterable[int] = (), top: bool = True, end: bool = True
 ) -> pd.DataFrame:
-    """Name the columns, and say in SKIPPED which rows are no records. `top` and `end` are the table's own."""
+    """Name the columns, and say in SKIPPED which rows are no records.
+
+    `top` and `end` say whether this batch starts and ends the table, where units and totals may be.
+    """
     rows.columns = unique_names(names)
     rows = rows.drop(
         columns=[key for key, name in zip(rows, names, strict=True) if not name and rows[key].isna().all()]
@@ -281,7 +286,7 @@ def mark_non_records(
     if rows.empty:
         return rows
     skipped = dict.fromkeys(too_long, TOO_LONG)
-    if all(dtype.kind == "O" for dtype in rows.dtypes):  # units or a second header leave no plain column
+    if all(dtype.kind == "O" for dtype in rows.dtypes):  # a repeated header makes every column text
         alike = rows[rows.iloc[:, -1] == rows.columns[-1]].iloc[:, 1:]  # the first may have a byte order mark
         skipped |= dict.fromkeys(alike.index[(alike == alike.columns).all(axis=1)], NOTE)
     edges = [_units(rows.iloc[:20]) if top else [], _footer(rows.iloc[-20:]) if end else []]
@@ -292,7 +297,7 @@ def mark_non_records(
 
 
 def _filled_rows(rows: pd.DataFrame) -> tuple[list[int], np.ndarray]:
-    """The places and the cells, as text, of the rows that are not empty."""
+    """The indices and the cells, as text, of the rows that are not empty."""
     cells = np.frompyfunc(lambda cell: "" if pd.isna(cell) else str(cell).strip(), 1, 1)(
         rows.to_numpy(object)
     )
@@ -307,7 +312,7 @@ def _units(rows: pd.DataFrame) -> list[int]:
     units = []
     for index, row in enumerate(cells[:-1]):
         is_units = not values[index].any() and any(map(_is_word, row[values.any(axis=0)]))
-        if not (set(row) <= {"", "-"} or (is_units and not _recurring(cells[index:]))):
+        if not (set(row) <= {"", "-"} or (is_units and not _recurring_share(cells[index:]))):
             break
         units.append(places[index])
     return units

@@ -34,7 +34,7 @@ from qlab.tables.delimited import EMPTY, SKIPPED, Bytes, Layout, numbered, uniqu
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
-NOTE_BYTES = 2**15  # a larger text file in a zip is more than a note
+NOTE_BYTES = 2**15  # a .txt or .json up to this size, beside a table in a zip, is taken for a read-me
 _TEXT, _JSON = (".csv", ".tsv", ".txt", ".data"), (".jsonl", ".ndjson", ".json")
 _PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -138,12 +138,12 @@ def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def is_table(path: PurePath) -> bool:
-    """Going by its name, and leaving out read-mes and the hidden companions that macOS and Excel write."""
+    """Whether its name is a table's, and not a read-me's or a hidden file's of macOS or Excel."""
     return path.suffix.lower() in SUFFIXES and not re.match(r"(?i)\.|~\$|read_?me|licen[cs]e", path.name)
 
 
 def with_plain_columns(rows: pd.DataFrame) -> pd.DataFrame:
-    """Unique names of text, and a named or dated index as one more column."""
+    """The table with unique strings as column names. A named index, or one of times, becomes a column."""
     is_data = any(name and name not in rows for name in rows.index.names) or rows.index.dtype.kind == "M"
     rows = rows.reset_index(drop=not is_data)
     return rows.set_axis(unique_names(rows.columns), axis=1)
@@ -182,7 +182,7 @@ def _check_size(size: int) -> None:
     require_memory(MEMORY_PER_BYTE * size, "Reading this table")
 
 
-def _whole(stream: IO[bytes]) -> Bytes:
+def _read_all(stream: IO[bytes]) -> Bytes:
     if isinstance(stream, pa.BufferReader):
         return memoryview(stream.read_buffer())
     blocks = []
@@ -199,11 +199,11 @@ def _tables(stream: IO[bytes], name: PurePath, options: _Options) -> Iterator[pd
     if suffix in _PACKED:
         return _tables(_PACKED[suffix](stream), name.with_suffix(""), options)
     if suffix == ".zip":
-        return _main_table(_members(stream, options))
+        return _main_table(_zip_tables(stream, options))
     if suffix in _WORKBOOKS:
-        return _main_table(_sheets(_archive(stream), options.header))
+        return _main_table(_sheets(_checked_archive(stream), options.header))
     if suffix == ".npz":
-        return _arrays(_archive(stream))
+        return _arrays(_checked_archive(stream))
     if suffix in _PARQUET:
         return _parquet(stream, options.batched)
     blocks = _text_blocks(stream, options)
@@ -212,9 +212,9 @@ def _tables(stream: IO[bytes], name: PurePath, options: _Options) -> Iterator[pd
     return _arff(map(bytes, blocks), options) if suffix == ".arff" else _delimited(blocks, options)
 
 
-def _archive(stream: IO[bytes]) -> IO[bytes]:
-    """A file that is a zip inside, and whose unpacked size is within the limit."""
-    if zipfile.is_zipfile(stream := io.BytesIO(_whole(stream))):
+def _checked_archive(stream: IO[bytes]) -> IO[bytes]:
+    """Workbooks and NPZ files are zips inside, so their unpacked size is checked too."""
+    if zipfile.is_zipfile(stream := io.BytesIO(_read_all(stream))):
         _check_size(sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
     stream.seek(0)
     return stream
@@ -233,7 +233,7 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
     except LookupError:
         raise ValueError(f"There is no encoding called {options.encoding!r}.") from None
     if not options.batched:
-        yield _as_utf8(_whole(stream), options.encoding)
+        yield _as_utf8(_read_all(stream), options.encoding)
         return
     start, pending = stream.read(BATCH_BYTES), b""
     blocks: Iterator[bytes] = chain([start], iter(partial(stream.read, BATCH_BYTES), b""))
@@ -310,7 +310,7 @@ def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
     else:
         _check_size(sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)))
         parts = [file.read()]
-    # pandas saves attrs with a table. Its old counts are not this reading's, but generated data stays so.
+    # Of the attrs that pandas saved with the table, only the mark of generated data is still true.
     saved = json.loads((file.schema_arrow.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
     for part in parts:
         rows = with_plain_columns(part.to_pandas())
@@ -384,7 +384,7 @@ def _one_type(column: pd.Series) -> pd.Series:
     return column.map(cell_text, na_action="ignore").astype("str")
 
 
-def _members(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.DataFrame]]:
+def _zip_tables(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.DataFrame]]:
     archive = zipfile.ZipFile(stream)
     names = {member: PurePath(member.filename) for member in archive.infolist() if member.file_size}
     members = [member for member, name in names.items() if is_table(name) and name.suffix.lower() != ".zip"]

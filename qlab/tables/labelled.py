@@ -31,7 +31,7 @@ from qlab.tables.delimited import SKIPPED
 from qlab.tables.files import about_file, drop_skipped, read_row_batches, read_rows
 from qlab.tables.times import holds_dates, read_times
 
-ROWS_AN_ID = 4  # at most, on average, as in a few numbered tables that were joined
+ROWS_AN_ID = 4  # an id may repeat this often on average, as where numbered tables were joined
 _MAYBE_IDENTIFIER = r"id|idx|index|indice|uid|row"  # also a CAN message's type, a measure or a user
 _IDENTIFIER = (
     rf"{_MAYBE_IDENTIFIER}|unnamed\d*|level0|row(id|no|num|number|names?)|[ug]uid|file(name|path)"
@@ -283,7 +283,7 @@ def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
 
 
 def _is_identifier(column: pd.Series) -> bool:
-    """By its name, unless the cells deny it: an `index` of 0.7, an `id` of few values or an `ip` of "v6"."""
+    """By its name, except for cells such as an `index` of 0.7, an `id` of few values or an `ip` of "v6"."""
     name = squash(column.name)
     if re.fullmatch(_ADDRESS, name):
         return column.dtype.kind == "O" and sample(column).astype("str").str.contains("[.:].*[.:]").any()
@@ -299,7 +299,7 @@ def _is_date(column: pd.Series) -> bool:
 
 
 def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
-    """Tables are often sorted by class, so whatever names or dates the rows would give the label away."""
+    """Columns to leave out, and why. Tables are often sorted by class, so ids and dates leak the label."""
     reasons = {}
     for name, column in rows.items():
         if _is_identifier(column):

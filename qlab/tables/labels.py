@@ -26,7 +26,7 @@ _HARMFUL = (
 )
 _KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos|exploit|fake|scam"
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
-_MILD_WORD = r"suspicious|threat|safe|good|bad|(black|white)listed"  # which features use too
+_MILD_WORD = r"suspicious|threat|safe|good|bad|(black|white)listed"  # these also name features
 _NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
 _LABEL_NAME = (
     r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
@@ -44,7 +44,7 @@ def verdict(word: object) -> int | None:
     return 1 if re.fullmatch(_HARMFUL, squash(word)) else 0 if re.fullmatch(_HARMLESS, squash(word)) else None
 
 
-def harm(name: object) -> int:
+def harm_sign(name: object) -> int:
     """1 if the words of a class's name say that it is harmful, -1 if harmless, and 0 if neither."""
     parts = words(name)
     harmless = any(re.fullmatch(_HARMLESS, part) for part in parts) or parts in (["none"], ["ok"])
@@ -56,7 +56,7 @@ def harm(name: object) -> int:
 
 def harmless_class(classes: Iterable[Any]) -> Any:
     """The one class with a name such as "normal", or None."""
-    harmless = [label for label in classes if harm(label) < 0]
+    harmless = [label for label in classes if harm_sign(label) < 0]
     return harmless[0] if len(harmless) == 1 else None
 
 
@@ -65,7 +65,7 @@ def sorted_classes(y: ArrayLike) -> list[Any]:
 
     def place(label: Any) -> tuple[int, float, str]:
         number = pd.to_numeric(cell_key(label) or "", errors="coerce")
-        return harm(label), np.inf if np.isnan(number) else number, str(label).lower()
+        return harm_sign(label), np.inf if np.isnan(number) else number, str(label).lower()
 
     return sorted(pd.Series(y).dropna().unique().tolist(), key=place)
 
@@ -73,7 +73,7 @@ def sorted_classes(y: ArrayLike) -> list[Any]:
 def positive_class(classes: ArrayLike, positive: object = None) -> Any:
     """The class to detect: `positive` as `classes` spell it, or else the last of two `sorted_classes`.
 
-    A Series of labels tells more. In a column called `legitimate` it is 0, and a table's `y` knows its own.
+    For a Series called `legitimate` or the like it is 0, and a table's `y` carries its own in `attrs`.
 
     >>> positive_class(["normal", "attack"]), positive_class([0, 1, 2], "2"), positive_class([0, 1, 2])
     ('attack', 2, None)
@@ -86,7 +86,7 @@ def positive_class(classes: ArrayLike, positive: object = None) -> Any:
     if (chosen := getattr(classes, "attrs", {}).get("positive")) in ordered:
         return chosen
     is_flag = list(map(cell_key, ordered)) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
-    return ordered[0 if is_flag and harm(getattr(classes, "name", None) or "") < 0 else 1]
+    return ordered[0 if is_flag and harm_sign(getattr(classes, "name", None) or "") < 0 else 1]
 
 
 def against_rest(y: ArrayLike, positive: object = None, negative: object = None) -> pd.Series:
@@ -113,17 +113,17 @@ def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[An
     if known or len(set(keys) - _NO_CLASS - absent) > 1:  # beside one other word, "unknown" is a class
         absent |= _NO_CLASS - set(known)
     kept = [code for code, key in enumerate(keys) if key not in absent]
-    names = _typed([spellings[code] for code in kept])
+    names = _typed_labels([spellings[code] for code in kept])
     rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)
-    # Only new kinds of attack is a fair test of "not normal". Another word or number for normal is not.
-    all_attacks = rest and not any(harm(name) < 0 or name == 0 for name in names)
+    # A test file may hold only new kinds of attack, which are "not normal". It may not rename normal itself.
+    all_attacks = rest and not any(harm_sign(name) < 0 or name == 0 for name in names)
     if known and names and known.keys().isdisjoint(keys) and not all_attacks:
         raise ValueError(f"Its classes, {listing(names)}, are not the training data's, {listing(classes)}.")
     names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
     return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
 
 
-def _typed(names: list[str]) -> list[Any]:
+def _typed_labels(names: list[str]) -> list[Any]:
     """Labels as pandas would read them from a clean file: truth values, numbers or text."""
     if {name.lower() for name in names} <= {"true", "false"}:
         return [name.lower() == "true" for name in names]
@@ -153,11 +153,11 @@ def _is_evident(column: pd.Series) -> bool:
         return column.nunique() <= 3
     if column.dtype.kind != "O" or len(values := column.unique()) > MOST_CLASSES:
         return False
-    return {-1, 1} <= {harm(value) for value in values if not re.fullmatch(_MILD_WORD, squash(value))}
+    return {-1, 1} <= {harm_sign(value) for value in values if not re.fullmatch(_MILD_WORD, squash(value))}
 
 
 def find_label(rows: pd.DataFrame) -> str:
-    """The one column that is evidently the label, or is last and may be. None or several are a question."""
+    """The one evident label, or a last column with a name such as `result`. None or several are an error."""
     vague = [name for name in rows if re.fullmatch(_VAGUE_NAME, squash(name))]
     vague = [name for name in vague if rows[name].nunique() <= most_classes(len(rows))]
     found, last = [name for name in rows if _is_evident(rows[name])], rows.columns[-1]
@@ -195,8 +195,8 @@ def _determines(column: pd.Series, other: pd.Series) -> bool:
 def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000) -> pd.Series:
     """How well each varying column predicts `y` alone, best first: balanced accuracy, leaving one row out.
 
-    A row gets the class that most favours the rows with its value or, if those are few, its neighbours in
-    order. At most `rows` rows take part, with an equal share for each class.
+    Each row is predicted from the other rows with its value or, if those are few, with the nearest values.
+    At most `rows` rows take part, with an equal share for each class.
     """
     labels = pd.Series(pd.factorize(np.asarray(y))[0]).sample(frac=1, random_state=seed)
     labels = labels[(labels >= 0) & labels.duplicated(keep=False)]

@@ -18,7 +18,7 @@ from qlab.tables.cells import (
     sample,
     squash,
     to_numbers,
-    written,
+    without_blanks,
 )
 
 PAIR_ROLES = ("position", "lat_lon", "lon_lat")
@@ -41,7 +41,7 @@ def holds_positions(column: pd.Series) -> bool:
     """Whether a column holds points. Whole numbers, as in "3, 4" or "47,6", do not count."""
     if column.dtype.kind != "O":
         return False
-    text = _point_text(written(sample(column)))
+    text = _point_text(without_blanks(sample(column)))
     found = np.any([matches(text, pattern) for pattern in _SPELLINGS], axis=0)
     precise = matches(text, r"(?s)(\d[.,]\d.*){2}|(?i)point|°")
     return bool((found & precise).any() and found.mean() > 0.25 and number_share(text.to_pandas()) < 0.5)
@@ -131,7 +131,7 @@ def _split_plain_wkt(text: pa.ChunkedArray) -> list[np.ndarray]:
 
 
 def _typical(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """The medians, placeholders apart. NaN if there is nothing else."""
+    """The medians of the pairs that are not placeholders, or NaN if there are none."""
     for step in (len(first) // 5000 + 1, 1):
         pairs = np.column_stack([first[::step], second[::step]])
         if len(real := pairs[np.isfinite(pairs).all(axis=1) & (np.abs(pairs) > 1).any(axis=1)]):

@@ -10,19 +10,20 @@ import pandas as pd
 from qlab._base.advice import InputError
 
 DUPLICATE, SAME_CALL = "duplicate", "another row of the same call"
-LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after it, an id has been used again
-MOST_VARIANTS = 10  # so many times, positions or exact copies under one id show that it is none
+LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after a longer one, the id has been reused
+MOST_VARIANTS = 10  # an id with this many distinct times, positions or exact copies is a placeholder
 _TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
-# UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
+# Not ids: UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
 _NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+# For each kind of id, the columns in which two rows must agree to be one call.
 _SHARED_BY_A_CALL = {
-    "certain": ("id",),  # a phone system's own
+    "certain": ("id",),  # from a known phone system
     "id": ("id", "number", "trunk"),
     "incident": ("id", "number", "trunk", "lon", "lat", "time"),  # many people may ring about one
 }
 
 
-def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
+def drop_rows(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFrame:
     """The rows that no reason flags. The others are counted under the first reason that does."""
     dropped, gone = Counter(calls.attrs.get("dropped", {})), np.zeros(len(calls), bool)
     for reason, flags in reasons.items():
@@ -33,23 +34,26 @@ def without(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.DataFr
     return kept
 
 
-def holds_telephones(ids: pd.Series, time: np.ndarray, either: bool) -> bool:
-    """Whether "ids" are callers' numbers, which do not rise with time. `either`: the name may mean both."""
+def holds_telephones(ids: pd.Series, time: np.ndarray, may_be_telephone: bool) -> bool:
+    """Whether a column with an id's name holds callers' numbers. Unlike ids, those do not rise with time.
+
+    `may_be_telephone` says that the name has both meanings, as "call number" does.
+    """
     rows = pd.DataFrame({"id": ids, "time": time}, copy=False)
     first = rows.iloc[:: len(rows) // 2000 + 1].groupby("id", as_index=False).min()
     if not first["id"].str.match(_TELEPHONE).mean() > 0.5:
         return False
     rising = first.rank().corr().iloc[0, 1] >= 0.8
-    if rising and not either:
+    if rising and not may_be_telephone:
         return False
     rings_again = rows[ids.duplicated(keep=False)].groupby("id")["time"].nunique().max() > 1
     if rising and rings_again:
         problem = f"Column {ids.name!r} may number the calls or hold the callers' telephone numbers."
         raise InputError(problem, {"columns": {"number": ids.name}}, {"columns": {"id": ids.name}})
-    return not rising and (either or rings_again)
+    return not rising and (may_be_telephone or rings_again)
 
 
-def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
+def merge_by_id(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     """One row for each call. `rows` are the table's own, and `kind` is a key of `_SHARED_BY_A_CALL`."""
     ids = calls["id"]
     growth = np.diff(ids.str.len())  # A10 follows A9
@@ -67,23 +71,23 @@ def fold_ids(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame
     if kind != "certain":
         variants = copies | ~legs.assign(key=key).duplicated(["key", "time", "lon", "lat"])
         same_call &= variants.groupby(legs["id"]).transform("sum") < MOST_VARIANTS
-        # Where ids mostly come round again days later, the few that do so within hours are new calls too.
+        # Where ids are mostly reused days later, those that recur within hours are new calls too.
         later = pause > pd.Timedelta(0)
         if 10 * (same_call & later).sum() < (pause > LONGEST_PAUSE).sum():
             same_call &= ~later
     first = legs.index.to_series().groupby([key, (~same_call).groupby(key).cumsum()]).transform("min")
 
-    folded = _fold(legs, first)
-    folded["id"] = folded["id"].mask(folded.duplicated(["id", "time"], keep=False))
+    merged = _merge_legs(legs, first)
+    merged["id"] = merged["id"].mask(merged.duplicated(["id", "time"], keep=False))
     calls = calls.assign(id=ids.mask(shared))
-    calls.loc[folded.index] = folded
-    further = calls.index.isin(legs.index.difference(folded.index))
-    calls = without(calls, {DUPLICATE: further & calls.index.isin(legs.index[copies]), SAME_CALL: further})
+    calls.loc[merged.index] = merged
+    further = calls.index.isin(legs.index.difference(merged.index))
+    calls = drop_rows(calls, {DUPLICATE: further & calls.index.isin(legs.index[copies]), SAME_CALL: further})
     return calls if calls["id"].notna().any() else calls.drop(columns="id")
 
 
-def _fold(legs: pd.DataFrame, first: pd.Series) -> pd.DataFrame:
-    """Each call is its earliest leg, completed from the others, and lasting until the last ends."""
+def _merge_legs(legs: pd.DataFrame, first: pd.Series) -> pd.DataFrame:
+    """Each call is its earliest leg (row), completed from the others, and lasting until the last ends."""
     calls = legs.groupby(first).first()
     later = (legs["time"] - legs["time"].groupby(first).transform("min")).dt.total_seconds()
     if "duration" in legs:
@@ -98,7 +102,7 @@ def _fold(legs: pd.DataFrame, first: pd.Series) -> pd.DataFrame:
 
 
 def overlap(calls: pd.DataFrame, file_sizes: Sequence[int]) -> np.ndarray:
-    """Flags for the calls that an earlier file lists too. Each call there answers for one here."""
+    """Flags for the calls that an earlier file lists too. Equal calls pair off one to one."""
     flags = np.zeros(len(calls), bool)
     if len(file_sizes) < 2:
         return flags

@@ -28,8 +28,8 @@ from qlab.tables.cells import (
     number_share,
     sample,
     to_numbers,
+    without_blanks,
     words,
-    written,
 )
 
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
@@ -51,6 +51,7 @@ _FILLER = re.compile(
     "del?|a|las?|at|st|nd|rd|th|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
     "|lunes|martes|miercoles|jueves|viernes|sabado|domingo"
 )
+# A cell before and after its first colon, as in "13/01/2022 1" and "43:05 PM -05:00".
 _HEAD = r"(?s)^\s*(?:(?P<date>.*?)[\s\pZT,@_-]+)??(?P<hour>\d{1,2})$"
 _TAIL = (
     r"(?i)^(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d(?:[.,]\d+)?))?[\s\pZ]*"
@@ -62,7 +63,7 @@ _COMPACT = r"^\s*(\d{8})[T _]?(\d\d)(\d\d)(\d\d)"  # 20210313081502
 _SECONDS_IN = {r"ms|mill?is\w*": 0.001, r"mins?|minut[eo]s?": 60, r"h|hours?|horas?": 3600}
 
 
-class Stamps(NamedTuple):
+class TimeParts(NamedTuple):
     day: np.ndarray  # NaT where a cell has none, like `clock`
     clock: np.ndarray
     offset: np.ndarray | None = None  # ahead of UTC, or None if no cell has one
@@ -71,32 +72,32 @@ class Stamps(NamedTuple):
 
 def read_times(column: pd.Series) -> np.ndarray:
     """Moments, dates or months as datetime64[us], in UTC where they have an offset. NaT for other cells."""
-    day, clock, offset, _ = read_stamps(column)
+    day, clock, offset, _ = read_parts(column)
     times = np.where(np.isnat(clock), day, day + clock)
     return times if offset is None else np.where(np.isnat(offset), times, times - offset)
 
 
 def holds_dates(column: pd.Series) -> bool:
     """Whether most cells are dates, moments or months. Numbers never are."""
-    few = written(sample(column))
+    few = without_blanks(sample(column))
     if few.dtype.kind != "O" or few.empty or number_share(few) > 0.5:
         return few.dtype.kind == "M"
-    return bool(np.isnat(read_stamps(few, ANY_ORDER).day).mean() < 0.5)
+    return bool(np.isnat(read_parts(few, ANY_ORDER).day).mean() < 0.5)
 
 
-def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
+def read_parts(column: pd.Series, order: str | None = None) -> TimeParts:
     """`order` is a key of ORDERS or a `strptime` format. Without it, the dates must show their own order."""
     if order and "%" in order and column.dtype.kind != "M":
         cells = as_text(column).to_pandas().str.strip()
         column = pd.to_datetime(cells, format=order, errors="coerce", utc="%z" in order)
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         wall = column.dt.tz_localize(None)
-        return _split(wall, (wall - column.dt.tz_convert(None)).to_numpy("timedelta64[us]"))
+        return _from_timestamps(wall, (wall - column.dt.tz_convert(None)).to_numpy("timedelta64[us]"))
     if column.dtype.kind == "M":
-        return _split(column)
-    if number_share(written(sample(column))) > 0.5:
-        if stamps := _from_numbers(to_numbers(column, grouped=False)):
-            return stamps
+        return _from_timestamps(column)
+    if number_share(without_blanks(sample(column))) > 0.5:
+        if parts := _from_numbers(to_numbers(column, grouped=False)):
+            return parts
         column = column.astype("str").str.removesuffix(".0")
         column = column.mask(column.str.len() % 2 == 1, "0" + column)  # 050113 as a number is 50113
     text, few = as_text(column), as_text(sample(column))
@@ -105,25 +106,25 @@ def read_stamps(column: pd.Series, order: str | None = None) -> Stamps:
         with suppress(pa.ArrowInvalid):
             if pc.min(pc.binary_length(text)).as_py() > len("2000-01-01"):  # Arrow would make it midnight
                 moments = np.asarray(text.cast(pa.timestamp("us", "UTC" if in_utc else None)))
-                return _split(moments, np.zeros(len(text), SECOND.dtype) if in_utc else None)
+                return _from_timestamps(moments, np.zeros(len(text), SECOND.dtype) if in_utc else None)
     if matches(few, _COMPACT).any():
         text = pc.replace_substring_regex(text, _COMPACT, r"\1 \2:\3:\4")
     return _from_text(text.fill_null("").combine_chunks(), order, column.name)
 
 
-def read_clock(column: pd.Series) -> Stamps:
+def read_clock(column: pd.Series) -> TimeParts:
     """A column of times of day, also as 1343, 134300 or a spreadsheet's fraction of a day, but not 13."""
-    if number_share(written(sample(column))) > 0.5:
+    if number_share(without_blanks(sample(column))) > 0.5:
         days = to_numbers(column, grouped=False)
         if np.nanquantile(days, 0.99) <= 1 and (days % 1 > 0).any():
             seconds = np.where((days >= 0) & (days <= 1), np.round(days * (DAY / SECOND)), np.nan)
-            return Stamps(np.full(len(column), "NaT", "datetime64[us]"), _lengths(seconds))
+            return TimeParts(np.full(len(column), "NaT", "datetime64[us]"), _timedeltas(seconds))
         text = column.astype("str").str.extract(r"^\s*(\d+)(?:\.0)?\s*$")[0]
         digits = text.str.len().max()
         text = text.str.zfill(4) + "00" if digits <= 4 else text.str.zfill(6)
         text = text.where(text.notna() & (2 < digits <= 6))
         column = text.str.replace(r"(..)(..)(..)", r"\1:\2:\3", regex=True)
-    return read_stamps(column, ANY_ORDER)
+    return read_parts(column, ANY_ORDER)
 
 
 def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
@@ -145,7 +146,7 @@ def read_seconds(column: pd.Series, decimal: str | None = ".") -> np.ndarray:
     return seconds
 
 
-def _lengths(seconds: np.ndarray) -> np.ndarray:
+def _timedeltas(seconds: np.ndarray) -> np.ndarray:
     return np.round(np.clip(seconds, -1e12, 1e12) * 1e6).astype(SECOND.dtype)  # a stray number may overflow
 
 
@@ -157,27 +158,27 @@ def _without_placeholders(moments: pd.Series | np.ndarray) -> np.ndarray:
     return values
 
 
-def _split(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> Stamps:
-    """Spreadsheets put a day of 1899 before a bare time, so the clock outlives a placeholder."""
+def _from_timestamps(moments: pd.Series | np.ndarray, offset: np.ndarray | None = None) -> TimeParts:
+    """A placeholder day keeps its time of day, since spreadsheets date bare times to 1899."""
     moments = np.asarray(moments, "datetime64[us]")
     day = pd.DatetimeIndex(moments).floor("D").to_numpy()
-    return Stamps(_without_placeholders(day), moments - day, offset)
+    return TimeParts(_without_placeholders(day), moments - day, offset)
 
 
-def _from_numbers(values: np.ndarray) -> Stamps | None:
+def _from_numbers(values: np.ndarray) -> TimeParts | None:
     """The size of the numbers tells a spreadsheet's days from Unix seconds, milliseconds and so on."""
     typical = np.median(values[values > 0]) if (values > 0).any() else 0
     if 29_000 < typical < 73_000:  # 1979 to 2099
-        return _split(np.datetime64("1899-12-30") + _lengths(np.round(values * (DAY / SECOND))))
+        return _from_timestamps(np.datetime64("1899-12-30") + _timedeltas(np.round(values * (DAY / SECOND))))
     for per_second in (1, 1e3, 1e6, 1e9):
         if 6e8 < typical / per_second < 4.1e9:  # 1989 to 2099
-            moments = np.datetime64(0, "us") + _lengths(values / per_second)
-            return _split(moments, np.zeros(len(values), SECOND.dtype))
+            moments = np.datetime64(0, "us") + _timedeltas(values / per_second)
+            return _from_timestamps(moments, np.zeros(len(values), SECOND.dtype))
     return None
 
 
-def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
-    """Each cell is cut at its first colon, and the distinct heads and tails are parsed."""
+def _from_text(text: pa.Array, order: str | None, name: object) -> TimeParts:
+    """Each cell is cut at its first colon, and only the distinct heads and tails are parsed."""
     halves = pc.split_pattern(text, ":", max_splits=1)
     ends = np.asarray(halves.offsets)
     heads, tails = (halves.values.take(at).dictionary_encode() for at in (ends[:-1], ends[1:] - 1))
@@ -198,8 +199,8 @@ def _from_text(text: pa.Array, order: str | None, name: object) -> Stamps:
     offset = 3600 * floats(tail["zone_hour"]) + 60 * np.nan_to_num(floats(tail["zone_minute"]))
     offset[matches(tail["sign"], "[-−]")] *= -1
     offset[np.isnan(offset) & matches(tail["utc"], ".")] = 0
-    offsets = None if np.isnan(offset).all() else _lengths(offset)[tail_of]
-    return Stamps(days[np.asarray(dates.indices)][head_of], _lengths(seconds), offsets, order)
+    offsets = None if np.isnan(offset).all() else _timedeltas(offset)[tail_of]
+    return TimeParts(days[np.asarray(dates.indices)][head_of], _timedeltas(seconds), offsets, order)
 
 
 def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.ndarray, str | None]:
@@ -210,7 +211,7 @@ def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.n
     unsure = days[days.ne(days["dmy"], axis=0).any(axis=1)].dropna(how="all")
     if order == ANY_ORDER or unsure.empty:
         return days.min(axis=1).to_numpy(), order
-    # 21/01/22 may start with its year, but not in a column where that "year" changes faster than the other.
+    # 21/01/22 may start with its year, unless the first number takes more values than the last.
     years = {each: unsure[each].dt.year.nunique() for each in ORDERS}
     if order != "ymd" and years["ymd"] > max(years["dmy"], years["mdy"]) > 0:
         unsure = unsure.drop(columns="ymd").dropna(how="all")
@@ -264,7 +265,7 @@ def _date(parts: list[str], order: str) -> datetime.date | None:
     return date if date.year in _YEARS else None
 
 
-def wall_clock(
+def read_wall_clock(
     time: pd.Series, date: pd.Series | None, order: str | None, timezone: str | None
 ) -> tuple[np.ndarray, str | None, str | None]:
     """Naive datetime64[us] values, the zone whose clock they are on if that is known, and the dates' order.
@@ -275,20 +276,20 @@ def wall_clock(
     in_utc = {"utc", "gmt"} & set(words(time.name))
     if date is None and not in_utc and isinstance(time.dtype, np.dtypes.DateTime64DType):
         return _without_placeholders(time), timezone, None
-    stamps = read_stamps(time if date is None else date, order)
-    _, clock, offset, _ = stamps if date is None else read_clock(time)
-    moments = stamps.day + clock
+    parts = read_parts(time if date is None else date, order)
+    _, clock, offset, _ = parts if date is None else read_clock(time)
+    moments = parts.day + clock
     if timezone and offset is None and time.dtype.kind == "O":
         _check_zone_letters(time, timezone)
     if offset is None and in_utc:
         offset = np.zeros(len(moments), SECOND.dtype)
     if offset is None or np.isnat(offset).all():
-        return moments, timezone, stamps.order
+        return moments, timezone, parts.order
     if not timezone and is_place(getattr(time.dtype, "tz", None)):
         timezone = str(time.dt.tz)
     if timezone:
         local = pd.DatetimeIndex(moments - offset, tz="UTC").tz_convert(timezone).tz_localize(None)
-        return np.where(np.isnat(offset), moments, local), timezone, stamps.order
+        return np.where(np.isnat(offset), moments, local), timezone, parts.order
     examples = pd.Series(moments).groupby(offset).first().dropna()
     zone = " and ".join(f"{at:%Y-%m-%d %H:%M} {datetime.timezone(ahead)}" for ahead, at in examples.items())
     # UTC alone is how databases store any clock, so it does not show the centre's.
@@ -299,7 +300,7 @@ def wall_clock(
             NAME_THE_ZONE,
             {"timezone": "UTC"},
         )
-    return moments, zone, stamps.order
+    return moments, zone, parts.order
 
 
 def _check_zone_letters(time: pd.Series, timezone: str) -> None:
@@ -313,10 +314,10 @@ def _check_zone_letters(time: pd.Series, timezone: str) -> None:
         )
 
 
-def on_clock(times: pd.Series, own_zone: str | None, zone: str | None, stated: bool) -> pd.Series:
+def convert_clock(times: pd.Series, own_zone: str | None, zone: str | None, stated: bool) -> pd.Series:
     """Naive times on the clock of `zone`, or an error where that cannot be known.
 
-    `own_zone` is the zone of naive `times`. `stated` is False where `zone` is only what a history carried.
+    `own_zone` is the zone of naive `times`. `stated` is False where `zone` came from a history.
     """
     if times.dt.tz is not None:
         own_zone = str(times.dt.tz)
@@ -338,7 +339,7 @@ def on_clock(times: pd.Series, own_zone: str | None, zone: str | None, stated: b
 
 
 def _is_on_clock(own_zone: str | None, zone: str | None, stated: bool) -> bool:
-    """Times without a zone are on the centre's clock, as are those read with a `timezone`. UTC may not be."""
+    """Whether naive times need no converting. Those of no known zone are taken as local, never as UTC."""
     if own_zone is None:
         return stated or zone is None or is_place(zone) or bool(_offsets(zone))
     if zone is None:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qlab.tables.times import holds_dates, read_stamps, read_times
+from qlab.tables.times import holds_dates, read_parts, read_times
 
 FORMATS = [
     "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S.%f", "%Y/%m/%d %H:%M:%S", "%d/%m/%Y %H:%M:%S",
@@ -19,8 +19,8 @@ MOMENTS = st.datetimes(datetime.datetime(1995, 1, 1), datetime.datetime(2060, 1,
 
 
 def moments(cells, order=None):
-    stamps = read_stamps(pd.Series(cells, name="when"), order)
-    return (stamps.day + stamps.clock).tolist()
+    parts = read_parts(pd.Series(cells, name="when"), order)
+    return (parts.day + parts.clock).tolist()
 
 
 @pytest.mark.parametrize("spelling", FORMATS)
