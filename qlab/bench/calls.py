@@ -4,12 +4,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -22,6 +24,7 @@ from qlab.tdos.history import generate_calls
 ROWS = {"quick": 30_000, "usual": 1_000_000, "large": 10_000_000}
 ISO, AMERICAN = "%Y-%m-%d %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"
 CALLS_PER_DAY = 3000
+QLAB = [sys.executable, "-c", "from qlab.cli import app; app()"]
 WATCHED_DAYS, WATCHED_PER_DAY, HISTORY_DAYS = {"usual": 91, "large": 365}, 10_000, 28
 
 
@@ -56,6 +59,19 @@ def _agree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     return same_times and np.allclose(ours[["lon", "lat"]], theirs[["lon", "lat"]], rtol=0, atol=1e-9)
 
 
+def _own_peak_megabytes(command: list[str]) -> float:
+    """The command's peak resident memory. A child that it has just forked shares it, so is not added."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.005)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return peak / 1e6
+
+
 def watch_rows(folder: Path, days: int) -> list[dict[str, Any]]:
     """The command catching up on a log, and then the longest delay from a flood's rows to its alert."""
     calls = generate_calls(days=HISTORY_DAYS + days + 5, calls_per_day=WATCHED_PER_DAY)[
@@ -65,17 +81,9 @@ def watch_rows(folder: Path, days: int) -> list[dict[str, Any]]:
     log, state = folder / "live.csv", folder / "monitor.json"
     Monitor().fit(calls[day < 0]).save(state)
     calls[day.between(0, days - 1)].to_csv(log, index=False)
-    command = [
-        sys.executable,
-        "-c",
-        "from qlab.cli import app; app()",
-        "watch",
-        str(log),
-        "--state",
-        str(state),
-    ]
+    command = [*QLAB, "watch", str(log), "--state", str(state)]
     start = time.perf_counter()
-    megabytes = peak_megabytes(partial(subprocess.run, [*command, "--once"], capture_output=True, check=True))
+    megabytes = _own_peak_megabytes([*command, "--once"])
     seconds, delays = time.perf_counter() - start, []
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as watch:
         assert watch.stdout
