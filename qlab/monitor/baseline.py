@@ -1,4 +1,8 @@
-"""How many calls to expect: a rate for each half hour of the week, times a level that follows growth."""
+"""How many calls to expect: a seasonal baseline, times a level that follows growth.
+
+The baseline (`Rhythm`) has a rate for each slot, which is a half hour of the week. The level (`Levels`) is
+near 1, and is tracked by a Kalman filter on hourly counts.
+"""
 
 import math
 from dataclasses import dataclass
@@ -17,66 +21,67 @@ from qlab.tables.times import is_place
 SLOT = 30 * US_A_MINUTE
 SLOTS_A_DAY = DAY // SLOT
 SLOTS = WEEK // SLOT
-MONDAY = 4 * DAY  # time zero fell on a Thursday
-GAP_CALLS = 20  # a silence that should have held this many calls is a gap in the feed
-PAUSE, PAUSE_CALLS = 20 * US_A_MINUTE, 10  # a silence past both of these leaves its hours incomplete
+MONDAY = 4 * DAY  # the Unix epoch was a Thursday, and weeks start on Monday
+GAP_CALLS = 20  # a silence in which this many calls were expected is an outage of the feed
+PAUSE, PAUSE_CALLS = 20 * US_A_MINUTE, 10  # the filter skips hours with a silence longer than both
 BREAK = 3 * DAY  # a longer silence is a break between two exports
-# The size of sharp steps in the log rate: none for emergencies, large for a bank with opening hours.
-WEEKDAY_SPREADS = (0.0, 0.15, 0.5, 1.5)
-PLAIN_EVIDENCE = 20  # the gain in log likelihood that a wider spread must bring
-SURGE_SLOTS = (1, 5, 17)  # a surge may last half an hour, or most of a day
+# Prior standard deviations of sharp steps in the log rate: 0 suits emergencies, and 1.5 opening hours.
+STEP_SIZES = (0.0, 0.15, 0.5, 1.5)
+LOG_BAYES_FACTOR = 20  # by which a larger step size must win
+SURGE_SLOTS = (1, 5, 17)  # widths of the windows in which surges are looked for
 
-# The level is a Kalman filter on hourly counts. Its variances are relative to the level.
-UNKNOWN, HOURLY_CHANGE, HOURLY_NOISE = 0.2**2, 1e-5, 0.15**2
-NEW_FEED = 0.125**2  # the variance at the start of a feed
+# The Kalman filter's variances are relative to the level.
+PRIOR_VARIANCE, NEW_FEED_VARIANCE = 0.2**2, 0.125**2  # with no earlier calls, and straight after the history
+PROCESS_VARIANCE, OBSERVATION_VARIANCE = 1e-5, 0.15**2  # for an hour; the second is on top of Poisson noise
 GROWTH, GROWTH_HOURS = 1.3, 48  # a rise of up to this factor is growth, once it has lasted so long
-HISTORY_HOURS = 96  # in a history, which the user vouches for, so is any rise that lasts this long
-# After a fall, a return to the highest level that was known with this variance is no rise, for so long.
-SURE, HIGHEST_HOURS = 0.06**2, 14 * 24
-RISE_LIMIT = 4.0  # of the CUSUM that marks a rise
-SWING_HOURS, LARGEST_SWING = 4, 0.3
-# A state of the filter: the hour that it has reached, the level and its variance, the highest recent level,
-# how far the last hours ran above the level, the CUSUM, and the hours that are held back while it is up.
-STATE = ("hour", "level", "variance", "highest", "swing", "cusum", "alarmed", "hours", "observed", "expected")
+HISTORY_HOURS = 96  # in a history, which is taken to be normal, a rise of any size is growth after this
+# Growth is measured from the highest recent level, so that recovery from a lull is not taken for a surge.
+SETTLED_VARIANCE, HIGHEST_HOURS = 0.06**2, 14 * 24  # the variance below which a level counts; its decay time
+CUSUM_LIMIT = 4.0  # the CUSUM of standardised residuals gives an alarm here
+RESIDUAL_HOURS, LARGEST_RESIDUAL = 4, 0.3  # time constant and bound of the smoothed relative residual
+# The filter's state, as an array. The last three are totals of the hours that `_filter` is holding back.
+STATE = ("hour", "level", "variance", "highest", "residual", "cusum", "alarm", "held", "observed", "expected")
 
 
-def level_state(moment: int, level: float = 1.0, variance: float = UNKNOWN) -> np.ndarray:
-    """For calls from `moment` on. They fill only a part of its hour, so learning starts with the next."""
+def level_state(moment: int, level: float = 1.0, variance: float = PRIOR_VARIANCE) -> np.ndarray:
+    """The filter's initial state. It starts at the hour after `moment`, whose own hour is incomplete."""
     return np.array([moment // HOUR + 1, level, variance, max(level, 1), 0, 0, 0, 0, 0, 0], float)
 
 
 def for_new_feed(state: np.ndarray) -> np.ndarray:
-    """From the state at the history's last hour. Calls may have grown since, so it is less certain."""
+    """The history's last state, with more variance, since traffic may have grown before the feed starts."""
     named = dict(zip(STATE, state, strict=True))
-    named.update(hour=named["hour"] + 1, variance=max(named["variance"], NEW_FEED))
+    named.update(hour=named["hour"] + 1, variance=max(named["variance"], NEW_FEED_VARIANCE))
     return np.array(list(named.values()))
 
 
 def rescaled(state: np.ndarray, factor: float) -> np.ndarray:
-    """The state for a rhythm whose rates are so many times lower."""
+    """The equivalent state for a baseline whose rates are divided by `factor`."""
     factors = {"level": factor, "highest": factor, "expected": 1 / factor}
     return state * [factors.get(name, 1) for name in STATE]
 
 
 @dataclass(frozen=True)
 class Rhythm:
+    """The seasonal baseline: expected calls by time of the week, at a level of 1."""
+
     rates: np.ndarray  # calls in each half hour, from Monday 00:00
     timezone: str | None = None
 
-    def until(self, time: np.ndarray) -> np.ndarray:
+    def cumulative(self, time: np.ndarray) -> np.ndarray:
         """Calls expected up to each time, from an arbitrary origin: only differences have meaning."""
         weekly = _cumulative(time, self.rates)
         return weekly if self._clock_changes is None else weekly + np.interp(time, *self._clock_changes)
 
     def between(self, start: Any, end: Any) -> Any:
-        """For two times, or two arrays of them."""
-        calls = self.until(np.atleast_1d(end)) - self.until(np.atleast_1d(start))
+        """Calls expected between two times, or between two arrays of times."""
+        calls = self.cumulative(np.atleast_1d(end)) - self.cumulative(np.atleast_1d(start))
         return calls if np.ndim(start) else float(calls[0])
 
     @cached_property
     def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The hour that a wall clock repeats holds two hours of calls, and the one it skips holds none."""
-        starts, extra = _odd_slots(self.timezone) if is_place(self.timezone) else np.empty((2, 0))
+        """Daylight saving's correction to `cumulative`: a repeated hour counts twice, a skipped one never."""
+        starts, extra = _clock_change_slots(self.timezone) if is_place(self.timezone) else np.empty((2, 0))
         if not len(starts):
             return None
         gained = extra * self.rates[_slot_of_week(starts)]
@@ -86,23 +91,23 @@ class Rhythm:
 
 @dataclass(frozen=True)
 class Levels:
-    """The level at the start of each clock hour that holds a call, known from earlier hours only."""
+    """The Kalman filter's state at the start of each hour that has a call, from earlier hours only."""
 
     hours: np.ndarray
     states: np.ndarray  # a row an hour
 
     @classmethod
     def of(cls, time: np.ndarray, rhythm: Rhythm, state: np.ndarray, history: bool = False) -> "Levels":
-        """For ordered times, going on from `state`."""
+        """Run the filter over sorted call times, starting from `state`."""
         firsts, counts = runs(time // HOUR)
         hours = time[firsts] // HOUR * HOUR
-        # An hour answers for the empty hours after it. One that a pause in the feed cuts short says nothing.
-        expected = np.diff(rhythm.until(hours), append=np.inf)
+        # Empty hours are merged into the hour before. An hour that touches an outage is missing data (NaN).
+        expected = np.diff(rhythm.cumulative(hours), append=np.inf)
         waits = np.flatnonzero(np.diff(time) > PAUSE)
         pauses = waits[rhythm.between(time[waits], time[waits + 1]) > PAUSE_CALLS]
         expected[np.searchsorted(firsts, np.r_[pauses, pauses + 1], side="right") - 1] = np.nan
-        patience = HISTORY_HOURS if history else np.inf
-        return cls(hours, _filter(state, hours // HOUR, counts, expected, float(patience)))
+        longest_hold = HISTORY_HOURS if history else np.inf
+        return cls(hours, _filter(state, hours // HOUR, counts, expected, float(longest_hold)))
 
     def at(self, time: np.ndarray, name: str = "level") -> np.ndarray:
         """One entry of the state at each of the ordered times."""
@@ -115,147 +120,155 @@ class Levels:
 
 @compiled()
 def _filter(
-    state: np.ndarray, hours: np.ndarray, counts: np.ndarray, usual: np.ndarray, patience: float
+    state: np.ndarray, hours: np.ndarray, counts: np.ndarray, usual: np.ndarray, longest_hold: float
 ) -> np.ndarray:
-    """Hours above the level are held back while a CUSUM is up, and teach nothing if they were a surge."""
+    """A local-level Kalman filter that does not learn from surges. It returns the state before each hour.
+
+    While a one-sided CUSUM of the residuals is above zero, updates are held back. Once it returns to zero
+    they are applied together, unless it gave an alarm and the change was more than growth explains.
+    """
     states = np.empty((len(hours), len(state)))
-    hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected = state
+    hour, level, variance, highest, residual, cusum, alarm, held, observed, expected = state
     for row in range(len(hours)):
         if hours[row] < state[0]:  # the state is already past this hour
             states[row] = state
             continue
+        # Predict.
         passed, hour = hours[row] - hour, float(hours[row])
-        variance = min(variance + HOURLY_CHANGE * passed, UNKNOWN)
+        variance = min(variance + PROCESS_VARIANCE * passed, PRIOR_VARIANCE)
         highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)
-        swing *= math.exp(-passed / SWING_HOURS)
+        residual *= math.exp(-passed / RESIDUAL_HOURS)
         hour += math.isnan(usual[row])  # so that a filter that resumes here skips an incomplete hour too
-        states[row] = hour, level, variance, highest, swing, cusum, alarmed, held, observed, expected
+        states[row] = hour, level, variance, highest, residual, cusum, alarm, held, observed, expected
         if not math.isfinite(usual[row]):
             continue
 
+        # Measure the excess over the prediction. A very low count is clipped, as an outlier.
         mean = level * usual[row] + 1e-9
-        noise = math.sqrt(mean + (variance + HOURLY_NOISE / 2) * mean**2)
+        noise = math.sqrt(mean + (variance + OBSERVATION_VARIANCE / 2) * mean**2)
         excess = max(counts[row] - mean, -2.5 * noise)
-        # The swing is a moving average of the relative excess. Hours of few calls count less in it.
-        swing += 1.5 * min(excess, 2.5 * noise) / (mean + 10) / SWING_HOURS
-        swing = min(max(swing, -LARGEST_SWING), LARGEST_SWING)
-        cusum = min(max(cusum + excess / noise - 0.5, 0), RISE_LIMIT)
-        if swing == -LARGEST_SWING:  # a feed that has lost its calls is held back as well
-            cusum = RISE_LIMIT
-        alarmed = max(alarmed, cusum == RISE_LIMIT)
+        # An exponentially weighted average, in which hours of few calls weigh less.
+        residual += 1.5 * min(excess, 2.5 * noise) / (mean + 10) / RESIDUAL_HOURS
+        residual = min(max(residual, -LARGEST_RESIDUAL), LARGEST_RESIDUAL)
+        cusum = min(max(cusum + excess / noise - 0.5, 0), CUSUM_LIMIT)
+        if residual == -LARGEST_RESIDUAL:  # a large fall gives an alarm too, as the feed may be failing
+            cusum = CUSUM_LIMIT
+        alarm = max(alarm, cusum == CUSUM_LIMIT)
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
 
-        # The held hours are learnt from if they ended without an alarm, were a mild rise, or have lasted.
+        # Update, if the held hours gave no alarm, were a mild rise, or have lasted long enough.
         growth = observed < GROWTH * highest * expected
-        lasting = held >= patience or (held >= GROWTH_HOURS and growth)
-        harmless = not alarmed or (growth and observed > level * expected)
+        lasting = held >= longest_hold or (held >= GROWTH_HOURS and growth)
+        harmless = not alarm or (growth and observed > level * expected)
         if lasting or (harmless and not cusum):
-            variance = UNKNOWN if lasting else variance
-            gain = variance / (variance + 1 / (level * expected) + HOURLY_NOISE / held)
+            variance = PRIOR_VARIANCE if lasting else variance
+            gain = variance / (variance + 1 / (level * expected) + OBSERVATION_VARIANCE / held)
             level, variance = level + gain * (observed / expected - level), (1 - gain) * variance
-            highest = max(highest, level) if variance < SURE else highest
+            highest = max(highest, level) if variance < SETTLED_VARIANCE else highest
         if lasting or not cusum:
-            cusum = alarmed = held = observed = expected = 0.0
+            cusum = alarm = held = observed = expected = 0.0
     return states
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The half hours of a history, as tables of (day, half hour). Breaks between exports take no rows."""
+class SlotCounts:
+    """A history's counts by (day, slot), with outages and surges marked. Days in a `BREAK` are left out."""
 
     starts: np.ndarray
     counts: np.ndarray
     covered: np.ndarray  # the feed was running
-    calm: np.ndarray  # covered, and no surge
-    cell: np.ndarray  # of each call, in the flattened tables
+    calm: np.ndarray  # the feed was running, and there was no surge
+    slot_of_call: np.ndarray  # each call's index in the flattened tables
     timezone: str | None
-    spread: float  # one of WEEKDAY_SPREADS
+    step_size: float  # one of STEP_SIZES
 
     @classmethod
-    def of(cls, time: np.ndarray, timezone: str | None) -> "Survey":
-        """Gaps and surges show against a rhythm that is learnt without them, so the two alternate."""
+    def of(cls, time: np.ndarray, timezone: str | None) -> "SlotCounts":
+        """A robust fit: fit the baseline, mark outages and surges against it, and refit without them."""
         days = time[runs(time // DAY)[0]] // DAY * DAY
         after = np.where(np.diff(days) > BREAK, days[:-1] + DAY, days[1:])  # a centre may close for a day
         days = np.concatenate([*map(np.arange, days, after, repeat(DAY)), days[-1:]])
         starts = days[:, None] + np.arange(SLOTS_A_DAY) * SLOT
         flat = starts.ravel()
         counts = np.diff(np.searchsorted(time, flat), append=len(time))
-        cell = np.repeat(np.arange(len(flat)), counts)
+        slot_of_call = np.repeat(np.arange(len(flat)), counts)
         # Between the last call before a break and the first after it, nothing was recorded.
-        inside = _without(np.flatnonzero(np.diff(time) > BREAK), cell, len(flat))
-        inside[: cell[0]] = inside[cell[-1] + 1 :] = False
-        covered, calm, spread = inside, inside, 0.0
+        inside = _outside_gaps(np.flatnonzero(np.diff(time) > BREAK), slot_of_call, len(flat))
+        inside[: slot_of_call[0]] = inside[slot_of_call[-1] + 1 :] = False
+        covered, calm, step_size = inside, inside, 0.0
         for _ in range(3):
             if not counts[calm].any():
                 break
-            rates, spread = _best_rates(flat[calm], counts[calm])
+            rates, step_size = _best_rates(flat[calm], counts[calm])
             rhythm = Rhythm(rates, timezone)
             level = Levels.of(time, rhythm, level_state(time[0]), history=True).at(flat)
             expected = level * rhythm.between(flat, flat + SLOT)
-            missed = np.diff(rhythm.until(time)) * np.minimum(level[cell[1:]], 1)
-            gaps = np.flatnonzero(missed > longest_silence(missed))
-            covered = inside & _without(gaps, cell, len(flat)) & (expected > 0)
-            if spread:  # such a fit blurs an opening hour, which comes every week, and follows a surge
+            missed = np.diff(rhythm.cumulative(time)) * np.minimum(level[slot_of_call[1:]], 1)
+            gaps = np.flatnonzero(missed > silence_limit(missed))
+            covered = inside & _outside_gaps(gaps, slot_of_call, len(flat)) & (expected > 0)
+            # A fit with steps smooths an opening hour down and follows a surge up. So expect at least the
+            # slot's lowest count in any week, and little more than in the busiest slots.
+            if step_size:
                 running = pd.Series(np.where(covered, counts, np.inf))
                 weekly = running.groupby(_slot_of_week(flat)).transform("min")
                 busy, busiest = np.quantile(expected, [0.75, 0.95])
                 expected = np.clip(expected, np.minimum(weekly.to_numpy(), busy), 1.5 * busiest)
             calm = covered & ~_surges(counts, expected, covered)
         counts, covered, calm = (each.reshape(starts.shape) for each in (counts, covered, calm))
-        return cls(starts, counts, covered, calm, cell, timezone, spread)
+        return cls(starts, counts, covered, calm, slot_of_call, timezone, step_size)
 
     def rhythm(self, without: np.ndarray | bool = False) -> Rhythm:
-        """Learnt from the calm half hours, without the marked days."""
+        """The baseline fitted to the calm slots, leaving out the days that `without` marks."""
         used = self.calm & ~np.reshape(without, (-1, 1))
-        return Rhythm(_fit_rates(self.starts[used], self.counts[used], self.spread)[0], self.timezone)
+        return Rhythm(_fit_rates(self.starts[used], self.counts[used], self.step_size)[0], self.timezone)
 
 
-def longest_silence(missed: np.ndarray) -> float:
-    """Of the expected calls between one call and the next. A coarse clock makes long silences ordinary."""
+def silence_limit(missed: np.ndarray) -> float:
+    """The expected calls from which a silence is an outage. Coarse timestamps make long silences normal."""
     return max(GAP_CALLS, 2 * float(np.quantile(missed[missed > 0], 0.99)))
 
 
-def around(values: np.ndarray, width: int) -> np.ndarray:
-    """Sums over `width` neighbouring half hours."""
+def moving_sum(values: np.ndarray, width: int) -> np.ndarray:
+    """Centred sums over `width` slots."""
     return np.convolve(values.ravel(), np.ones(width), "same")
 
 
 def _surges(counts: np.ndarray, expected: np.ndarray, covered: np.ndarray) -> np.ndarray:
-    """The half hours of stretches that lie four robust standard deviations above the expected."""
+    """The slots of any window whose count is four robust standard deviations above the expected."""
     surge = np.zeros(len(counts), bool)
     for width in SURGE_SLOTS if covered.any() else ():
-        seen, mean = around(counts * covered, width), around(expected * covered, width)
+        seen, mean = moving_sum(counts * covered, width), moving_sum(expected * covered, width)
         z = (seen - mean - 1) / np.sqrt(mean + (0.1 * mean) ** 2 + 1e-9)
-        spread = np.quantile(np.abs(z[covered & (mean >= np.median(mean[covered]))]), 0.68)
-        surge |= around(z > 4 * max(spread, 1), width) > 0
+        scale = np.quantile(np.abs(z[covered & (mean >= np.median(mean[covered]))]), 0.68)
+        surge |= moving_sum(z > 4 * max(scale, 1), width) > 0
     return surge
 
 
-def _without(gaps: np.ndarray, cell: np.ndarray, cells: int) -> np.ndarray:
-    """The half hours that no gap touches. A gap is given by the call before it."""
-    return ~within(np.arange(cells), np.c_[cell[gaps], cell[gaps + 1]])
+def _outside_gaps(gaps: np.ndarray, slot_of_call: np.ndarray, slots: int) -> np.ndarray:
+    """The slots that no gap touches. `gaps` are the indices of the calls before them."""
+    return ~within(np.arange(slots), np.c_[slot_of_call[gaps], slot_of_call[gaps + 1]])
 
 
 def _best_rates(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
-    """With the least spread between weekdays that the counts do not plainly reject, and that spread."""
-    rates, evidence, spread = np.empty(0), -np.inf, 0.0
-    for wider in WEEKDAY_SPREADS:
-        fit, likelihood = _fit_rates(starts, counts, wider)
-        if likelihood < evidence + PLAIN_EVIDENCE:
+    """The rates and their step size: the smallest that the marginal likelihood does not clearly reject."""
+    rates, evidence, step_size = np.empty(0), -np.inf, 0.0
+    for larger in STEP_SIZES:
+        fit, likelihood = _fit_rates(starts, counts, larger)
+        if likelihood < evidence + LOG_BAYES_FACTOR:
             break
-        rates, evidence, spread = fit, likelihood, wider
-    return rates, spread
+        rates, evidence, step_size = fit, likelihood, larger
+    return rates, step_size
 
 
-def _fit_rates(starts: np.ndarray, counts: np.ndarray, spread: float) -> tuple[np.ndarray, float]:
+def _fit_rates(starts: np.ndarray, counts: np.ndarray, step_size: float) -> tuple[np.ndarray, float]:
     """Poisson regression with a Gaussian process on the log rate, and its log marginal likelihood.
 
     Two weeks of history give one smooth daily curve, and a year gives each weekday its own.
     """
     slots, mean = _slot_of_week(starts), counts.mean()
-    weight = 1 / (1 + HOURLY_NOISE / 2 * mean)  # large counts vary more than Poisson's law says
+    weight = 1 / (1 + OBSERVATION_VARIANCE / 2 * mean)  # quasi-Poisson: large counts are overdispersed
     seen, exposed = (weight * np.bincount(slots, each, SLOTS) for each in (counts, None))
-    precision, log_determinant = _prior(spread)
+    precision, log_determinant = _prior(step_size)
     offset = np.log((seen + 1) / (exposed * mean + 1))
     for _ in range(4):  # Newton's method
         fitted = exposed * mean * np.exp(offset)
@@ -266,19 +279,19 @@ def _fit_rates(starts: np.ndarray, counts: np.ndarray, spread: float) -> tuple[n
 
 
 @cache
-def _prior(spread: float) -> tuple[np.ndarray, float]:
-    """The precision matrix of the log rates, and its log determinant."""
+def _prior(step_size: float) -> tuple[np.ndarray, float]:
+    """The Gaussian process's precision matrix and its log determinant, from a sum of periodic kernels."""
     hour = np.arange(SLOTS) * SLOT / HOUR
     apart = hour[:, None] - hour
 
-    def near(hours: float, period: float) -> np.ndarray:
+    def periodic(hours: float, period: float) -> np.ndarray:
         return np.exp(-0.5 * (period / np.pi * np.sin(np.pi * apart / period) / hours) ** 2)
 
     weekend = hour >= 5 * 24
-    every_day = 0.6**2 * near(3, 24) + 0.08**2 * near(0.5, 24)
-    kind_of_day = (weekend[:, None] == weekend) * (0.08**2 + 0.12**2 * near(2.5, 24))
-    one_day = 0.05**2 * near(12, 168) + 0.04**2 * near(2, 168) + 0.02**2 * np.eye(SLOTS)
-    steps = spread**2 * np.exp(-np.abs(np.sin(np.pi * apart / 168)) * 168 / np.pi / 12)
+    every_day = 0.6**2 * periodic(3, 24) + 0.08**2 * periodic(0.5, 24)
+    kind_of_day = (weekend[:, None] == weekend) * (0.08**2 + 0.12**2 * periodic(2.5, 24))
+    one_day = 0.05**2 * periodic(12, 168) + 0.04**2 * periodic(2, 168) + 0.02**2 * np.eye(SLOTS)
+    steps = step_size**2 * np.exp(-np.abs(np.sin(np.pi * apart / 168)) * 168 / np.pi / 12)
     precision = np.linalg.inv(every_day + kind_of_day + one_day + steps)
     return precision, np.linalg.slogdet(precision)[1]
 
@@ -298,7 +311,7 @@ def _cumulative(time: np.ndarray, rates: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _odd_slots(timezone: str) -> tuple[np.ndarray, np.ndarray]:
+def _clock_change_slots(timezone: str) -> tuple[np.ndarray, np.ndarray]:
     """The half hours that the zone's clock repeats (+1) or skips (-1), from 1990 to 2070."""
     days = pd.date_range("1990", "2070", freq="D", tz="UTC", unit="us")
     offsets = days.tz_convert(timezone).tz_localize(None).asi8 - days.asi8

@@ -10,14 +10,16 @@ US_A_MINUTE = 60_000_000
 HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
-STRAYS = 10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
+STRAY_CALLS = (
+    10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
+)
 HASHED = ("number", "prefix")  # personal data, hashed with a secret key
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Not a DataFrame, which would take longer to slice than a small batch takes to judge."""
+    """One array a column. A DataFrame would take longer to slice than a small batch takes to score."""
 
     time: np.ndarray
     lon: np.ndarray  # NaN, like `lat` and `duration`, where it is unknown
@@ -28,7 +30,7 @@ class Feed:
     prefix: np.ndarray
     trunk: np.ndarray
     id: np.ndarray
-    flags: np.ndarray  # a bit for each kind of signal that fired here over a short span, and one for a repeat
+    flags: np.ndarray  # bits: each kind of signal that fired here over a short span, and `signals.REPEAT`
 
     @classmethod
     def of(cls, time: Any = (), **known: Any) -> "Feed":
@@ -112,7 +114,7 @@ def to_times(ticks: Any) -> np.ndarray:
 
 
 def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Whether each value is in `known`, where each entry answers for one value only."""
+    """As `np.isin`, but for multisets: each entry of `known` matches one value at most."""
     known = np.sort(known)
     copies = np.searchsorted(known, values, side="right") - np.searchsorted(known, values)
     return pd.Series(values).groupby(values).cumcount().to_numpy() < copies
@@ -130,7 +132,7 @@ def within(time: np.ndarray, periods: np.ndarray) -> np.ndarray:
     return np.searchsorted(starts, time, side="right") > np.searchsorted(ends, time)
 
 
-def watched(time: np.ndarray) -> int:
-    """How long the ordered times last, without gaps of over a day."""
+def covered_time(time: np.ndarray) -> int:
+    """The microseconds that sorted times cover, without gaps of over a day."""
     gaps = np.diff(time)
     return int(gaps[gaps <= DAY].sum())

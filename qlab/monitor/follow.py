@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from qlab.monitor.feed import among, to_ticks
-from qlab.monitor.stream import PATIENCE
+from qlab.monitor.stream import MAX_LATENESS
 from qlab.tables.calls import NO_TIME, check_calls, parse_calls
 from qlab.tables.delimited import whole_rows
 from qlab.tables.files import is_table, read_rows
@@ -112,7 +112,7 @@ def _overlap(times: np.ndarray, known: np.ndarray) -> list[int]:
 
     The first entry is a horizon, up to which every call is known. The rest are the known times after it.
     """
-    horizon = known[-1] - PATIENCE  # later calls may be written yet, as they end
+    horizon = known[-1] - MAX_LATENESS  # later calls may be written yet, as they end
     start, end = times[0], min(times[-1], known[-1] - 1)  # the very latest time may have more calls
     new, old = (each[(start <= each) & (each <= end)] for each in (times, known))
     # Rows that are only late share few of their times with known calls.

@@ -1,4 +1,8 @@
-"""What the monitor learns from history, and how it scores calls with that."""
+"""What the monitor learns from history, and how it scores calls with that.
+
+`learn` fits the seasonal baseline, estimates each signal's overdispersion, and scores the history by
+cross-validation. Thresholds then come from the tail of those scores, by peaks over threshold.
+"""
 
 import warnings
 from collections.abc import Collection, Sequence
@@ -13,53 +17,54 @@ from qlab._base.checks import require_memory
 from qlab._base.workers import check_stop
 from qlab.monitor import baseline
 from qlab.monitor import signals as family
-from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, Survey, around, level_state
-from qlab.monitor.feed import DAY, HOUR, STRAYS, US_A_MINUTE, WEEK, Feed, runs, watched, within
-from qlab.monitor.signals import RECENT, SPANS, Forecast, Signal, surprise
+from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, SlotCounts, level_state
+from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, runs, within
+from qlab.monitor.signals import RECENT, SPANS, Forecast, Signal, log_likelihood_ratio
 from qlab.tdos.region import middle, to_metres
 
 LEAST_DAYS, LEAST_CALLS = 7, 200
 BYTES_A_CALL = 800  # at the peak of fitting, with every signal
-FOLDS = 6
+FOLDS = 6  # of days, in the cross-validation
 SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
-HEADROOM, MOST_HEADROOM = 10, 0.15  # on the expected calls, for each unit of the level's variance
-TREND_SHARE = 0.5  # of a rise before a span, which is expected to go on through it
-# A known event may begin with so many times the usual calls. That allowance fades as its own pace shows.
+HEADROOM, MOST_HEADROOM = 10, 0.15  # the mean is raised by 10 times the level's variance, at most 15%
+TREND_SHARE = 0.5  # damping of the linear trend that `step_up` extrapolates
+# A known event may begin at this multiple of the usual rate, an allowance that fades to 0 over this time.
 EVENT_START, EVENT_SETTLING = 7, 100 * US_A_MINUTE
-EVENT_THRESHOLD = 0.6  # events are rare and noisy, so a step counts in them at this part of the threshold
-LEAST_CHANCE, MOST_CHANCE = 0.45, 0.9  # of the budget, for alerts by chance
+EVENT_THRESHOLD = 0.6  # events are rare and noisy, so their 15-minute threshold is lowered to this share
+LEAST_FALSE_SHARE, MOST_FALSE_SHARE = 0.45, 0.9  # of the budget, for false alarms and not real surges
 
-PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # where the fitted tail starts
-LEAST_RANK = 20  # higher peaks are too few to say where the tail lies
-SURGE_WEEKS = 20  # a day is a real surge if chance would take this long to equal it
+PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # how many of the highest peaks the tail is fitted to
+LEAST_RANK = 20  # the peaks above this rank are too noisy to locate the tail
+SURGE_WEEKS = 20  # a day is a real surge if its peak's return period is longer
 SURGE_SHARE = 0.2  # of days, at most, are set aside
 LEAST_THRESHOLD, LEAST_SUBSET_THRESHOLD = 1.0, 4.5
-LARGEST_CARRY = 0.5  # more would let a slow attack raise its own baseline
+LARGEST_PERSISTENCE = 0.5  # more would let a slow attack raise its own baseline
 SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
-MARGIN = 2.5  # of safety, on the logarithm of the rate
+SAFETY_MARGIN = 2.5  # scales a margin on the log of the false-alarm rate
 
 
 @dataclass(frozen=True)
 class Model:
-    rhythm: Rhythm
+    rhythm: Rhythm  # the seasonal baseline
     signals: tuple[Signal, ...]  # shortest span first
     last_calls: Feed  # so that the first spans of a feed that follows on are full
-    last_level: np.ndarray  # the level's state at the end of the history
+    last_level: np.ndarray  # the Kalman filter's state at the end of the history
     surge_days: np.ndarray
     weeks: float  # of history, without its gaps
     surges_per_week: float = 0.0
-    silence: float = baseline.GAP_CALLS  # expected calls between two calls, beyond which the feed was silent
+    silence: float = baseline.GAP_CALLS  # expected calls from which a silence is an outage
     unlocated: float = 0.0  # share of calls
-    look_alike: bool = False  # different calls often have equal rows
+    equal_rows: bool = False  # different calls often have equal rows
     # The user's settings that take effect without a new fit.
     budget: float = 1.0
     events: np.ndarray = field(default_factory=partial(np.empty, (0, 2), np.int64))  # rows of start and end
     excluded_places: Sequence[Sequence[float]] = ()
 
     def threshold(self, signal: Signal) -> float:
-        """Real surges are alerts too, so chance gets what they leave of the budget."""
-        by_chance = self.budget * np.clip(1.2 - self.surges_per_week / self.budget, LEAST_CHANCE, MOST_CHANCE)
-        score = np.expm1(signal.heaviness * (signal.height - np.log(by_chance))) / signal.heaviness
+        """The score at which a signal fires. Real surges alert too, so their rate comes off the budget."""
+        share = np.clip(1.2 - self.surges_per_week / self.budget, LEAST_FALSE_SHARE, MOST_FALSE_SHARE)
+        shape, location = signal.tail_shape, signal.tail_location
+        score = np.expm1(shape * (location - np.log(self.budget * share))) / shape
         return max(float(score), LEAST_THRESHOLD if signal.kind == "volume" else LEAST_SUBSET_THRESHOLD)
 
     def strengths(self, feed: Feed, first: int, levels: Levels, exact: bool = False) -> np.ndarray:
@@ -70,13 +75,14 @@ class Model:
         time, flags = feed.time[first:], feed.flags[first:]
         flags[:] = family.flag_repeats(feed.time, feed.lon, feed.lat, first)
         forecasts = forecast(time, self.signals, self, levels)
-        pace, strengths = pace_of(feed, forecasts[RECENT]), np.empty((len(self.signals), len(time)))
+        ratio, strengths = recent_ratio(feed, forecasts[RECENT]), np.empty((len(self.signals), len(time)))
         in_event = np.flatnonzero(within(time, self.events + np.array([0, RECENT * US_A_MINUTE])))
         flags[in_event] |= family.VOLUME
         for signal, strength in zip(self.signals, strengths, strict=True):
-            threshold, ahead = self.threshold(signal), forecasts[signal.minutes]
-            measure = signal.measure(self.seen_by(signal, feed), ahead)
-            strength[:] = score(signal, measure, ahead, pace, 0.0 if exact else threshold) / threshold
+            threshold, predicted = self.threshold(signal), forecasts[signal.minutes]
+            count, usual = signal.measure(self.seen_by(signal, feed), predicted)
+            scores = score(signal, count, usual, predicted, ratio, floor=0.0 if exact else threshold)
+            np.divide(scores, threshold, out=strength)
             if signal.kind == "volume" and len(in_event):  # more calls are expected, but no sudden step
                 step = self.step_up(signal, feed, first + in_event) if signal.minutes <= RECENT else 0
                 strength[in_event] = np.minimum(strength[in_event], step)
@@ -85,28 +91,32 @@ class Model:
         return strengths
 
     def step_up(self, signal: Signal, feed: Feed, rows: np.ndarray) -> np.ndarray:
-        """The strength of a volume signal against the pace of the 15 and 45 minutes before its span."""
+        """A volume signal's strength against the rate in the 15 and 45 minutes before its span.
+
+        This finds a sudden step within an event or a surge, when the baseline says little.
+        """
         now, start = feed.time[rows], feed.time[rows] - signal.span
         first = np.searchsorted(feed.time, start, side="right")
 
-        def pace_before(minutes: int) -> np.ndarray:
+        def ratio_before(minutes: int) -> np.ndarray:
             earlier = start - minutes * US_A_MINUTE
             calls = first - np.searchsorted(feed.time, earlier, side="right")
             return (calls + 1) / (self.rhythm.between(earlier, start) + 1e-9)
 
-        latest, longer = pace_before(15), pace_before(45)
+        latest, longer = ratio_before(15), ratio_before(45)
         rise = (latest - longer) * (signal.minutes + 15) / 30  # on a straight line to the middle of the span
-        pace = np.maximum(longer, latest + TREND_SHARE * rise)
+        ratio = np.maximum(longer, latest + TREND_SHARE * rise)
         for begins in self.events[:, 0]:
-            pace = np.maximum(pace, np.interp(now - begins, [0, EVENT_SETTLING], [EVENT_START, 0], left=0))
-        mean = pace * self.rhythm.between(start, now) + signal.echo
-        # The earlier count has noise of its own, but shares much of the drift.
+            ratio = np.maximum(ratio, np.interp(now - begins, [0, EVENT_SETTLING], [EVENT_START, 0], left=0))
+        mean = ratio * self.rhythm.between(start, now) + signal.echo
+        # The reference count adds its own noise, but shares much of the drift.
         extra = (1 + signal.clumping) * (1 + signal.minutes / 30) - 1 + signal.drift * mean / 2
         lowered = np.where(within(now, self.events) & (signal.minutes == RECENT), EVENT_THRESHOLD, 1)
-        return surprise((rows - first).astype(float), mean, extra, 0.0) / (self.threshold(signal) * lowered)
+        scores = log_likelihood_ratio((rows - first).astype(float), mean, extra, 0.0)
+        return scores / (self.threshold(signal) * lowered)
 
-    def lead_in(self, start: int) -> tuple[Feed, np.ndarray]:
-        """The calls before a feed that starts then, and the level's state to go on from."""
+    def warm_up(self, start: int) -> tuple[Feed, np.ndarray]:
+        """For a feed that begins at `start`: the history's calls before it, and the filter's first state."""
         # Records are written at hang-up, so a feed that follows on may start before the history's last call.
         if earlier := int(np.searchsorted(self.last_calls.time, start, side="right")):
             return self.last_calls[:earlier], self.last_level
@@ -117,13 +127,13 @@ class Model:
         tails = {signal.name: signal for signal in old.signals}
         signals = []
         for signal in self.signals:
-            heavier = max(signal, tails.get(signal.name, signal), key=lambda each: each.heaviness)
-            signals.append(replace(signal, heaviness=heavier.heaviness, height=heavier.height))
+            heavy = max(signal, tails.get(signal.name, signal), key=lambda each: each.tail_shape)
+            signals.append(replace(signal, tail_shape=heavy.tail_shape, tail_location=heavy.tail_location))
         surges = max(self.surges_per_week, old.surges_per_week)
         return replace(self, signals=tuple(signals), surges_per_week=surges)
 
     def seen_by(self, signal: Signal, feed: Feed) -> Feed:
-        """To a local signal, a call from an excluded place has no position."""
+        """The feed as `signal` sees it: to a local one, calls from excluded places have no position."""
         for lon, lat, metres in self.excluded_places if signal.kind == "local" else ():
             excluded = np.hypot(*to_metres(feed.lon, feed.lat, (lon, lat)).T) <= metres
             feed = replace(feed, lon=np.where(excluded, np.nan, feed.lon))
@@ -133,75 +143,80 @@ class Model:
 def forecast(
     time: np.ndarray, signals: Sequence[Signal], model: Model, levels: Levels
 ) -> dict[int, Forecast]:
-    """For the spans of these signals, by their minutes."""
+    """A forecast at each time for each span of these signals, keyed by the span's minutes."""
     age = np.maximum(time - model.last_calls.time[-1], 0) / WEEK
     staleness = age / (age + model.weeks) * np.clip(SEASON_WEEKS / model.weeks - 1, 0, 1.5)
-    forecasts, until_now = {}, model.rhythm.until(time)
+    forecasts, until_now = {}, model.rhythm.cumulative(time)
     for minutes in {signal.minutes for signal in signals} | {RECENT}:
         start = time - minutes * US_A_MINUTE
-        level, swing, variance = (levels.at(start, name) for name in ("level", "swing", "variance"))
-        calls = level * (until_now - model.rhythm.until(start))
-        forecasts[minutes] = Forecast(calls, swing, variance, staleness)
+        level, residual, variance = (levels.at(start, name) for name in ("level", "residual", "variance"))
+        calls = level * (until_now - model.rhythm.cumulative(start))
+        forecasts[minutes] = Forecast(calls, residual, variance, staleness)
     return forecasts
 
 
 def hourly_volume(signals: Sequence[Signal]) -> Signal:
-    """The signal that tells how counts vary from hour to hour, or else one that says Poisson's law."""
+    """The signal whose overdispersion stands for that of hourly counts, or else a Poisson one."""
     return next((each for each in signals if each.name == "volume 45 min"), Signal("volume", 45))
 
 
-def score(signal: Signal, measure: np.ndarray, ahead: Forecast, pace: np.ndarray, floor: float) -> np.ndarray:
-    """At each call. `pace` is the observed over the usual calls of the last minutes."""
-    count, usual = measure
-    # Calls grow more often than they fall, so a level that is in doubt is taken to be a little higher.
-    mean = signal.mean(usual, ahead) * (1 + np.minimum(HEADROOM * ahead.variance, MOST_HEADROOM))
-    drift = signal.drift * (1 + ahead.staleness) + ahead.variance
-    scores = surprise(count, mean, signal.clumping + drift * mean, floor)
+def score(
+    signal: Signal, count: np.ndarray, usual: np.ndarray, predicted: Forecast, ratio: np.ndarray, floor: float
+) -> np.ndarray:
+    """The signal's log-likelihood ratio at each call. `ratio` is from `recent_ratio`."""
+    # Traffic grows more often than it falls, so an uncertain level is taken to be a little higher.
+    mean = signal.mean(usual, predicted) * (1 + np.minimum(HEADROOM * predicted.variance, MOST_HEADROOM))
+    drift = signal.drift * (1 + predicted.staleness) + predicted.variance
+    scores = log_likelihood_ratio(count, mean, signal.clumping + drift * mean, floor)
     if signal.kind == "volume" and signal.minutes > RECENT:
-        scores[pace * usual < count] = 0  # a long span counts only while the excess goes on
+        scores[ratio * usual < count] = 0  # a long span counts only while the excess goes on
     return scores
 
 
 def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, timezone: str | None) -> Model:
-    """`settings` are the last fields of a model."""
+    """Fit a model with these `kinds` of signal. `settings` are its budget, events and excluded places."""
     history = history[~within(history.time, settings["events"])] if len(settings["events"]) else history
-    _require(len(history), watched(history.time) / DAY + 1)
-    history = history[: np.searchsorted(history.time, history.time[-STRAYS] + DAY)]
+    _require(len(history), covered_time(history.time) / DAY + 1)
+    # Leave out a few calls dated long after the rest, such as a mistyped year.
+    history = history[: np.searchsorted(history.time, history.time[-STRAY_CALLS] + DAY)]
     time = history.time
     _check_clock(time)
     require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls", "Use fewer weeks.")
     history = replace(history, flags=family.flag_repeats(time, history.lon, history.lat, 0))
-    survey = Survey.of(time, timezone)
-    _require(survey.counts[survey.covered].sum(), survey.covered.sum() / SLOTS_A_DAY)
-    rhythm, calm = survey.rhythm(), survey.calm.ravel()[survey.cell]
+    slots = SlotCounts.of(time, timezone)
+    _require(slots.counts[slots.covered].sum(), slots.covered.sum() / SLOTS_A_DAY)
+    rhythm, calm = slots.rhythm(), slots.calm.ravel()[slots.slot_of_call]
     levels = Levels.of(time, rhythm, level_state(time[0]), history=True)
     flags = np.where(calm, history.flags, ~family.REPEAT)  # a surge's calls count as having had their alert
-    last_calls = replace(history, flags=flags).since(time[-1] - family.LONGEST)
-    gaps = np.diff(rhythm.until(time)) * levels.at(time[:-1])
+    last_calls = replace(history, flags=flags).since(time[-1] - family.LONGEST_SPAN)
+    gaps = np.diff(rhythm.cumulative(time)) * levels.at(time[:-1])
     model = Model(
         rhythm,
         (),
         last_calls,
         baseline.for_new_feed(levels.states[-1]),
         surge_days=np.empty(0, np.int64),
-        weeks=survey.covered.sum() / SLOTS,
-        silence=baseline.longest_silence(gaps),
+        weeks=slots.covered.sum() / SLOTS,
+        silence=baseline.silence_limit(gaps),
         unlocated=float(np.isnan(history.lon[calm]).mean()),
-        look_alike=looks_alike(history[-100_000:]),
+        equal_rows=has_equal_rows(history[-100_000:]),
         **settings,
     )
     signals = [
         replace(signal, **signal.learn_subsets(model.seen_by(signal, history[calm])))
         for signal in _choose_signals(history[calm], kernel, kinds)
     ]
-    return _calibrate(model, *_score_history(model, signals, history, survey, levels), survey)
+    return _calibrate(model, *_score_history(model, signals, history, slots, levels), slots)
 
 
-def looks_alike(feed: Feed, at_first_sight: bool = False) -> bool:
-    """Whether different calls may have equal rows. A first batch is small, so it must show both signs."""
+def has_equal_rows(feed: Feed, first_batch: bool = False) -> bool:
+    """Whether different calls may have equal rows: times are whole minutes, or many rows are duplicates.
+
+    A first batch is small, so it must show both signs.
+    """
     coarse = (feed.time % US_A_MINUTE == 0).mean() > 0.5 and not (feed.duration % 1 > 0).any()
     equal = pd.Index(feed.fingerprints()).duplicated().mean()
-    return bool(coarse and equal if at_first_sight else coarse or equal > 0.01)
+    return bool(coarse and equal if first_batch else coarse or equal > 0.01)
 
 
 def _require(calls: int, days: float) -> None:
@@ -254,83 +269,87 @@ def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Sig
 
 
 def _score_history(
-    model: Model, signals: list[Signal], history: Feed, survey: Survey, levels: Levels
+    model: Model, signals: list[Signal], history: Feed, slots: SlotCounts, levels: Levels
 ) -> tuple[list[Signal], np.ndarray]:
     """The signals with their dispersion, and the highest score of each in each half hour."""
-    time, cell, calm = history.time, survey.cell, survey.calm.ravel()
+    time, slot_of_call, calm = history.time, slots.slot_of_call, slots.calm.ravel()
     forecasts = forecast(time, signals, model, levels)
-    folds = np.arange(len(survey.counts)) % FOLDS
-    for fold in range(FOLDS):  # no future day will have been seen, so each is scored by a rhythm without it
-        rates, seen = survey.rhythm(without=folds == fold).rates, model.rhythm.rates
-        # No other day can stand in for the only closed day of a week, so the two rates are kept close.
-        unseen = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
-        rows = folds[cell // SLOTS_A_DAY] == fold
-        for minutes, part in forecast(time[rows], signals, unseen, levels).items():
+    folds = np.arange(len(slots.counts)) % FOLDS
+    for fold in range(FOLDS):  # cross-validation: each day is scored by a baseline fitted without it
+        rates, seen = slots.rhythm(without=folds == fold).rates, model.rhythm.rates
+        # Stay near the full fit: the held-out day may be the history's only closed day.
+        held_out = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
+        rows = folds[slot_of_call // SLOTS_A_DAY] == fold
+        for minutes, part in forecast(time[rows], signals, held_out, levels).items():
             forecasts[minutes].calls[rows] = part.calls
     # Spans that reach into a gap or a surge would pass for overdispersion.
-    unsettled = around(~calm | (np.diff(survey.starts.ravel(), prepend=0) != SLOT), 5) > 0
-    slots = np.arange(len(calm))
-    settled_for = (slots - np.maximum.accumulate(slots * unsettled))[cell] * SLOT
+    unsettled = baseline.moving_sum(~calm | (np.diff(slots.starts.ravel(), prepend=0) != SLOT), 5) > 0
+    numbers = np.arange(len(calm))
+    settled_for = (numbers - np.maximum.accumulate(numbers * unsettled))[slot_of_call] * SLOT
 
-    signals, best = signals.copy(), np.zeros((len(signals), len(calm)))
-    firsts, pace = runs(cell)[0], pace_of(history, forecasts[RECENT])
+    signals, highest = signals.copy(), np.zeros((len(signals), len(calm)))
+    firsts, ratio = runs(slot_of_call)[0], recent_ratio(history, forecasts[RECENT])
     for index, signal in enumerate(signals):
         check_stop()
-        ahead = forecasts[signal.minutes]
-        measure = signal.measure(model.seen_by(signal, history), ahead)
-        rows = (settled_for > signal.span) & np.isfinite(measure[1])
+        predicted = forecasts[signal.minutes]
+        count, usual = signal.measure(model.seen_by(signal, history), predicted)
+        rows = (settled_for > signal.span) & np.isfinite(usual)
         shortest = next(each for each in signals if each.kind == signal.kind)
-        signal = _with_dispersion(signal, measure[:, rows], Forecast(*(a[rows] for a in ahead)), shortest)
-        best[index, cell[firsts]] = np.maximum.reduceat(score(signal, measure, ahead, pace, 0.0), firsts)
+        settled = Forecast(*(column[rows] for column in predicted))
+        signal = _with_dispersion(signal, count[rows], usual[rows], settled, shortest)
+        scores = score(signal, count, usual, predicted, ratio, 0.0)
+        highest[index, slot_of_call[firsts]] = np.maximum.reduceat(scores, firsts)
         signals[index] = signal
-    return signals, best
+    return signals, highest
 
 
-def _calibrate(model: Model, signals: list[Signal], best: np.ndarray, survey: Survey) -> Model:
-    """Set the history's real surges aside, and fit each signal's tail to the rest."""
+def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: SlotCounts) -> Model:
+    """Set aside the days of real surges, and fit each signal's tail to its highest scores on the others."""
     volumes = [signal.kind == "volume" for signal in signals]
-    surge = np.zeros(len(survey.counts), bool)
+    surge = np.zeros(len(slots.counts), bool)
     for _ in range(4):
-        set_aside, kept, weeks = surge, np.repeat(~surge, SLOTS_A_DAY), survey.covered[~surge].sum() / SLOTS
-        signals = [_with_tail(signal, row[kept], weeks) for signal, row in zip(signals, best, strict=True)]
-        rarity = np.array([_rarity(signal, row) for signal, row in zip(signals, best, strict=True)])
-        daily = rarity[volumes].reshape(-1, *survey.counts.shape).max(axis=(0, 2), initial=0)
+        set_aside, kept, weeks = surge, np.repeat(~surge, SLOTS_A_DAY), slots.covered[~surge].sum() / SLOTS
+        signals = [_with_tail(signal, row[kept], weeks) for signal, row in zip(signals, highest, strict=True)]
+        log_period = np.array(list(map(_log_return_period, signals, highest)))
+        daily = log_period[volumes].reshape(-1, *slots.counts.shape).max(axis=(0, 2), initial=0)
         surge = daily > max(np.log(SURGE_WEEKS * len(signals)), np.quantile(daily, 1 - SURGE_SHARE))
 
-    # Signals often fire together, so the budget is set on the rarest of them, weighted by their shares.
+    # Multiple testing: signals are correlated, so calibrate their maximum, weighted by their budget shares.
     shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
-    together = _height(_peaks((rarity + shares[:, None]).max(axis=0)[kept], 120, weeks), weeks)
-    # Unlike Poisson traffic, real traffic does things that its history did not, the more so if that is short.
-    irregular = min(1 - 1 / hourly_volume(signals).dispersion, 0.5)
-    together += MARGIN * irregular * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
-    heights = np.array([signal.height for signal in signals]) - shares + together
+    joint = (log_period + shares[:, None]).max(axis=0)[kept]
+    joint_location = _tail_location(_declustered_peaks(joint, 120, weeks), weeks)
+    # Add a safety margin, which is larger for overdispersed traffic and for a short history.
+    overdispersed = min(1 - 1 / hourly_volume(signals).dispersion, 0.5)
+    joint_location += SAFETY_MARGIN * overdispersed * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
+    locations = np.array([signal.tail_location for signal in signals]) - shares + joint_location
     return replace(
         model,
-        signals=tuple(replace(each, height=height) for each, height in zip(signals, heights, strict=True)),
-        surge_days=survey.starts[set_aside, 0],
+        signals=tuple(replace(each, tail_location=at) for each, at in zip(signals, locations, strict=True)),
+        surge_days=slots.starts[set_aside, 0],
         surges_per_week=np.count_nonzero(np.diff(set_aside, prepend=False) & set_aside) / model.weeks,
     )
 
 
-def pace_of(feed: Feed, recent: Forecast) -> np.ndarray:
-    """Observed over expected calls of the last minutes, at each call of the forecast."""
+def recent_ratio(feed: Feed, recent: Forecast) -> np.ndarray:
+    """Observed over expected calls in the last `RECENT` minutes, at each call of the forecast."""
     observed = Signal("volume", RECENT, shares=np.ones(1)).measure(feed, recent)[0]
     return observed / np.maximum(recent.calls, 1e-9)
 
 
-def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, shortest: Signal) -> Signal:
-    """Echo, carry and overdispersion, by the method of moments. `shortest` is the first of its kind."""
-    count, usual = measure
+def _with_dispersion(
+    signal: Signal, count: np.ndarray, usual: np.ndarray, predicted: Forecast, shortest: Signal
+) -> Signal:
+    """Fit the mean's corrections and the overdispersion, by moments. `shortest` is of the same kind."""
     if len(count) < LEAST_PEAKS:
         return signal
-    swing, weights = usual * ahead.swing * (signal.kind == "volume"), 1 / (1 + usual) ** 2
-    carried = (weights * swing) @ (count - usual) / ((weights * swing) @ swing + 1e-9)
-    carry = float(np.clip(carried, 0, LARGEST_CARRY))
-    echo = max(float(np.average(count - usual - carry * swing, weights=weights)), family.LEAST_ECHO)
-    signal = replace(signal, echo=echo, carry=carry)
-    mean = signal.mean(usual, ahead)
-    extra = (count - mean) ** 2 / mean - 1 - ahead.variance * mean
-    # Clumping shows at any rate and drift grows with it, so a line through `extra` tells them apart.
+    residual, weights = usual * predicted.residual * (signal.kind == "volume"), 1 / (1 + usual) ** 2
+    slope = (weights * residual) @ (count - usual) / ((weights * residual) @ residual + 1e-9)
+    persistence = float(np.clip(slope, 0, LARGEST_PERSISTENCE))
+    echo = max(float(np.average(count - usual - persistence * residual, weights=weights)), family.LEAST_ECHO)
+    signal = replace(signal, echo=echo, persistence=persistence)
+    mean = signal.mean(usual, predicted)
+    extra = (count - mean) ** 2 / mean - 1 - predicted.variance * mean
+    # Regress the excess dispersion on the mean: the intercept is clumping, and the slope is drift.
     total, slope = max(extra.mean(), 0), np.cov(mean, extra, ddof=0)[0, 1] / (mean.var() + 1e-9)
     clumping = float(np.clip(total - slope * mean.mean(), 0, total))
     if signal is not shortest:  # a clump is over in minutes, so a longer span adds only drift
@@ -340,38 +359,38 @@ def _with_dispersion(signal: Signal, measure: np.ndarray, ahead: Forecast, short
 
 
 def _with_tail(signal: Signal, scores: np.ndarray, weeks: float) -> Signal:
-    """A few weeks hold too few alarms to count, so the tail is read from the many smaller peaks.
+    """Peaks over threshold: a few weeks hold too few alarms to count, so extrapolate from smaller peaks.
 
-    In theory, peaks of a log-likelihood ratio become e times rarer with each unit. Where they fall off more
-    slowly, the tail is a generalised Pareto one, just heavy enough that the peaks do not contradict it. That
-    is for subsets only: the high peaks of volume are storms, which must not make the monitor deaf.
+    In theory a log-likelihood ratio has an exponential tail. Where the peaks reject that, take the lightest
+    generalised Pareto tail that they accept. Volume stays exponential, since its highest peaks are storms,
+    which would raise its threshold too far.
     """
-    peaks = _peaks(scores, signal.minutes, weeks)
-    for heaviness in (1e-6, *np.geomspace(0.003, 1, 0 if signal.kind == "volume" else 40)):
-        signal = replace(signal, heaviness=heaviness, height=0.0)
-        rarity = _rarity(signal, peaks)
-        # Each scaled spacing has the mean 1. The very highest peaks may be attacks.
-        spacings = (-np.diff(rarity) * np.arange(1, len(peaks)))[len(peaks) // 20 :]
+    peaks = _declustered_peaks(scores, signal.minutes, weeks)
+    for tail_shape in (1e-6, *np.geomspace(0.003, 1, 0 if signal.kind == "volume" else 40)):
+        signal = replace(signal, tail_shape=tail_shape, tail_location=0.0)
+        log_period = _log_return_period(signal, peaks)
+        # If the tail fits, spacings times their rank have mean 1. The top 5% may be attacks, so skip them.
+        spacings = (-np.diff(log_period) * np.arange(1, len(peaks)))[len(peaks) // 20 :]
         if spacings.sum() <= len(spacings) + np.sqrt(len(spacings)):
             break
-        if np.ptp(rarity) <= np.log(2 * len(peaks)):  # even the highest is no surprise: the rest were ties
+        if np.ptp(log_period) <= np.log(2 * len(peaks)):  # the range fits, so tied scores caused the misfit
             break
-    return replace(signal, height=_height(_rarity(signal, peaks), weeks))
+    return replace(signal, tail_location=_tail_location(_log_return_period(signal, peaks), weeks))
 
 
-def _rarity(signal: Signal, scores: np.ndarray) -> np.ndarray:
-    """The logarithm of the weeks that ordinary traffic takes to reach each score."""
-    return np.log1p(signal.heaviness * scores) / signal.heaviness - signal.height
+def _log_return_period(signal: Signal, scores: np.ndarray) -> np.ndarray:
+    """The log of the mean time, in weeks, that ordinary traffic takes to reach each score."""
+    return np.log1p(signal.tail_shape * scores) / signal.tail_shape - signal.tail_location
 
 
-def _height(peaks: np.ndarray, weeks: float) -> float:
-    """Of an exponential tail. Scores of few calls come in steps, which one rank alone would follow."""
+def _tail_location(peaks: np.ndarray, weeks: float) -> float:
+    """Fit an exponential tail of scale 1. Scores of small counts are discrete, so average many ranks."""
     ranks = np.arange(min(LEAST_RANK, len(peaks) // 2), len(peaks))
     return float(np.average(peaks[ranks] + np.log((ranks + 0.5) / weeks), weights=1 / (ranks + 0.5)))
 
 
-def _peaks(scores: np.ndarray, minutes: int, weeks: float) -> np.ndarray:
-    """The best half hours that beat all others within a span of them, highest first."""
+def _declustered_peaks(scores: np.ndarray, minutes: int, weeks: float) -> np.ndarray:
+    """The highest local maxima, at least a span apart so that one episode counts once; highest first."""
     reach = max(minutes * US_A_MINUTE // SLOT, 1)
     tops = (scores == maximum_filter1d(scores, 2 * reach + 1)) & (np.diff(scores, prepend=-np.inf) > 0)
     wanted = min(max(LEAST_PEAKS, PEAKS_A_WEEK * weeks), len(scores) / (4 * reach))

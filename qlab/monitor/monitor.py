@@ -21,9 +21,9 @@ from qlab._base.storage import atomic_path, content_hash, read_json, write_json
 from qlab.monitor import feed as feeds
 from qlab.monitor.baseline import Levels, Rhythm, level_state, rescaled
 from qlab.monitor.feed import DAY, HASHED, HOUR, US_A_MINUTE, Feed, masked, sources, to_feed, to_times
-from qlab.monitor.model import MOST_CHANCE, Model, learn
+from qlab.monitor.model import MOST_FALSE_SHARE, Model, learn
 from qlab.monitor.signals import KERNELS, KINDS, ORIGIN_CELL, SOURCES, Signal
-from qlab.monitor.stream import PATIENCE, QUIET, Alert, Stream
+from qlab.monitor.stream import MAX_LATENESS, QUIET, Alert, Stream
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tables.times import check_timezone
 
@@ -71,7 +71,7 @@ class Monitor(BaseEstimator):
         new = learn(history, self.kernel, self._fitted_with["watch"], self._free_settings(zone), zone)
         with _LIVE:
             self.stream_.level = rescaled(self.stream_.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
-            # Without its alerts a history has lost its highest peaks, so it cannot show that they are rarer.
+            # Leaving out the alerts cut off the highest peaks, so the new tails would be too light.
             self.model_ = new.with_tails_of(old)
         return self
 
@@ -96,7 +96,7 @@ class Monitor(BaseEstimator):
             model, before = self._model(), self.stream_.counts["too late"]
             alerts = self._take(model, self.stream_, new_calls, overlap, now)
             if lost := self.stream_.counts["too late"] - before:
-                advice = f"{lost:,} rows came over {PATIENCE // HOUR} hours late and were not used."
+                advice = f"{lost:,} rows came over {MAX_LATENESS // HOUR} hours late and were not used."
                 warnings.warn(f"{advice} Use scan for the past.", stacklevel=2)
         return alerts
 
@@ -201,7 +201,7 @@ class Monitor(BaseEstimator):
         if state["key_check"] not in (None, content_hash(key)):
             warnings.warn(
                 f"{path}.key is missing, or is another monitor's. Until you put it back or fit again, "
-                "a number must outdo the busiest regular caller to raise an alert.",
+                "a number must exceed the busiest regular caller to raise an alert.",
                 stacklevel=2,
             )
             signals = [each.without_regulars() if each.kind in HASHED else each for each in signals]
@@ -232,7 +232,7 @@ class Monitor(BaseEstimator):
         """A log, after the history's last calls if it follows on from them; its first row; its levels."""
         if not len(log := self._feed(calls)):
             raise ValueError("The log holds no call with a time.")
-        before, level = self.model_.lead_in(log.time[0])
+        before, level = self.model_.warm_up(log.time[0])
         feed = before.merged(log)
         return feed, len(before), Levels.of(feed.time, self.model_.rhythm, level)
 
@@ -244,7 +244,7 @@ class Monitor(BaseEstimator):
         return check_calls(calls, zone, stated=self.timezone is not None, drop_untimed=True)
 
     def _model(self) -> Model:
-        """With the settings as they are now. An unfitted monitor is refused."""
+        """The fitted model, with the settings as they are now. An unfitted monitor is refused."""
         check_is_fitted(self, "model_", msg="This monitor is not fitted. Call fit or Monitor.load first.")
         for name, value in self._fixed_settings().items():
             if value != (fitted := self._fitted_with[name]):
@@ -252,7 +252,7 @@ class Monitor(BaseEstimator):
         return replace(self.model_, **self._free_settings(self.model_.rhythm.timezone))
 
     def _fixed_settings(self) -> dict[str, Any]:
-        """Those that only `fit` can change."""
+        """The settings that need a new fit when they change."""
         watch = [self.watch] if isinstance(self.watch, str) else list(self.watch)
         if not watch or set(watch) - set(KINDS):
             raise ValueError(f"watch must name some of {KINDS}; got {self.watch!r}.")
@@ -261,7 +261,7 @@ class Monitor(BaseEstimator):
         return {"kernel": kernel, "watch": watch, "timezone": self.timezone}
 
     def _free_settings(self, zone: str | None) -> dict[str, Any]:
-        """Those that take effect at once."""
+        """The settings that take effect at once."""
         budget = self.false_alarms_per_week
         return {
             "budget": require_number("false_alarms_per_week", budget, LEAST_BUDGET, MOST_BUDGET, ends=True),
@@ -298,7 +298,7 @@ def _moments(times: list[Any], zone: str | None) -> np.ndarray:
 
 
 def _checksum(state: dict[str, Any]) -> str:
-    """Equal for arrays and for the lists that they are read back as."""
+    """The same for arrays as for the lists that they are read back as."""
     text = json.dumps([state], sort_keys=True, default=lambda array: array.tolist())
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -311,6 +311,7 @@ def _stored_key(path: str | Path) -> str:
 
 
 def _arrays(stored: dict[str, Any]) -> dict[str, Any]:
+    """With its lists of numbers as arrays."""
     lists = {name for name, value in stored.items() if isinstance(value, list)} - {"signals", "alerts"}
     return stored | {name: np.array(stored[name], None if stored[name] else np.int64) for name in lists}
 
@@ -322,8 +323,8 @@ def _upgrade(state: dict[str, Any]) -> None:
     if len(settings["watch"]) == 3:
         settings["watch"] = list(KINDS)
     for signal in model["signals"]:
-        height = signal.pop("threshold") + np.log(MOST_CHANCE * settings["false_alarms_per_week"])
-        signal.update(height=height, limit=signal.pop("short_seconds"))
+        tail_location = signal.pop("threshold") + np.log(MOST_FALSE_SHARE * settings["false_alarms_per_week"])
+        signal.update(tail_location=tail_location, limit=signal.pop("short_seconds"))
         signal.update(keys=[1], shares=[signal.pop("short_share") or 1])
         if places := signal.pop("places"):
             cells, counts = np.array(places["cells"]), np.array(places["counts"])
@@ -348,6 +349,6 @@ def _upgrade(state: dict[str, Any]) -> None:
 
 
 def _level(week: np.ndarray, time: list[int]) -> np.ndarray:
-    """The state at the first of these times, from the median day of a week's observed and expected calls."""
+    """The Kalman filter's first state, from the median day of a week's observed and expected calls."""
     observed, expected = week.reshape(7, 24, 2).sum(axis=1).T
     return level_state(min(time, default=0), float(np.median(observed / expected)), 0.04**2)

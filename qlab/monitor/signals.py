@@ -1,4 +1,8 @@
-"""One family of signals: at each call, the earlier calls of its subset in a span, against the usual count."""
+"""The monitor's signals. Each is a sliding-window count of some subset of calls, with a model of that count.
+
+At every call, a signal counts the earlier calls of the same subset (one number, one place, all calls...)
+within its span, which is the window's length. The count is modelled as negative binomial.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -12,7 +16,7 @@ from qlab._base.compiled import compiled
 from qlab.monitor.feed import DAY, HASHED, US_A_MINUTE, Feed
 from qlab.tdos.region import to_metres
 
-# The subsets, with their spans in minutes and each span's share of the false alarms.
+# For each kind of subset: its spans in minutes, and each span's share of the false-alarm budget.
 SPANS = {
     "number": {30: 0.04, 720: 0.01},
     "prefix": {30: 0.02, 720: 0.01},
@@ -26,34 +30,37 @@ SPANS = {
 KINDS = tuple(SPANS)
 VOLUME = 1 << KINDS.index("volume")  # its bit in a call's flags
 SOURCES = ("number", "prefix", "trunk")
-KEYED = (*SOURCES, "local")  # these have many subsets, and the others one
-RECENT, SHORT_SPAN = 15, 30  # minutes: what "now" means to a long span, and the longest of the short ones
-LONGEST = 720 * US_A_MINUTE
+KEYED = (*SOURCES, "local")  # kinds with a subset for each source or place; the others have only one
+RECENT = 15  # minutes over which the current rate is measured
+SHORT_SPAN = 30  # minutes; longer spans skip the calls at which one of up to this length fired
+LONGEST_SPAN = 720 * US_A_MINUTE
 LEAST_ECHO = 0.02
-LEAST_COMPANY = 0.5  # expected of a subset: even where history saw no call, one incident may bring a few
+LEAST_SUBSET_MEAN = 0.5  # even where the history had no call, one incident may bring a few
 LEAST_SHARE = 0.05  # of calls that may be abandoned or unlocated, even if none of the history was
-HABIT_MARGIN = 1.5  # a regular caller may outdo its usual peak by this factor
-REGULAR_CALLS, REGULAR_DAYS = 10, 3  # it takes so much history to be remembered as a regular source
+PEAK_MARGIN = 1.5  # a regular caller may exceed its usual peak by this factor
+REGULAR_CALLS, REGULAR_DAYS = 10, 3  # a regular source has this many calls; its peak, this many days
 
 KERNELS = ("gaussian", "harmonic", "quantum")
 RADII, CELL_RADIUS = (750, 1500), 3000  # metres, of the kernels and of the plain grid of the long span
 CELLS_A_RADIUS = 2  # affinity falls to a half at one radius
 REACH = 2 * CELLS_A_RADIUS  # in cells; the periodic kernels would rise again farther out
-HALF_MINUTES = 30  # the lag at which affinity would fall to a half
+HALF_MINUTES = 30  # the time lag at which affinity would fall to a half
 ROW, ORIGIN_CELL = 2**24, 2**52  # a cell is one integer, ORIGIN_CELL + east * ROW + north
 MAX_NEIGHBOURS = 256  # keeps the work in a flood linear in its size
 REPEAT_WEIGHT = 0.5  # a call from the very same point is often the same incident, logged again
-# One accident brings police, fire and ambulance. The volume signals skip its second and third call.
-REPEAT, REPEAT_SPAN, REPEATS, MOST_REPEATS = 1 << len(KINDS), 10 * US_A_MINUTE, 2, 0.15
+# One accident brings police, fire and ambulance. So the volume signals skip repeats, the second and third
+# call from one point within minutes, if these are a small share of the history.
+REPEAT = 1 << len(KINDS)  # their bit in a call's flags
+REPEAT_SPAN, REPEATS, MOST_REPEAT_SHARE = 10 * US_A_MINUTE, 2, 0.15
 
 
 class Forecast(NamedTuple):
-    """For one span that ends at each call, from what was known when the span began."""
+    """For the span that ends at each call, from what was known when that span began."""
 
-    calls: np.ndarray
-    swing: np.ndarray  # how far the hours before ran above the level
+    calls: np.ndarray  # expected in all
+    residual: np.ndarray  # the smoothed relative residual of the hours before
     variance: np.ndarray  # of the level
-    staleness: np.ndarray  # times by which the drift may have grown since the history
+    staleness: np.ndarray  # the relative increase in `drift`, as the history gets older
 
 
 _nothing = partial(np.empty, 0, np.int64)
@@ -61,24 +68,28 @@ _nothing = partial(np.empty, 0, np.int64)
 
 @dataclass(frozen=True)
 class Signal:
+    """One kind of subset over one span, with the parameters that were fitted to it."""
+
     kind: str
     minutes: int
     limit: float = 0.0  # the seconds of a short call, or the radius of a local signal
     origin: np.ndarray = field(default_factory=_nothing)  # of the grid of places
-    stencil: np.ndarray = field(default_factory=_nothing)
-    keys: np.ndarray = field(default_factory=_nothing)  # the history's subsets
-    shares: np.ndarray = field(default_factory=_nothing)  # of its calls, for each key
-    habits: np.ndarray = field(default_factory=_nothing)  # a usual peak count, for each key
+    stencil: np.ndarray = field(default_factory=_nothing)  # the kernel's weights, by lag and cell
+    keys: np.ndarray = field(default_factory=_nothing)  # of the subsets in the history
+    shares: np.ndarray = field(default_factory=_nothing)  # of the history's calls, for each key
+    usual_peaks: np.ndarray = field(default_factory=_nothing)  # each key's third-highest daily peak
     # One incident brings several calls, so a call has `echo` more calls before it than the rate explains.
     echo: float = LEAST_ECHO
-    carry: float = 0.0  # the part of a swing that carries on into the span
-    # Overdispersion: variance = mean × (1 + clumping + drift × mean).
+    persistence: float = 0.0  # the part of the earlier hours' residual that lasts into the span
+    # Overdispersion: variance = mean × (1 + clumping + drift × mean). Clumping comes from calls that arrive
+    # in clusters, and drift from an uncertain rate.
     clumping: float = 0.0
     drift: float = 0.0
     dispersion: float = 1.0  # variance over mean, on average
-    # Ordinary traffic passes a score s  exp(height) × (1 + heaviness × s) ** (-1 / heaviness)  times a week.
-    height: float = 0.0
-    heaviness: float = 1e-6
+    # The scores' generalised Pareto tail, which is exponential for a shape near 0. Ordinary traffic exceeds
+    # a score s  exp(tail_location) × (1 + tail_shape × s) ** (-1 / tail_shape)  times a week.
+    tail_location: float = 0.0
+    tail_shape: float = 1e-6
 
     @cached_property
     def name(self) -> str:
@@ -109,42 +120,42 @@ class Signal:
         return feed.abandoned if self.kind == "abandoned" else np.ones(len(feed), np.int64)
 
     def learn_subsets(self, calm: Feed) -> dict[str, Any]:
-        """The `keys` of the history with their `shares` of its calls, and the `habits` of regular callers."""
+        """The fields `keys`, `shares` and `usual_peaks`, from the history's calls outside surges."""
         key = self.key_of(calm)
         if self.kind == "volume":
             # Where repeats are common, a point is a tower or a district, and no sign of one incident.
             repeats = np.mean(calm.flags & REPEAT > 0)
-            return {"keys": np.array([1]), "shares": np.array([1 - repeats * (repeats < MOST_REPEATS)])}
+            return {"keys": np.array([1]), "shares": np.array([1 - repeats * (repeats < MOST_REPEAT_SHARE)])}
         if self.kind not in KEYED:
             return {"keys": np.array([1]), "shares": np.array([max(key.mean(), LEAST_SHARE)])}
         counts = pd.Series(key[key != 0]).value_counts().sort_index()
         shares = counts[counts >= (1 if len(self.stencil) else REGULAR_CALLS)] / len(calm)
         learnt = {"keys": shares.index.to_numpy(), "shares": shares.to_numpy()}
         if self.kind in HASHED:
-            # An alarm company rings at its own pace, whatever the others do, and may do so in bursts.
+            # A regular caller, such as an alarm company, rings in bursts that total volume does not predict.
             regular = np.isin(key, shares.index)
             counted = pd.Series(self._count(calm, key, 0)[0])[regular]
             peaks = counted.groupby([key[regular], calm.time[regular] // DAY]).max()
             usual = peaks.sort_values(ascending=False).groupby(level=0).nth(REGULAR_DAYS - 1).droplevel(1)
-            learnt["habits"] = usual.reindex(shares.index, fill_value=0).to_numpy()
+            learnt["usual_peaks"] = usual.reindex(shares.index, fill_value=0).to_numpy()
         return learnt
 
     def without_regulars(self) -> "Signal":
-        """For when they cannot be recognised: any number may then ring as often as the busiest of them."""
-        echo = self.echo + HABIT_MARGIN * self.habits.max(initial=0)
-        return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), habits=_nothing())
+        """For a lost hash key: regular callers are unknown, so any number may ring as often as they did."""
+        echo = self.echo + PEAK_MARGIN * self.usual_peaks.max(initial=0)
+        return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), usual_peaks=_nothing())
 
-    def measure(self, feed: Feed, forecast: Forecast) -> np.ndarray:
-        """Rows of counts and usual counts, for the last calls of the feed: those of the forecast."""
+    def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
+        """The count and the usual count (NaN outside the subset) at the last calls, those of `forecast`."""
         start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - self.span))
         feed, volume = feed[start:], forecast.calls
         key, first = self.key_of(feed), len(feed) - len(volume)
         if not key.any():
-            return np.array([np.zeros(len(volume)), np.full(len(volume), np.nan)])
+            return np.zeros(len(volume)), np.full(len(volume), np.nan)
         count, earlier = self._count(feed, key, first)
         if self.kind == "volume":
             skipped = feed.flags[first:] & self._repeats
-            return np.array([count, np.where(skipped, np.nan, self.shares * volume)])
+            return count, np.where(skipped, np.nan, self.shares * volume)
         known, shares = self._share_table
         found = known.get_indexer(key[first:]) if self.kind in KEYED else 0
         share = shares[found]
@@ -152,14 +163,15 @@ class Signal:
             earlier, volume = np.minimum(earlier, MAX_NEIGHBOURS), np.minimum(volume, MAX_NEIGHBOURS)
         # In a general surge every subset grows with the rest: that is for the volume signals to report.
         usual = share * np.maximum(volume, (earlier - count) / np.maximum(1 - share, 0.1))
-        if len(self.habits):
-            usual = np.maximum(usual, HABIT_MARGIN * np.r_[self.habits, 0][found])
-        return np.array([count, np.where(key[first:] != 0, usual, np.nan)])
+        if len(self.usual_peaks):
+            usual = np.maximum(usual, PEAK_MARGIN * np.r_[self.usual_peaks, 0][found])
+        return count, np.where(key[first:] != 0, usual, np.nan)
 
     def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        """The negative binomial's mean."""
         if self.kind == "volume":
-            return usual * (1 + self.carry * forecast.swing) + self.echo
-        return np.maximum(usual + self.echo, LEAST_COMPANY)
+            return usual * (1 + self.persistence * forecast.residual) + self.echo
+        return np.maximum(usual + self.echo, LEAST_SUBSET_MEAN)
 
     def members(self, feed: Feed, anchor: Feed) -> tuple[np.ndarray, float]:
         """Which calls are in the subset of the one call `anchor`, and the history's share of such calls."""
@@ -188,7 +200,7 @@ class Signal:
 
     @cached_property
     def _share_table(self) -> tuple[pd.Index, np.ndarray]:
-        """Keys and their shares, spread by the kernel if there is one. A last 0 answers for other keys."""
+        """Keys and their shares, smoothed by the kernel if there is one. Unknown keys get the final 0."""
         if not len(self.stencil):
             return pd.Index(self.keys), np.r_[self.shares, 0]
         east, north = np.nonzero(flat := self.stencil.mean(axis=0))
@@ -201,7 +213,7 @@ class Signal:
 def _count_equal(
     time: np.ndarray, code: np.ndarray, counted: np.ndarray, first: int, span: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each call from `first` on, the counted calls in the span before it: of its own code, and all."""
+    """For each call from `first` on, the `counted` calls in the span before it: with its code, and all."""
     equal, earlier = np.empty(len(time)), np.empty(len(time))
     inside, total, start = np.zeros(code.max() + 1, np.int64), 0, 0
     for row in range(len(time)):
@@ -219,7 +231,7 @@ def _count_equal(
 def _sum_affinity(
     time: np.ndarray, cell: np.ndarray, point: np.ndarray, first: int, span: int, stencil: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `_count_equal`, but each placed call counts by its affinity, and only the nearest in time do."""
+    """As `_count_equal`, but weighted by the kernel, and over the last `MAX_NEIGHBOURS` located calls."""
     sums, earlier = np.zeros(len(time)), np.zeros(len(time))
     placed, start = np.flatnonzero(cell), 0
     east, north = (cell[placed] + ROW // 2) // ROW, (cell[placed] + ROW // 2) % ROW
@@ -239,6 +251,7 @@ def _sum_affinity(
 
 @compiled()
 def flag_repeats(time: np.ndarray, lon: np.ndarray, lat: np.ndarray, first: int) -> np.ndarray:
+    """The `REPEAT` bit of each call from `first` on."""
     flags = np.zeros(len(time), np.int64)
     for row in range(first, len(time)):
         same, other = 0, row - 1
@@ -250,10 +263,11 @@ def flag_repeats(time: np.ndarray, lon: np.ndarray, lat: np.ndarray, first: int)
 
 
 @compiled()
-def surprise(count: np.ndarray, mean: np.ndarray, extra: np.ndarray, floor: float) -> np.ndarray:
-    """The negative binomial log-likelihood ratio of a changed mean, negative for a fall.
+def log_likelihood_ratio(count: np.ndarray, mean: np.ndarray, extra: np.ndarray, floor: float) -> np.ndarray:
+    """Of "the mean is `count`" against "it is `mean`", for a negative binomial; negative for a fall.
 
-    The variance is mean × (1 + extra). A rise that cannot pass `floor` scores 0, as does any fall then.
+    The variance is mean × (1 + extra). To save time, scores that cannot pass `floor` are left at 0.
+    Falls are scored only if `floor` is negative.
     """
     scores = np.zeros(len(count))
     for row in range(len(count)):

@@ -1,4 +1,4 @@
-"""From batches of calls to alerts, one for each episode, with the little that is kept between batches."""
+"""From batches of calls to alerts. An episode, a run of firings without a long pause, is one alert."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,26 +13,26 @@ from qlab.monitor.baseline import BREAK, Levels, level_state
 from qlab.monitor.feed import (
     DAY,
     HOUR,
-    STRAYS,
+    STRAY_CALLS,
     US_A_MINUTE,
     WEEK,
     Feed,
     among,
+    covered_time,
     masked,
     to_times,
-    watched,
     within,
 )
-from qlab.monitor.model import Model, hourly_volume, looks_alike
-from qlab.monitor.signals import LONGEST, RECENT, Signal, surprise
+from qlab.monitor.model import Model, has_equal_rows, hourly_volume
+from qlab.monitor.signals import LONGEST_SPAN, RECENT, Signal, log_likelihood_ratio
 from qlab.tdos.region import middle, to_metres
 
-PATIENCE = 3 * HOUR  # for late rows; it covers the hour that the clock repeats in autumn
-QUIET = 30 * US_A_MINUTE  # without a signal ends an episode
+MAX_LATENESS = 3 * HOUR  # later rows are dropped; this covers the hour that the clock repeats in autumn
+QUIET = 30 * US_A_MINUTE  # an episode ends when no signal has fired for this long
 LONGEST_QUIET = 3 * HOUR  # long spans and long episodes wait up to this long for their end
-THIN_CALLS, THIN_SCORE = 30, 12  # a feed is thin if so many calls are too few by this score, and by half
+THIN_CALLS, THIN_SCORE = 30, 12  # a thin feed: 30 calls where over 60 were expected, with this score
 KEPT_ALERTS = 1000
-BLOCK = 2**15  # calls judged at once: their arrays stay in the processor's cache
+BLOCK = 2**15  # calls scored at once: their arrays stay in the processor's cache
 COUNTERS = ("calls", "late", "too late", "sent again", "misdated", "no time", "no position")
 NOWHERE = (np.nan, np.nan, np.nan)
 
@@ -45,7 +45,7 @@ class Alert:
     raised: int
     observed: int
     expected: float
-    level: float
+    level: float  # of the Kalman filter, at `since`
     first_call: int  # counted from the start of the feed
     last_call: int = 0
     ended: int = 0  # so far
@@ -64,41 +64,46 @@ class Alert:
 
 @dataclass
 class Stream:
-    recent: Feed = field(default_factory=Feed.of)
-    level: np.ndarray = field(default_factory=lambda: level_state(0))  # the state to go on from
+    """The state of a feed between batches. Its size does not grow with the feed."""
+
+    recent: Feed = field(default_factory=Feed.of)  # the calls that later ones are scored with
+    level: np.ndarray = field(default_factory=lambda: level_state(0))  # the Kalman filter's, at their start
     skipped: int = 0  # calls that came before `recent`
     started: int = 0
     now: int = 0  # the latest present time that the caller gave
-    watched: int = 0  # microseconds since the start, without long gaps
-    surges: int = 0  # alerts in that time
+    covered_time: int = 0  # microseconds since the start, without long gaps
+    surges: int = 0  # surge alerts in that time
     polling: bool = True  # whether the last batch repeated rows
     before_jump: int = 0  # calls that came after a jump in the dates, and are dated before it
     last_fired: dict[str, int] = field(default_factory=dict)  # by kind of signal, and by number
     alerts: list[Alert] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
-    watch: dict[str, Any] = field(default_factory=dict)  # where `qlab watch` stands, saved in the same write
+    checkpoint: dict[str, Any] = field(default_factory=dict)  # of `qlab watch`, saved in the same write
 
     def take(self, model: Model, calls: Feed, overlap: bool | None, now: int = 0) -> list[Alert]:
-        """Judge calls that are in order among themselves, and return the alerts that they raise."""
+        """Score a batch that is sorted by time, and return the alerts that it raises."""
         calls = self._admit(model, calls, overlap)
         self.started = self.started or (int(calls.time[0]) if len(calls) else now)
         known = len(self.alerts)
         for start in range(0, len(calls), BLOCK):
             check_stop()
-            self._judge(model, calls[start : start + BLOCK])
+            self._score_block(model, calls[start : start + BLOCK])
         if now:
-            self.now, time = now, self.dated(model) if len(self.recent) else np.array([self.started])
+            self.now, time = now, self.trusted_times(model) if len(self.recent) else np.array([self.started])
             levels = Levels.of(time, model.rhythm, self.level)
-            self._find_losses(model, np.r_[time, now], len(time), levels, live=True)
+            self._find_outages(model, np.r_[time, now], len(time), levels, live=True)
         raised = sorted(self.alerts[known:], key=lambda alert: alert.raised)
         self.surges += sum(alert.kind == "surge" for alert in raised)
         self.alerts = sorted(self.alerts, key=lambda alert: alert.raised)[-KEPT_ALERTS:]
         return raised
 
-    def dated(self, model: Model) -> np.ndarray:
-        """The recent times, up to any jump of over a day that a usual day's calls have not yet followed."""
+    def trusted_times(self, model: Model) -> np.ndarray:
+        """The recent times, without those after a jump of over a day, which may be a mistyped date.
+
+        A jump is believed once a usual day's worth of calls has followed it.
+        """
         time = self.recent.time
-        start = max(len(time) - STRAYS - int(model.rhythm.rates.sum() / 7), 0)
+        start = max(len(time) - STRAY_CALLS - int(model.rhythm.rates.sum() / 7), 0)
         jumps = np.flatnonzero(np.diff(time[start:]) > DAY)
         return time[: start + jumps[0] + 1] if len(jumps) else time
 
@@ -130,7 +135,7 @@ class Stream:
             "source": column("source", str),
             "since": to_times(column("since")),
         }
-        table, weeks = pd.DataFrame(columns), self.watched / WEEK
+        table, weeks = pd.DataFrame(columns), self.covered_time / WEEK
         rate = self.surges / weeks if weeks else np.nan
         table.attrs.update(counts=dict(self.counts), weeks=weeks, alerts_per_week=rate)
         return table
@@ -139,10 +144,10 @@ class Stream:
         return next((alert for alert in reversed(self.alerts) if alert.kind == kind), None)
 
     def _admit(self, model: Model, calls: Feed, overlap: bool | None) -> Feed:
-        """The rows that are new calls, and in time to be used."""
+        """Drop and count the rows that come too late or repeat known calls, and return the rest."""
         if overlap is None and len(calls) and not calls.id.any():
             is_first = not self.counts["calls"]
-            if model.look_alike or (is_first and looks_alike(calls, at_first_sight=True)):
+            if model.equal_rows or (is_first and has_equal_rows(calls, first_batch=True)):
                 raise InputError(
                     "Different calls of this log can have equal rows, so a row that is sent again looks like "
                     "a new call. Give each call an id, or say whether a batch may repeat earlier rows.",
@@ -150,15 +155,15 @@ class Stream:
                     {"overlap": False},
                 )
         self._undo_wrong_date(model, calls)
-        if len(self.recent) >= STRAYS:
-            too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAYS] - PATIENCE))
+        if len(self.recent) >= STRAY_CALLS:
+            too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAY_CALLS] - MAX_LATENESS))
             self.counts["too late"] += too_late
             calls = calls[too_late:]
         if not len(calls):
             return calls
         self._forget_after(int(calls.time[-1]) + DAY)
         if not len(self.recent):
-            self.recent, self.level = model.lead_in(calls.time[0])
+            self.recent, self.level = model.warm_up(calls.time[0])
         else:
             again = self._sent_again(calls, overlap)
             calls = calls[~again]
@@ -169,11 +174,11 @@ class Stream:
         return calls
 
     def _sent_again(self, calls: Feed, overlap: bool | None) -> np.ndarray:
-        """A row that equals a known call is that call again, unless the feed sends each row once.
+        """Which rows are duplicates of known calls.
 
-        Where the caller has not said which, a row that no other call could pass for shows it: it has an id,
-        or it is timed to the second and no call like it came within a minute. For other rows, the feed is
-        taken to do what it did in the batch before.
+        A row equal to a known call is a duplicate if batches overlap, and a new call if they do not. Unless
+        `overlap` says which, it is a duplicate if the last batch had duplicates, if it has an id, or if it
+        is timed to the second and no similar call came within a minute.
         """
         in_first_minute = self.started % US_A_MINUTE == 0 and (calls.time == self.started).all()
         if overlap is None and in_first_minute and not calls.id.any():
@@ -194,15 +199,15 @@ class Stream:
         return among(calls.fingerprints(), self.recent.since(calls.time[0]).fingerprints())
 
     def _undo_wrong_date(self, model: Model, calls: Feed) -> None:
-        """Take back the calls after a jump in the dates, once more later rows carry the old date."""
-        dated = self.dated(model)
-        if not STRAYS <= len(dated) < len(self.recent):
+        """A jump in the dates was an error if the old date goes on and gets more calls. Then undo it."""
+        trusted = self.trusted_times(model)
+        if not STRAY_CALLS <= len(trusted) < len(self.recent):
             self.before_jump = 0
             return
-        old_date = calls[(calls.time >= dated[-1] - PATIENCE) & (calls.time < dated[-1] + DAY)]
+        old_date = calls[(calls.time >= trusted[-1] - MAX_LATENESS) & (calls.time < trusted[-1] + DAY)]
         self.before_jump += int((~self._known(old_date)).sum())
-        if self.before_jump > len(self.recent) - len(dated):
-            self._forget_after(dated[-1] + DAY)
+        if self.before_jump > len(self.recent) - len(trusted):
+            self._forget_after(trusted[-1] + DAY)
             self.before_jump = 0
 
     def _forget_after(self, moment: int) -> None:
@@ -215,22 +220,22 @@ class Stream:
             self.alerts = [alert for alert in self.alerts if alert.raised < moment]
             self.last_fired = {name: when for name, when in self.last_fired.items() if when < moment}
 
-    def _judge(self, model: Model, calls: Feed) -> None:
-        if current := self._latest("surge"):  # late rows push the calls of the current alert along
+    def _score_block(self, model: Model, calls: Feed) -> None:
+        if current := self._latest("surge"):  # late rows shift the indices of the current alert's calls
             current.first_call += int(np.searchsorted(calls.time, current.since, side="right"))
             current.last_call += int(np.searchsorted(calls.time, current.ended))
         first = int(np.searchsorted(self.recent.time, calls.time[0], side="right"))
         newest = max(len(self.recent) - 1, 0)
         self.recent = feed = self.recent.merged(calls)
-        self.watched += watched(np.maximum(feed.time[newest:], self.started))
+        self.covered_time += covered_time(np.maximum(feed.time[newest:], self.started))
         levels = Levels.of(feed.time, model.rhythm, self.level)
         self._find_surges(model, first, levels)
-        self._find_losses(model, feed.time, first, levels)
+        self._find_outages(model, feed.time, first, levels)
 
-        # Keep what the latest row that may still come would be judged with.
-        too_late = self.dated(model)[-STRAYS:][0] - PATIENCE
+        # Keep enough calls to fill the longest span of the oldest row that could still arrive.
+        too_late = self.trusted_times(model)[-STRAY_CALLS:][0] - MAX_LATENESS
         oldest = feed.time[max(np.searchsorted(feed.time, too_late) - THIN_CALLS - 1, 0)]
-        self.recent = feed.since(min(too_late - LONGEST, oldest))
+        self.recent = feed.since(min(too_late - LONGEST_SPAN, oldest))
         self.level = levels.state_at(self.recent.time[0])
         self.skipped += len(feed) - len(self.recent)
 
@@ -239,7 +244,7 @@ class Stream:
         feed, alert = self.recent, self._latest("surge")
         strengths = model.strengths(feed, first, levels)
         rows = first + np.flatnonzero((strengths > 1).any(axis=0))
-        rows = rows[feed.time[rows] >= (alert.ended if alert else 0)]  # late rows have these judged again
+        rows = rows[feed.time[rows] >= (alert.ended if alert else 0)]  # a late row rescores earlier firings
         if not len(rows):
             return
         volume = next((each for each in model.signals if each.name == f"volume {RECENT} min"), None)
@@ -251,7 +256,8 @@ class Stream:
             firing = [signal for signal, each in zip(model.signals, strength, strict=True) if each > 1]
             subjects = [f"number {feed.number[row]}" if s.kind == "number" else s.kind for s in firing]
             if alert and now <= alert.open_until:
-                # An attack must not hide in an open episode: a step up, or a new subject, raises anew.
+                # An attack must not hide in an open episode. A step up in volume raises a new alert, and so
+                # does a kind of signal or a number that has not fired lately.
                 causes = [
                     signal
                     for signal, subject in zip(firing, subjects, strict=True)
@@ -291,31 +297,34 @@ class Stream:
         alert = Alert("surge", signal.name, since, now, observed, expected, level, self.skipped + start)
         return replace(alert, place=place, key=int(signal.key_of(span[-1:])[0]))
 
-    def _find_losses(
+    def _find_outages(
         self, model: Model, time: np.ndarray, first: int, levels: Levels, live: bool = False
     ) -> None:
-        """Raise or extend alerts where the gaps before the times from `first` on should have held calls.
+        """Raise or extend alerts for a silent or thin feed, from the gaps before the calls from `first` on.
 
-        If `live`, the last time is no call but the present.
+        If `live`, the last entry of `time` is the present, and not a call.
         """
         start = max(first - THIN_CALLS, 0)
         time, first_gap = np.maximum(time[start:], self.started), max(first - start - 1, 0)
         level = levels.at(time[:-1])
-        missed = level * np.diff(model.rhythm.until(time)) * (live | (np.diff(time) <= BREAK))
+        missed = level * np.diff(model.rhythm.cumulative(time)) * (live | (np.diff(time) <= BREAK))
         found = []  # when each is raised, its signal, its first gap, and its observed and expected calls
         for gap in (first_gap + np.flatnonzero(missed[first_gap:] > model.silence)).tolist():
             minutes = np.arange(time[gap], min(time[gap + 1], time[gap] + BREAK), US_A_MINUTE)
-            due = level[gap] * np.diff(model.rhythm.until(minutes)) * ~within(minutes[1:], model.events)
+            due = level[gap] * np.diff(model.rhythm.cumulative(minutes)) * ~within(minutes[1:], model.events)
             if len(overdue := minutes[1:][np.cumsum(due) > model.silence]):
                 found.append((int(overdue[0]), "silent feed", gap, 0, model.silence))
         if not live:
-            # One silence alone makes no thin feed. Whole thousandths add up alike however the feed was cut.
+            # Cap each gap, so that one silence is not a thin feed. Integer sums do not depend on batching.
             counted = np.minimum(missed, model.silence) * ~within(time[1:], model.events)
             sums = np.r_[0, np.cumsum((1000 * counted).astype(np.int64))]
             due = (sums[THIN_CALLS:] - sums[:-THIN_CALLS]) / 1000
             gaps, volume = np.flatnonzero(due > 2 * THIN_CALLS), hourly_volume(model.signals)
             extra = volume.clumping + (volume.drift + levels.at(time[gaps], "variance")) * due[gaps]
-            thin = -surprise(np.full(len(gaps), float(THIN_CALLS)), due[gaps], extra, -1.0) > THIN_SCORE
+            thin = (
+                -log_likelihood_ratio(np.full(len(gaps), float(THIN_CALLS)), due[gaps], extra, -1.0)
+                > THIN_SCORE
+            )
             for gap in gaps[thin & (gaps + THIN_CALLS > first_gap)].tolist():
                 found.append((int(time[gap + THIN_CALLS]), "thin feed", gap, THIN_CALLS, due[gap]))
 

@@ -10,7 +10,7 @@ import pandas as pd
 from qlab._base.checks import require_choice, require_count
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
-from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, to_ticks, to_times, watched
+from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, covered_time, to_ticks, to_times
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.stream import QUIET
 from qlab.tables.calls import check_calls, zone_of
@@ -19,7 +19,7 @@ from qlab.tdos.scenarios import SCENARIOS, make_episode
 
 GRACE_MINUTES = 5
 SPACING = 19 * HOUR  # between the short attacks of one replay: far apart, and moving round the clock
-MARGIN = 6 * HOUR  # at both ends of the log; a longer silence is a gap in it
+EDGE = 6 * HOUR  # at both ends of the log; a longer silence is a gap in it
 CUSUM_MINUTES = 5
 PULSES, PULSE_SHARE = 6, 0.25
 # When each call of an attack comes, as a part of its length, for a uniform random number.
@@ -222,11 +222,11 @@ def _replays(time: np.ndarray, attack: Attack, trials: int, rng: np.random.Gener
     spacing, empty = SPACING + 2 * length // HOUR * 2 * HOUR, 0  # an odd number of hours
     replays: list[np.ndarray] = []
     while (wanted := trials - sum(map(len, replays))) > 0:
-        if watched(time) < 3 * DAY or empty > 100:
+        if covered_time(time) < 3 * DAY or empty > 100:
             raise ValueError("Trials need at least 3 days of traffic, and stretches longer than the attack.")
-        starts = np.arange(time[0] + MARGIN + rng.integers(spacing), time[-1] - MARGIN - length, spacing)
+        starts = np.arange(time[0] + EDGE + rng.integers(spacing), time[-1] - EDGE - length, spacing)
         before, after = time[np.searchsorted(time, starts) - 1], time[np.searchsorted(time, starts + length)]
-        starts = starts[(starts - before < MARGIN) & (after - starts - length < MARGIN)]
+        starts = starts[(starts - before < EDGE) & (after - starts - length < EDGE)]
         replays.append(to_times(np.sort(rng.permutation(starts)[:wanted])))
         empty += not len(starts)
     return [starts for starts in replays if len(starts)]

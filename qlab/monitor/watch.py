@@ -98,7 +98,7 @@ class Watch:
 
     def run(self, history: pd.DataFrame | None = None, once: bool = False) -> None:
         """Follow the log until `stop` or, with `once`, to its end. `history` is what was just learnt."""
-        self.folder, self.checkpoint = Path(f"{self.state}.watch"), self.monitor.stream_.watch
+        self.folder, self.checkpoint = Path(f"{self.state}.watch"), self.monitor.stream_.checkpoint
         zone = self.timezone or self.monitor.timezone
         self.reader = LogReader(self.source, self.columns, zone, self.encoding, self.checkpoint)
         self.unsaved: list[pd.DataFrame] = []
@@ -165,7 +165,7 @@ class Watch:
     def _times(self) -> np.ndarray:
         """The times of the calls that the monitor has seen in the last hours."""
         model, stream = self.monitor.model_, self.monitor.stream_
-        return stream.dated(model) if len(stream.recent) else model.last_calls.time
+        return stream.trusted_times(model) if len(stream.recent) else model.last_calls.time
 
     def _take(self, calls: pd.DataFrame) -> None:
         """Give the calls to the monitor, stopping to relearn at each time that this is due."""

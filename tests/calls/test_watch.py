@@ -311,7 +311,7 @@ def test_a_failing_command_is_tried_ever_more_rarely(tmp_path, monkeypatch):
 def test_a_state_without_a_position_prints_no_alert_again(file, state, lines, expected):
     append(file, HEADER, *lines[:900])
     found = once(file, state)
-    (monitor := Monitor.load(state)).stream_.watch.clear()
+    (monitor := Monitor.load(state)).stream_.checkpoint.clear()
     monitor.save(state)
     append(file, *lines[900:])
     assert found and found + once(file, state) == expected and calls_seen(state) == len(lines)

@@ -1,10 +1,13 @@
 """Monitors as each format version wrote them. The files are never made again, and must always open."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
+from typer.testing import CliRunner
 
 import qlab
+from qlab.cli import app
 from qlab.tdos import generate_calls
 
 HERE = Path(__file__).parent
@@ -33,3 +36,14 @@ def test_format_2_goes_on_counting_a_hashed_number():
     assert alert.total_observed == 11
     assert "number 30 min" in alert.signals
     assert str(monitor._feed(more).number[0]) in (HERE / "v2" / "monitor.json").read_text()
+
+
+def test_format_2_goes_on_watching_its_log(tmp_path):
+    for name in ("monitor.json", "monitor.json.key", "watched.csv"):
+        shutil.copy(HERE / "v2" / name, tmp_path)
+    log, state = tmp_path / "watched.csv", tmp_path / "monitor.json"
+    log.write_text(log.read_text() + "2021-03-09 03:25:00,10.0,50.1,+15550199\n", newline="\n")
+    result = CliRunner().invoke(app, ["watch", str(log), "--state", str(state), "--once"])
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert result.stderr == "Alerts that wait for --on-alert at the next start: 1.\n"
+    assert qlab.Monitor.load(state).counts["calls"] == 11

@@ -5,7 +5,7 @@ from monitor.traffic import at, burst, during, hourly_rate, mix, traffic
 from scipy.stats import nbinom, poisson
 
 import qlab
-from qlab.monitor.signals import REACH, _half_widths, stencil, surprise
+from qlab.monitor.signals import REACH, _half_widths, log_likelihood_ratio, stencil
 
 
 def thresholds(monitor):
@@ -175,10 +175,12 @@ def test_the_score_is_scipys_likelihood_ratio():
         count, size, size / (size + mean)
     )
     np.testing.assert_allclose(
-        surprise(count, mean, 0.3 + 0.02 * mean, 0.0), np.where(count > mean, ratio, 0)
+        log_likelihood_ratio(count, mean, 0.3 + 0.02 * mean, 0.0), np.where(count > mean, ratio, 0)
     )
     for floor in ratio[:3]:
-        assert (surprise(count, mean, 0.3 + 0.02 * mean, floor - 1e-9)[:3] > 0)[ratio[:3] >= floor].all()
+        assert (log_likelihood_ratio(count, mean, 0.3 + 0.02 * mean, floor - 1e-9)[:3] > 0)[
+            ratio[:3] >= floor
+        ].all()
 
 
 def test_the_quantum_affinity_is_qiskits_fidelity():
