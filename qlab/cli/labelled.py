@@ -2,6 +2,8 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,56 +15,57 @@ from qlab._base.advice import InputError, spell
 from qlab._base.checks import require_new_csv
 
 DEFAULT_RATE = 0.01
-READING = "label positive negative unlabelled labels test test_labels group time drop keep encoding header"
 app = typer.Typer()
-
-
-def _option(help: str) -> Any:
-    return Option(help=help, rich_help_panel="Reading the data")
-
 
 Data = Annotated[
     str, Argument(help='A labelled table, a folder or zip of files, "clamp", "generated" or "clusters".')
 ]
-Label = Annotated[str | None, _option("The label column, where it is not evident.")]
-Positive = Annotated[str | None, _option("The class to detect, against all others.")]
-Negative = Annotated[str | None, _option("The harmless class, such as normal. All others are to detect.")]
-Unlabelled = Annotated[list[str] | None, _option("A label that means no label, such as -1. Repeat for more.")]
-Labels = Annotated[Path | None, _option("A separate file of labels, paired by id or by order.")]
-Test = Annotated[str | None, _option("Separate labelled data to test on.")]
-TestLabels = Annotated[Path | None, _option("A separate file of labels for --test.")]
-Group = Annotated[str | None, _option("A column whose groups each stay on one side of a split.")]
-Time = Annotated[str | None, _option("A column of times or months: train on earlier rows, test on later.")]
-Drop = Annotated[list[str] | None, _option("A column to leave out. Repeat for more.")]
-Keep = Annotated[list[str] | None, _option("A column to use although it is named like an id.")]
-Encoding = Annotated[str | None, _option("The text's encoding, if not UTF-8, UTF-16 or Windows-1252.")]
-Header = Annotated[bool | None, _option("Whether the table has a header, where that is not evident.")]
-Features = Annotated[str | None, _option("Of executables or pictures: headers, images or histogram.")]
 FalsePositiveRate = Annotated[
     float | None, Option(help="The share of benign rows that may be flagged, such as 0.01.")
 ]
 Seed = Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")]
+Features = Annotated[str | None, Option(help="Of executables or pictures: headers, images or histogram.")]
+# The keywords of `load_labelled`, each with its type and its help.
+READING_OPTIONS: dict[str, tuple[Any, str]] = {
+    "label": (str, "The label column, where it is not evident."),
+    "positive": (str, "The class to detect, against all others."),
+    "negative": (str, "The harmless class, such as normal. All others are to detect."),
+    "unlabelled": (list[str], "A label that means no label, such as -1. Repeat for more."),
+    "labels": (Path, "A separate file of labels, paired by id or by order."),
+    "test": (str, "Separate labelled data to test on."),
+    "test_labels": (Path, "A separate file of labels for --test."),
+    "group": (str, "A column whose groups each stay on one side of a split."),
+    "time": (str, "A column of times or months: train on earlier rows, test on later."),
+    "drop": (list[str], "A column to leave out. Repeat for more."),
+    "keep": (list[str], "A column to use although it is named like an id."),
+    "encoding": (str, "The text's encoding, if not UTF-8, UTF-16 or Windows-1252."),
+    "header": (bool, "Whether the table has a header, where that is not evident."),
+}
+Encoding = Annotated[str | None, Option(help=READING_OPTIONS["encoding"][1])]
+
+
+def _with_reading_options(*names: str) -> Callable[[Any], Any]:
+    """Typer shows these options in place of a command's last parameter, `**reading`, which gets them."""
+
+    def decorate(command: Any) -> Any:
+        *parameters, _ = signature(command).parameters.values()
+        for name in names:
+            kind, help = READING_OPTIONS[name]
+            option = Annotated[kind | None, Option(help=help, rich_help_panel="Reading the data")]
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+        command.__signature__ = Signature(parameters)
+        return command
+
+    return decorate
 
 
 @app.command()
+@_with_reading_options(*READING_OPTIONS)
 def compare(
     file: Data,
-    label: Label = None,
-    positive: Positive = None,
-    negative: Negative = None,
-    unlabelled: Unlabelled = None,
-    labels: Labels = None,
-    test: Test = None,
-    test_labels: TestLabels = None,
-    group: Group = None,
-    time: Time = None,
-    drop: Drop = None,
-    keep: Keep = None,
-    encoding: Encoding = None,
-    header: Header = None,
     features: Features = "images",
     false_positive_rate: FalsePositiveRate = 0.01,
-    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for one a column.')] = "7",
+    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for the model of `train`.')] = "7",
     encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
     also: Annotated[list[str] | None, Option(help="Add a .qpy or .qasm file, or module:name.")] = None,
     metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
@@ -71,15 +74,15 @@ def compare(
     max_rows: Annotated[int, Option(min=20, help="Of a longer table, a sample is used.")] = 5000,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,
+    **reading: Any,
 ) -> None:
     """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
-    reading = _reading(locals())
     require_new_csv(out)
     from qlab._base.provenance import source_phrase
     from qlab._base.storage import write_csv
     from qlab.sources import load_labelled
 
-    table = load_labelled(file, features=features, rows=max_rows, seed=seed, **reading)
+    table = load_labelled(file, features=features, rows=max_rows, seed=seed, **_given(reading))
     held_out = {"X_test": table.test.X, "y_test": table.test.y} if table.test else {}
     typer.echo("\n".join(part.summary() for part in (table, table.test) if part) + "\n")
     settings: dict[str, Any] = {
@@ -103,6 +106,7 @@ def compare(
 
 
 @app.command()
+@_with_reading_options(*READING_OPTIONS)
 def train(
     data: Data,
     out: Annotated[Path, Option(dir_okay=False, help="The file to store the model in.")],
@@ -113,23 +117,10 @@ def train(
     qubits: Annotated[int | None, Option(min=1, help="Project the columns onto this many qubits.")] = None,
     seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")] = False,
-    label: Label = None,
-    positive: Positive = None,
-    negative: Negative = None,
-    unlabelled: Unlabelled = None,
-    labels: Labels = None,
-    test: Test = None,
-    test_labels: TestLabels = None,
-    group: Group = None,
-    time: Time = None,
-    drop: Drop = None,
-    keep: Keep = None,
     features: Features = None,
-    encoding: Encoding = None,
-    header: Header = None,
+    **reading: Any,
 ) -> None:
     """Train a detector and store it. By default it flags 1% of benign rows."""
-    reading = _reading(locals())
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
     import pandas as pd
@@ -138,14 +129,15 @@ def train(
     from qlab.sources import load_batches, load_labelled
     from qlab.tables.labels import giveaway_note, harmless_class
 
-    table = load_labelled(data, features=features, rows=None, seed=seed, **reading)
+    table = load_labelled(data, features=features, rows=None, seed=seed, **_given(reading))
     if table.positive is None and (harmless := harmless_class(table.classes)) is not None:
         typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
         table = table.relabel(negative=harmless)
     typer.echo(table.summary())
     benign = None
     if known_good:
-        batches = list(load_batches(known_good, list(table.X), table.text_columns, encoding=encoding))
+        columns = list(table.X), table.text_columns
+        batches = list(load_batches(known_good, *columns, encoding=reading["encoding"]))
         benign = pd.concat([X for _, X in batches])
         typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
     model = qlab.make_classifier(qubits or "all", positive=table.positive, seed=seed)
@@ -171,12 +163,12 @@ def train(
 
 
 @app.command()
+@_with_reading_options("encoding", "header")
 def score(
     model: Annotated[Path, Argument(help="A file that `qlab train` or `model.save` wrote.")],
     data: Annotated[str, Argument(help="A table, with or without labels, or a folder or zip of files.")],
     reasons: Annotated[int, Option(min=0, help="Name this many columns that raised a flagged score.")] = 0,
-    encoding: Encoding = None,
-    header: Header = None,
+    **reading: Any,
 ) -> None:
     """Write CSV to standard output, with a score for each row or file, in order."""
     from qlab._base.progress import progress
@@ -189,7 +181,7 @@ def score(
         raise ValueError(
             f"{model} holds a QSVM on angles. Score it in Python, or store a make_classifier model."
         )
-    batches = score_batches(detector, data, reasons, encoding=encoding, header=header)
+    batches = score_batches(detector, data, reasons, **reading)
     for number, rows in enumerate(progress(batches, "Scoring batches")):
         without_formulas(rows).to_csv(sys.stdout, header=number == 0, index=False, lineterminator="\n")
         counts["scored"] += rows["score"].count()
@@ -205,9 +197,8 @@ def score(
     typer.echo(" ".join(filter(None, notes)), err=True)
 
 
-def _reading(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Of a command's arguments, the keywords for `load_labelled` that the user gave."""
-    return {name: arguments[name] for name in READING.split() if arguments[name] is not None}
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _fit(model: Any, table: Any, known_good: Any, rate: float) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
+from qiskit import QuantumCircuit
 from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -17,9 +19,10 @@ from qlab._base.workers import check_stop
 from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, feature_map
 from qlab.svm import tuning
 from qlab.svm.circuits import QUANTUM, as_list, build_kernel, read_sources
+from qlab.svm.encoding import THERMOMETER_STEPS, Width
 from qlab.svm.paper import classical_kernel
 from qlab.svm.problem import Problem
-from qlab.svm.tuning import TuningSet
+from qlab.svm.tuning import Loss, TuningSet
 
 SIDES = ("quantum", "classical")
 CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
@@ -27,13 +30,13 @@ CEILING = "trees on all columns"
 FULLY_ENTANGLED = 16  # qubits; beyond them, only circuits of near neighbours can be simulated in good time
 TRIALS = 18  # six widths × three C, or six counts × three sizes of trees
 RAW_TRIALS = 9  # more, where the columns can be angles as they are
-PENALTIES = tuning.PENALTIES["hinge"]
 TREE_LEAVES, FEWEST_TREES, MOST_TREES = (4, 12, 31), 3, 60
 GAMMA_RANGES = {"linear": (0.005, 0.7), "sigmoid": (0.01, 3), "polynomial": (0.03, 10)}
 SEARCHED_COLUMNS = 64
 SHOWN_ROWS = 300
 
-# The rows as a model gets them: encoded as this many angles, or else all "columns" scaled, or "raw".
+# The rows as a model gets them: a number of angles, the thermometer code ("all"), every column on one scale
+# ("columns"), or the columns as they are ("raw").
 View = int | str
 Sources = dict[str, Any]
 # Kernels at several widths, each with its setting in words. One is called as kernel(X) or kernel(X, Y).
@@ -56,11 +59,12 @@ class Outcome(NamedTuple):
     setting: str
     scores: np.ndarray  # a row for each test row, and a column for each class
     matrix: np.ndarray | None = None  # of the `shown_rows`
+    qubits: int | None = None
 
 
 def shown_rows(count: int) -> slice:
     """The training rows whose kernel matrix is kept for the diagnostics."""
-    return slice(None, None, -(-count // SHOWN_ROWS))
+    return slice(None, None, ceil(count / SHOWN_ROWS))
 
 
 @dataclass(eq=False)
@@ -70,54 +74,61 @@ class Model:
     source: Any  # a quantum kernel, a built-in name or an estimator
     view: View
     trials: int = TRIALS
-    tries_raw: bool = False
     seed: int | None = 0
-
-    @property
-    def qubits(self) -> int | None:
-        return self.source.circuit.num_qubits if isinstance(self.source, Kernel) else None
 
     def run(self, fold: dict[View, EncodedFold]) -> Outcome:
         """Tune within the training rows, train on all of them, and score the test rows."""
         raise NotImplementedError
 
     def _best(self, scores: np.ndarray) -> tuple[float, int, int]:
-        """A grid comes in rows of three, so up to two of its first trials are over the budget."""
+        """The best score and its place. A grid has rows of three, so up to two spare trials are ignored."""
         scores.flat[: scores.size - self.trials] = -1
         return scores.max(), *tuning.best_trial(scores)
 
 
+@dataclass(eq=False, kw_only=True)
 class KernelModel(Model):
     """An SVM. If it tries the raw columns, they get a third of its trials."""
 
+    tries_raw: bool = False
+    # Makes the quantum kernel for a number of qubits, which with the thermometer code differs between folds.
+    build: Callable[[int], Kernel] | None = None
+
+    @property
+    def loss(self) -> Loss:
+        """That of `make_classifier`, except that least squares needs a positive semidefinite kernel."""
+        return "squared" if self.view == "all" and self.source != "sigmoid" else "hinge"
+
     def run(self, fold: dict[View, EncodedFold]) -> Outcome:
-        count = -(-self.trials // len(PENALTIES))
+        penalties = tuning.PENALTIES[self.loss]
+        count = ceil(self.trials / len(penalties))
         counts = {self.view: count - count // 3, "raw": count // 3} if self.tries_raw else {self.view: count}
         places, scores = [], []
         for view in counts:
             kernels = [kernel for _, kernel in self._widths(fold[view].sample.angles, counts[view])]
             places += [(view, place) for place in range(len(kernels))]
-            scores.append(tuning.score_grid(kernels, fold[view].sample, PENALTIES, patient=False))
+            scores.append(tuning.score_grid(kernels, fold[view].sample, penalties, self.loss, capped=True))
         inner_score, row, column = self._best(np.vstack(scores))
         # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-        (view, place), C = places[row], PENALTIES[column]
+        (view, place), C = places[row], penalties[column]
         _, train, test, codes, weights, classes = fold[view]
         width, kernel = self._widths(train, counts[view])[place]
         gram, shown = kernel(train), shown_rows(len(train))
-        svm = tuning.fit_svm(gram, codes, C * weights, patient=False)
+        svm = tuning.fit_svm(gram, codes, C * weights, self.loss, capped=True)
         tested = svm.class_scores(svm.outputs(kernel(test, train[svm.support])), classes)
         setting = f"{width}, C {C:g}" + (", raw columns" if view == "raw" else "")
-        return Outcome(inner_score, setting, tested, gram[shown, shown].copy())
+        qubits = kernel.circuit.num_qubits if isinstance(kernel, Kernel) else None
+        return Outcome(inner_score, setting, tested, gram[shown, shown].copy(), qubits)
 
     def _widths(self, X: np.ndarray, count: int) -> Widths:
-        kernel = self.source
+        kernel = self.build(X.shape[1]) if self.build else self.source
         if isinstance(kernel, str):
-            return _classical_widths(kernel.removesuffix(" wide"), X, count)
+            return _classical_widths(kernel.removesuffix(" wide"), X, count, self.loss)
         if isinstance(kernel, ProjectedKernel):
             return _projected_widths(kernel, X, count)
         # A circuit may have been made for just its own bandwidth. The packed map was not.
         own = [] if self.name == "packed" else [kernel.bandwidth]
-        bandwidths = [*_bandwidths(kernel.replace(bandwidth=1.0), X, count - len(own)), *own]
+        bandwidths = [*_bandwidths(kernel.replace(bandwidth=1.0), X, count - len(own), self.loss), *own]
         return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in bandwidths]
 
 
@@ -160,7 +171,7 @@ class UsersEstimator(Model):
 
 
 class BoostedTrees(UsersEstimator):
-    """One fit gives every number of trees. Raw columns have the encoded ones' order, so would add nothing."""
+    """Gradient boosting. One fit serves every number of trees, by stopping its predictions early."""
 
     def settings(self) -> list[dict[str, Any]]:
         return [
@@ -168,7 +179,7 @@ class BoostedTrees(UsersEstimator):
         ]
 
     def _counts(self) -> np.ndarray:
-        count = -(-self.trials // len(TREE_LEAVES))
+        count = ceil(self.trials / len(TREE_LEAVES))
         rising = np.geomspace(FEWEST_TREES, max(MOST_TREES + 1 - count, FEWEST_TREES), count)
         return np.rint(rising).astype(int) + np.arange(count)
 
@@ -191,11 +202,16 @@ class BoostedTrees(UsersEstimator):
         )
 
 
-def choose(quantum: Any, classical: Any, also: Any, packs: bool) -> tuple[Sources, Sources]:
-    """Each side's sources by name. With `packs`, the packed map is among the defaults."""
-    defaults = QUANTUM if packs else QUANTUM[:-1]
-    ours = read_sources(defaults if quantum is None else quantum, QUANTUM, "quantum")
-    theirs = read_sources(CLASSICAL[:-1] if classical is None else classical, CLASSICAL, "classical")
+def choose(quantum: Any, classical: Any, also: Any, qubits: Width, columns: int) -> tuple[Sources, Sources]:
+    """The quantum and the classical side's sources, by name."""
+    if qubits == "all":
+        usual_quantum, usual_classical = ["z", "zz"], ["rbf", "trees"]
+    else:
+        packs = qubits < columns and qubits <= FULLY_ENTANGLED
+        usual_quantum = [name for name in QUANTUM if packs or name != "packed"]
+        usual_classical = [name for name in CLASSICAL if name != "rbf wide"]  # it joins with the packed map
+    ours = read_sources(usual_quantum if quantum is None else quantum, QUANTUM, "quantum")
+    theirs = read_sources(usual_classical if classical is None else classical, CLASSICAL, "classical")
     joining = read_sources(also, (*QUANTUM, *CLASSICAL), "also", [*ours, *theirs]) if as_list(also) else {}
     names = [*SIDES, CEILING, *ours, *theirs, *joining]
     if repeated := {name for name in names if names.count(name) > 1}:
@@ -206,33 +222,51 @@ def choose(quantum: Any, classical: Any, also: Any, packs: bool) -> tuple[Source
 
 
 def line_up(
-    problem: Problem, ours: Sources, theirs: Sources, qubits: int, reps: int | None, entanglement: Any
+    problem: Problem, ours: Sources, theirs: Sources, qubits: Width, reps: int | None, entanglement: Any
 ) -> list[Model]:
-    """Both sides' models, with equal budgets. Whatever angles a circuit gets, a tuned rival gets too."""
-    usual = "linear" if qubits > FULLY_ENTANGLED else "full"
-    quantum = []
-    for name, source in ours.items():
-        if not hasattr(source, "fit"):
-            kernel, _ = build_kernel(source, qubits, 1 if source == "packed" else reps, entanglement, usual)
-            quantum.append(_model(problem, name, "quantum", kernel, kernel.num_features))
-            if kernel.num_features > kernel.circuit.num_qubits and source not in QUANTUM:
-                problem.notes.append(f"All {kernel.num_features} parameters of {name!r} take data.")
-    if not quantum:
-        raise ValueError("Equal budgets need a kernel on the quantum side, beside its estimators.")
+    """Both sides' models, with equal budgets, and a tuned rival on each quantum model's angles."""
+    layout = "linear" if qubits == "all" or qubits > FULLY_ENTANGLED else "full"
+    wide = None
+    if any(source in ("packed", "rbf wide") for source in (*ours.values(), *theirs.values())):
+        if qubits == "all":
+            raise ValueError('"packed" and "rbf wide" need a number of qubits, and cannot take "all".')
+        wide = feature_map("packed", qubits, entanglement=entanglement or layout).num_parameters
+    models: list[Model] = [
+        _quantum_model(problem, name, source, qubits, reps, entanglement, layout)
+        for name, source in ours.items()
+        if not hasattr(source, "fit")
+    ]
     # The others get one angle a qubit or, beside the user's circuits alone, as many as the first of those.
-    angles = qubits if any(source in QUANTUM for source in ours.values()) else quantum[0].view
-    wide = feature_map("packed", qubits, entanglement=entanglement or usual).num_parameters
-    models = [*quantum]
+    angles = models[0].view if models and not any(source in QUANTUM for source in ours.values()) else qubits
     for side, sources in zip(SIDES, (ours, theirs), strict=True):
         for name, source in sources.items():
             if side == "classical" or hasattr(source, "fit"):
                 models.append(_model(problem, name, side, source, wide if source == "rbf wide" else angles))
     rivalled = {wide if source == "rbf wide" else angles for source in theirs.values() if source in CLASSICAL}
-    for count in sorted({model.view for model in quantum} - rivalled):
-        name = "rbf wide" if count == wide and "packed" in ours else f"rbf on {count} angles"
-        models.append(_model(problem, name, "classical", "rbf", count))
-    _even_budgets(models)
+    for view in sorted({model.view for model in models if model.side == "quantum"} - rivalled, key=str):
+        name = "rbf wide" if view == wide and "packed" in ours else f"rbf on {view} angles"
+        models.append(_model(problem, name, "classical", "rbf", view))
+    _even_budgets(models, problem.notes)
     return models
+
+
+def _quantum_model(
+    problem: Problem, name: str, source: Any, qubits: Width, reps: int | None, entanglement: Any, layout: str
+) -> Model:
+    if source == "packed" or (qubits == "all" and reps is None):
+        reps = 1
+
+    def build(count: int) -> Kernel:
+        return build_kernel(source, count, reps, entanglement, layout)[0]
+
+    kernel = build(THERMOMETER_STEPS if qubits == "all" else qubits)  # about the widest that a fold will need
+    if qubits == "all" and not isinstance(source, QuantumCircuit | Kernel):
+        if kernel.num_features != THERMOMETER_STEPS:
+            raise ValueError(f'With qubits="all", {name!r} must give a circuit with one parameter a qubit.')
+        return KernelModel(name, "quantum", kernel, "all", build=build)
+    if kernel.num_features > kernel.circuit.num_qubits and source not in QUANTUM:
+        problem.notes.append(f"All {kernel.num_features} parameters of {name!r} take data.")
+    return _model(problem, name, "quantum", kernel, kernel.num_features)
 
 
 def _model(problem: Problem, name: str, side: str, source: Any, angles: Any) -> Model:
@@ -242,19 +276,24 @@ def _model(problem: Problem, name: str, side: str, source: Any, angles: Any) -> 
         model.trials = len(model.settings())
         return model
     if source == "trees":
-        return BoostedTrees(name, side, source, "columns" if problem.width <= angles else angles, seed=seed)
+        sees_all = angles == "all" or problem.width <= angles
+        return BoostedTrees(name, side, source, "columns" if sees_all else angles, seed=seed)
     if side == "classical" and not isinstance(source, str):
         raise ValueError(f"classical must hold names or scikit-learn classifiers; got {name!r}.")
     tries_raw = problem.raw is not None and problem.raw.shape[1] == angles
-    return KernelModel(name, side, source, angles, TRIALS + RAW_TRIALS * tries_raw, tries_raw)
+    return KernelModel(name, side, source, angles, TRIALS + RAW_TRIALS * tries_raw, tries_raw=tries_raw)
 
 
-def _even_budgets(models: list[Model]) -> None:
+def _even_budgets(models: list[Model], notes: list[str]) -> None:
     """Give both sides as many trials as the one that asks for more. A user's estimator keeps its own."""
     spent = {side: sum(model.trials for model in models if model.side == side) for side in SIDES}
     side = min(SIDES, key=spent.__getitem__)
     if missing := max(spent.values()) - spent[side]:
         flexible = [model for model in models if model.side == side and not hasattr(model.source, "fit")]
+        if not flexible:
+            notes.append(
+                f"The {side} side has fewer trials, since an estimator's settings cannot be added to."
+            )
         total = missing + sum(model.trials for model in flexible)
         for position, model in enumerate(flexible):
             model.trials = total // len(flexible) + (position < total % len(flexible))
@@ -282,9 +321,9 @@ def _class_scores(model: Any, X: np.ndarray, classes: int) -> np.ndarray:
     return scores
 
 
-def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int) -> np.ndarray:
+def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int, loss: Loss) -> np.ndarray:
     """The classifier's six bandwidths, or `count` of them over the same range."""
-    grid = np.log(tuning.bandwidth_grid(kernel, X))
+    grid = np.log(tuning.bandwidth_grid(kernel, X, loss))
     inset = max(len(grid) / count - 1, 0) / 2
     return np.exp(np.interp(np.linspace(inset, len(grid) - 1 - inset, count), range(len(grid)), grid))
 
@@ -301,11 +340,11 @@ def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Wid
     return widths[-count:]
 
 
-def _classical_widths(name: str, X: np.ndarray, count: int) -> Widths:
+def _classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Widths:
     """Rows are centred. All kernels but RBF depend on scale too, so their rows get a mean length of 1."""
     if name == "rbf":  # the median, since an outlier would move the mean until distances are lost to rounding
         centre, length = np.median(X, axis=0), 1.0
-        gammas = _bandwidths(partial(classical_kernel, name, 1, 0), X - centre, count) ** 2
+        gammas = _bandwidths(partial(classical_kernel, name, 1, 0), X - centre, count, loss) ** 2
     else:
         centre, length = X.mean(axis=0), np.sqrt(X.var(axis=0).sum()) or 1.0
         gammas = np.geomspace(*GAMMA_RANGES[name], count)

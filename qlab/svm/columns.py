@@ -147,10 +147,14 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
         rows = learnt.rows(column)
         values = learnt.table[rows]
         if len(repeated) > ONE_HOT_VALUES and codes.any() and np.bincount(codes).min() > 1:
+            rates = TargetEncoder().fit(rows[:, None], codes).transform(every_row)
             # A training row's rates come from other folds, or they would carry the row's own label.
-            rates = TargetEncoder(cv=stratified_folds(codes, 5, self.seed))
-            values = np.hstack([values, rates.fit_transform(rows[:, None], codes)])
-            learnt.table = np.hstack([learnt.table, rates.transform(every_row)])
+            # `TargetEncoder` takes given folds only from scikit-learn 1.9, and its own refuse rare classes.
+            held_out = rates[rows]
+            for train, test in stratified_folds(codes, 5, self.seed):
+                encoder = TargetEncoder().fit(rows[train, None], codes[train])
+                held_out[test] = encoder.transform(rows[test, None])
+            values, learnt.table = np.hstack([values, held_out]), np.hstack([learnt.table, rates])
         return learnt, values
 
     def _places(self, frame: pd.DataFrame) -> np.ndarray:

@@ -14,11 +14,11 @@ from sklearn.exceptions import ConvergenceWarning
 from qlab._base import metrics
 from qlab._base.checks import require_choice, require_count, require_memory, require_number
 from qlab._base.workers import map_tasks
-from qlab.quantum import FidelityKernel, diagnostics
+from qlab.quantum import FidelityKernel, Kernel, diagnostics
 from qlab.quantum.states import check_angles
 from qlab.svm import candidates
 from qlab.svm.candidates import CEILING, SIDES, EncodedFold, Model, Outcome, View
-from qlab.svm.encoding import encode_views
+from qlab.svm.encoding import Width, encode_views
 from qlab.svm.folds import Fold
 from qlab.svm.problem import Problem, make_problem
 from qlab.svm.tuning import TuningSet
@@ -58,9 +58,9 @@ class Comparison:
         for fold, (_, test) in enumerate(self.folds):
             truth, rows = self.problem.codes[test], {}
             for name, model in self.models.items():
-                inner_score, setting, scores, _ = self.outcomes[name][fold]
+                inner_score, setting, scores, _, qubits = self.outcomes[name][fold]
                 row = {"fold": fold, "model": name, "side": model.side, "setting": setting}
-                row |= {"trials": model.trials, "qubits": model.qubits, "inner_score": inner_score}
+                row |= {"trials": model.trials, "qubits": qubits, "inner_score": inner_score}
                 row |= {"picked": name == self._pick(model.side, fold) and model.side in SIDES}
                 row |= metrics.classification_scores(truth, scores.argmax(axis=1), scores.shape[1])
                 row["roc_auc"], row[self._detection] = metrics.ranking_scores(
@@ -125,12 +125,11 @@ class Comparison:
         for model, K in kernels.items():
             if model.side == "quantum" or model.source in ("rbf", "rbf wide"):
                 rbf, is_fidelity = rbf_on.get(model.view), isinstance(model.source, FidelityKernel)
+                difference = np.nan if rbf is None else diagnostics.geometric_difference(rbf, K)
                 rows[model.name] = {
                     "label_alignment": diagnostics.target_alignment(K, codes),
                     "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
-                    "geometric_difference": np.nan
-                    if rbf is None
-                    else diagnostics.geometric_difference(rbf, K),
+                    "geometric_difference": difference,
                     "effective_rank": diagnostics.effective_rank(K),
                     "spread": diagnostics.off_diagonal_spread(K),
                     "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
@@ -177,18 +176,16 @@ class Comparison:
     def notes(self) -> list[str]:
         """How the rows were used."""
         widths = " and ".join(map(str, sorted(set(self.table["qubits"].dropna()))))
-        folds = "1 fold" if len(self.folds) == 1 else f"each of {len(self.folds)} folds"
-        notes = [
-            f"Exact simulation of {widths} qubits on {len(self.problem.rows):,} rows, with "
-            f"{self.table.loc['quantum', 'trials']} tuning trials a side in {folds}.",
-            *self.problem.notes,
-        ]
-        sizes = np.bincount(self.problem.codes[self.folds[0][1]])
-        negatives, needed = (
-            sizes[0] if len(sizes) <= 2 else sizes.sum() - sizes.max(),
-            1 / self.false_positive_rate,
+        work = f"Exact simulation of {widths} qubits" if widths else "Your estimators"
+        ours, theirs = self.table.loc[list(SIDES), "trials"]
+        trials = (
+            f"{ours} tuning trials a side" if ours == theirs else f"{ours} against {theirs} tuning trials"
         )
-        if negatives < needed:
+        folds = "1 fold" if len(self.folds) == 1 else f"each of {len(self.folds)} folds"
+        notes = [f"{work} on {len(self.problem.rows):,} rows, with {trials} in {folds}.", *self.problem.notes]
+        sizes = np.bincount(self.problem.codes[self.folds[0][1]])
+        negatives = sizes[0] if len(sizes) <= 2 else sizes.sum() - sizes.max()
+        if negatives < (needed := 1 / self.false_positive_rate):
             notes.append(
                 f"A test fold has only about {negatives} negative rows, and that false-positive rate needs "
                 f"{np.ceil(needed):,.0f}. So detection is measured at no false positive, and is optimistic."
@@ -231,7 +228,7 @@ class Comparison:
 def compare(
     X: Any,
     y: ArrayLike,
-    qubits: int | Literal["all"] = 7,
+    qubits: Width = 7,
     encode: bool = True,
     seed: int = 0,
     *,
@@ -255,16 +252,17 @@ def compare(
     """Tune quantum and classical models alike, and test each side's pick on rows that it has not seen.
 
     X may hold numbers, text, dates and empty cells. Where its columns can be a circuit's angles as they are,
-    both sides try them too, and with `encode=False` only them. `qubits="all"` gives each a qubit.
+    both sides try them too, and with `encode=False` only them.
 
+    qubits: at most so many, or "all" for the encoding, circuit and loss of `make_classifier("all")`.
     X_test, y_test: separate test rows, in place of the folds.
     groups, times: keep related rows in one fold, or test on later rows only. With neither, the rows are
         dealt into folds `repeats` times.
     metric: "auto" is accuracy or, if a class has under half of an even share, balanced accuracy.
     quantum, classical: each side's models: names, whatever `sweep` takes as a kernel, or scikit-learn
         classifiers. Those in `also` join the built-in ones. The side with fewer gets finer grids.
-    reps, entanglement: of the built-in maps and of functions. By default 2 and "full", or
-        "linear" beyond 16 qubits.
+    reps, entanglement: of the built-in maps and of functions. By default 2 and "full", but
+        "linear" beyond 16 qubits, and 1 and "linear" on "all".
     max_rows: of a longer table, a sample is used.
     """
     for name, value, least in ("folds", folds, 2), ("repeats", repeats, 1), ("max_rows", max_rows, 20):
@@ -278,27 +276,26 @@ def compare(
     if metric == "auto":
         metric = "balanced_accuracy" if metrics.balancing_weights(codes).max() > 2 else "accuracy"
 
-    if encode:
-        qubits = problem.width if qubits == "all" else min(require_count("qubits", qubits), problem.width)
-    else:
+    if not encode:
         qubits = check_angles(frame, frame.shape[1]).shape[1]
         problem.raw = None  # they are tried in place of the encoding, not beside it
-    packs = qubits < problem.width and qubits <= candidates.FULLY_ENTANGLED
-    ours, theirs = candidates.choose(quantum, classical, also, packs)
+    elif qubits != "all":
+        qubits = min(require_count('qubits, if not "all",', qubits), problem.width)
+    ours, theirs = candidates.choose(quantum, classical, also, qubits, problem.width if encode else 0)
     models = candidates.line_up(problem, ours, theirs, qubits, reps, entanglement)
     for model in models:
         if not encode and model.view not in (qubits, "columns"):
             raise ValueError(f"X has {qubits} columns, but the circuit {model.name!r} takes {model.view}.")
-    # Where the classical side's trees see every column, they are the ceiling too.
+    # Trees on all columns are reported beside the verdict. The classical side's may already be just those.
     stand_in = next((model for model in models if model.view == "columns"), None)
     trials = stand_in.trials if stand_in else candidates.TRIALS
     ceiling = candidates.BoostedTrees(CEILING, "ceiling", "trees", "columns", trials, seed=seed)
 
-    states = max(model.source.state_bytes(len(frame)) for model in models if model.qubits)
-    task_bytes = 12 * len(frame) ** 2 + states
+    states = [model.source.state_bytes(len(frame)) for model in models if isinstance(model.source, Kernel)]
+    task_bytes = (20 if qubits == "all" else 12) * len(frame) ** 2 + max(states, default=0)
     require_memory(task_bytes, f"Comparing {len(frame):,} rows", "Use fewer qubits, or a lower max_rows.")
     run = partial(map_tasks, workers=workers, prefer="threads")
-    widths = {model.view for model in models if isinstance(model.view, int)} if encode else set()
+    widths = {model.view for model in models} - {"columns"} if encode else set()
     encoded = run(partial(_encode_fold, problem, widths, qubits, metric), problem.folds, "Encoding")
     tasks = list(product(models if stand_in else [ceiling, *models], encoded))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -316,7 +313,7 @@ def _class_weights(codes: np.ndarray, metric: str) -> np.ndarray:
 
 
 def _encode_fold(
-    problem: Problem, widths: set[int], qubits: int, metric: str, fold: Fold
+    problem: Problem, widths: set[Any], qubits: Any, metric: str, fold: Fold
 ) -> dict[View, EncodedFold]:
     """The encoder learns from labels, so for tuning it learns again, from rows that no inner fold tests."""
     (train, test), codes, splitter = fold, problem.codes, problem.splitter
@@ -324,8 +321,8 @@ def _encode_fold(
     def encoded(rows: np.ndarray, learning: np.ndarray) -> dict[Any, np.ndarray]:
         if not widths:
             return dict.fromkeys([qubits, "columns"], check_angles(problem.frame.iloc[rows], qubits))
-        mixing: dict[Any, Any] = {width: (width, width > qubits) for width in widths}
-        views = encode_views(problem.frame.iloc[rows], codes[rows], learning, mixing, splitter.seed)
+        unmixed = problem.width if qubits == "all" else qubits
+        views = encode_views(problem.frame.iloc[rows], codes[rows], learning, widths, unmixed, splitter.seed)
         return views if problem.raw is None else views | {"raw": problem.raw[rows]}
 
     tuned, inner, learning = splitter.for_tuning(train, learns=bool(widths))

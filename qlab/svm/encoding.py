@@ -1,7 +1,7 @@
 """From the raw columns of a table to angles: a few by projection, or several for every column."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any, Literal, Self
@@ -90,19 +90,20 @@ def encode_views(
     frame: pd.DataFrame,
     codes: np.ndarray,
     learning: np.ndarray,
-    widths: Mapping[str, tuple[Width, bool]],
+    widths: Collection[Width],
+    unmixed: int,
     seed: int | None,
-) -> dict[str, np.ndarray]:
-    """Several encodings (components, mix) of one frame, and its scaled "columns", learnt from `learning`.
+) -> dict[int | str, np.ndarray]:
+    """The frame's angles at each width, and its scaled "columns", all learnt from the rows `learning`.
 
-    Each has exactly the width asked for: where columns are too few, the remaining angles are 0.
+    Widths beyond `unmixed` are mixed. The others are padded with zeros where columns are too few.
     """
-    encoders = [TableEncoder(width, mix=mix, seed=seed) for width, mix in widths.values()]
+    encoders = [TableEncoder(width, mix=width != "all" and width > unmixed, seed=seed) for width in widths]
     columns, *found = fit_encoders([TableEncoder(KEPT_COLUMNS, seed=seed), *encoders], frame, codes, learning)
-    views = {"columns": columns}
-    for (name, (width, _)), angles in zip(widths.items(), found, strict=True):
+    views: dict[int | str, np.ndarray] = {"columns": columns}
+    for width, angles in zip(widths, found, strict=True):
         missing = 0 if width == "all" else width - angles.shape[1]
-        views[name] = np.pad(angles.astype(float), [(0, 0), (0, missing)])
+        views[width] = np.pad(angles.astype(float), [(0, 0), (0, missing)])
     return views
 
 

@@ -5,6 +5,7 @@ Krátká and Gábris, arXiv 2510.06803.
 
 import itertools
 from dataclasses import dataclass
+from math import ceil
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,7 @@ CLASSICAL_KERNELS = ("linear", "polynomial", "rbf", "sigmoid")
 KERNELS = ("zz", "pauli", "zzphi", "z", *CLASSICAL_KERNELS)
 PAPER_SIZES = ((500, 100), (1000, 200), (2000, 400), (4000, 800), (8000, 1600))
 PAPER_QUBITS = (3, 4, 6, 7)
+MEDIAN_CELLS = 2**20  # medians of all rows would take longer than the PCA of a set of images
 ANGLE_RANGES = {"unit": 1.0, "pi": np.pi, "two_pi": 2 * np.pi}
 
 # In thousandths. A row for each size and qubit count: the accuracy of each kernel, then its F1.
@@ -53,7 +55,7 @@ _TABLES = """
 
 @dataclass(eq=False, repr=False)
 class ScaledPCA(TransformerMixin, BaseEstimator):
-    """Scales the columns, fills empty cells with their column's mean, and keeps one component a qubit."""
+    """Fills empty cells with their column's median, scales the columns, and keeps one component a qubit."""
 
     qubits: int
     scaling: str = "auto"
@@ -68,24 +70,26 @@ class ScaledPCA(TransformerMixin, BaseEstimator):
                 f"{self.qubits} qubits need as many training rows and columns, and the data has "
                 f"{len(X):,} and {X.shape[1]:,}. Set qubits to at most {min(X.shape)}."
             )
-        if self.scaling == "none" or (self.scaling == "auto" and np.nanmin(X) >= 0 and np.nanmax(X) <= 1):
+        sample = pd.DataFrame(X[:: X.size // MEDIAN_CELLS + 1], dtype=float)
+        self.medians_ = sample.median().fillna(0).to_numpy()
+        X = self._filled(X)
+        if self.scaling == "none" or (self.scaling == "auto" and X.min() >= 0 and X.max() <= 1):
             self.scaler_ = FunctionTransformer()
         elif self.scaling == "standard":
             self.scaler_ = StandardScaler()
         else:
             self.scaler_ = QuantileTransformer(n_quantiles=min(100, len(X)), random_state=0)
         scaled = self.scaler_.fit_transform(X)
-        self.means_ = scaled.mean(axis=0, dtype=float, where=~np.isnan(scaled))
         self.pca_ = PCA(self.qubits, copy=False, random_state=0)
         check_stop()
-        return self.pca_.fit_transform(self._filled(scaled))
+        return self.pca_.fit_transform(scaled)
 
     def transform(self, X: np.ndarray) -> np.ndarray:
-        return self.pca_.transform(self._filled(self.scaler_.transform(X)))
+        return self.pca_.transform(self.scaler_.transform(self._filled(X)))
 
-    def _filled(self, scaled: np.ndarray) -> np.ndarray:
+    def _filled(self, X: np.ndarray) -> np.ndarray:
         """A copy in double precision. In single, the number of BLAS threads would change the sixth digit."""
-        return np.where(np.isnan(scaled), self.means_, scaled)
+        return np.where(np.isnan(X), self.medians_, X)
 
 
 def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") -> Pipeline:
@@ -126,7 +130,7 @@ def balanced_split(
     Rows of one group stay on one side: pass `copy_groups(X)`, so that no test row was trained on.
     """
     codes, classes = pd.factorize(np.asarray(y))  # by appearance, so that the classes' names do not matter
-    each, counts = -(-(train + test) // len(classes)), np.bincount(codes)
+    each, counts = ceil((train + test) / len(classes)), np.bincount(codes)
     if len(classes) < 2:
         raise ValueError("A balanced split needs two classes or more, and the labels have only one class.")
     if counts.min() < each:
@@ -136,7 +140,7 @@ def balanced_split(
     random = np.random.default_rng(seed)
 
     def draw(rows: np.ndarray, count: int) -> np.ndarray:
-        """The classes take turns."""
+        """`count` random rows, taken from each class in turn."""
         drawn = [random.permutation(rows[codes[rows] == code]) for code in range(len(classes))]
         in_turns = np.concatenate([len(classes) * np.arange(len(part)) + i for i, part in enumerate(drawn)])
         return np.concatenate(drawn)[np.argsort(in_turns)[:count]]

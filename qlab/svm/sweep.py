@@ -34,11 +34,12 @@ from qlab.tables.labels import giveaway_note
 SIZE = ["train", "test", "qubits"]
 SETTINGS = ["reps", "entanglement", "bandwidth", "noise", "mitigate", "shots", "C"]
 SETTINGS += ["column_scaling", "component_scaling"]
-CIRCUIT = ["qubits", "reps", "entanglement", "noise"]  # what says which kernel could not run
+CIRCUIT = ["qubits", "reps", "entanglement", "noise"]  # the settings that name a kernel in `not_run`
 SCORES = ["accuracy", "f1", "f1_weighted"]
 COLUMNS = [*SIZE, "kernel", "model", "seed", *SETTINGS, "features", *SCORES, "backend"]
 SHARED_COMPONENTS = 16  # one PCA serves all widths up to this, whichever of them a grid has
 SLOW_FIT = 1e8  # C × rows²; beyond it one fit can outlast a stop, and only a process can be ended in mid-fit
+MOST_ENTRIES = 2**27  # a gigabyte; beyond it libsvm computes a classical kernel, slowly in little memory
 KIND, VERSION = "qlab grid cell", 1
 
 Grid = dict[str, list[Any]]
@@ -178,7 +179,10 @@ def sweep(
 
 
 class Cell(NamedTuple):
-    """One simulation of one split, which all shot counts and all C share. Without a split, a *variant*."""
+    """One kernel on one split. All shot counts and all C share its simulation.
+
+    A *variant* is a cell that has its kernel and settings, but no `angles` and `labels` yet.
+    """
 
     about: Row  # its columns in the results
     kernel: Kernel | str  # a classical one is a name
@@ -190,11 +194,13 @@ class Cell(NamedTuple):
     labels: Sequence[np.ndarray] = ()
 
     def memory(self, train: int, test: int) -> int:
-        states = 0 if isinstance(self.kernel, str) else self.kernel.state_bytes(train + test)
-        return states + 8 * train * (train + test) * min(len(self.shots), 2)
+        entries = train * (train + test)
+        if isinstance(self.kernel, str):
+            return 8 * min(entries, MOST_ENTRIES)
+        return self.kernel.state_bytes(train + test) + 8 * entries * min(len(self.shots), 2)
 
     def key(self) -> str:
-        """Only the very same computation, by the same code and libraries, has the same key."""
+        """Names the saved scores. It changes with the data, the settings, the code and the libraries."""
         return content_hash(versions(), self._replace(kernel="", noise=None))
 
     def score(self) -> list[Row]:
@@ -202,15 +208,14 @@ class Cell(NamedTuple):
         rows, classes = [], np.concatenate(self.labels).max() + 1
         source = "simulator" if self.noise is None else "noise model"
         try:
-            for shots, train, test in self._matrices():
+            for shots, svm, train, test in self._inputs():
                 backend = f"{source}, {shots} shots" if shots else f"{source}, exact"
                 measured = {"shots": shots, "backend": backend}
                 about = self.about | ({"backend": "classical"} if isinstance(self.kernel, str) else measured)
                 for C in self.C:
                     check_stop()
-                    # A larger cache costs more than it saves, and checking a matrix as much as a fit.
-                    with config_context(assume_finite=True):
-                        svm = SVC(kernel="precomputed", C=C, cache_size=10).fit(train, self.labels[0])
+                    with config_context(assume_finite=True):  # checking a matrix costs as much as a fit
+                        svm.set_params(C=C).fit(train, self.labels[0])
                         scores = classification_scores(self.labels[1], svm.predict(test), classes)
                     rows.append(about | {"C": C} | scores)
                 del train, test  # or they would be held while the next are made
@@ -220,24 +225,27 @@ class Cell(NamedTuple):
             return [self.about | {"reason": str(error)}]  # too deep or too wide for that noise
         return rows
 
-    def _matrices(self) -> Iterator[tuple[Any, ...]]:
-        """Each shot count, with its training and test matrices."""
+    def _inputs(self) -> Iterator[tuple[Any, ...]]:
+        """Each shot count, with an untrained SVM and what it is trained and tested on."""
         kernel, (train, test), seed = self.kernel, self.angles, self.about["seed"]
-        if isinstance(kernel, str):  # with the defaults of `SVC`
+        svm = SVC(kernel="precomputed", cache_size=10)  # filling a larger cache costs more than it saves
+        if isinstance(kernel, str) and len(train) * (len(train) + len(test)) > MOST_ENTRIES:
+            yield None, SVC(kernel="poly" if kernel == "polynomial" else kernel), train, test
+        elif isinstance(kernel, str):  # with the defaults of `SVC`
             gamma = 1.0 if kernel == "linear" or not train.var() else 1 / (train.shape[1] * train.var())
             matrix = partial(classical_kernel, kernel, gamma, 0)
-            yield None, matrix(train), matrix(test, train)
+            yield None, svm, matrix(train), matrix(test, train)
         elif self.noise is not None:
             noisy = partial(hardware.noisy_matrices, kernel, train, test, self.noise, seed=seed)
             for shots in self.shots:
-                yield shots, *noisy(shots=shots, mitigate=self.about["mitigate"])
+                yield shots, svm, *noisy(shots=shots, mitigate=self.about["mitigate"])
         else:
             A, B = kernel.states(train), kernel.states(test)
             # For one shot count, no exact matrix is held beside the sampled one.
             exact = (kernel.from_states(A), kernel.from_states(B, A)) if len(self.shots) > 1 else (None, None)
             for shots in self.shots:
                 draw = kernel.replace(shots=shots, seed=seed).from_states
-                yield shots, draw(A, exact=exact[0]), draw(B, A, exact=exact[1])
+                yield shots, svm, draw(A, exact=exact[0]), draw(B, A, exact=exact[1])
 
 
 def _values(name: str, given: Any, check: Callable[[str, Any], Any] | None = None) -> list[Any]:
@@ -274,7 +282,7 @@ def _splits(
 ) -> dict[tuple[int, ...], Fold]:
     """A split for each size and seed, the largest first, so that no core waits for a long cell at the end.
 
-    Where the data fills no size, the largest that it does fill, in the paper's five to one, takes its place.
+    If every size is too large for the data, the largest that fits is used, with five training rows to one.
     """
     splits: dict[tuple[int, ...], Fold] = {}
 
@@ -295,10 +303,10 @@ def _splits(
 
 
 def _variants(sources: dict[str, Any], grid: Grid, components: int, not_run: dict[str, str]) -> list[Cell]:
-    """Each kernel once for each combination of the settings that it takes, as far as the data can feed it."""
+    """Each kernel with each combination of the settings that it takes. Those too wide go to `not_run`."""
     too_wide = f"It needs more principal components than the data has, which is {components}."
     fillable = [count for count in grid["qubits"] if count <= components] or [components]
-    found: dict[str, Cell] = {}  # by their settings, so that one that a kernel ignores repeats nothing
+    found: dict[str, Cell] = {}  # keyed by settings, so a setting that a kernel ignores adds no variant
     for name, source in sources.items():
         if hasattr(source, "fit"):
             raise ValueError(f"kernels must be kernels; the estimator {name} can join qlab.compare.")
@@ -322,7 +330,7 @@ def _variants(sources: dict[str, Any], grid: Grid, components: int, not_run: dic
             if kernel.num_features > components and not built_in:
                 not_run[_name(about, CIRCUIT)] = too_wide
                 continue
-            about["features"] = min(kernel.num_features, components)  # the packed map's others rest at 0
+            about["features"] = min(kernel.num_features, components)  # the packed map's other angles are 0
             found |= {str(each.about): each for each in _of_one_circuit(about, kernel, grid)}
     return list(found.values())
 

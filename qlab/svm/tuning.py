@@ -22,7 +22,7 @@ WIDTH_STEPS = {"hinge": (0.5, 1.0, 1.8, 3.0, 5.0, 8.0), "squared": (0.9, 1.2, 1.
 NATURAL_SIMILARITY = 0.7
 PROBE_ROWS = 48
 NEVER = -1e30  # the score of a class that was not trained on
-STEPS_PER_ROW = 300  # libsvm can take minutes over a setting that is hopeless anyway
+STEPS_PER_ROW = 300  # uncapped, libsvm can take minutes over a setting that is hopeless anyway
 CHOLESKY_ROWS = 512
 SECONDS_PER_TRIAL_ENTRY = 3e-8
 
@@ -66,9 +66,12 @@ def winners(decisions: np.ndarray) -> np.ndarray:
 
 
 def fit_svm(
-    gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: Loss = "hinge", patient: bool = True
+    gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: Loss = "hinge", capped: bool = False
 ) -> Solution:
-    """`penalties` is each row's C, above zero. The squared loss gives a least-squares SVM (kernel ridge)."""
+    """`penalties` is each row's C, above zero. The squared loss gives a least-squares SVM (kernel ridge).
+
+    If `capped`, libsvm stops after `STEPS_PER_ROW` iterations a row, converged or not.
+    """
     check_stop()
     if loss == "squared":
         classes, targets = class_targets(codes)
@@ -82,8 +85,9 @@ def fit_svm(
         codes.astype(float),
         kernel="precomputed",
         sample_weight=penalties.astype(float),
-        max_iter=-1 if patient else STEPS_PER_ROW * len(codes),
+        max_iter=STEPS_PER_ROW * len(codes) if capped else -1,
     )
+    # libsvm packs the weights of all pairs of classes into one array, laid out as `SVC.dual_coef_`.
     owner = np.repeat(np.arange(len(sizes)), sizes)
     pairs = combinations(range(len(sizes)), 2)
     weights = np.column_stack([packed[j - 1] * (owner == i) + packed[i] * (owner == j) for i, j in pairs])
@@ -168,7 +172,7 @@ def score_grid(
     penalties: Sequence[float],
     loss: Loss = "hinge",
     *,
-    patient: bool = True,
+    capped: bool = False,
     brier: bool = False,
 ) -> np.ndarray:
     """The held-out accuracy of each kernel (rows) with each C. One Gram matrix serves every C and fold.
@@ -184,7 +188,7 @@ def score_grid(
         def predict(train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
             among_train, test_by_train = gram[np.ix_(train, train)], gram[np.ix_(test, train)]
             for C in penalties:
-                svm = fit_svm(among_train, codes[train], C * weights[train], loss, patient)
+                svm = fit_svm(among_train, codes[train], C * weights[train], loss, capped)
                 found = svm.class_scores(svm.outputs(test_by_train[:, svm.support]), codes.max() + 1)
                 yield found if brier else found.argmax(axis=1)
 
@@ -201,7 +205,7 @@ def _one_less_brier(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def best_trial(scores: np.ndarray) -> tuple[int, int]:
-    """Where a grid's best score is. Of equal ones the middle is safest: the ends border on worse."""
+    """Where a grid's best score is. Of tied settings, the middle one is farthest from the worse ones."""
     tied = np.argwhere(scores >= scores.max() - 1e-12)
     row, column = tied[len(tied) // 2]
     return int(row), int(column)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,7 +99,7 @@ def test_a_case_made_for_trees_gives_classical():
 
 def test_noise_labels_give_a_tie_at_about_the_nominal_rate(monkeypatch):
     # Fewer trials make forty runs affordable; the ceiling has no part in the verdict.
-    monkeypatch.setattr(candidates, "PENALTIES", (10.0,))
+    monkeypatch.setitem(candidates.tuning.PENALTIES, "hinge", (10.0,))
     monkeypatch.setattr(candidates, "TRIALS", 2)
     monkeypatch.setattr(candidates.BoostedTrees, "run", lambda *_: None)
     scaled = []
@@ -244,11 +246,33 @@ def test_wide_circuits_are_compared():
     assert result.table.loc["zz", "accuracy"] > 0.8
 
 
-def test_all_columns_come_with_a_twin_and_a_control():
-    table = qlab.compare(*easy(columns=4), "all", folds=2, repeats=1).table
-    assert {"z", "zz", "rbf"} < set(table.index)
-    assert table.loc["z", "qubits"] == 4
-    assert table["accuracy"].min() > 0.85
+def test_all_qubits_are_the_classifiers_with_a_twin_and_a_control():
+    X, y = easy(columns=4)
+    result = qlab.compare(X, y, "all", folds=2, repeats=1)
+    assert list(result.models) == ["z", "zz", "rbf", "trees", CEILING]
+    assert result.table["accuracy"].min() > 0.85
+    assert result.diagnostics().loc["z", "rbf_similarity"] > 0.99
+    for (train, test), outcome in zip(result.folds, result.outcomes["z"], strict=True):
+        bandwidth, C = map(float, re.findall(r"[\d.]+", outcome.setting))  # to three digits
+        model = qlab.make_classifier("all", bandwidth=bandwidth, C=C).fit(X[train], y[train])
+        assert outcome.qubits == model.kernel_.circuit.num_qubits
+        np.testing.assert_allclose(outcome.scores[:, 1], model.decision_function(X[test]), atol=1e-3)
+
+
+def test_any_model_can_join_on_all_qubits():
+    also = {"fixed": qlab.feature_map("zz", 2), "logistic": LogisticRegression(), "sigmoid": "sigmoid"}
+    also["function"] = lambda qubits, reps: qlab.feature_map("z", qubits, reps)
+    table = qlab.compare(*easy(columns=4), "all", also=also, **SMALL).table
+    assert table.loc["function", "qubits"] == table.loc["z", "qubits"] > table.loc["fixed", "qubits"] == 2
+    assert table.loc[[*also, "rbf on 2 angles"], "accuracy"].min() > 0.85
+
+
+def test_a_quantum_side_of_estimators_alone_gets_a_verdict_and_its_smaller_budget_is_said():
+    search = GridSearchCV(qlab.QSVM("z", C=1), {"bandwidth": [0.3, 1]})
+    result = qlab.compare(*easy(), **SMALL | {"quantum": search})
+    assert result.table.loc["quantum", "accuracy"] > 0.85
+    assert "2 against 18 tuning trials" in result.summary()
+    assert "quantum side has fewer trials" in result.summary()
 
 
 def test_separate_test_rows_are_the_only_fold_and_their_copies_are_not_trained_on():
@@ -291,6 +315,8 @@ def test_detection_is_of_the_class_to_detect_and_a_giveaway_is_named():
             {"quantum": "packed", "classical": "rbf", "encode": False},
             "2 columns, but the circuit 'packed' takes 3",
         ),
+        ({"quantum": "packed", "qubits": "all"}, "need a number of qubits"),
+        ({"quantum": lambda qubits, reps: efficient_su2(2), "qubits": "all"}, "one parameter a qubit"),
         ({"metric": "auc"}, "Unknown metric"),
         ({"folds": 1}, "folds"),
         ({"groups": easy()[1]}, "several groups"),
@@ -313,8 +339,8 @@ def test_the_command_takes_a_folder_of_executables(tmp_path):
 
 
 def test_the_command_takes_a_csv_to_a_verdict(tmp_path):
-    X, y = easy(60)
-    rows = pd.DataFrame({"size": X[:, 0], "site": np.arange(60) % 6, "kind": np.where(y, "bad", "good")})
+    X, y = easy(120)
+    rows = pd.DataFrame({"size": X[:, 0], "site": np.arange(120) % 6, "kind": np.where(y, "bad", "good")})
     rows.to_csv(tmp_path / "mine.csv", sep=";", index=False)
     out = tmp_path / "table.csv"
     words = ["compare", str(tmp_path / "mine.csv"), "--label", "kind", "--group", "site", "--folds", "2"]

@@ -94,6 +94,18 @@ def test_a_row_is_encoded_alike_alone_and_with_unseen_values(components, labelle
     assert np.abs(encoder.transform(X[:1].assign(kind="new", ash=np.nan, hue=1e300))).max() < 2
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rare_rows", [0, 2])
+def test_text_with_many_values_is_target_encoded_without_a_rows_own_label(rare_rows):
+    random = np.random.default_rng(0)
+    host, y = random.integers(200, size=600), random.integers(2, size=600)
+    X = pd.DataFrame({"host": [f"host {number}" for number in host]})
+    y[:rare_rows] = 2
+    for labels, least, most in (y, -0.2, 0.2), (np.where(y == 2, 2, host % 2), 0.8, 1):
+        rates = ColumnEncoder().fit_transform(X, labels)[:, -2 if rare_rows else -1]
+        assert least < np.corrcoef(rates, labels == 1)[0, 1] <= most
+
+
 def test_a_regression_target_guides_the_encoder():
     kernel = qlab.FidelityKernel(qlab.feature_map("z", 3, reps=1))
     model = make_pipeline(TableEncoder(3), SVR(kernel=kernel, C=100))
@@ -113,12 +125,12 @@ def test_a_thermometer_gives_each_column_its_own_qubits_and_most_weight_to_the_s
 
 def test_views_equal_the_encoder_and_read_only_the_labels_that_they_may():
     X, y = load_wine(return_X_y=True, as_frame=True)
-    learning, widths = np.arange(0, len(y), 2), {"few": (3, True), "many": (20, False), "all": ("all", False)}
-    views = encode_views(X, np.where(np.arange(len(y)) % 2, 0, y), learning, widths, 0)
-    assert views["many"].shape == (len(y), 20)
-    for name in "few", "all":
-        encoder = TableEncoder(widths[name][0], mix=True).fit(X.iloc[learning], y.iloc[learning])
-        np.testing.assert_allclose(views[name], encoder.transform(X), atol=1e-12)
+    learning = np.arange(0, len(y), 2)
+    views = encode_views(X, np.where(np.arange(len(y)) % 2, 0, y), learning, [3, 20, "all"], 20, 0)
+    assert views[20].shape == (len(y), 20)
+    for width in 3, "all":
+        encoder = TableEncoder(width).fit(X.iloc[learning], y.iloc[learning])
+        np.testing.assert_allclose(views[width], encoder.transform(X), atol=1e-12)
 
 
 def test_the_scaler_interpolates_as_numpy_does():

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import Statevector
 from sklearn.datasets import make_blobs
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -53,6 +55,26 @@ def test_equals_svc_on_qiskits_kernel(classes, columns, class_weight):
     np.testing.assert_allclose(model.decision_function(X), reference.decision_function(gram), atol=5e-3)
     assert (model.predict(X) == reference.predict(gram)).all()
     np.testing.assert_allclose(model.decision_function(X[:3]), model.decision_function(X)[:3], atol=1e-9)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 5])
+def test_libsvms_private_entry_gives_svcs_solution_silently_and_in_threads(classes, capfd):
+    X, y = blobs(classes, 200, spread=6)
+    gram, codes = rbf_kernel(X), 2 * y  # a fold may lack some classes
+    penalties = list(np.random.default_rng(0).uniform(0.1, 30, (16, 200)))
+    SVC(kernel="precomputed", verbose=True).fit(gram, y)  # leaves libsvm's printing switched on
+    capfd.readouterr()
+    with ThreadPoolExecutor(4) as threads:
+        solutions = list(threads.map(lambda each: tuning.fit_svm(gram, codes, each), penalties))
+    assert capfd.readouterr() == ("", "")
+    for each, solution in zip(penalties, solutions, strict=True):
+        reference = SVC(kernel="precomputed", decision_function_shape="ovo").fit(gram, codes, each)
+        assert solution.support.tolist() == reference.support_.tolist()
+        outputs = solution.outputs(gram[:, solution.support])
+        np.testing.assert_allclose(outputs.squeeze(), reference.decision_function(gram), atol=1e-9)
+        scores = solution.class_scores(outputs, 2 * classes)
+        reference.set_params(decision_function_shape="ovr", break_ties=True)
+        assert scores.argmax(axis=1).tolist() == reference.predict(gram).tolist()
 
 
 def test_tuning_equals_a_grid_search_and_builds_each_matrix_once(monkeypatch):

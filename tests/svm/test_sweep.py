@@ -19,7 +19,7 @@ from qlab._base.storage import cache_folder
 from qlab.datasets import generate_table, load_table
 from qlab.svm.circuits import read_sources
 from qlab.svm.paper import balanced_split, paper_encoder, published_scores
-from qlab.svm.sweep import sweep
+from qlab.svm.sweep import Cell, sweep
 
 TABLE = generate_table(300)
 X, y = TABLE.X.to_numpy(), np.asarray(TABLE.y)
@@ -174,7 +174,20 @@ def test_every_setting_is_a_list_and_a_column_and_no_classical_cell_repeats():
     assert result.against().loc[model, "difference"] == accuracy[model] - accuracy["rbf, C 10"]
 
 
-def test_classical_kernels_are_scikit_learns_defaults():
+def test_classical_kernels_need_no_room_for_a_large_matrix():
+    cell = Cell({}, "rbf", "rbf", [1.0])
+    assert cell.memory(200_000, 50_000) == 2**30
+
+
+def test_empty_cells_take_the_training_median():
+    rows = np.random.default_rng(0).lognormal(sigma=3, size=(50, 4))
+    encoder = paper_encoder(2, "standard").fit(rows)
+    assert np.allclose(*encoder.transform([[np.nan, 1, 1, 1], [np.median(rows[:, 0]), 1, 1, 1]]))
+
+
+@pytest.mark.parametrize("most_entries", [10, 2**27])
+def test_classical_kernels_are_scikit_learns_defaults(most_entries, monkeypatch):
+    monkeypatch.setattr("qlab.svm.sweep.MOST_ENTRIES", most_entries)
     train, test = balanced_split(y, 100, 200, 0)
     scores = sweep(
         X, y, sizes=[[100, 200]], qubits=5, kernels=["linear", "polynomial", "rbf", "sigmoid"]
