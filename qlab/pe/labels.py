@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qlab._base.advice import InputError
 from qlab.pe.sources import LIST_NAME, MAX_BYTES, File, Skip, Source, printable
-from qlab.tables.cells import squash
+from qlab.tables.cells import cell_key, squash
 from qlab.tables.files import read_rows
 from qlab.tables.labels import verdict
 
@@ -14,6 +14,7 @@ CLASSES = ("benign", "malware")
 CONFLICT, DUPLICATE = "conflicting labels", "duplicate"
 _FILE_COLUMNS = ("id", "filename", "file", "path", "name", "sha256", "md5")
 _LABEL_COLUMNS = ("list", "label", "class", "family")
+_CODES: dict[str | None, int] = {"0": 0, "1": 1}  # also the keys of false and true, and of no and yes
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}  # folders that are no family
 
 
@@ -86,7 +87,7 @@ def _read_list(path: Path, content: bytes | None, encoding: str | None) -> dict[
     cells = rows[[file_column, label_column]].dropna().apply(lambda column: column.str.strip())
     cells = cells.replace(r"^(\d+)\.0+$", r"\1", regex=True)  # 7.0 is 7
     pairs = [(printable(name.replace("\\", "/")), word) for name, word in cells.to_numpy() if name and word]
-    codes = {word: int(word) if word in ("0", "1") else verdict(word) for word in {word for _, word in pairs}}
+    codes = {word: _CODES.get(cell_key(word), verdict(word)) for word in {word for _, word in pairs}}
     has_families = None in codes.values()
     listed: dict[str, str] = {}
     for name, word in pairs:

@@ -66,7 +66,7 @@ class Source(NamedTuple):
 
 
 def open_source(given: Paths, password: str | bytes | None = None) -> Source:
-    """List a folder, a zip, one file or several. A samples.csv stands for its folder."""
+    """List a zip, or one or several files or folders. A samples.csv stands for its folder."""
     if not isinstance(given, str | os.PathLike):
         return _chosen_files("chosen files", given)
     path = Path(given).expanduser()
@@ -163,7 +163,8 @@ def _chosen_files(name: str, given: Sequence[str | Path]) -> Source:
     if not paths:
         raise ValueError("The list of files to read is empty.")
     root = Path(os.path.commonpath([path.parent for path in paths]))
-    names = sorted(path.relative_to(root).as_posix() for path in paths)
+    inside = (path / name for path in paths for name in (_walk(path) if path.is_dir() else [""]))
+    names = sorted({path.relative_to(root).as_posix() for path in inside})
     return Source(name, root, [disk_file(root, relative) for relative in names])
 
 

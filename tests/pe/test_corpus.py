@@ -298,3 +298,16 @@ def test_a_closed_folder_is_reported(folder, monkeypatch):
     monkeypatch.setattr(os, "scandir", refuse_malware)
     corpus = qlab.read_pe(folder, cache=False)
     assert len(corpus) == 6 and reasons(corpus) == {"malware": "unreadable"}
+
+
+def test_a_list_of_folders_is_read_with_their_labels(folder):
+    corpus = qlab.read_pe([folder / "benign", folder / "malware"], cache=False)
+    assert corpus.files.equals(qlab.read_pe(folder, cache=False).files) and len(corpus) == 12
+
+
+def test_labels_of_false_and_true_are_no_families(tmp_path):
+    (tmp_path / "samples").mkdir()
+    for number in range(2):
+        (tmp_path / "samples" / str(number)).write_bytes(generate_file(number))
+    (tmp_path / "samples.csv").write_text("id,label\n0,False\n1,True\n")
+    assert qlab.read_pe(tmp_path, cache=False).classes.tolist() == ["benign", "malware"]
