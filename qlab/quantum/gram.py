@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from scipy.special import gammaln
 
 from qlab._base.checks import require_memory
 from qlab._base.compiled import compiled
@@ -20,11 +21,13 @@ from qlab.quantum.overlaps import LANES, empty_lanes
 from qlab.quantum.states import States
 
 TILE, SMALLEST_TILE = 256, 64  # rows and columns of a matrix that a thread holds at once
-FEW_MULTIPLICATIONS = 2**21
+FEW_MULTIPLICATIONS = 2**21  # a matrix that takes fewer is not worth smaller tiles
 SECONDS_PER_ENTRY, SECONDS_PER_MULTIPLICATION = 3e-9, 5e-11
 MAX_SHOTS = 10**9
-TABLED_SHOTS, LEVELS, WINDOW = 1024, 4096, 256
+TABLED_FACTORIALS = 2**14
+TABLED_SHOTS, LEVELS, WINDOW = 1024, 4096, 256  # of `_alias_tables`: shots, probabilities and outcomes
 SMALL_MEAN = 16.0  # below this, counting up from zero is quicker than rejection, which needs 10
+_LOG_FACTORIALS = gammaln(np.arange(TABLED_FACTORIALS) + 1)
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -119,7 +122,8 @@ def _tiled(
                 sample_tile(tile, np.arange(rows.start, rows.stop), columns.start, shots, key)
             _place(tile, result, rows.start, columns.start, columns.stop - columns.start, symmetric)
 
-    run_in_threads(fill, blocks(len(tiles), min(8, len(tiles) // 24)), seconds, "Kernel")
+    tasks = blocks(len(tiles), min(8, len(tiles) // 24))  # up to eight tiles, if that leaves enough to share
+    run_in_threads(fill, tasks, seconds, "Kernel")
     return result
 
 
@@ -178,7 +182,8 @@ def _alias_tables(shots: int) -> np.ndarray:
     for level in range(1, len(tables)):
         p, start, mass = level / LEVELS, _window_start(shots, level), np.zeros(WINDOW)
         for k in range(start, min(start + WINDOW, shots + 1)):
-            mass[k - start] = WINDOW * math.exp(math.lgamma(shots + 1.0) + _log_weight(shots, p, k))
+            ways = _log_factorial(shots) + _log_ways(shots, k)
+            mass[k - start] = WINDOW * math.exp(ways + k * math.log(p) + (shots - k) * math.log1p(-p))
         light, heavy = [k for k in range(WINDOW) if mass[k] < 1], [k for k in range(WINDOW) if mass[k] >= 1]
         for slot in range(WINDOW):
             tables[level, slot] = slot
@@ -242,10 +247,14 @@ def _by_inversion(shots: int, p: float, remaining: float) -> int:
 
 
 @numba.njit(inline="always")
-def _log_weight(shots: int, p: float, count: int) -> float:
-    """The logarithm of a count's binomial probability, over shots!."""
-    others = shots - count
-    return count * math.log(p) + others * math.log1p(-p) - math.lgamma(count + 1) - math.lgamma(others + 1)
+def _log_factorial(k: int) -> float:
+    return float(_LOG_FACTORIALS[np.uint64(k)] if k < TABLED_FACTORIALS else math.lgamma(k + 1.0))
+
+
+@numba.njit(inline="always")
+def _log_ways(shots: int, count: int) -> float:
+    """The logarithm of the binomial coefficient, less that of shots!."""
+    return -_log_factorial(count) - _log_factorial(shots - count)
 
 
 @numba.njit(inline="always")
@@ -264,6 +273,7 @@ def _by_rejection(shots: int, p: float, stream: np.uint64) -> int:
         count = int(place)
         if margin >= 0.07 and v * b <= 0.92 * b - 4.2:
             return count
-        log_ratio = _log_weight(shots, p, count) - _log_weight(shots, p, int((shots + 1) * p))
+        mode = int((shots + 1) * p)
+        log_ratio = _log_ways(shots, count) - _log_ways(shots, mode) + (count - mode) * math.log(p / (1 - p))
         if math.log(v * (2.83 + 5.1 / b) * spread / (a / margin**2 + b)) <= log_ratio:
             return count

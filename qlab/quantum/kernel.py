@@ -17,7 +17,7 @@ from qiskit_machine_learning.kernels import BaseKernel
 from qlab._base.checks import require_choice, require_count, require_number
 from qlab._base.workers import blocks, run_tasks
 from qlab.quantum.gram import MAX_SHOTS, empty_matrix, fidelity_matrix, sampled_matrix
-from qlab.quantum.states import Method, Simulator, States, check_angles
+from qlab.quantum.states import Route, Simulator, States, check_angles
 
 REMEMBERED_BYTES = 2**28
 CLUSTER_ROWS = 2048
@@ -40,7 +40,7 @@ class Kernel(BaseKernel):
     bandwidth: float = 1.0
     shots: int | None = None
     seed: int | None = None
-    simulator: Method = "auto"
+    simulator: Route = "auto"
     max_bond: int | None = None
 
     def __post_init__(self) -> None:
@@ -49,7 +49,7 @@ class Kernel(BaseKernel):
             raise TypeError(f"Expected a QuantumCircuit, such as qlab.feature_map('zz', 4); got {circuit!r}.")
         if not circuit.num_parameters or not circuit.num_qubits:
             raise ValueError("The circuit has no parameters on any qubit, so it cannot encode data.")
-        require_choice("simulator", self.simulator, get_args(Method))
+        require_choice("simulator", self.simulator, get_args(Route))
         if self.max_bond is not None:
             require_count("max_bond", self.max_bond)
         self.circuit = circuit.copy()
@@ -103,8 +103,8 @@ class Kernel(BaseKernel):
     def state_bytes(self, rows: int, trial: bool = True) -> int:
         """The memory that `states` takes for this many rows.
 
-        Bonds that depend on the row count only with a `trial`, on random numbers between 0 and 1. That
-        raises if the circuit is too entangled.
+        The size of a compressed chain depends on the data. With `trial`, one random row is simulated to
+        measure it, which raises if the circuit is too entangled. Without, such a chain is not counted.
         """
         if not trial:
             return self._simulator.state_bytes(rows)

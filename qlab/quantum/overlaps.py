@@ -1,7 +1,7 @@
 """The inner loops of a kernel matrix: fidelities between two blocks of states.
 
-Numba's own vectorising stores every partial sum back to memory. So these loops treat `LANES` numbers as one
-value, which stays in vector registers. With `load`, `store`, `spread` and the operators +, − and ×, a loop
+Numba's own vectorising stores every partial sum back to memory. So these loops use explicit SIMD: `LANES`
+numbers are one value, which stays in vector registers. With `load`, `store`, `broadcast`, +, − and ×, a loop
 reads like one on plain numbers, and computes `LANES` kernel entries at once, at least twice as quickly.
 """
 
@@ -19,7 +19,8 @@ from qlab._base.compiled import compiled
 from qlab._base.workers import check_stop
 
 DEPTH = 256  # amplitudes in one BLAS product, which bounds the copies
-CACHED_QUBITS = 42  # whose lanes stay in a core's first cache
+SHORT = 32  # amplitudes; up to this, storing BLAS's overlaps costs as much as computing them
+CACHED = 128  # runs of lanes that stay in a core's first cache
 LANES = 32
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _intrinsic: Any = intrinsic  # its own types would count the `typing` argument, which callers leave out
@@ -66,7 +67,7 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @_intrinsic
-def spread(typing: Any, number: Any) -> Any:
+def broadcast(typing: Any, number: Any) -> Any:
     """The same number in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -92,6 +93,16 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
+def multiply_fidelities(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
+    """Multiply `tile` by each group's fidelities, for states of shape rows × groups × amplitudes."""
+    if left.shape[2] == 2:
+        _multiply_single_qubits(left, right, tile)
+    elif left.shape[2] <= SHORT:
+        _multiply_short_vectors(left, right, tile)
+    else:
+        _multiply_long_vectors(left, right, tile)
+
+
 @numba.njit(inline="always")
 def _bloch_vector(zero: complex, one: complex) -> tuple[float, float, float]:
     coherence = 2 * np.conj(zero) * one
@@ -99,9 +110,9 @@ def _bloch_vector(zero: complex, one: complex) -> tuple[float, float, float]:
 
 
 @compiled(fastmath=True)
-def multiply_by_single_qubits(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
+def _multiply_single_qubits(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
     """The fidelity of two qubits is (1 + a·b) / 2 for their Bloch vectors: three multiplications."""
-    chunk, runs = CACHED_QUBITS, tile.shape[1] // LANES
+    chunk, runs = CACHED // 3, tile.shape[1] // LANES
     a, b = np.empty((len(left), chunk, 3)), empty_lanes(3 * chunk)
     for first in range(0, left.shape[1], chunk):
         count = min(chunk, left.shape[1] - first)
@@ -118,14 +129,41 @@ def multiply_by_single_qubits(left: np.ndarray, right: np.ndarray, tile: np.ndar
             for i in range(len(left)):
                 product = load(tile, i * runs + run)
                 for q in range(count):
-                    fidelity = spread(0.5)
+                    fidelity = broadcast(0.5)
                     for axis in range(3):
-                        fidelity = fidelity + spread(a[i, q, axis]) * load(b, 3 * q + axis)
+                        fidelity = fidelity + broadcast(a[i, q, axis]) * load(b, 3 * q + axis)
                     product = product * fidelity
                 store(tile, i * runs + run, product)
 
 
-def multiply_by_groups(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
+@compiled()
+def _multiply_short_vectors(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
+    size, runs = left.shape[2], tile.shape[1] // LANES
+    chunk, b = CACHED // (2 * size), empty_lanes(CACHED)
+    for first in range(0, left.shape[1], chunk):
+        count = min(chunk, left.shape[1] - first)
+        for run in range(runs):
+            for lane in range(LANES):
+                j = min(run * LANES + lane, len(right) - 1)
+                for group in range(count):
+                    for k in range(size):
+                        amplitude, place = right[j, first + group, k], 2 * (group * size + k)
+                        b[place, lane], b[place + 1, lane] = amplitude.real, amplitude.imag
+            for i in range(len(left)):
+                product = load(tile, i * runs + run)
+                for group in range(count):
+                    real = imag = broadcast(0.0)
+                    for k in range(size):
+                        amplitude, place = left[i, np.uint64(first + group), k], 2 * (group * size + k)
+                        a_real, a_imag = broadcast(amplitude.real), broadcast(amplitude.imag)
+                        b_real, b_imag = load(b, place), load(b, place + 1)
+                        real = real + a_real * b_real + a_imag * b_imag
+                        imag = imag + a_real * b_imag - a_imag * b_real
+                    product = product * (real * real + imag * imag)
+                store(tile, i * runs + run, product)
+
+
+def _multiply_long_vectors(left: np.ndarray, right: np.ndarray, tile: np.ndarray) -> None:
     """By BLAS. Gauss's trick takes three real matrix products for a complex one, which would take four."""
     for group in range(left.shape[1]):
         products = _split(left, group, 0, -1.0) @ _split(right, group, 0, 1.0).mT
@@ -169,8 +207,8 @@ def chain_fidelities(
     environments, half = empty_lanes(2 * area * len(left)), empty_lanes(4 * area)
     ket = empty_lanes(4 * right_bonds.max() ** 2)
     for row in range(len(left)):
-        store(environments, 2 * area * row, spread(1.0))
-        store(environments, 2 * area * row + 1, spread(0.0))
+        store(environments, 2 * area * row, broadcast(1.0))
+        store(environments, 2 * area * row + 1, broadcast(0.0))
     live, bra_start, ket_start = np.ones((1, 1), np.bool_), 0, 0
     for site in range(len(left_bonds) - 1):
         bra_live = _nonzero(left, bra_start, left_bonds[site], 2 * left_bonds[site + 1])
@@ -184,17 +222,17 @@ def chain_fidelities(
         for row in range(len(left)):
             own = 2 * area * row
             for k in range(len(half_sums)):
-                real = imag = spread(0.0)
+                real = imag = broadcast(0.0)
                 for term in range(half_sums[k, 1], half_sums[k, 2]):
                     i, j = half_terms[np.uint64(term), 0], half_terms[np.uint64(term), 1]
                     e_real, e_imag = load(environments, own + 2 * i), load(environments, own + 2 * i + 1)
                     bra = left[row, np.uint64(bra_start + j)]
-                    real = real + spread(bra.real) * e_real + spread(bra.imag) * e_imag
-                    imag = imag + spread(bra.real) * e_imag - spread(bra.imag) * e_real
+                    real = real + broadcast(bra.real) * e_real + broadcast(bra.imag) * e_imag
+                    imag = imag + broadcast(bra.real) * e_imag - broadcast(bra.imag) * e_real
                 store(half, 2 * half_sums[k, 0], real)
                 store(half, 2 * half_sums[k, 0] + 1, imag)
             for k in range(len(sums)):
-                real = imag = spread(0.0)
+                real = imag = broadcast(0.0)
                 for term in range(sums[k, 1], sums[k, 2]):
                     i, j = terms[np.uint64(term), 0], terms[np.uint64(term), 1]
                     h_real, h_imag = load(half, 2 * i), load(half, 2 * i + 1)

@@ -1,7 +1,7 @@
 """Simulate one circuit for many rows, by the cheapest exact route.
 
 Qubits fall into groups that never interact, and a state is the product of theirs. A group is a state vector,
-or part of a chain where that is cheaper.
+or part of a matrix product state (a chain) where that is cheaper.
 """
 
 from collections import Counter, defaultdict
@@ -22,14 +22,15 @@ from qlab.quantum.chains import ChainCircuit, TooEntangled, chain_multiplication
 from qlab.quantum.gates import Gate, GateList
 from qlab.quantum.vectors import VectorCircuit, Vectors
 
-Method = Literal["auto", "vector", "chain"]
-ALWAYS_WHOLE = 4  # qubits; such a circuit is one state vector
-ALWAYS_VECTOR = 9  # qubits; such a group is never a chain
-EASY_VECTOR = 20  # a wider group is worth a trial, to see what bonds it really needs
+Route = Literal["auto", "vector", "chain"]
+ALWAYS_WHOLE = 4  # a circuit of up to this many qubits is not split into groups
+ALWAYS_VECTOR = 9  # a group of up to this many qubits is never a chain
+EASY_VECTOR = 20  # a wider group is first simulated once as a chain, to see what bonds it really needs
 WIDEST_VECTOR = 30
-TASK_ROWS, TASK_AMPLITUDES, TASK_NUMBERS_A_QUBIT, SHORT_CHAIN = 2048, 2**17, 2**12, 128
+TASK_ROWS, TASK_AMPLITUDES = 2048, 2**17  # the most in one thread's task
+TASK_NUMBERS_A_QUBIT, SHORT_CHAIN = 2**12, 128  # the same for a chain, counted as at least 128 qubits long
 FEW_AMPLITUDES = 2**14  # not worth cutting into tasks
-SECONDS_PER_AMPLITUDE, CHAIN_LAYERS = 1e-8, 20  # for each layer; a chain's numbers cost as much as this many
+SECONDS_PER_AMPLITUDE, CHAIN_LAYERS = 1e-8, 20  # in one layer; a chain costs about as much as 20
 
 
 def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
@@ -54,7 +55,7 @@ def check_angles(X: ArrayLike, width: int, name: str = "X") -> np.ndarray:
 
 
 class States(NDArrayOperatorsMixin):
-    """The states of some rows, as factors. Picking rows keeps that form; other uses get the full vectors."""
+    """Some rows' states, as tensor products. Indexing rows keeps that form; other uses get full vectors."""
 
     ndim, dtype = 2, np.dtype(complex)
     __array_ufunc__: Any  # left unset, so that NumPy's operators convert through `__array__`
@@ -125,12 +126,12 @@ class States(NDArrayOperatorsMixin):
 class Simulator:
     """A circuit, split into `vectors` (one for each kind of small group) and at most one `chain`."""
 
-    def __init__(self, circuit: QuantumCircuit, method: Method = "auto", max_bond: int | None = None) -> None:
+    def __init__(self, circuit: QuantumCircuit, route: Route = "auto", max_bond: int | None = None) -> None:
         listed = GateList(circuit)
         self.qubits, self.angles, self._global_phase = circuit.num_qubits, listed.angles, listed.global_phase
         alike, chained, chain_gates = defaultdict(list), [], []  # `alike` gathers groups with the same gates
         for qubits, gates, shortest in _groups(listed.gates, self.qubits):
-            if order := _chain_order(gates, (qubits, shortest), method, max_bond):
+            if order := _chain_order(gates, (qubits, shortest), route, max_bond):
                 chained += order
                 chain_gates += gates
             else:
@@ -153,7 +154,7 @@ class Simulator:
         return " and ".join(parts)
 
     def state_bytes(self, rows: int, example: np.ndarray | None = None) -> int:
-        """Bonds that depend on the row are those of the row `example`, and are left out without one."""
+        """Memory for `rows` states. A compressed chain is measured on the `example` row, or not counted."""
         numbers = self._amplitudes
         if self.chain and self.chain.fixed_bonds is not None:
             numbers += chain_size(self.chain.fixed_bonds)
@@ -237,20 +238,20 @@ def _groups(gates: list[Gate], qubits: int) -> list[tuple[list[int], list[Gate],
 
 
 def _chain_order(
-    gates: list[Gate], orders: tuple[list[int], ...], method: Method, max_bond: int | None
+    gates: list[Gate], orders: tuple[list[int], ...], route: Route, max_bond: int | None
 ) -> list[int] | None:
     """The best of the orders for a group's qubits in a chain, or None if a state vector is cheaper."""
     size = len(orders[0])
-    if method == "vector" and size > WIDEST_VECTOR:
+    if route == "vector" and size > WIDEST_VECTOR:
         raise MemoryError(
             f"Here {size:,} qubits are entangled, but state vectors, which training needs, take at most "
             f"{WIDEST_VECTOR}. Entangle smaller groups."
         )
-    if method == "vector" or (method == "auto" and size <= ALWAYS_VECTOR):
+    if route == "vector" or (route == "auto" and size <= ALWAYS_VECTOR):
         return None
     chains = [ChainCircuit(gates, order, max_bond) for order in orders]
     chain = min(chains, key=lambda chain: (chain.crossings.max(), chain.crossings.sum()))
-    if method == "chain" or size > WIDEST_VECTOR:
+    if route == "chain" or size > WIDEST_VECTOR:
         return chain.qubits.tolist()
     bonds = chain.generic_bonds if size > EASY_VECTOR else chain.largest_bonds
     return chain.qubits.tolist() if chain_multiplications(bonds) < 3 * 2**size else None

@@ -53,20 +53,31 @@ class TrainableFidelityKernel(FidelityKernel, TrainableKernel):
     def parameter_values(self) -> np.ndarray:
         if self.initial is None:
             raise ValueError("The weights have no values yet. Train them, or pass initial.")
-        return np.array(self.initial)
+        return self._in_order(self.initial)
 
     def assign_training_parameters(self, parameter_values: Any) -> None:
-        """One number for all weights, one for each in their order, or a dict with every `Parameter`."""
-        given, count = parameter_values, self.num_training_parameters
+        """One number for all weights, one for each in their order, or a dict of those that change.
+
+        A key of the dict may be a whole vector or a name, as in Qiskit's `assign_parameters`.
+        """
+        self._configure({"initial": self._in_order(parameter_values)})
+
+    def _in_order(self, given: Any) -> np.ndarray:
+        count = self.num_training_parameters
         if isinstance(given, Mapping):
-            given = [given[weight] for weight in self.training_parameters if weight in given]
+            by_weight = {}
+            if isinstance(self.initial, np.ndarray):
+                by_weight = dict(zip(self.training_parameters, self.initial, strict=True))
+            for key, value in given.items():
+                weights = _find_weights(self.circuit, key)
+                if np.size(value) not in (1, len(weights)):
+                    raise ValueError(f"{key} has {len(weights)} weights; got {np.size(value)} numbers.")
+                by_weight.update(zip(weights, np.broadcast_to(value, len(weights)), strict=True))
+            given = [by_weight.get(weight, np.nan) for weight in self.training_parameters]
         values = np.ravel(given).astype(float) if np.ndim(given) else np.full(count, float(given))
         if len(values) != count or not np.isfinite(values).all():
-            raise ValueError(
-                f"The {count} weights need a number each, in order or in a dict by Parameter; "
-                f"got {np.isfinite(values).sum()}."
-            )
-        self._configure({"initial": values})
+            raise ValueError(f"The {count} weights need a number each; got {np.isfinite(values).sum()}.")
+        return values
 
     def bound(self) -> FidelityKernel:
         """A plain kernel, whose circuit has the present weights in it."""
@@ -116,7 +127,7 @@ def train_kernel(
     weights: parameters of the circuit, or their names; "w" names all of a `ParameterVector("w", n)`.
     y: classes of any kind, or for regression, numbers that are fractional or mostly distinct.
     steps: the gradients that L-BFGS takes. The best weights that it met are kept.
-    initial: a number for all weights, one each, or a dict by parameter. By default, random from 0 to 1.
+    initial: a number for all weights, one each, or a dict like `{w: [...]}`. By default, random from 0 to 1.
     batch_size: a larger table is trained on a new sample of this many rows every ten steps.
 
     The result also has `weights_`, and `history_`: the alignment at each step, on that step's rows.

@@ -18,10 +18,10 @@ import numpy as np
 from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, check_stop
 from qlab.quantum.gates import CX, PAULIS, Gate
-from qlab.quantum.overlaps import multiply_by_groups, multiply_by_single_qubits
+from qlab.quantum.overlaps import multiply_fidelities
 
 BLOCK_AMPLITUDES = 2**15  # half a megabyte of states stays in a core's cache through all layers
-NUDGE = 1e-6
+NUDGE = 1e-6  # the step of a central difference
 Matrix = tuple[complex, complex, complex, complex]
 
 
@@ -40,7 +40,7 @@ class Vectors:
 
     @property
     def multiplications(self) -> int:
-        """The real ones that a fidelity takes."""
+        """The real multiplications that a fidelity takes."""
         return 3 * self.numbers.shape[1] * self.numbers.shape[2]
 
     def vectors(self) -> list[np.ndarray]:
@@ -57,8 +57,7 @@ class Vectors:
 
     def multiply_fidelities(self, other: Self, tile: np.ndarray) -> None:
         """Multiply `tile` by the fidelities between these rows and the other's. Its width is whole lanes."""
-        multiply = multiply_by_single_qubits if self.numbers.shape[2] == 2 else multiply_by_groups
-        multiply(np.ascontiguousarray(self.numbers), np.ascontiguousarray(other.numbers), tile)
+        multiply_fidelities(np.ascontiguousarray(self.numbers), np.ascontiguousarray(other.numbers), tile)
 
 
 class VectorCircuit:
@@ -85,7 +84,7 @@ class VectorCircuit:
     def add_gradient(
         self, states: np.ndarray, costates: np.ndarray, angles: np.ndarray, gradient: np.ndarray
     ) -> None:
-        """Add Re⟨λ|∂ψ/∂angle⟩ for each row and angle. The states and costates are used up."""
+        """Add Re⟨λ|∂ψ/∂angle⟩ for each row and angle. The states and costates are overwritten."""
         states, costates = states.reshape(-1, self.amplitudes), costates.reshape(-1, self.amplitudes)
         own_angles = self._own(angles)
         own_gradient = np.zeros_like(own_angles)
@@ -96,7 +95,7 @@ class VectorCircuit:
         np.add.at(gradient.T, self.columns.ravel(), own_gradient.reshape(len(angles), -1).T)
 
     def _own(self, angles: np.ndarray) -> np.ndarray:
-        """One line for each row and group."""
+        """The angles of each group, with one line for each row and group."""
         return angles.take(self.columns, axis=1).reshape(-1, self.columns.shape[1])
 
 

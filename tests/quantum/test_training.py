@@ -145,13 +145,24 @@ def test_bad_input_names_the_cause():
         ({"y": [None, *y[1:]]}, "no label in row 0"),
         ({"y": [np.inf, *X[1:, 0]]}, "no label in row 0"),
         ({"initial": [1, 2]}, "3 weights"),
-        ({"initial": {w: [1, 2, 3]}}, "dict by Parameter"),
+        ({"initial": {w[0]: 1}}, "3 weights need a number each; got 1"),
+        ({"initial": {"w": [1, 2]}}, "w has 3 weights; got 2"),
         ({"steps": -1}, "steps"),
     ]:
         with pytest.raises(ValueError, match=message):
             train_kernel(**good | change)
     with pytest.raises(ValueError, match="no values yet"):
         TrainableFidelityKernel(scaled_circuit(), w)(X)
+
+
+def test_a_dict_changes_only_the_weights_that_it_names():
+    circuit = QuantumCircuit(1)
+    circuit.u(w[0] * x[0], w[1], w[2], 0)
+    kernel = TrainableFidelityKernel(circuit, w, initial=1)
+    kernel.assign_training_parameters({w[1]: 5})
+    assert kernel.parameter_values.tolist() == [1, 5, 1]
+    kernel.initial = {"w": 2}
+    assert kernel.parameter_values.tolist() == [2, 2, 2]
 
 
 def test_weights_and_their_values_may_be_spelt_in_many_ways():
@@ -164,7 +175,7 @@ def test_weights_and_their_values_may_be_spelt_in_many_ways():
         ([v, w], start),
         ([*w, *v], np.roll(start, 3)),
         ({*w, *v}, start),
-        (["w", "v"], np.roll(start, 3)),
+        (["w", "v"], {v: start[:12], "w": start[12:]}),
         ([weight.name for weight in (*v, *w)], dict(zip((*v, *w), start, strict=True))),
     ]:
         kernel = train_kernel(circuit, weights, X, y, steps=0, initial=initial)
