@@ -29,6 +29,8 @@ Qubits = Annotated[list[int] | None, Option("--qubit", help="A physical qubit to
 Tiles = Annotated[int, Option(help="The most copies of the circuit to run side by side.")]
 Mode = Annotated[str, Option(help="job, batch or session.")]
 Executions = Annotated[int, Option(help="The most rounds × shots in one job.")]
+TestOnly = Annotated[bool, Option("--test-only", help="Do not measure the training matrix.")]
+Reference = Annotated[Path | None, Option(help="A run that has measured the training rows' states.")]
 Budget = Annotated[float | None, Option(help="The most QPU seconds for the whole run. A device needs it.")]
 Quota = Annotated[float | None, Option(help="The QPU seconds that are left, if IBM does not say.")]
 Account = Annotated[str | None, Option(help="The name of a saved IBM account, if not the default one.")]
@@ -51,6 +53,8 @@ def submit(
     tiles: Tiles = 1,
     mode: Mode = "job",
     max_executions: Executions = 10_000_000,
+    test_only: TestOnly = False,
+    reference: Reference = None,
     budget_seconds: Budget = None,
     quota_seconds: Quota = None,
     encoding: str | None = None,

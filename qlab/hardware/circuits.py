@@ -31,24 +31,24 @@ SEEDS = 6
 WORST_TILE = 0.75  # a tile is used while it keeps this share of the best one's signal, and of its own
 
 
-class Gate(NamedTuple):
+class SimpleGate(NamedTuple):
     name: str
     qubits: tuple[int, ...]
     angle: Any = None
 
 
-Stage = list[Gate]
+Stage = list[SimpleGate]
 Form = tuple[QuantumCircuit, list[int]]  # with the wire on which each qubit ends
 
 
-def simple_gates(circuit: QuantumCircuit) -> list[Gate]:
+def simple_gates(circuit: QuantumCircuit) -> list[SimpleGate]:
     """The circuit, up to a global phase, in gates of which only RZ has an angle."""
     try:
         flat = transpile(circuit, basis_gates=list(INVERSES), optimization_level=0)
     except QiskitError as error:
         raise ValueError(f"The feature map cannot be written in a device's gates: {error}") from error
     return [
-        Gate(step.name, tuple(flat.find_bit(qubit).index for qubit in step.qubits), *step.params)
+        SimpleGate(step.name, tuple(flat.find_bit(qubit).index for qubit in step.qubits), *step.params)
         for step in flat.data
         if step.name in INVERSES
     ]
@@ -108,7 +108,9 @@ def _stages(circuit: QuantumCircuit, values: Sequence[Any]) -> list[Stage]:
 
 
 def _inverse(stage: Stage) -> Stage:
-    return [Gate(INVERSES[name], on, None if angle is None else -angle) for name, on, angle in stage[::-1]]
+    return [
+        SimpleGate(INVERSES[name], on, None if angle is None else -angle) for name, on, angle in stage[::-1]
+    ]
 
 
 def _merged(left: Stage, right: Stage, width: int) -> Stage:
@@ -135,7 +137,7 @@ def _forms(stages: list[Stage], width: int, uncomputes: bool) -> list[Form]:
 
 def _assemble(stages: list[Stage], width: int, uncomputes: bool, linear: bool) -> Form:
     # CX leaves |+…+⟩ as it is. So next to the opening and closing layers of H, CX gates can be left out.
-    hadamards = Counter(Gate("h", (qubit,)) for qubit in range(width))
+    hadamards = Counter(SimpleGate("h", (qubit,)) for qubit in range(width))
     on_plus = len(stages) > (2 if uncomputes else 1) and Counter(stages[0]) == hadamards
     circuit, wires = QuantumCircuit(width), list(range(width))
     for index, stage in enumerate(stages):
@@ -154,7 +156,7 @@ def _assemble(stages: list[Stage], width: int, uncomputes: bool, linear: bool) -
     return circuit, wires
 
 
-def _diagonal_phases(block: Sequence[Gate], width: int) -> dict[int, Any] | None:
+def _diagonal_phases(block: Sequence[SimpleGate], width: int) -> dict[int, Any] | None:
     """The angle on each parity, or None if the block has other gates or its CX gates do not cancel.
 
     After some CX gates each wire holds the parity of a set of inputs, written here as a bit mask. An RZ on
@@ -181,19 +183,19 @@ def _in_layers(block: Stage, width: int) -> Stage:
     cx_gates = sum(gate.name == "cx" for gate in block)
     if not pairs or 2 * len(pairs) > cx_gates or max(map(len, pairs.values())) > 2:
         return block
-    gates = [Gate("rz", members[mask], phases[mask]) for mask in phases if mask not in pairs]
+    gates = [SimpleGate("rz", members[mask], phases[mask]) for mask in phases if mask not in pairs]
     while pairs:
         busy, links, turns = 0, [], []
         for mask in list(pairs):
             if not busy & mask:
                 busy |= mask
-                links.append(Gate("cx", pairs.pop(mask)))
-                turns.append(Gate("rz", links[-1].qubits[1:], phases[mask]))
+                links.append(SimpleGate("cx", pairs.pop(mask)))
+                turns.append(SimpleGate("rz", links[-1].qubits[1:], phases[mask]))
         gates += [*links, *turns, *links]
     return gates
 
 
-def _on_a_line(block: Sequence[Gate], width: int) -> tuple[list[Gate], list[int]] | None:
+def _on_a_line(block: Sequence[SimpleGate], width: int) -> tuple[list[SimpleGate], list[int]] | None:
     """The block from width² − 2 CX gates between neighbours, and the wire on which each input ends.
 
     Two CX gates in opposite directions move an input one step along the line and leave its parity with
@@ -212,12 +214,14 @@ def _on_a_line(block: Sequence[Gate], width: int) -> tuple[list[Gate], list[int]
     steps += [(wire + 1, wire) for wire in range(width - 2, -1, -1)]
 
     wires, waiting = [1 << qubit for qubit in range(width)], dict(phases)
-    gates = [Gate("rz", (wire,), waiting.pop(mask)) for wire, mask in enumerate(wires) if mask in waiting]
+    gates = [
+        SimpleGate("rz", (wire,), waiting.pop(mask)) for wire, mask in enumerate(wires) if mask in waiting
+    ]
     for control, target in steps:
         wires[target] ^= wires[control]
-        gates.append(Gate("cx", (control, target)))
+        gates.append(SimpleGate("cx", (control, target)))
         if wires[target] in waiting:
-            gates.append(Gate("rz", (target,), waiting.pop(wires[target])))
+            gates.append(SimpleGate("rz", (target,), waiting.pop(wires[target])))
     return gates, [wires.index(1 << qubit) for qubit in range(width)]
 
 

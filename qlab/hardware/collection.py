@@ -1,4 +1,4 @@
-"""Bring a ledger into line with what the service holds, and build the matrices. Nothing here is billed."""
+"""Follow a run's jobs, fetch their counts, and build the matrices. Nothing here is billed."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from filelock import Timeout
 
 from qlab._base.advice import spell
 from qlab._base.progress import progress
-from qlab.hardware.ledger import SETTLED, UNSENT, WAITING, Ledger, QpuJob, ServiceError, Status, locked
+from qlab.hardware.ledger import UNSENT, WAITING, Ledger, QpuJob, ServiceError, Status, locked
 from qlab.hardware.methods import Counts, OnlyNoise, Pairs
 from qlab.hardware.noise import simulate
 from qlab.hardware.planning import Plan, as_kernel
@@ -32,7 +32,7 @@ class IncompleteRun(RuntimeError, AttributeError):
 
 
 class Matrices:
-    """What the counts of a plan's jobs say. `load` gives a chunk's counts, and the plan they ran on."""
+    """Kernel matrices from a run's counts. `load` gives the plan that a chunk ran on, and its counts."""
 
     def __init__(self, plan: Plan, load: Callable[[int], tuple[Plan, Counts]], mitigate: bool) -> None:
         self.plan, self._mitigate = plan, mitigate
@@ -144,7 +144,7 @@ def cancel(folder: str | Path, *, service: Any = None) -> Status:
     """Stop the jobs that are waiting or running, and hold back those not sent. Finished ones are kept."""
     with locked(Ledger(folder).folder):
         ledger = Ledger(folder)
-        if not _settled(ledger):
+        if not ledger.finished:
             tracker = Tracker(ledger, service)
             tracker.close_session()
             tracker.cancel(ledger.attempts)  # first those on record, so that none starts during a search
@@ -155,16 +155,12 @@ def cancel(folder: str | Path, *, service: Any = None) -> Status:
         return Status(ledger)
 
 
-def _settled(ledger: Ledger) -> bool:
-    return len(ledger.having(*SETTLED)) == ledger.plan.jobs and ledger.session is None
-
-
 def _updated(folder: str | Path, service: Any, fetch: bool) -> Ledger:
     ledger = Ledger(folder)
-    if _settled(ledger):
+    if ledger.finished:
         return ledger
     try:
-        # A submission can hold the lock for many minutes. Its ledger is then the latest word.
+        # A submission can hold the lock for many minutes. The ledger is then returned as it stands.
         with locked(ledger.folder, None if fetch and not ledger.plan.on_device else LOCK_PATIENCE_SECONDS):
             tracker = Tracker(Ledger(folder), service)
             tracker.close_session()
@@ -183,7 +179,7 @@ def pause(seconds: float, reason: str) -> None:
 
 
 class SimulatedJobs:
-    """Stands for `DeviceJobs`. A model's jobs wait in the ledger like others, and run when collected."""
+    """`DeviceJobs` for a noise model. Its jobs wait in the ledger, and are simulated when collected."""
 
     def find(self) -> list[QpuJob]:
         return []
@@ -200,7 +196,7 @@ class SimulatedJobs:
 
 
 class Tracker:
-    """A ledger, whose lock the caller holds, and the service that has its jobs."""
+    """Updates a ledger from the service that has its jobs. The caller holds the ledger's lock."""
 
     def __init__(self, ledger: Ledger, service: Any = None) -> None:
         self.ledger = ledger
@@ -240,12 +236,13 @@ class Tracker:
 
     def refresh_states(self) -> None:
         for job in progress(self.ledger.attempts, "Reading job states"):
-            awaits_bill = job.state != "COLLECTED" and job.billed_seconds is None and job.billed_units is None
-            if job.id is not None and (job.state not in SETTLED or awaits_bill):
+            billed = job.billed_seconds is not None or job.billed_units is not None
+            final = job.state == "COLLECTED" or (job.state in ("ERROR", "CANCELLED") and billed)
+            if job.id is not None and not final:
                 with _noting_refusal(job):
                     self.remote.refresh(job)
         kept = {job.id for job in self.ledger.jobs}
-        self.cancel([job for job in self.ledger.attempts if job.id not in kept])  # a chunk needs one job
+        self.cancel([job for job in self.ledger.attempts if job.id not in kept])  # duplicates
 
     def store_counts(self) -> None:
         while finished := self.ledger.having("DONE"):  # if a result is lost, a duplicate's may take its place

@@ -31,7 +31,7 @@ from qlab.hardware.noise import AerModel
 from qlab.hardware.planning import RETIRED, Plan
 
 LEAST_BUSY = "least_busy"
-STATES = {"running": "RUNNING", "completed": "DONE", "failed": "ERROR", "cancelled": "CANCELLED"}
+IBM_STATUSES = {"running": "RUNNING", "completed": "DONE", "failed": "ERROR", "cancelled": "CANCELLED"}
 RAN_TOO_LONG = 1305  # IBM's code for a job that it stopped at its time limit
 PAID_PLANS = ("paygo", "paid", "subscription")  # only these can be without a limit
 FAKES = {fake.backend_name: fake for fake in vars(fake_provider).values() if hasattr(fake, "backend_name")}
@@ -63,7 +63,7 @@ def get_backend(backend: Any, qubits: int = 1, service: Any = None) -> Any:
 
 
 def current_backend(backend: Any, qubits: int = 1, service: Any = None) -> tuple[Any, str | None]:
-    """A backend to plan on and, for a device, the instance that pays. Named models are shared: only read."""
+    """A backend to plan on and, for a device, the instance that pays. Do not change it: it may be cached."""
     if isinstance(backend, str) and backend_name(backend) in FAKES:
         return _shared_fake(backend_name(backend)), None
     backend = get_backend(backend, qubits, service)
@@ -73,12 +73,12 @@ def current_backend(backend: Any, qubits: int = 1, service: Any = None) -> tuple
 @cache
 def _shared_fake(name: str) -> Any:
     backend = FAKES[name]()
-    _ = backend.target  # parsing it outlasts a small run; done now, before threads share it
+    _ = backend.target  # slow to parse, so it is done once, before threads share the backend
     return backend
 
 
 def backend_name(backend: Any) -> str:
-    """It uses no network."""
+    """One spelling for each backend, found without the network."""
     if not isinstance(backend, str):
         return get_backend(backend).name
     name = backend.strip().lower().replace(" ", "_").replace("-", "_")
@@ -120,14 +120,14 @@ def find_device(name: str, qubits: int, service: Any = None) -> Any:
 
 
 def recalibrated(backend: Any) -> Any:
-    """A backend object keeps the calibration that it first read, however old that is."""
+    """The backend with today's calibration. Otherwise it keeps the first that it read, however old."""
     with talking_to(backend.service, f"read the calibration of {backend.name}"):
         backend.refresh()
     return backend
 
 
 def instance_of(backend: Any) -> str:
-    """Recognises the instance that pays for a backend's jobs. No public call says which that is."""
+    """A hash of the instance that pays for a backend's jobs. No public call says which that is."""
     return _instance_hash(backend._instance)
 
 
@@ -149,8 +149,10 @@ def talking_to(service: Any, purpose: str) -> Iterator[None]:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, RequestException):
             cause = cause.__context__
-        response = getattr(cause, "response", None)
-        raise ServiceError(message, getattr(response, "status_code", None)) from None
+        if (response := getattr(cause, "response", None)) is None:
+            raise ServiceError(message) from None
+        wait = response.headers.get("Retry-After", "")
+        raise ServiceError(message, response.status_code, int(wait) if wait.isdecimal() else 0) from None
 
 
 class DeviceJobs:
@@ -193,7 +195,7 @@ class DeviceJobs:
         return backend
 
     def require_quota(self, seconds: float, stated: float | None) -> None:
-        """IBM's client only warns when the quota is used up. `stated` is the user's word on what is left."""
+        """IBM's client only warns when the quota is used up. `stated` is the user's `quota_seconds`."""
         with talking_to(self._service, "read the remaining quota"):
             usage = self.backend.service.usage()
         seconds_left = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
@@ -275,7 +277,7 @@ class DeviceJobs:
             return
         state = record["state"]
         job.limit_seconds = job.limit_seconds or record.get("cost")  # a job found by its tag has none yet
-        job.state, job.note = STATES.get(state["status"].lower(), "QUEUED"), ""
+        job.state, job.note = IBM_STATUSES.get(state["status"].lower(), "QUEUED"), ""
         if job.state in ("ERROR", "CANCELLED"):
             job.note = _without_token(self._service, state.get("reason") or "")
             if (state.get("reason_code") or state.get("reasonCode")) == RAN_TOO_LONG:

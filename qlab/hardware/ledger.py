@@ -27,9 +27,9 @@ KIND, VERSION = "qlab hardware ledger", 2
 
 UNSENT = ("PLANNED", "SENDING")  # SENDING: the intent is recorded, and the answer is not
 WAITING = ("QUEUED", "RUNNING")
-FAILED = ("ERROR", "CANCELLED", "MISSING")  # MISSING: the service does not give the job or its result
-SETTLED = ("COLLECTED", "ERROR", "CANCELLED")
-STATES = ("COLLECTED", "DONE", "RUNNING", "QUEUED", "SENDING", "PLANNED", *FAILED)  # furthest on first
+FAILED = ("MISSING", "ERROR", "CANCELLED")  # MISSING: the service does not give the job or its result
+# From the furthest on. Of two jobs for one attempt, the run keeps the one whose state comes first.
+JOB_STATES = ("COLLECTED", "DONE", "RUNNING", "QUEUED", "SENDING", "PLANNED", *FAILED)
 WORDS = {"SENDING": "unconfirmed", "PLANNED": "not sent", "ERROR": "failed"}
 
 
@@ -40,9 +40,9 @@ class BudgetError(ValueError):
 class ServiceError(RuntimeError):
     """IBM's service could not be reached, or refused. `http_status` is None if it gave no answer."""
 
-    def __init__(self, message: str, http_status: int | None = None) -> None:
+    def __init__(self, message: str, http_status: int | None = None, retry_after: int = 0) -> None:
         super().__init__(message)
-        self.http_status = http_status
+        self.http_status, self.retry_after = http_status, retry_after
 
     @property
     def lasting(self) -> bool:
@@ -52,7 +52,7 @@ class ServiceError(RuntimeError):
 
 @dataclass
 class QpuJob:
-    """One attempt at one chunk. A copied folder or a very late listing can give an attempt two jobs."""
+    """One job for one chunk. An attempt can have two, if a folder was copied or IBM listed one late."""
 
     chunk: int
     attempt: int = 0
@@ -90,11 +90,15 @@ class Ledger:
             stored = read_json(path, KIND, VERSION)
             if stored["run_id"] != self.plan.run_id:
                 raise ValueError(f"{path} belongs to another run.")
-            for job in stored["jobs"]:
-                job.pop("duplicates", None)  # in version 1; they are found again by their tags
-            self.session, self.attempts = stored["session"], [QpuJob(**job) for job in stored["jobs"]]
+            duplicates = [  # version 1 kept only their ids and costs, inside the job that it preferred
+                QpuJob(job["chunk"], job["attempt"], "CANCELLED", id, limit_seconds=cost, billed_seconds=cost)
+                for job in stored["jobs"]
+                for id, cost in job.pop("duplicates", {}).items()
+            ]
+            self.attempts = [QpuJob(**job) for job in stored["jobs"]] + duplicates
+            self.session = stored["session"]
             self.revision, self.note = stored.get("revision", ""), stored.get("note", "")  # new in version 2
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = error if isinstance(error, ValueError) else f"{path} is damaged."
             raise ValueError(f"{cause} (Once it is deleted, jobs are found again by their tags.)") from error
 
@@ -105,9 +109,14 @@ class Ledger:
 
     @property
     def jobs(self) -> list[QpuJob]:
-        """The latest attempt at each chunk. Of two jobs for it, the one that is further on or came first."""
-        ranked = sorted(self.attempts, key=lambda job: (job.chunk, -job.attempt, STATES.index(job.state)))
+        """The latest attempt at each chunk. If that was sent twice, the job that is further on."""
+        ranked = sorted(self.attempts, key=lambda job: (job.chunk, -job.attempt, JOB_STATES.index(job.state)))
         return [next(jobs) for _, jobs in groupby(ranked, lambda job: job.chunk)]
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is nothing to ask IBM. A cancelled run may still have a job that is listed late."""
+        return len(self.having("COLLECTED")) == self.plan.jobs and self.session is None
 
     def having(self, *states: str) -> list[QpuJob]:
         return [job for job in self.jobs if job.state in states]
@@ -148,7 +157,7 @@ class Ledger:
         write_arrays(self.counts_path(job.chunk), VERSION, revision=job.revision, **columns)
 
     def load_counts(self, chunk: int) -> tuple[Plan, Counts]:
-        """With the plan that they were measured on."""
+        """The plan that a chunk ran on, and its counts."""
         remedy = "Delete it and collect again, which fetches it anew at no cost."
         stored = read_arrays(self.counts_path(chunk), VERSION, remedy)
         columns = (stored[name].astype(np.int64) for name in Counts._fields)
@@ -166,7 +175,7 @@ class Status:
         self.complete = self.states["COLLECTED"] == len(self.jobs)
 
     def __repr__(self) -> str:
-        tally = [f"{self.states[s]} {WORDS.get(s, s.lower())}" for s in STATES if self.states[s]]
+        tally = [f"{self.states[s]} {WORDS.get(s, s.lower())}" for s in JOB_STATES if self.states[s]]
         lines = [f"Jobs on the {self.plan.origin}: {', '.join(tally) or 'none needed'}.", self._note]
         if self.plan.on_device:
             lines.append(f"QPU seconds billed or expected: {self.qpu_seconds:,.0f}.")
@@ -187,7 +196,7 @@ class Status:
 
 
 def locked(folder: Path, patience: int | None = None) -> AbstractContextManager:
-    """Be the one process that changes this run. The system frees the lock if its holder is killed.
+    """Lock a run against other processes. The system frees the lock if its holder is killed.
 
     Raises `Timeout` after `patience` seconds; by default it waits its turn.
     """

@@ -47,12 +47,12 @@ class Counts(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What one job says. Frequencies use the shots that came back, which need not be those asked for."""
+    """One job's estimates. Frequencies use the shots that came back, which need not be those asked for."""
 
     raw: np.ndarray  # of each item, as measured; spare tiles add some at the end
     corrected: np.ndarray
-    quality: np.ndarray  # of each tile
-    noise_floor: np.ndarray  # what `quality` would not exceed, if the tile gave random bits
+    quality: np.ndarray  # the signal that each tile kept, as each method's `quality` describes
+    noise_floor: np.ndarray  # the highest `quality` that random bits would give
 
 
 def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) -> np.ndarray:
@@ -91,7 +91,7 @@ class _Distinct:
 
 
 class Pairs(_Distinct):
-    """Compute-uncompute on each pair. Each job also runs equal rows, since jobs can run hours apart."""
+    """Compute-uncompute on each pair. Jobs run hours apart, so each calibrates itself on equal rows."""
 
     quality = "the diagonal that equal rows gave"
 

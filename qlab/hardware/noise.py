@@ -13,8 +13,6 @@ from qiskit import QuantumCircuit, transpile
 from qiskit.circuit.library import PauliGate, UnitaryGate, get_standard_gate_name_mapping
 from qiskit.quantum_info import PTM, Kraus
 from qiskit.transpiler import CouplingMap, Target
-from qiskit_aer.noise import NoiseModel, depolarizing_error
-from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
 
 from qlab._base.checks import require_number
 from qlab._base.progress import progress
@@ -35,6 +33,7 @@ EXACT_SHOTS = 1e12  # turns probabilities into counts without shot noise
 ERROR_STEPS = {"kraus": lambda *matrices: Kraus(list(matrices)), "pauli": PauliGate, "unitary": UnitaryGate}
 
 _TRANSFER_MATRICES: dict[tuple[Any, ...], np.ndarray] = {}
+Group = tuple[int, ...]  # qubits that are read together
 
 
 class AerModel:
@@ -44,6 +43,8 @@ class AerModel:
     """
 
     def __init__(self, noise: Any, width: int) -> None:
+        from qiskit_aer.noise import NoiseModel, depolarizing_error  # collecting a run does without Aer
+
         model = noise
         if not isinstance(noise, NoiseModel):
             rate, model = require_number("An error rate", noise, 0, 1, ends=True), NoiseModel()
@@ -79,6 +80,8 @@ def _gates_for(noisy: set[str]) -> list[str]:
 
 def with_noise(plan: Plan, backend: Any) -> Plan:
     """The plan with a matrix for each error that it meets, under keys such as 'cz 4 5', or 'cz' for all."""
+    from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
+
     errors = backend.errors if isinstance(backend, AerModel) else []
     for qubits in plan.layout:
         held = len(qubits) if plan.method.joint else NoisyTile(plan, qubits).width
@@ -138,7 +141,8 @@ class NoisyTile:
     """The part of a plan's circuit that acts on `qubits`, with its noise.
 
     The gates after the barrier choose the basis, so a state is simulated once for all its bases. Qubits are
-    read in groups: all at once, or one by one. A group is dropped once read, which keeps a chain narrow.
+    read in groups: all at once or, for a projected kernel, one by one. A group is traced out once it is
+    read, so only a few qubits of a long chain are held at a time.
     """
 
     def __init__(self, plan: Plan, qubits: Sequence[int]) -> None:
@@ -160,8 +164,10 @@ class NoisyTile:
                 if error is not None:
                     _add_matrix(steps, error, on)
         measured = sorted(bits, key=bits.__getitem__)
-        groups = [measured[::-1]] if plan.method.joint else [[qubit] for qubit in measured]
-        self._stages = list(_light_cones(body, groups))
+        one_by_one: list[Group] = [(qubit,) for qubit in measured]
+        self._groups = [tuple(measured[::-1])] if plan.method.joint else one_by_one
+        only_routing = [(qubit,) for qubit in qubits if qubit not in bits and not plan.method.joint]
+        self._stages = list(_in_stages(body, self._groups + only_routing))
         self.width = max(len(held) for _, held, _ in self._stages)
 
     def probabilities(self, bindings: np.ndarray) -> Iterator[np.ndarray]:
@@ -172,17 +178,18 @@ class NoisyTile:
         block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[:: self._bases]
         for first in range(0, len(rows), block):
             angles = self._table.evaluate(rows[first : first + block]).T
-            states, live, read = np.ones(angles.shape[1]), list[int](), []
+            states, live, read = np.ones(angles.shape[1]), list[int](), {}
             for steps, held, group in self._stages:
                 for qubit in sorted(held.difference(live)):
                     states, live = np.multiply.outer(ZERO_STATE, states), [qubit, *live]
                 states = _evolve(states, live, steps, angles)
                 states = np.moveaxis(states, [live.index(qubit) for qubit in group], range(len(group)))
                 # Index 0 of an axis is the identity, so taking it traces that qubit out.
-                own = states.reshape(4 ** len(group), -1, angles.shape[1])[:, 0]
-                read.append(_outcomes(own, [effects[qubit].transpose(2, 0, 1) for qubit in group]))
+                if group in self._groups:
+                    own = states.reshape(4 ** len(group), -1, angles.shape[1])[:, 0]
+                    read[group] = _outcomes(own, [effects[qubit].transpose(2, 0, 1) for qubit in group])
                 states, live = states[(0,) * len(group)], [qubit for qubit in live if qubit not in group]
-            yield np.stack(read, axis=1)
+            yield np.stack([read[group] for group in self._groups], axis=1)
 
     def _add_gate(self, steps: list[Step], gate: Any, qubits: list[int]) -> None:
         if not gate.is_parameterized():
@@ -218,19 +225,31 @@ def _add_matrix(steps: list[Step], matrix: np.ndarray, qubits: list[int]) -> Non
     latest.action = _apply(matrix, tensor, within).reshape(latest.action.shape)
 
 
-def _light_cones(steps: list[Step], groups: list[list[int]]) -> Iterator[tuple[list[Step], set, list]]:
-    """For each group in turn: the steps that it still needs, the qubits that are then held, and the group."""
-    held = set[int]()
-    for group in groups:
-        reached, needed, later = set(group), [], []
-        for step in reversed(steps):
-            if reached.isdisjoint(step.qubits):
-                later.append(step)
-            else:
-                reached.update(step.qubits)
-                needed.append(step)
-        yield needed[::-1], held | reached, group
-        steps, held = later[::-1], (held | reached).difference(group)
+def _in_stages(steps: list[Step], groups: list[Group]) -> Iterator[tuple[list[Step], set[int], Group]]:
+    """The steps that finish a group, the qubits that are then held, and that group, until none is left.
+
+    The next group is the one that needs the fewest new qubits, however a chain is numbered or routed.
+    """
+    held, waiting = set[int](), list(groups)
+    while waiting:
+        begun = [group for group in waiting if not held.isdisjoint(group)]
+        cones = {group: _light_cone(steps, group) for group in begun or waiting}
+        group = min(cones, key=lambda group: len(cones[group][0] - held))
+        reached, needed = cones[group]
+        yield [step for step in steps if step in needed], held | reached, group
+        steps = [step for step in steps if step not in needed]
+        held = (held | reached).difference(group)
+        waiting.remove(group)
+
+
+def _light_cone(steps: list[Step], group: Group) -> tuple[set[int], set[Step]]:
+    """The qubits and the steps that can affect a group."""
+    reached, needed = set(group), set()
+    for step in reversed(steps):
+        if not reached.isdisjoint(step.qubits):
+            reached.update(step.qubits)
+            needed.add(step)
+    return reached, needed
 
 
 def _evolve(states: np.ndarray, live: list[int], steps: list[Step], angles: np.ndarray) -> np.ndarray:

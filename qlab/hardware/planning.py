@@ -25,6 +25,7 @@ from qlab.hardware.methods import METHODS, Chunk, Method
 
 VERSION = 2
 OPTIONS = ("method", "shots", "qubits", "tiles", "mode", "max_executions", "test_only", "seed")
+SPENDING_LIMITS = ("budget_seconds", "quota_seconds")
 ARRAYS = ("angles", "train", "test", "known_states")
 RETIRED = ("torino", "algiers", "cairo", "kyoto")  # the malware paper's four devices
 PAPER_SECONDS_PER_JOB, PAPER_SHOTS = 15, 1000  # in "Quantum Computing Methods for Malware Detection"
@@ -39,6 +40,8 @@ MAX_EXECUTIONS = 10_000_000
 MAX_JOB_SECONDS, MAX_INSTRUCTIONS, MAX_TWO_QUBIT_GATES = 3 * 3600, 26_800_000, 5_000_000
 INSTRUCTIONS = {"barrier": 0, "rz": 1, "sx": 2, "x": 2, "measure": 10}
 OTHER_INSTRUCTIONS, START_INSTRUCTIONS = 5, 50 + 17  # two-qubit gates; initialisation and a reset
+
+ROUNDING = 1e-9  # an encoder that is fitted again on another machine differs by less
 
 # Our own limits.
 MAX_JOBS, MAX_PAIRS = 1000, 10_000_000
@@ -107,9 +110,11 @@ def as_kernel(kernel: Any, method: str | None = None) -> Any:
 def make_request(kernel: Any, X_train: Any, X_test: Any, backend: str, **options: Any) -> Request:
     """An option that is None takes its default, which may follow from the kernel."""
     for name in options:
-        require_choice("option", name, (*OPTIONS, "reference", "budget_seconds", "quota_seconds"))
+        require_choice("option", name, (*OPTIONS, *SPENDING_LIMITS, "reference"))
+        if name in SPENDING_LIMITS:
+            raise ValueError(f"This call spends no quota, so it takes no {name}. Give that to submit.")
     given = {name: value for name, value in options.items() if name in OPTIONS and value is not None}
-    method, projected = given.setdefault("method", None), isinstance(kernel, quantum.ProjectedKernel)
+    method, projected = given.get("method"), isinstance(kernel, quantum.ProjectedKernel)
     if method == ("pairs" if projected else "projected"):
         problem = f"The method {method} does not measure a {type(kernel).__name__}."
         raise InputError(problem, {"method": "states"})
@@ -143,8 +148,15 @@ def _describe(kernel: Any, X_train: Any, X_test: Any) -> dict[str, Any]:
 
 
 def same_rows(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Up to rounding, since an encoder that is fitted again on another machine differs by that."""
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-9, atol=1e-9)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=ROUNDING, atol=ROUNDING)
+
+
+def find_rows(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Each row's position, or -1 if it is absent."""
+    from scipy.spatial import KDTree  # slow to load
+
+    distances, positions = KDTree(among).query(rows, p=np.inf)
+    return np.where(distances <= ROUNDING * (1 + np.abs(rows).max()), positions, -1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,7 +177,7 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     noise: dict[str, np.ndarray] = field(default_factory=dict)  # of a model: see `noise.with_noise`
     prices: dict[str, int] = field(default_factory=dict)  # QPU seconds by each method, from `hardware.plan`
-    revision: str = ""  # names a placement that took over from the first
+    revision: str = ""  # set when failed qubits have made a run move to others
 
     @property
     def on_device(self) -> bool:
@@ -197,8 +209,22 @@ class Plan:
         """The least budget that `submit` accepts: the estimate, with room for each job to run over."""
         return sum(map(self.safe_seconds, range(self.jobs)))
 
+    @property
+    def executions(self) -> int:
+        return sum(chunk.rounds * self.shots(index) for index, chunk in enumerate(self.chunks))
+
+    @property
+    def paper_jobs(self) -> int:
+        """The jobs of the paper's way, which has one for each kernel entry."""
+        train, test = len(self.inputs.train), len(self.inputs.test)
+        return train * test + (0 if self.inputs.test_only else train * (train - 1) // 2)
+
+    @property
+    def paper_seconds(self) -> int:
+        return self.paper_jobs * PAPER_SECONDS_PER_JOB
+
     def shots(self, chunk: int) -> int:
-        """As asked, unless the chunk was placed anew on fewer tiles and would outgrow a job."""
+        """The shots asked for, or fewer if the chunk was moved to fewer tiles and would outgrow a job."""
         most = min(MAX_EXECUTIONS, int(MAX_JOB_SECONDS / 2 / self.seconds_per_execution))
         return min(self.inputs.shots, most // self.chunks[chunk].rounds)
 
@@ -212,7 +238,7 @@ class Plan:
         return ceil(OVERRUN * self.seconds(chunk)) + SUB_JOB_SECONDS * sub_jobs
 
     def bindings(self, chunk: int) -> np.ndarray:
-        """A row a round, with a column for each of `circuit.parameters`."""
+        """The job's parameter values: a row for each round, a column for each of `circuit.parameters`."""
         values = self.method.values(self.chunks[chunk], len(self.layout))
         return values.reshape(len(values), -1)[:, [parameter.index for parameter in self.circuit.parameters]]
 
@@ -246,18 +272,17 @@ class Plan:
 
     def costs(self) -> dict[str, Any]:
         """A row for a table of results, beside the paper's way of one job an entry."""
-        train, test = len(self.inputs.train), len(self.inputs.test)
-        entries = train * test + (0 if self.inputs.test_only else train * (train - 1) // 2)
         shots = self.inputs.shots if self.inputs.method == "pairs" else PAPER_SHOTS
+        one_job = SUB_JOB_SECONDS + shots * self.seconds_per_execution
         return {
-            "size": f"{train}/{test}",
+            "size": f"{len(self.inputs.train)}/{len(self.inputs.test)}",
             "backend": self.origin,
             "method": self.inputs.method,
             "jobs": self.jobs,
             "qpu_seconds": self.qpu_seconds,
-            "paper_jobs": entries,
-            "unbatched_seconds": round(entries * (SUB_JOB_SECONDS + shots * self.seconds_per_execution)),
-            "paper_seconds": entries * PAPER_SECONDS_PER_JOB,
+            "paper_jobs": self.paper_jobs,
+            "unbatched_seconds": round(self.paper_jobs * one_job),
+            "paper_seconds": self.paper_seconds,
             "two_qubit_gates": self.two_qubit_gates,
         }
 
@@ -280,8 +305,8 @@ class Plan:
             "estimated QPU time": f"{self.qpu_seconds:,} s",
             "least budget": f"{self.budget_seconds:,} s, with room to run over",
             "by each method": f"{prices}. The cheaper is {cheaper}" if len(self.prices) > 1 else "",
-            "one job an entry": "{paper_jobs:,} jobs: {unbatched_seconds:,} s by the same formula, or "
-            "{paper_seconds:,} s at the paper's {} s a job".format(PAPER_SECONDS_PER_JOB, **self.costs()),
+            "one job an entry": f"{self.paper_jobs:,} jobs: {self.costs()['unbatched_seconds']:,} s by the "
+            f"same formula, or {self.paper_seconds:,} s at the paper's {PAPER_SECONDS_PER_JOB} s a job",
         }
         return {name: value for name, value in lines.items() if value}
 
@@ -377,7 +402,7 @@ def _place_tiles(templates: list[Any], method: Method, backend: Any, pool: Any, 
 
 
 def _most_rounds(plan: Plan, method: Method) -> int:
-    """As many as IBM's limits for one job allow, and ours on the size of a request and of its result."""
+    """The rounds that fit in one job, by IBM's limits and ours on the size of a request and its result."""
     circuit, shots, least = plan.circuit, plan.inputs.shots, method.rounds(1, 1)
     instructions = Counter[Any]()
     for step in circuit.data:

@@ -34,6 +34,7 @@ from qlab.hardware.planning import Plan, Request, as_kernel, make_plan, make_req
 
 JOBS_PER_WINDOW, RATE_WINDOW_SECONDS = 5, 61  # IBM takes five submissions a minute
 PAUSES_AFTER_429 = (5, 20, 40)  # they outlast a minute in which another program used up the rate
+LONGEST_PAUSE_SECONDS = 300  # whatever IBM's Retry-After asks for
 
 
 def plan(
@@ -45,7 +46,7 @@ def plan(
     service: Any = None,
     **options: Any,
 ) -> Plan:
-    """What `submit` would run with the same arguments, and the price by each method. It spends nothing."""
+    """What `submit` would run, the least budget that it needs, and each method's price. It spends nothing."""
     kernel, inputs = _request(circuit, X_train, X_test, backend, service, **options)
     backend, instance = current_backend(backend, inputs.width, service)
     chosen = make_plan(kernel.circuit, inputs, backend, instance)
@@ -117,7 +118,7 @@ def resume(
     qubits = planning.check_qubits(qubits)
     with locked(Ledger(folder).folder):
         ledger = Ledger(folder)
-        if len(ledger.having("COLLECTED")) < ledger.plan.jobs:
+        if not ledger.finished:
             Sender(ledger, service, budget_seconds, quota_seconds, qubits).send_all(retry_failed)
         return Status(ledger)
 
@@ -155,7 +156,7 @@ def noisy_matrices(
 def _request(
     circuit: Any, X_train: Any, X_test: Any, backend: Any, service: Any, reference: Any = None, **options: Any
 ) -> tuple[Any, Request]:
-    """With the training rows' states, if only new rows are to be measured."""
+    """The kernel and the request. If only new rows are measured, that holds the training rows' states."""
     kernel = as_kernel(circuit, options.get("method"))
     if reference is not None:
         options |= {"method": options.get("method") or "states", "test_only": True}
@@ -164,9 +165,12 @@ def _request(
         if inputs.method == "pairs":
             raise InputError("A reference holds states, which pairs do not use.", {"method": "states"})
         run = reference if isinstance(reference, Result) else collect(reference, service=service)
-        run.plan.require_for(kernel, X_train, run.plan.inputs.test)
+        run.plan.require_for(kernel, run.plan.inputs.train, run.plan.inputs.test)
+        positions = planning.find_rows(inputs.train, run.plan.inputs.train)
+        if positions.min() < 0:
+            raise ValueError(f"Row {positions.argmin()} of X_train is not among the reference's rows.")
         inputs.reference = f"the run {run.plan.run_id} on the {run.plan.origin}"
-        inputs.known_states = run.states_of_train
+        inputs.known_states = run.states_of_train[positions]
     elif inputs.test_only and inputs.method != "pairs":
         inputs.reference, inputs.known_states = "the exact simulator", np.asarray(kernel.states(inputs.train))
     return kernel, inputs
@@ -230,7 +234,7 @@ class Sender(Tracker):
         ledger.save()
 
     def _send_with_retries(self, job: QpuJob) -> None:
-        """Every pause falls outside a batch or session, whose clock never stops."""
+        """Try again after a 429. The batch or session is closed first, since its clock never stops."""
         waits = list(PAUSES_AFTER_429)
         while job.state == "PLANNED":  # it may have gone with the group of an earlier job
             try:
@@ -243,7 +247,8 @@ class Sender(Tracker):
                         "Submit again, or resume, to send the rest: none will be sent twice.",
                         error.http_status,
                     ) from None
-                pause(waits.pop(0), "IBM asks for a pause")
+                seconds = min(max(waits.pop(0), error.retry_after), LONGEST_PAUSE_SECONDS)
+                pause(seconds, "IBM asks for a pause")
 
     def _send_group(self) -> None:
         """One job, or in one batch or session as many as can be sent without a pause."""
@@ -270,7 +275,7 @@ class Sender(Tracker):
             pause(float(seconds), f"Keeping to {JOBS_PER_WINDOW} submissions a minute")
 
     def _checked_placement(self) -> Plan:
-        """The plan for the next job: on other qubits, if the calibration has turned against the last ones."""
+        """The plan for the next job. It moves to other qubits if the latest calibration shows a fault."""
         current, device = self.ledger.plan_at(self.ledger.revision), recalibrated(self.remote.backend)
         try:
             self.ledger.switch_to(current := planning.recheck_placement(current, device, self._qubits))

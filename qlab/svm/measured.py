@@ -12,9 +12,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from qlab import hardware
 from qlab._base.storage import content_hash
-from qlab.hardware.planning import same_rows
+from qlab.hardware.planning import SPENDING_LIMITS, find_rows, same_rows
 from qlab.quantum import Kernel
 from qlab.svm.folds import encode_labels
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks
 from qlab.svm.tuning import Solution, fit_svm, winners
 
 
@@ -43,10 +44,14 @@ class MeasuredClassifier(ClassifierMixin):
         weights = class_weights[codes] * (1 if sample_weight is None else np.asarray(sample_weight))
         self._rows = rows = np.flatnonzero(weights > 0)  # the others need no measuring
         self._angles, self._codes, self._weights = angles[rows], codes[rows], weights[rows]
+        self._compared = np.arange(len(rows))  # the rows that the others are compared with
+        if self._svm.landmarks is not None:
+            self._compared = choose_landmarks(self._angles, self._svm.landmarks, self._svm.seed)
 
     def plan(self, X_new: Any = None) -> hardware.Plan:
         """The price of the training rows or, once those are collected, of new rows."""
-        return hardware.plan(**self.options | self._request(X_new)[1])
+        options = {name: value for name, value in self.options.items() if name not in SPENDING_LIMITS}
+        return hardware.plan(**options | self._request(X_new)[1])
 
     def submit(self, X_new: Any = None, **limits: float | None) -> hardware.Status:
         """Send the training rows or, once those are collected, new rows. Each call has its own budget."""
@@ -57,25 +62,20 @@ class MeasuredClassifier(ClassifierMixin):
         """The run of the training rows, or of these new rows."""
         folder, request = self._request(X_new)
         if (saved := hardware.saved_plan(folder)) is None:
-            raise hardware.IncompleteRun(
-                "The training rows have not been measured. Only submit() sends them."
-                if X_new is None
-                else "No run has just these rows, in this order. Only submit(X) sends them. If they were "
-                "sent before, pass the whole X of that call, and take them from its answer."
-            )
+            rows, call = ("the training rows", "submit()") if X_new is None else ("these rows", "submit(X)")
+            raise hardware.IncompleteRun(f"There is no run of {rows}. Only {call} sends one.")
         saved.require_for(request["circuit"], request["X_train"], request["X_test"])
         return hardware.collect(folder, wait=wait, service=self.options.get("service"))
 
     @property
     def support_(self) -> np.ndarray:
-        """The training rows that decide about a new row."""
-        return self._rows[self._refitted[1].support]
+        """The training rows that a new row is compared with."""
+        return self._rows[self._compared[self._refitted[1].support]]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """As in scikit-learn, for the rows of one call of `submit`."""
-        solution, run = self._refitted[1], self.collect(X)
-        entries = run.test if run.plan.inputs.method == "pairs" else run.test[:, solution.support]
-        return solution.decisions(solution.outputs(entries), len(self.classes_))
+        """As in scikit-learn, for any rows that `submit` has sent, in any order."""
+        solution = self._refitted[1]
+        return solution.decisions(solution.outputs(self._test_matrix(X)), len(self.classes_))
 
     def predict(self, X: Any) -> np.ndarray:
         """A model of two classes that has a threshold keeps it."""
@@ -86,19 +86,46 @@ class MeasuredClassifier(ClassifierMixin):
 
     @cached_property
     def _refitted(self) -> tuple[hardware.Result, Solution]:
-        run = self.collect()
-        return run, fit_svm(run.train, self._codes, self._svm.C_ * self._weights, self._svm.loss)
+        run, penalties, loss = self.collect(), self._svm.C_ * self._weights, self._svm.loss
+        if self._svm.landmarks is None:
+            return run, fit_svm(run.train, self._codes, penalties, loss)
+        return run, fit_on_landmarks([run.test], run.unrepaired_train, self._codes, penalties, loss)
+
+    def _test_matrix(self, X: Any) -> np.ndarray:
+        """Each row's entries, from the run of just these rows or else from any finished run that has it."""
+        own, request = self._request(X)
+        rows, waiting = request["X_test"], ""
+        entries = np.full((len(rows), len(self.support_)), np.nan)
+        for folder in sorted(self.folder.glob("new-*"), key=lambda folder: (folder != own, folder)):
+            if not (unknown := np.isnan(entries[:, 0])).any():
+                break
+            if (saved := hardware.saved_plan(folder)) is None:  # its submission was refused
+                continue
+            positions = find_rows(rows, saved.inputs.test)
+            if (found := unknown & (positions >= 0)).any():
+                saved.require_for(request["circuit"], request["X_train"], saved.inputs.test)
+                run = hardware.collect(folder, service=self.options.get("service"))
+                if run.complete:
+                    entries[found] = run.test[positions[found]]
+                else:
+                    waiting += f"\n{folder}: {run}"
+        if missing := np.isnan(entries[:, 0]).sum():
+            advice = waiting or " Only submit(X) sends them."
+            raise hardware.IncompleteRun(f"{missing:,} of the {len(rows):,} rows are not measured.{advice}")
+        return entries
 
     def _request(self, X_new: Any) -> tuple[Path, dict[str, Any]]:
         """The folder and the arguments of a run."""
-        request = {"circuit": self._svm.kernel_, "X_train": self._angles, "X_test": None}
+        train = self._angles[self._compared]
+        request = {"circuit": self._svm.kernel_, "X_train": train, "X_test": None}
         if X_new is None:
+            if self._svm.landmarks is not None:
+                request["X_test"] = self._angles
             return self.folder / "train", request
         (run, solution), new = self._refitted, np.asarray(self.model.angles(X_new), float)
-        if run.plan.inputs.method == "pairs":
-            request |= {"X_test": new, "X_train": self._angles[solution.support], "test_only": True}
-        else:
-            request |= {"X_test": new, "reference": run}
+        request |= {"X_train": train[solution.support], "X_test": new, "test_only": True}
+        if run.plan.inputs.method != "pairs":
+            request["reference"] = run
         # A hash alone would miss rows whose angles another machine rounds differently.
         for folder in self.folder.glob(f"new-{len(new)}-*"):
             if (saved := hardware.saved_plan(folder)) and same_rows(saved.inputs.test, new):
@@ -107,7 +134,7 @@ class MeasuredClassifier(ClassifierMixin):
 
 
 def _training_angles(model: Any, X: Any, y: ArrayLike) -> np.ndarray:
-    """An encoder gives its own training rows cross-fitted angles, which do not hold their labels."""
+    """The angles that the SVM was fitted on. `angles(X)` would leak labels through target encoding."""
     angles = np.asarray(model.angles(X), float)
     if hasattr(model, "encoder_"):
         with suppress(ValueError):  # too few rows to have been the encoder's own

@@ -1,5 +1,6 @@
 """Hardware runs as each format version wrote them, stopped halfway. They are never made again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -30,6 +31,17 @@ def test_a_partly_paid_run_of_version_1_is_resumed_even_after_a_fault(ibm, store
     result = hardware.collect(folder)
     result.plan.require_for(CIRCUIT, X[:3], X[3:])
     assert result.rmse(CIRCUIT)["corrected"] < 0.03 and (folder / "plan.npz").read_bytes() == before
+
+
+def test_the_duplicates_in_a_ledger_of_version_1_still_count_against_the_budget(ibm, stored):  # noqa: F811
+    path = stored("v1/hardware_device") / "ledger.json"
+    ledger, alone = json.loads(path.read_text()), hardware.status(path.parent).qpu_seconds
+    ledger["jobs"][0]["duplicates"] = {"has-run": 90, "never-ran": 0}
+    path.write_text(json.dumps(ledger))
+    assert hardware.status(path.parent).qpu_seconds == alone + 90
+    with pytest.raises(hardware.BudgetError):
+        hardware.resume(path.parent, budget_seconds=100)
+    assert hardware.resume(path.parent, budget_seconds=200).states == {"COLLECTED": 1, "QUEUED": 2}
 
 
 def test_states_of_version_2_on_two_placements_are_resumed(ibm, stored):  # noqa: F811

@@ -56,6 +56,7 @@ class StandIn:
         self.answers = []  # for the coming submissions: None, or (HTTP status, whether the job is made)
         self.on_accept = lambda: None
         self.listing_delay, self.refused_for_rate = 0, 0
+        self.retry_after = None  # the header of a 429
         self.spoil = lambda bits: bits
         self.pricing, self.bills_in_seconds = "free", True
         self.faulty_qubits, self.dead_couplers = set(), set()  # marked as out of order; with an error of 1
@@ -240,6 +241,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(content)))
+            if status == 429 and self.server.standin.retry_after:
+                self.send_header("Retry-After", self.server.standin.retry_after)
             self.end_headers()
             self.wfile.write(content)
 

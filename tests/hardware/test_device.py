@@ -112,6 +112,13 @@ def test_a_429_is_waited_out_and_a_lasting_one_can_be_resumed(ibm, send, folder)
     assert hardware.resume(folder, budget_seconds=47).states == {"QUEUED": 3} and len(ibm.jobs) == 3
 
 
+@pytest.mark.parametrize(("asked", "waited"), [("120", 120), ("86400", 300), ("soon", 5)])
+def test_the_pause_that_a_429_asks_for_is_kept(ibm, send, asked, waited):
+    ibm.answers, ibm.retry_after, start = [(429, False)], asked, ibm.clock.time()
+    assert send().states == {"QUEUED": 3}
+    assert ibm.jobs["job2"]["at"] - start == pytest.approx(waited)
+
+
 @pytest.mark.parametrize("made", [True, False])
 @pytest.mark.parametrize("status", [0, 408, 502, 503])
 def test_a_lost_answer_never_doubles_or_loses_a_job(ibm, send, status, made):
@@ -159,6 +166,20 @@ def test_twins_that_both_ran_are_both_billed_and_either_result_will_do(ibm, send
     assert result.jobs[0].id == "job1" and result.qpu_seconds == 4 * BILL
 
 
+def test_a_cancelled_twin_does_not_hide_a_result_that_was_refused_once(ibm, send, folder, assert_exact):
+    ibm.answers, ibm.listing_delay = [(504, True)], 1000
+    with pytest.raises(hardware.ServiceError):
+        send()
+    send()
+    ibm.clock.sleep(1000)
+    hardware.status(folder)
+    ibm.finish()
+    ibm.refusals = {("GET", "jobs", "job2", "results"): 403}
+    assert "403" in str(hardware.collect(folder))
+    ibm.refusals = {}
+    assert_exact(hardware.collect(folder))
+
+
 def test_a_job_called_off_before_it_was_listed_is_cancelled_when_it_shows(ibm, send, folder):
     ibm.answers, ibm.listing_delay = [(504, True)], 100
     with pytest.raises(hardware.ServiceError):
@@ -168,6 +189,16 @@ def test_a_job_called_off_before_it_was_listed_is_cancelled_when_it_shows(ibm, s
     ibm.clock.sleep(100)
     hardware.status(folder)
     assert ibm.states() == ["Cancelled", "Queued", "Queued", "Queued"]
+
+
+@pytest.mark.parametrize("call", [hardware.status, hardware.cancel])
+def test_a_cancelled_run_still_stops_a_job_that_is_listed_late(ibm, send, folder, call):
+    ibm.answers, ibm.listing_delay = [(504, True)], 100
+    with pytest.raises(hardware.ServiceError):
+        send()
+    assert hardware.cancel(folder).states == {"CANCELLED": 3} and ibm.states() == ["Queued"]
+    ibm.clock.sleep(100)
+    assert call(folder).states == {"CANCELLED": 3} and ibm.states() == ["Cancelled"]
 
 
 def test_a_copy_of_the_folder_does_not_pay_again(ibm, send, folder):

@@ -33,7 +33,7 @@ def test_the_refitted_svm_is_scikit_learns_on_the_measured_matrices(folder, meth
     reference = SVC(kernel="precomputed", C=10, class_weight=model.class_weight)
     reference.fit(measured.collect().train, Y[TRAIN])
     new, entries = measured.collect(X[NEW]), np.zeros((30, 40))
-    entries[:, measured.support_] = new.test if method == "pairs" else new.test[:, measured.support_]
+    entries[:, measured.support_] = new.test
     np.testing.assert_allclose(
         measured.decision_function(X[NEW]), reference.decision_function(entries), atol=0.01
     )
@@ -77,13 +77,32 @@ def test_sample_weights_are_kept_and_rows_without_weight_are_not_measured(folder
 
 
 @pytest.mark.parametrize("method", ["pairs", "states"])
-def test_rows_that_were_paid_for_are_found_by_their_call(folder, method):
+def test_rows_that_were_paid_for_are_found_in_any_order_and_across_runs(folder, method):
     measured = measure(qlab.QSVM(bandwidth=0.2, C=1), folder, method=method)
     measured.submit(more := X[:3] + 0.1)
-    assert [len(measured.predict(rows)) for rows in (X[NEW], more)] == [30, 3]
-    for rows in (np.vstack([X[NEW], more])[[31, 4, 29, 4, 30]], np.vstack([more, [9, 9]])):
-        with pytest.raises(hardware.IncompleteRun, match="pass the whole X of that call"):
-            measured.predict(rows)
+    scores = np.r_[measured.decision_function(X[NEW]), measured.decision_function(more)]
+    chosen = [31, 4, 29, 4, 30]
+    np.testing.assert_allclose(measured.decision_function(np.vstack([X[NEW], more])[chosen]), scores[chosen])
+    with pytest.raises(hardware.IncompleteRun, match="1 of the 4 rows"):
+        measured.predict(np.vstack([more, [9, 9]]))
+
+
+def test_a_cancelled_run_does_not_hide_the_same_rows_in_a_finished_one(folder):
+    measured = measure(qlab.QSVM(bandwidth=0.2, C=1), folder, method="states")
+    hardware.cancel(measured.submit(more := np.vstack([X[40:43], [9, 9]])).folder)
+    np.testing.assert_allclose(measured.decision_function(X[40:43]), measured.decision_function(X[NEW])[:3])
+    with pytest.raises(hardware.IncompleteRun, match=r"(?s)1 of the 4 rows.*1 cancelled"):
+        measured.predict(more)
+
+
+@pytest.mark.parametrize("method", ["pairs", "states"])
+def test_a_model_with_landmarks_measures_only_the_pairs_with_those(folder, method):
+    model = qlab.QSVM(bandwidth=0.4, C=1, landmarks=8)
+    measured = measure(model, folder, method=method, backend=0.0, shots=10**6)
+    items = [len(measured.collect(rows).plan.method) for rows in (None, X[NEW])]
+    assert items == ([8 * 7 // 2 + 32 * 8, 30 * 8] if method == "pairs" else [40, 30])
+    assert measured.support_.tolist() == model.support_.tolist()
+    np.testing.assert_allclose(measured.decision_function(X[NEW]), model.decision_function(X[NEW]), atol=0.05)
 
 
 def test_training_rows_get_the_angles_that_the_model_was_fitted_on(folder):

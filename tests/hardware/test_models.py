@@ -224,7 +224,7 @@ def test_a_changed_backend_does_not_reach_runs_that_name_it(problem):
     assert hardware.plan(*problem, backend="fake_manila").survival == before
 
 
-def test_the_commands_measure_states_with_a_bandwidth(problem, tmp_path):
+def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_path):
     circuit, train, test = problem
     files = tmp_path / "train.csv", tmp_path / "test.csv"
     for path, rows in zip(files, (train, test), strict=True):
@@ -236,8 +236,10 @@ def test_the_commands_measure_states_with_a_bandwidth(problem, tmp_path):
     options = "--backend", "fake_manila", "--bandwidth", 0.5
     assert "The cheaper is pairs" in command("plan", *files, *options, "--method", "states")
     assert "--method projected" in command("plan", *files, *options, "--gamma", 2)
-    assert "6 distinct rows" in command("submit", tmp_path / "b", *files, *options, "--method", "states")
-    command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2)
+    command("submit", tmp_path / "a", files[0], *options, "--method", "states")
+    sent = command("submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a")
+    assert "3 distinct rows" in sent
+    command("submit", tmp_path / "c", *files, *options, "--method", "projected", "--gamma", 2, "--test-only")
     fidelity, projected = (hardware.collect(tmp_path / name) for name in "bc")
     assert fidelity.rmse(qlab.FidelityKernel(circuit, bandwidth=0.5))["corrected"] < 0.03
     assert projected.rmse(qlab.ProjectedKernel(circuit, bandwidth=0.5, gamma=2))["corrected"] < 0.1

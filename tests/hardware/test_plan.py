@@ -100,22 +100,21 @@ def test_every_map_is_valid_and_exact_on_each_family_of_chips(name):
 
 def test_the_papers_390_jobs_are_one(torino):
     plan = hardware.plan(*PAPER, backend=torino)
-    costs = plan.costs()
-    assert (plan.jobs, costs["paper_jobs"], len(plan.method), costs["paper_seconds"]) == (
-        1,
-        390,
-        390,
-        97.5 * 60,
-    )
-    assert plan.qpu_seconds == round(2 + 0.00035 * 400 * 1000) < costs["paper_seconds"] / 35
+    assert (plan.jobs, plan.paper_jobs, len(plan.method), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
+    assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) < plan.paper_seconds / 35
     assert plan.two_qubit_gates == plan.circuit.count_ops()["cz"] <= 36
     assert "142 s" in str(plan) and "390 jobs: 916 s by the same formula, or 5,850 s" in str(plan)
-    assert costs["unbatched_seconds"] == round(390 * 2.35) and "retired" in str(plan)
+    assert plan.costs()["unbatched_seconds"] == round(390 * 2.35) and "retired" in str(plan)
+
+
+def test_a_plan_takes_no_budget_that_it_would_ignore():
+    with pytest.raises(ValueError, match="takes no budget_seconds"):
+        hardware.plan(*PAPER, budget_seconds=600)
 
 
 def test_tiles_are_300_times_cheaper_and_never_touch(torino):
     plan = hardware.plan(*PAPER, backend=torino, tiles=12)
-    assert plan.qpu_seconds < plan.costs()["paper_seconds"] / 300
+    assert plan.qpu_seconds < plan.paper_seconds / 300
     tile_of = {qubit: index for index, tile in enumerate(plan.layout) for qubit in tile}
     assert len(tile_of) == 48
     assert all(tile_of[a] == tile_of[b] for a, b in torino.coupling_map if a in tile_of and b in tile_of)

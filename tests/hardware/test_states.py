@@ -1,5 +1,7 @@
 """Measuring rows instead of pairs: the fidelity kernel from estimated states, and the projected kernel."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from qiskit import QuantumCircuit
@@ -25,10 +27,6 @@ def rmse(kernel, train, test, matrices):
 def run(folder, *problem, backend="fake_manila", **options):
     hardware.submit(*problem, backend=backend, folder=folder, **options)
     return hardware.collect(folder)
-
-
-def executions(plan):
-    return sum(chunk.rounds for chunk in plan.chunks) * plan.inputs.shots
 
 
 def frequencies(state):
@@ -112,13 +110,13 @@ def test_a_new_row_costs_one_row(tmp_path, kind):
     first = run(tmp_path / "train", kernel, X[:30], method="states")
     new = np.vstack([X[50], X[7]])
     for name, options in {"measured": {"reference": first.folder}, "exact": {"test_only": True}}.items():
-        result = run(tmp_path / name, kernel, X[:30], new, method="states", **options)
-        assert executions(result.plan) * 30 == executions(first.plan) and not hasattr(result, "train")
+        result = run(tmp_path / name, kernel, X[29:4:-1], new, method="states", **options)
+        assert result.plan.executions * 30 == first.plan.executions and not hasattr(result, "train")
         for matrix in (result.test, result.raw_test):
-            np.testing.assert_allclose(matrix, kernel(new, X[:30]), atol=0.2)
+            np.testing.assert_allclose(matrix, kernel(new, X[29:4:-1]), atol=0.2)
         source = "exact simulator" if name == "exact" else "on the noise model fake_manila"
         assert source in result.plan.summary()["training states"]
-    np.testing.assert_allclose(hardware.collect(tmp_path / "measured").test[1], first.train[7])
+    np.testing.assert_allclose(hardware.collect(tmp_path / "measured").test[1], first.train[7, 29:4:-1])
     known = run(tmp_path / "known", kernel, X[:30], X[:2], reference=first)
     assert not known.jobs and np.allclose(known.test, first.train[:2])
 
@@ -127,7 +125,7 @@ def test_a_reference_must_hold_these_rows_of_this_kernel(problem, tmp_path):
     circuit, train, test = problem
     states, pairs = run(tmp_path / "a", *problem, method="states"), run(tmp_path / "b", *problem)
     for arguments, reference, cause in [
-        ((circuit, test, train), states, "the training rows"),
+        ((circuit, test, train), states, "Row 0 of X_train is not among"),
         ((qlab.FidelityKernel(circuit, bandwidth=2), train, test), states, "bandwidth"),
         ((qlab.ProjectedKernel(circuit), train, test), states, "gamma"),
         (problem, pairs, "measured pairs"),
@@ -139,7 +137,7 @@ def test_a_reference_must_hold_these_rows_of_this_kernel(problem, tmp_path):
 def test_a_projected_kernel_takes_three_bases_a_row(folder):
     kernel = qlab.ProjectedKernel(qlab.feature_map("zz", 4), bandwidth=0.5, gamma=0.7)
     result = run(folder, kernel, ROWS[:20], ROWS[20:30], backend="fake_guadalupe", tiles=2)
-    assert executions(result.plan) == 3 * 1000 * 15
+    assert result.plan.executions == 3 * 1000 * 15
     errors = [
         rmse(kernel, ROWS[:20], ROWS[20:30], matrices)
         for matrices in [(result.train, result.test), (result.raw_train, result.raw_test)]
@@ -156,6 +154,28 @@ def test_a_projected_kernel_on_a_chain_too_wide_for_a_state_vector(folder):
     # A qubit's state depends on its neighbours up to two steps away.
     near = qlab.ProjectedKernel(qlab.feature_map("zz", 7, entanglement="linear")).states(rows[:, 30:37])
     np.testing.assert_allclose(result.states_of_train[:, 99:102], near[:, 9:12], atol=0.06)
+
+
+def test_a_chain_stays_narrow_however_it_is_numbered(folder):
+    random = np.random.default_rng(0)
+    links = list(pairwise(random.permutation(30).tolist()))
+    kernel, rows = qlab.ProjectedKernel(qlab.feature_map("zz", 30, 2, links)), random.random((2, 30))
+    result = run(folder, kernel, rows, backend="fake_boston", shots=20_000)
+    assert NoisyTile(result.plan, result.plan.layout[0]).width == 4
+    np.testing.assert_allclose(result.states_of_train, kernel.states(rows), atol=0.08)
+
+
+def test_a_qubit_that_only_routes_is_traced_out():
+    kernel = qlab.ProjectedKernel(qlab.feature_map("zz", 2))
+    plan = hardware.plan(kernel, ROWS[:2, :2], backend=0.0)
+    wider = QuantumCircuit(3, 2)
+    wider.x(2)
+    wider.cx(2, plan.layout[0][0])
+    wider.x(plan.layout[0][0])  # together, they change nothing
+    vars(plan)["circuit"] = wider.compose(plan.circuit, [0, 1])
+    (chances,) = NoisyTile(plan, [0, 1, 2]).probabilities(plan.bindings(0))
+    vectors = (chances[..., 0] - chances[..., 1]).reshape(2, 3, 2).swapaxes(1, 2)
+    np.testing.assert_allclose(vectors.reshape(2, 6), kernel.states(ROWS[:2, :2]), atol=1e-9)
 
 
 @pytest.mark.parametrize("method", ["states", "projected"])
