@@ -53,6 +53,13 @@ def test_train_detects_any_attack_at_one_percent_and_reports_its_test(trained):
     assert f"Detected: {flagged[~normal].mean():.1%}" in said
 
 
+@pytest.mark.parametrize(("qubits", "feature_map"), [("All", "z"), ("2", "packed")])
+def test_train_takes_qubits_as_compare_does(tmp_path, qubits, feature_map):
+    flows(150, 0).to_csv(tmp_path / "few.csv", index=False)
+    run("train", tmp_path / "few.csv", "--out", tmp_path / "model", "--qubits", qubits)
+    assert qlab.load(tmp_path / "model").svm_.feature_map == feature_map
+
+
 def test_every_row_is_scored_in_order_whatever_the_columns_and_batches(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "BATCH_BYTES", 500)
     model, later = trained[0] / "model", flows(200, 2).sort_values("port")  # some batches hold only 80

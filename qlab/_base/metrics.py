@@ -26,7 +26,10 @@ def half_width(values: ArrayLike) -> float:
 
 
 def classification_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
-    """Of class codes. F1 is that of the second of two classes (NaN without its rows), or the mean of more."""
+    """Accuracy and F1 from class codes.
+
+    Of two classes, F1 is that of code 1, and NaN if no row has it. Of more, it is their mean.
+    """
     confusion = np.bincount(classes * truth + predicted, minlength=classes**2).reshape(classes, classes)
     hits, counts = confusion.diagonal(), confusion.sum(axis=1)
     present = counts > 0
@@ -70,9 +73,10 @@ def cross_validation_interval(
 ) -> tuple[float, float, float]:
     """The mean over folds of a score, and its 95% interval, from a value and a weight for each test row.
 
-    The variance is that of sampling the rows, where a row counts once however often it is tested, and so
-    does a group. Each row also trains the other folds, which adds twice test rows/training rows of it.
-    Unless the rows are `independent`, whole folds may differ, and it is at least Nadeau and Bengio's (2003).
+    The variance is that of sampling the rows. A row or a group counts once, however often it is tested. As
+    each row also trains the other folds, the variance is multiplied by 1 + 2 × test rows/training rows.
+    The interval is at least Student's over the folds, with Nadeau and Bengio's correction (2003) unless the
+    rows are `independent`.
     """
     shares = [weight / weight.sum() for weight in weights]
     means = np.array([share @ value for share, value in zip(shares, values, strict=True)])
@@ -80,15 +84,12 @@ def cross_validation_interval(
     tested = np.concatenate([test for _, test in folds])
     units = np.unique(tested if groups is None else groups[tested], return_inverse=True)[1]
     share = np.concatenate(shares) / count
-    pulls, unit_shares = (
-        np.bincount(units, share * (np.concatenate(values) - mean)),
-        np.bincount(units, share),
-    )
+    deviations = np.bincount(units, share * (np.concatenate(values) - mean))
     overlap = len(tested) / sum(len(train) for train, _ in folds) if count > 1 else 0.0
-    # As if one row more had gone each way, or models that happen to agree would be known to be equal.
-    unseen = 2 * np.sum(np.bincount(tested, share) ** 2) ** 2
-    effective_units = max(1 / np.sum(unit_shares**2), 2)
-    half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + 2 * overlap) * np.sum(pulls**2) + unseen)
+    # One more win and one more loss, so that two models that agree on every row get no interval of width 0.
+    floor = 2 * np.sum(np.bincount(tested, share) ** 2) ** 2
+    effective_units = max(1 / np.sum(np.bincount(units, share) ** 2), 2)
+    half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + 2 * overlap) * np.sum(deviations**2) + floor)
     if count > 1:
         half = max(half, half_width(means) * (1 if independent else np.sqrt(1 + count * overlap)))
     return mean, mean - float(half), mean + float(half)

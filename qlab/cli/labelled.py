@@ -51,7 +51,7 @@ def _with_reading_options(*names: str) -> Callable[[Any], Any]:
         *parameters, _ = signature(command).parameters.values()
         for name in names:
             kind, help = READING_OPTIONS[name]
-            option = Annotated[kind | None, Option(help=help, rich_help_panel="Reading the data")]
+            option = Annotated[kind, Option(help=help, rich_help_panel="Reading the data")]  # type: ignore[valid-type]
             parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
         command.__signature__ = Signature(parameters)
         return command
@@ -86,7 +86,7 @@ def compare(
     held_out = {"X_test": table.test.X, "y_test": table.test.y} if table.test else {}
     typer.echo("\n".join(part.summary() for part in (table, table.test) if part) + "\n")
     settings: dict[str, Any] = {
-        "qubits": int(qubits) if qubits.isdecimal() else qubits.lower(),
+        "qubits": _qubits(qubits),
         "groups": table.groups,
         "times": table.times,
         "positive": table.positive,
@@ -114,7 +114,7 @@ def train(
     known_good: Annotated[
         str | None, Option(help="Your own benign files or rows, to set the threshold with.")
     ] = None,
-    qubits: Annotated[int | None, Option(min=1, help="Project the columns onto this many qubits.")] = None,
+    qubits: Annotated[str, Option(help='Project the columns onto this many qubits, or use "all".')] = "all",
     seed: Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")] = False,
     features: Features = None,
@@ -140,7 +140,7 @@ def train(
         batches = list(load_batches(known_good, *columns, encoding=reading["encoding"]))
         benign = pd.concat([X for _, X in batches])
         typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
-    model = qlab.make_classifier(qubits or "all", positive=table.positive, seed=seed)
+    model = qlab.make_classifier(_qubits(qubits), positive=table.positive, seed=seed)
     if table.positive is None and false_positive_rate is None and benign is None:
         model.fit(table.X, table.y, table.groups, table.times)  # families, of which none is benign
     else:
@@ -188,13 +188,13 @@ def score(
         counts.update(rows[["flagged", "unfamiliar"]].sum().to_dict(), skipped=rows["score"].isna().sum())
         unreadable.update(rows.attrs.get("unreadable", {}))
     tally = ", ".join(f"{count:,.0f} {what}" for what, count in counts.items())
-    notes = [
-        f"{tally}.",
-        unreadable_note(unreadable),
-        _what_it_flags(detector),
-        detector.origin_.get("giveaway"),
-    ]
+    giveaway = detector.origin_.get("giveaway")
+    notes = [f"{tally}.", unreadable_note(unreadable), _what_it_flags(detector), giveaway]
     typer.echo(" ".join(filter(None, notes)), err=True)
+
+
+def _qubits(text: str) -> Any:
+    return int(text) if text.isdecimal() else text
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -230,9 +230,15 @@ def _test_scores(model: Any, test: Any) -> str:
     from qlab._base.metrics import wilson
 
     found, benign = model.detect(test.X), test.y.isin(model.classes_[model.benign_])
-    shares = {"Detected": found["flagged"][~benign], "False positives": found["flagged"][benign]}
-    shares = shares if model.benign_.any() else {}
-    shares["Right"] = found["flagged"] != benign if shares else found["predicted"] == test.y
+    if model.benign_.any():
+        flagged = found["flagged"]
+        shares = {
+            "Detected": flagged[~benign],
+            "False positives": flagged[benign],
+            "Right": flagged != benign,
+        }
+    else:
+        shares = {"Right": found["predicted"] == test.y}
     shares["Unfamiliar"] = found["unfamiliar"]
     line = "{}: {:.1%} ({:,} of {:,}; 95% interval {:.1%} to {:.1%})"
     counts = {name: (int(rows.sum()), len(rows)) for name, rows in shares.items() if len(rows)}

@@ -26,8 +26,8 @@ from qlab.tables.labels import harmless_class, positive_class
 
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
-SCORED_ROWS = 1100
-SHORT_TABLE = 5000  # rows; up to here, ten folds are cheap, and their models are more like the final one
+SCORED_ROWS = 1100  # the most that one thread scores at a time
+SHORT_TABLE = 5000  # rows, up to which the threshold gets ten folds, whose models are closer to the final one
 ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
 ROUNDING = 1e-9  # a row's score can differ by this much between batches, and equal rows must be flagged alike
 REFERENCE_ROWS = 1000
@@ -205,7 +205,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         return results
 
     def _scores(self, decisions: np.ndarray) -> np.ndarray:
-        """The best harmful class's lead over the best benign one; with none benign, over the runner-up."""
+        """The top harmful class's lead over the top benign one. With no benign class, the winner's lead."""
         if decisions.ndim == 1:
             return decisions if self.benign_[0] else -decisions
         if not self.benign_.any():

@@ -24,7 +24,7 @@ from qlab.svm.problem import Problem, make_problem
 from qlab.svm.tuning import TuningSet
 from qlab.tables.labels import giveaway_note
 
-FOUR_IN_FIVE = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
+POWER_80 = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -109,7 +109,7 @@ class Comparison:
     def detectable(self) -> float:
         """The smallest true difference that a run like this finds four times in five."""
         mean, low, high = self.contrast()
-        return FOUR_IN_FIVE * max(high - mean, mean - low)
+        return POWER_80 * max(high - mean, mean - low)
 
     @property
     def matrices(self) -> dict[str, np.ndarray]:
@@ -151,7 +151,7 @@ class Comparison:
         """What the verdict alone would hide."""
         sentences = []
         if self.verdict == "tie":
-            smallest = self.detectable / FOUR_IN_FIVE
+            smallest = self.detectable / POWER_80
             sentences.append(
                 f"The smallest difference that this run could have seen is {smallest:.3f}. It would find a "
                 f"true one of that size half the time, and one of {self.detectable:.3f} four times in five."
@@ -265,8 +265,9 @@ def compare(
         "linear" beyond 16 qubits, and 1 and "linear" on "all".
     max_rows: of a longer table, a sample is used.
     """
-    for name, value, least in ("folds", folds, 2), ("repeats", repeats, 1), ("max_rows", max_rows, 20):
-        require_count(name, value, least)
+    require_count("folds", folds, 2)
+    require_count("repeats", repeats)
+    require_count("max_rows", max_rows, 20)
     seed = require_count("seed", seed, 0)
     require_choice("metric", metric, ("auto", "accuracy", "balanced_accuracy"))
     rate = require_number("false_positive_rate", false_positive_rate, 0, 1)
@@ -279,7 +280,9 @@ def compare(
     if not encode:
         qubits = check_angles(frame, frame.shape[1]).shape[1]
         problem.raw = None  # they are tried in place of the encoding, not beside it
-    elif qubits != "all":
+    elif str(qubits).lower() == "all":
+        qubits = "all"
+    else:
         qubits = min(require_count('qubits, if not "all",', qubits), problem.width)
     ours, theirs = candidates.choose(quantum, classical, also, qubits, problem.width if encode else 0)
     models = candidates.line_up(problem, ours, theirs, qubits, reps, entanglement)

@@ -24,7 +24,7 @@ KNOTS = 256
 FARTHEST = 10  # ranges beyond a column's range, past which values are all equally strange
 LIGHT_TAILS = 6  # the middle 98% of a column over its middle half; 3.4 for a normal distribution
 THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
-LANES = 128  # support vectors side by side, whose columns then stay in a core's cache
+LANES = 128  # support vectors handled at once, so that their columns stay in a core's cache
 LARGEST_EXPONENT = 300
 
 Width = int | Literal["all"]
@@ -146,7 +146,7 @@ class Scaler:
         importance = scaled.var(axis=0) / max(len(varying), 1)
         if codes.any() and len(varying):
             importance, by_chance = np.split(_forest(scaled, codes, 3, seed).feature_importances_, 2)
-            # Many useless columns would drown a few useful ones, so there the credit due to chance goes.
+            # If most columns are noise, they would drown the few useful ones, so chance is subtracted.
             if np.median(importance - 1.3 * by_chance) < 0 and importance.max() > 2 * by_chance.max():
                 importance = np.maximum(importance - by_chance, importance / 10)
             importance = importance + 1e-6  # a table can be too small for any tree to split

@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from qlab._base.compiled import compiled
 
-HARMLESS_RATIO = 3
+HARMLESS_RATIO = 3  # of the largest class to another, up to which no class weight is needed
 INNER_FOLDS = 3
 TUNING_ROWS = 2000
 MANY_COLUMNS = 200  # pandas hashes column by column, which is slow for pixels
@@ -112,7 +112,7 @@ def _place_groups(order: np.ndarray, sizes: np.ndarray, shares: np.ndarray, coun
 
 
 def copy_groups(X: Any) -> np.ndarray | None:
-    """A code a row that equal rows share, because a copy in training would give a test row's answer away.
+    """A group number for each row, shared by equal rows: a copy in training gives a test row's answer away.
 
     None if no row repeats, or if rows would repeat by chance, as in a table of a few yes/no columns. There,
     equal rows are different samples, and how often each occurs is what a model has to learn.
@@ -125,7 +125,7 @@ def copy_groups(X: Any) -> np.ndarray | None:
         groups = pd.factorize(pd.util.hash_pandas_object(frame, index=False))[0]
     if groups.max() + 1 == len(frame):
         return None
-    copies_by_chance = float(len(frame))  # of one row, if the columns were independent
+    copies_by_chance = float(len(frame))  # how many copies a row would have if the columns were independent
     for _, column in frame.items():
         counts = np.bincount(pd.factorize(column)[0] + 1)
         copies_by_chance *= float(counts @ (counts - 1)) / (len(frame) * (len(frame) - 1))
@@ -164,7 +164,7 @@ def one_a_row(values: Any, name: str, rows: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Splitter:
-    """Makes the folds of any subset of a table. `groups` and `times` are integer codes, one a row."""
+    """Makes the folds of any subset of a table. `groups` and `times` hold an integer for each row."""
 
     codes: np.ndarray
     groups: np.ndarray | None = None
@@ -196,6 +196,10 @@ class Splitter:
         tuned = rows[stratified_sample(self.codes[rows], TUNING_ROWS, self.seed)]
         spare = learns and self.times is None  # in time order, the first period is never tested anyway
         folds = self.split(tuned, INNER_FOLDS + 1)[1:] if spare else self.split(tuned, INNER_FOLDS)
+        usable = any(np.ptp(self.codes[tuned[train]]) for train, _ in folds)
+        if not usable and (self.groups is not None or self.times is not None):
+            # One group or one month cannot be split. Random folds are then better than no tuning.
+            return Splitter(self.codes, seed=self.seed).for_tuning(rows, learns)
         tested = np.concatenate([np.empty(0, int), *(test for _, test in folds)])
         return tuned, folds, np.setdiff1d(np.arange(len(tuned)), tested)
 

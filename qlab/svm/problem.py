@@ -28,7 +28,7 @@ class Problem:
     width: int  # columns that vary, once text has become numbers
     splitter: Splitter
     folds: list[Fold]
-    units: np.ndarray | None  # rows with one code, such as copies, count as one in an interval
+    units: np.ndarray | None  # rows that share a number here, such as copies, count as one in an interval
     shuffled: bool  # whether the folds are random, and do not follow the user's groups or times
     notes: list[str]
 
@@ -44,8 +44,8 @@ def read_classes(y: Any, rows: int, positive: object) -> tuple[np.ndarray, list[
             f"y has {len(counts):,} different values in {rows:,} rows. Labels may be of at most "
             f"{MOST_CLASSES} classes, and cannot be measurements or names."
         )
-    # A class of one row could not be on both sides of a split.
-    classes = sorted_classes(counts.index[counts > int((counts > 1).sum() > 1)])
+    splittable = counts.index[counts > 1]  # a class of one row cannot be on both sides of a split
+    classes = sorted_classes(splittable if len(splittable) > 1 else counts.index)
     if len(classes) < 2:
         found = f"only the class {classes[0]!r}" if classes else "no labels"
         raise ValueError(f"y holds {found}; a classifier needs two classes or more.")
@@ -111,7 +111,7 @@ def make_problem(
         splits = (split for each in seeds for split in replace(splitter, seed=each).split(rows, folds))
         outer = [(rows[train], rows[test]) for train, test in splits]
     if copies is not None and (repeated := len(used) - len(np.unique(copies[used]))):
-        # Where the user's groups, times or test rows part two copies, the one in training gives way.
+        # Groups, times or separate test rows may put copies on both sides. Those in training are dropped.
         outer = [(train[~np.isin(copies[train], copies[test])], test) for train, test in outer]
         notes.append(f"{repeated:,} rows are copies of others; no copy of a test row is trained on.")
     trainable = [fold for fold in outer if len(np.unique(codes[fold[0]])) > 1]

@@ -107,8 +107,8 @@ class QSVM(KernelClassifier):
     ) -> Self:
         """`sample_weight` scales each row's C, as in `SVC`, and its part in the accuracy that is tuned.
 
-        The rest is for angles that were themselves learnt from `y`. To tune on the folds of `splitter`,
-        `encode(rows, learning)` gives those rows' angles again, learnt from `rows[learning]` alone.
+        `make_classifier` passes the other two, since its angles were learnt from `y`. `splitter` makes the
+        tuning folds, and `encode(rows, learning)` encodes `rows` again, learning from `rows[learning]` alone.
         """
         require_choice("loss", self.loss, tuning.PENALTIES)
         if self.landmarks is not None:
@@ -117,6 +117,8 @@ class QSVM(KernelClassifier):
         classes, codes = encode_labels(y, len(angles))
         by_class = class_weights(self.class_weight, classes, codes)
         weights = by_class[codes] * _checked_weights(sample_weight, len(codes))
+        if weights.min() < 0:
+            raise ValueError("sample_weight and class_weight must hold no negative weight.")
         if len(np.unique(codes[weights > 0])) < 2:
             raise ValueError("At most 1 class has rows with a weight above zero; a classifier needs two.")
         rows = np.flatnonzero(weights)
@@ -136,7 +138,7 @@ class QSVM(KernelClassifier):
         self.expansion_ = Expansion(self.kernel_, training[solution.support], solution)
         self.classes_, self.support_ = classes, rows[solution.support]
         self.class_weight_ = dict(zip(classes.tolist(), by_class.tolist(), strict=True))
-        # Finding the class to detect costs as much as a small fit, so plain labels wait for `positive_`.
+        # Finding the class to detect costs as much as a small fit, so `positive_` does it later if it can.
         named = isinstance(y, pd.Series) or self.positive is not None
         self._positive = positive_class(y, self.positive) if named else None
         self.origin_ = {}
@@ -258,7 +260,7 @@ class QSVM(KernelClassifier):
 
 @dataclass
 class Expansion:
-    """A trained SVM as a weighted sum of kernel entries with the angles of its support vectors."""
+    """Scores new rows: a weighted sum of their kernel entries with `anchors`, the support vectors' angles."""
 
     kernel: Any
     anchors: np.ndarray
@@ -270,7 +272,10 @@ class Expansion:
 
     @cached_property
     def observables(self) -> np.ndarray | None:
-        """Exact fidelities sum to the expectation of one observable, Σ w |a⟩⟨a|, which may be the smaller."""
+        """For each output, Σ w |a⟩⟨a| over the anchors, whose expectation is the weighted sum of fidelities.
+
+        None if the kernel is of another kind, or if comparing with each anchor is cheaper.
+        """
         states, weights = self._states, self.solution.weights
         vectors = isinstance(self.kernel, FidelityKernel) and isinstance(states, np.ndarray)
         if not vectors or self.kernel.shots or states.shape[1] * weights.shape[1] >= len(states):
@@ -278,7 +283,7 @@ class Expansion:
         return np.stack([(states.conj().T * column) @ states for column in weights.T])
 
     def outputs(self, angles: np.ndarray) -> np.ndarray:
-        # Overstating a row's size gives small blocks, whose products with the observables stay in the cache.
+        # The factor 32 keeps blocks small enough for their products with the observables to stay in cache.
         width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
         if len(angles) <= FEW_ROWS or len(parts := _state_blocks(self._states, len(angles), width)) == 1:
             return self._outputs(angles)
@@ -296,13 +301,13 @@ class Expansion:
 
 
 def _state_blocks(like: Any, rows: int, width: int) -> list[slice]:
-    """Slices of rows that take little memory, as states `like` these and as `width` numbers each."""
+    """Slices small enough to hold, for each row, a state like those in `like` or `width` kernel entries."""
     return blocks(rows, BLOCK_ENTRIES // max(width, like.nbytes // (16 * len(like))))
 
 
 @dataclass
 class RBFKernel:
-    """exp(−‖b·x − b·y‖²), which the Z and packed maps give for near rows: their classical twin."""
+    """exp(−‖b·x − b·y‖²) for a bandwidth b. The Z and packed maps approach it for rows that are close."""
 
     num_features: int
     bandwidth: float = 1.0
@@ -354,7 +359,7 @@ def data_width(kernel: Any, weights: Weights | None) -> int:
 
 
 def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:
-    """Before an encoder fills every parameter with data, refuse a circuit whose names show other kinds."""
+    """Refuse a circuit whose parameters' names, such as x and θ, suggest that some are weights, not data."""
     names = [parameter.name for parameter in circuit.parameters]
     families = sorted({re.sub(r"[\[\]_\d]+$", "", name) for name in names})
     several_a_qubit = len(names) > circuit.num_qubits
@@ -376,8 +381,6 @@ def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     if weights.shape != (rows,):
         raise ValueError(f"X has {rows:,} rows, but sample_weight has the shape {weights.shape}.")
-    if weights.min() < 0:
-        raise ValueError("sample_weight must hold no negative weight.")
     return weights
 
 

@@ -170,6 +170,12 @@ def test_groups_and_copies_cannot_be_memorised():
     assert "100 rows are copies" in copies.summary()
 
 
+def test_models_are_tuned_even_when_one_group_is_trained_on():
+    result = qlab.compare(*easy(columns=3), groups=np.arange(90) % 2, **SMALL | {"classical": "rbf"})
+    assert result.verdict == "tie"
+    assert result.table["accuracy"].min() > 0.85
+
+
 def test_time_order_is_followed_whatever_the_order_of_rows():
     days = pd.Series(pd.date_range("2024-01-01", periods=90)).sample(frac=1, random_state=0)
     result = qlab.compare(*easy(), times=days.astype(str), **SMALL | {"repeats": 3})

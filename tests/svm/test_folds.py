@@ -105,3 +105,10 @@ def test_single_rows_even_out_a_row_with_many_copies():
     codes = (np.arange(1000) >= 800).astype(int)
     folds = stratified_folds(codes, 5, 0, groups)
     assert [np.bincount(codes[test]).tolist() for _, test in folds] == [[160, 40]] * 5
+
+
+@pytest.mark.parametrize("order", [{"groups": 0 * ROWS}, {"groups": ROWS % 2}, {"times": 0 * ROWS}])
+def test_rows_that_groups_or_times_cannot_split_are_tuned_on_random_folds(order):
+    _, folds, learning = Splitter(ROWS % 2, **order).for_tuning(ROWS, learns=True)
+    assert [len(test) for _, test in folds] == [15] * 3
+    assert len(learning) == 15

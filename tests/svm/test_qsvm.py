@@ -176,6 +176,10 @@ def test_sample_weight_is_svcs():
         model.decision_function(X), reference.decision_function(gram[:, kept]), atol=5e-3
     )
     assert kept[model.support_].all()
+    with pytest.raises(ValueError, match="no negative weight"):
+        model.fit(X, y, weights - 1)
+    with pytest.raises(ValueError, match="no negative weight"):
+        model.set_params(class_weight={0: -1}).fit(X, y)
 
 
 @pytest.mark.parametrize("landmarks", [None, 20])
