@@ -227,10 +227,11 @@ class Watch:
     def _relearn(self, newest: int) -> None:
         self._store_calls()
         self.checkpoint["learnt at"] = newest
-        calls = pd.concat(map(pd.read_parquet, sorted(self.folder.glob("[0-9]*.parquet"))))
-        calls = calls[(calls["id"] < self.checkpoint["calls kept"]) & (calls["time"] <= newest)]
+        days = map(pd.read_parquet, sorted(self.folder.glob("[0-9]*.parquet")))
+        kept = (day[(day["id"] < self.checkpoint["calls kept"]) & (day["time"] <= newest)] for day in days)
+        calls = Feed.of(**pd.concat(kept)).in_order()
         try:
-            self.monitor.relearn(Feed.of(**calls).in_order())
+            self.monitor.relearn(calls)
             note(f"Learnt again, from {len(calls):,} calls.")
         except ValueError as error:
             note(f"Keeping what was learnt before: {error}")
