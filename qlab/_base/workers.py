@@ -100,11 +100,12 @@ def run_tasks(
     workers: int | None = None,
     scheduler: str | None = None,
     bytes_per_task: int = 0,
-    prefer: Literal["processes", "threads"] = "processes",
+    prefer: Literal["processes", "threads"] = "threads",
 ) -> Iterator[tuple[int, Result]]:
     """Yield (position, result) as tasks finish, in any order, with progress.
 
-    `scheduler` is the address of a Dask scheduler. Local workers share the cores with BLAS.
+    `scheduler` is the address of a Dask scheduler. Local workers share the cores with BLAS. Processes are
+    for long calls into a library, which a stop could not end in a thread.
     """
     if not items:
         return

@@ -127,7 +127,6 @@ class Reader:
             workers=workers,
             scheduler=self.scheduler,
             bytes_per_task=3 * max(sizes),
-            prefer="threads",
         ):
             self._place(batch, pending)
             if self.cache:

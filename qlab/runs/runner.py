@@ -61,7 +61,7 @@ class Runner:
         for group in (together, *([job] for job in self.jobs if job.notebook.runs_alone)):
             workers = worker_count(None, len(group), NOTEBOOK_BYTES)
             run = partial(self._run_one, alone=workers == 1)
-            for _, outcome in run_tasks(run, group, "Notebooks", workers=workers, prefer="threads"):
+            for _, outcome in run_tasks(run, group, "Notebooks", workers=workers):
                 if outcome:
                     self._report(outcome)
 

@@ -201,7 +201,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         for rows in progress(blocks(len(frame), BLOCK_ROWS), "Scoring"):
             numbers = self.encoder_.columns_.read(frame.iloc[rows])
             parts = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
-            results += map_tasks(work, parts, "Scoring", prefer="threads")
+            results += map_tasks(work, parts, "Scoring")
         return results
 
     def _scores(self, decisions: np.ndarray) -> np.ndarray:

@@ -297,7 +297,7 @@ def compare(
     states = [model.source.state_bytes(len(frame)) for model in models if isinstance(model.source, Kernel)]
     task_bytes = (20 if qubits == "all" else 12) * len(frame) ** 2 + max(states, default=0)
     require_memory(task_bytes, f"Comparing {len(frame):,} rows", "Use fewer qubits, or a lower max_rows.")
-    run = partial(map_tasks, workers=workers, prefer="threads")
+    run = partial(map_tasks, workers=workers)
     widths = {model.view for model in models} - {"columns"} if encode else set()
     encoded = run(partial(_encode_fold, problem, widths, qubits, metric), problem.folds, "Encoding")
     tasks = list(product(models if stand_in else [ceiling, *models], encoded))

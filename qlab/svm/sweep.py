@@ -165,7 +165,7 @@ def sweep(
 
     encodings = list(product(splits.items(), grid["column_scaling"], grid["component_scaling"]))
     encode, pca_bytes = partial(_cells, frame, codes, variants), 24 * train * frame.shape[1]
-    encoded = map_tasks(encode, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes, prefer="threads")
+    encoded = map_tasks(encode, encodings, "PCA", workers=workers, bytes_per_task=pca_bytes)
     cells = [cell for of_one_split in encoded for cell in of_one_split]
     pool = "processes" if max(grid["C"]) * train**2 > SLOW_FIT else "threads"
     rows, resumed = _run(cells, workers=workers, scheduler=scheduler, bytes_per_task=cell_bytes, prefer=pool)

@@ -27,6 +27,6 @@ def test_an_unknown_choice_gets_the_nearest_or_all():
 
 def test_blocks_cover_the_rows_and_results_keep_their_order():
     rows = np.arange(10)
-    sums = map_tasks(lambda block: rows[block].sum(), blocks(10, 4), "Adding", workers=2, prefer="threads")
+    sums = map_tasks(lambda block: rows[block].sum(), blocks(10, 4), "Adding", workers=2)
     assert sums == [6, 22, 17]
     assert blocks(2, 0) == [slice(0, 1), slice(1, 2)] and blocks(0, 5) == []

@@ -30,7 +30,7 @@ def test_an_interrupt_ends_the_work_inside_other_threads():
             ended.append("early")
 
     with pytest.raises(KeyboardInterrupt):
-        list(workers.run_tasks(task, [False, True], "", workers=2, prefer="threads"))
+        list(workers.run_tasks(task, [False, True], "", workers=2))
     assert ended == ["early"]
 
 
@@ -55,5 +55,5 @@ def test_threads_share_the_cores_with_blas():
         return workers.thread_count()
 
     with workers.blas().limit(limits=4):
-        seen = dict(workers.run_tasks(blas_threads, [0, 1], "", workers=2, prefer="threads"))
+        seen = dict(workers.run_tasks(blas_threads, [0, 1], "", workers=2))
         assert (seen, workers.thread_count()) == ({0: 2, 1: 2}, 4)
