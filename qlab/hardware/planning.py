@@ -326,7 +326,8 @@ class Plan:
         stored = json.loads(arrays["plan"].item())
         asked = stored.pop("inputs") | {name: arrays[name] for name in ARRAYS if name in arrays}
         if arrays["format_version"] == 1:
-            asked |= asked.pop("options") | {"width": stored.pop("width")}
+            asked["width"] = stored.pop("width")
+        asked |= asked.pop("options", {})  # older plans keep them apart
         return cls(
             inputs=Request(**asked),
             chunks=[Chunk(*chunk) for chunk in stored.pop("chunks")],
