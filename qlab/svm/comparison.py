@@ -187,8 +187,9 @@ class Comparison:
         negatives = sizes[0] if len(sizes) <= 2 else sizes.sum() - sizes.max()
         if negatives < (needed := 1 / self.false_positive_rate):
             notes.append(
-                f"A test fold has only about {negatives} negative rows, and that false-positive rate needs "
-                f"{np.ceil(needed):,.0f}. So detection is measured at no false positive, and is optimistic."
+                f"A test fold has only about {negatives} negative rows, and a false-positive rate of "
+                f"{100 * self.false_positive_rate:g}% needs {np.ceil(needed):,.0f}. So detection is measured "
+                "at no false positive, and is optimistic."
             )
         return notes
 
