@@ -1,5 +1,6 @@
 """Zips: passwords, bombs and damage."""
 
+import re
 import shutil
 import subprocess
 import tracemalloc
@@ -44,7 +45,8 @@ def test_the_papers_zip_is_read_without_unpacking(tmp_path, monkeypatch):
     corpus = qlab.read_pe(path)
     assert corpus.files["label"].tolist() == [0, 1] and corpus.skipped.empty
     written = contents(tmp_path)
-    assert len(written) == 2
+    cached = written.keys() - {"set.zip"}  # one batch for each thread
+    assert cached and all(re.fullmatch(r"cache/pe/[^/]+/batch-\w+\.npz", name) for name in cached)
     for secret in (PASSWORD.encode(), generate_file(0)[:200]):
         assert not any(secret in data for data in written.values())
     assert "ssword 1" not in repr(corpus) + repr(vars(corpus))
