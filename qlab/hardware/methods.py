@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, eye_array
 
 from qlab._base.progress import progress
+from qlab._base.workers import blocks
 from qlab.hardware import tomography
 
 MIN_SIGNAL = 0.02  # below this share of the ideal signal, a correction would magnify noise 50 times
@@ -175,9 +176,9 @@ class _Rows(_Distinct):
         table = csr_array((counts.times, (counts.cell, counts.outcome)), (chunk.rounds * tiles, outcomes))
         by_row = np.arange(table.shape[0]).reshape(-1, self.bases, tiles).swapaxes(1, 2)
         cells = by_row.reshape(-1, self.bases)
-        height = max(1, BLOCK_OUTCOMES // (self.bases * outcomes))
-        for first in progress(range(0, len(cells), height), "Estimating states"):
-            yield table[cells[first : first + height].ravel()].toarray().reshape(-1, self.bases, outcomes)
+        height = BLOCK_OUTCOMES // (self.bases * outcomes)
+        for block in progress(blocks(len(cells), height), "Estimating states"):
+            yield table[cells[block].ravel()].toarray().reshape(-1, self.bases, outcomes)
 
     def states(self, values: np.ndarray, test: bool = False) -> np.ndarray:
         """The state of each training or test row."""
@@ -219,8 +220,7 @@ class States(_Rows):
         # Raw estimates are density matrices, and Tr(ρσ) is their inner product.
         left, right = (part.reshape(-1, 4**self.width).astype(float) for part in (left, right))
         overlaps, rows = empty_matrix((len(left), len(right))), self._test if test else self._train
-        for first in progress(range(0, len(left), BLOCK_ROWS), "Raw overlaps"):
-            block = slice(first, first + BLOCK_ROWS)
+        for block in progress(blocks(len(left), BLOCK_ROWS), "Raw overlaps"):
             overlaps[block] = np.where(rows[block, None] == self._train, 1.0, left[block] @ right.T)
         return overlaps
 

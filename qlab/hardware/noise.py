@@ -17,7 +17,7 @@ from qiskit.transpiler import CouplingMap, Target
 from qlab._base.checks import require_number
 from qlab._base.progress import progress
 from qlab._base.storage import content_hash
-from qlab._base.workers import check_stop
+from qlab._base.workers import blocks, check_stop
 from qlab.hardware.circuits import ONE_QUBIT, TWO_QUBIT, steps_on, used_target
 from qlab.hardware.methods import Counts
 from qlab.hardware.planning import Plan
@@ -175,9 +175,9 @@ class NoisyTile:
         angles = self._table.evaluate(bindings[: self._bases]).T
         identity = np.eye(4)[..., None].repeat(self._bases, axis=-1)
         effects = {q: _evolve(identity.copy(), [q], tail, angles) for q, tail in self._tails.items()}
-        block, rows = max(1, BLOCK_VALUES // 4**self.width), bindings[:: self._bases]
-        for first in range(0, len(rows), block):
-            angles = self._table.evaluate(rows[first : first + block]).T
+        rows = bindings[:: self._bases]
+        for block in blocks(len(rows), BLOCK_VALUES // 4**self.width):
+            angles = self._table.evaluate(rows[block]).T
             states, live, read = np.ones(angles.shape[1]), list[int](), {}
             for steps, held, group in self._stages:
                 for qubit in sorted(held.difference(live)):

@@ -20,6 +20,7 @@ from qlab import quantum
 from qlab._base.advice import InputError
 from qlab._base.checks import require_choice, require_count
 from qlab._base.storage import read_arrays, write_arrays
+from qlab._base.workers import blocks
 from qlab.hardware import circuits, tomography
 from qlab.hardware.methods import METHODS, Chunk, Method
 
@@ -358,7 +359,7 @@ def cut_into_chunks(method: Method, tiles: int, most_rounds: int) -> list[Chunk]
             f"The run would need too many jobs, and the limit is {MAX_JOBS:,}. "
             "Use fewer rows or shots, more tiles, or a higher max_executions."
         )
-    spans = [(start, min(start + step, len(method))) for start in range(0, len(method), step)]
+    spans = [(span.start, span.stop) for span in blocks(len(method), step)]
     return [Chunk(start, stop, min(method.rounds(stop - start, tiles), most_rounds)) for start, stop in spans]
 
 

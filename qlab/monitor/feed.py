@@ -10,9 +10,8 @@ US_A_MINUTE = 60_000_000
 HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
-STRAY_CALLS = (
-    10  # fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor
-)
+# Fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor.
+STRAY_CALLS = 10
 HASHED = ("number", "prefix")  # personal data, hashed with a secret key
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
-from qlab._base.workers import check_stop
+from qlab._base.workers import blocks, check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
 from qlab.monitor.feed import (
     DAY,
@@ -85,9 +85,9 @@ class Stream:
         calls = self._admit(model, calls, overlap)
         self.started = self.started or (int(calls.time[0]) if len(calls) else now)
         known = len(self.alerts)
-        for start in range(0, len(calls), BLOCK):
+        for block in blocks(len(calls), BLOCK):
             check_stop()
-            self._score_block(model, calls[start : start + BLOCK])
+            self._score_block(model, calls[block])
         if now:
             self.now, time = now, self.trusted_times(model) if len(self.recent) else np.array([self.started])
             levels = Levels.of(time, model.rhythm, self.level)

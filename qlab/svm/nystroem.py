@@ -142,8 +142,8 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
         check_stop()
         active = margins < 1
         for change, rows in (1, np.flatnonzero(active & ~counted)), (-1, np.flatnonzero(counted & ~active)):
-            for start in range(0, len(rows), BLOCK_ROWS):
-                block = rows[start : start + BLOCK_ROWS]
+            for span in blocks(len(rows), BLOCK_ROWS):
+                block = rows[span]
                 root = np.sqrt(2 * penalties[block])
                 scaled = features[block] * root[:, None]
                 hessian += change * (scaled.T @ scaled)

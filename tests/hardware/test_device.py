@@ -140,13 +140,18 @@ def test_a_dropped_connection_is_not_mistaken_for_the_refusal_being_handled(ibm,
     assert len(ibm.jobs) == 3
 
 
-@pytest.mark.parametrize("first_ran", [False, True])
-def test_the_twin_of_a_job_listed_very_late_is_cancelled(ibm, send, folder, first_ran):
+@pytest.fixture
+def twins(ibm, send):
+    """Two jobs for one chunk: the first was listed so late that it was sent again."""
     ibm.answers, ibm.listing_delay = [(504, True)], 1000
     with pytest.raises(hardware.ServiceError):
         send()
     send()
     ibm.clock.sleep(1000)
+
+
+@pytest.mark.parametrize("first_ran", [False, True])
+def test_the_twin_of_a_job_listed_very_late_is_cancelled(ibm, twins, folder, first_ran):
     if first_ran:
         ibm.finish("job1")
     kept, dropped = ("job1", "job2") if first_ran else ("job2", "job1")
@@ -154,24 +159,14 @@ def test_the_twin_of_a_job_listed_very_late_is_cancelled(ibm, send, folder, firs
     assert ibm.jobs[dropped]["state"]["status"] == "Cancelled" and ibm.states().count("Cancelled") == 1
 
 
-def test_twins_that_both_ran_are_both_billed_and_either_result_will_do(ibm, send, folder, assert_exact):
-    ibm.answers, ibm.listing_delay = [(504, True)], 1000
-    with pytest.raises(hardware.ServiceError):
-        send()
-    send()
-    ibm.clock.sleep(1000)
+def test_twins_that_both_ran_are_both_billed_and_either_result_will_do(ibm, twins, folder, assert_exact):
     ibm.finish()
     ibm.jobs["job2"]["empty"] = True
     assert_exact(result := hardware.collect(folder))
     assert result.jobs[0].id == "job1" and result.qpu_seconds == 4 * BILL
 
 
-def test_a_cancelled_twin_does_not_hide_a_result_that_was_refused_once(ibm, send, folder, assert_exact):
-    ibm.answers, ibm.listing_delay = [(504, True)], 1000
-    with pytest.raises(hardware.ServiceError):
-        send()
-    send()
-    ibm.clock.sleep(1000)
+def test_a_cancelled_twin_does_not_hide_a_result_that_was_refused_once(ibm, twins, folder, assert_exact):
     hardware.status(folder)
     ibm.finish()
     ibm.refusals = {("GET", "jobs", "job2", "results"): 403}
