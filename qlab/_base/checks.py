@@ -51,6 +51,19 @@ def require_new_csv(out: Path | None) -> None:
         raise ValueError(f"--out writes a CSV file, so name it {out.with_suffix('.csv')}.")
 
 
+def require_not_an_input(out: str | Path | None, *inputs: str | Path | None) -> None:
+    """Refuse an output that would replace an input, or a file in an input folder, by any name or link."""
+    if not out or not Path(out).expanduser().exists():
+        return
+    target = Path(out).expanduser().resolve()
+    for given in filter(None, inputs):
+        source = Path(given).expanduser()
+        if source.exists() and any(source.samefile(place) for place in (target, *target.parents)):
+            raise ValueError(
+                f"Writing {out} would replace data that is read from {given}. Give it another name."
+            )
+
+
 def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence with the nearest known name. If none is near: `otherwise`, or a list of them all."""
     spellings = {option.lower(): option for option in known}

@@ -29,7 +29,7 @@ def cache_folder(name: str) -> Path:
     """A folder of things that can be computed again, under `QLAB_CACHE` or the user's cache."""
     folder = Path(os.environ.get("QLAB_CACHE") or platformdirs.user_cache_path("qlab")) / name
     with suppress(OSError):  # work goes on without a cache, so whoever writes to it expects an OSError
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
@@ -46,24 +46,29 @@ def decode(data: bytes, name: object, encoding: str | None = None) -> str:
 
 
 @contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path with the same suffix, which replaces `path` only if the block succeeds."""
+def atomic_path(path: str | Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path with the same suffix, which replaces `path` only if the block succeeds.
+
+    A `private` file is readable by its owner alone. Any other keeps the permissions of the one it replaces.
+    """
     path = Path(os.path.realpath(path))  # a link keeps pointing at the file
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
+        if private:
+            scratch.touch(mode=0o600)
         yield scratch
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
-        with suppress(FileNotFoundError):
+        if path.exists() and not private:
             shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: str | Path, text: str) -> None:
-    with atomic_path(path) as scratch:
+def write_text(path: str | Path, text: str, *, private: bool = False) -> None:
+    with atomic_path(path, private=private) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -81,9 +86,12 @@ def without_formulas(frame: "pd.DataFrame") -> "pd.DataFrame":
     return safe
 
 
-def write_json(path: str | Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+def write_json(
+    path: str | Path, kind: str, version: int, content: Mapping[str, Any], *, private: bool = True
+) -> None:
+    """Store JSON with its kind and version. Unless it is meant for sharing, only its owner can read it."""
     stored = {"format": kind, "format_version": version, **content}
-    write_text(path, json.dumps(stored, indent=1, default=_plain))
+    write_text(path, json.dumps(stored, indent=1, default=_plain), private=private)
 
 
 def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
@@ -99,7 +107,8 @@ def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
 
 
 def write_arrays(path: str | Path, version: int, **arrays: Any) -> None:
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
+    """Store arrays with their version. They may hold users' data, so only the owner can read them."""
+    with atomic_path(path, private=True) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, format_version=version, **arrays)
 
 

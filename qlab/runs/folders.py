@@ -65,7 +65,7 @@ def start_record(notebook: str, parameters: Mapping[str, Any]) -> dict[str, Any]
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:
-    write_json(folder / PROVENANCE, KIND, VERSION, record)
+    write_json(folder / PROVENANCE, KIND, VERSION, record, private=False)
 
 
 def read_record(folder: Path) -> dict[str, Any]:

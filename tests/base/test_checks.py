@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qlab._base.checks import require_choice, require_number
+from qlab._base.checks import require_choice, require_not_an_input, require_number
 from qlab._base.workers import blocks, map_tasks
 
 
@@ -30,3 +30,13 @@ def test_blocks_cover_the_rows_and_results_keep_their_order():
     sums = map_tasks(lambda block: rows[block].sum(), blocks(10, 4), "Adding", workers=2)
     assert sums == [6, 22, 17]
     assert blocks(2, 0) == [slice(0, 1), slice(1, 2)] and blocks(0, 5) == []
+
+
+def test_an_output_may_not_replace_an_input_or_a_file_in_an_input_folder(tmp_path):
+    (table := tmp_path / "week.csv").touch()
+    (model := tmp_path / "old.qlab").touch()
+    for out, source in ((table, tmp_path / "." / "week.csv"), (table, tmp_path)):
+        with pytest.raises(ValueError, match="would replace"):
+            require_not_an_input(out, None, "clamp", source)
+    require_not_an_input(model, table)
+    require_not_an_input(tmp_path / "new.qlab", tmp_path)

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,11 +57,12 @@ def test_wilson_matches_its_closed_form():
     assert wilson(20, 20) == pytest.approx((20 / (20 + z**2), 1))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no POSIX modes")
 def test_saving_keeps_permissions_and_links(tmp_path):
     file, link = tmp_path / "a.json", tmp_path / "link.json"
     file.touch(0o640)
     link.symlink_to(file)
-    write_json(link, "thing", 1, {})
+    write_json(link, "thing", 1, {}, private=False)
     assert link.is_symlink()
     assert (file.stat().st_mode & 0o777, read_json(file, "thing", 1)) == (0o640, {"format_version": 1})
 
@@ -94,3 +97,12 @@ def test_no_flipped_bit_gives_other_arrays_or_a_raw_error(tmp_path):
             assert read_arrays(path, 1, "").get("x", np.arange(3)).tolist() == [0, 1, 2]
         except ValueError as error:
             assert "damaged" in str(error)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no POSIX modes")
+def test_stored_data_is_for_its_owner_alone_even_where_it_replaces_a_shared_file(tmp_path):
+    for name in ("state.json", "model.npz"):
+        (tmp_path / name).touch(mode=0o644)
+    write_json(tmp_path / "state.json", "state", 1, {})
+    write_arrays(tmp_path / "model.npz", 1)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
