@@ -9,15 +9,15 @@ from typer.core import TyperGroup
 
 import qlab
 from qlab._base.advice import INTERFACE
-from qlab.cli import calls, course, hardware, labelled
+from qlab.cli import calls, compare, course, hardware, labelled
 
 
 class PlainErrors(TyperGroup):
     """Shows what was wrong with the input as a message, without a traceback."""
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # a Windows console lacks signs such as −
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file or a pipe in its code page
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         return super().main(*args, **kwargs)
 
     def invoke(self, ctx: Any) -> Any:
@@ -39,7 +39,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # a rich traceback can show local variables, a token among them
 )
-for commands in (course, labelled, calls):
+for commands in (course, compare, labelled, calls):
     app.add_typer(commands.app)
 app.add_typer(hardware.app, name="hardware")
 

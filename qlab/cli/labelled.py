@@ -1,4 +1,4 @@
-"""The commands on labelled data: `qlab compare`, `qlab train` and `qlab score`."""
+"""`qlab train` and `qlab score`, and the options with which commands read labelled data."""
 
 import sys
 from collections import Counter
@@ -12,7 +12,6 @@ from typer import Argument, Option
 
 import qlab
 from qlab._base.advice import InputError, spell
-from qlab._base.checks import require_new_csv
 
 DEFAULT_RATE = 0.01
 app = typer.Typer()
@@ -44,7 +43,7 @@ READING_OPTIONS: dict[str, tuple[Any, str]] = {
 Encoding = Annotated[str | None, Option(help=READING_OPTIONS["encoding"][1])]
 
 
-def _with_reading_options(*names: str) -> Callable[[Any], Any]:
+def with_reading_options(*names: str) -> Callable[[Any], Any]:
     """Typer shows these options in place of a command's last parameter, `**reading`, which gets them."""
 
     def decorate(command: Any) -> Any:
@@ -60,53 +59,7 @@ def _with_reading_options(*names: str) -> Callable[[Any], Any]:
 
 
 @app.command()
-@_with_reading_options(*READING_OPTIONS)
-def compare(
-    file: Data,
-    features: Features = "images",
-    false_positive_rate: FalsePositiveRate = 0.01,
-    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for the model of `train`.')] = "7",
-    encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
-    also: Annotated[list[str] | None, Option(help="Add a .qpy or .qasm file, or module:name.")] = None,
-    metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
-    folds: Annotated[int, Option(min=2, help="Outer folds.")] = 5,
-    repeats: Annotated[int, Option(min=1, help="How often the rows are dealt into folds.")] = 2,
-    max_rows: Annotated[int, Option(min=20, help="Of a longer table, a sample is used.")] = 5000,
-    seed: Seed = 0,
-    out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,
-    **reading: Any,
-) -> None:
-    """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
-    require_new_csv(out)
-    from qlab._base.provenance import source_phrase
-    from qlab._base.storage import write_csv
-    from qlab.sources import load_labelled
-
-    table = load_labelled(file, features=features, rows=max_rows, seed=seed, **_given(reading))
-    held_out = {"X_test": table.test.X, "y_test": table.test.y} if table.test else {}
-    typer.echo("\n".join(part.summary() for part in (table, table.test) if part) + "\n")
-    settings: dict[str, Any] = {
-        "qubits": _qubits(qubits),
-        "groups": table.groups,
-        "times": table.times,
-        "positive": table.positive,
-        "false_positive_rate": false_positive_rate,
-        "also": also or (),
-        "metric": metric,
-        "folds": folds,
-        "repeats": repeats,
-        "max_rows": max_rows,
-    }
-    result = qlab.compare(table.X, table.y, encode=encode, seed=seed, **held_out, **settings)
-    source = source_phrase(table.name, table.origin)
-    typer.echo(f"{result}\nFrom {source}.\n\nVerdict: {result.verdict}")
-    if out:
-        about = {"metric": result.metric, "verdict": result.verdict, "source": f"{source}. {result.caption}"}
-        write_csv(out, result.table.reset_index().assign(**about))
-
-
-@app.command()
-@_with_reading_options(*READING_OPTIONS)
+@with_reading_options(*READING_OPTIONS)
 def train(
     data: Data,
     out: Annotated[Path, Option(dir_okay=False, help="The file to store the model in.")],
@@ -129,7 +82,7 @@ def train(
     from qlab.sources import load_batches, load_labelled
     from qlab.tables.labels import giveaway_note, harmless_class
 
-    table = load_labelled(data, features=features, rows=None, seed=seed, **_given(reading))
+    table = load_labelled(data, features=features, rows=None, seed=seed, **given_options(reading))
     if table.positive is None and (harmless := harmless_class(table.classes)) is not None:
         typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
         table = table.relabel(negative=harmless)
@@ -140,7 +93,7 @@ def train(
         batches = list(load_batches(known_good, *columns, encoding=reading["encoding"]))
         benign = pd.concat([X for _, X in batches])
         typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
-    model = qlab.make_classifier(_qubits(qubits), positive=table.positive, seed=seed)
+    model = qlab.make_classifier(parse_qubits(qubits), positive=table.positive, seed=seed)
     if table.positive is None and false_positive_rate is None and benign is None:
         model.fit(table.X, table.y, table.groups, table.times)  # families, of which none is benign
     else:
@@ -163,7 +116,7 @@ def train(
 
 
 @app.command()
-@_with_reading_options("encoding", "header")
+@with_reading_options("encoding", "header")
 def score(
     model: Annotated[Path, Argument(help="A file that `qlab train` or `model.save` wrote.")],
     data: Annotated[str, Argument(help="A table, with or without labels, or a folder or zip of files.")],
@@ -193,11 +146,11 @@ def score(
     typer.echo(" ".join(filter(None, notes)), err=True)
 
 
-def _qubits(text: str) -> Any:
+def parse_qubits(text: str) -> Any:
     return int(text) if text.isdecimal() else text
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
