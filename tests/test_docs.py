@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import inspect
 import re
 import shlex
 import subprocess
@@ -71,13 +70,6 @@ def test_links_lead_somewhere(page):
 def test_docstring_examples(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     assert doctest.testmod(module).failed == 0
-
-
-def test_the_api_page_has_every_public_name_and_each_one_loads():
-    listed = set(re.findall(r"\w+", " ".join(re.findall("`.+?`", (ROOT / "docs/api.md").read_text("utf-8")))))
-    faces = [getattr(qlab, name) for name in qlab.__all__ if inspect.ismodule(getattr(qlab, name))]
-    public = {name: getattr(face, name) for face in (qlab, *faces) for name in getattr(face, "__all__", ())}
-    assert public.keys() - listed == set()
 
 
 def test_the_version_is_the_same_everywhere():

@@ -3,5 +3,10 @@
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"folders": ["gather", "new_folder"], "report": ["Report", "say", "text"]}
+    __name__,
+    submod_attrs={
+        "exercises": ["check"],
+        "folders": ["gather", "new_folder"],
+        "report": ["Report", "say", "text"],
+    },
 )

@@ -1,0 +1,31 @@
+"""Tell a student whether the answer to a notebook's exercise is right."""
+
+from collections.abc import Callable
+from typing import Any
+
+RIGHT = "That is right."
+
+
+def check(answer: Any, is_right: Callable[[Any], Any], hint: str) -> None:
+    """Say whether an exercise's answer is right.
+
+    Parameters
+    ----------
+    answer : object
+        What the student worked out, or `...` while the exercise is not done.
+    is_right : callable
+        Takes the answer and returns whether it is right. It is not called for `...`.
+    hint : str
+        What to think about after a wrong answer.
+
+    Examples
+    --------
+    >>> check(8, lambda amplitudes: amplitudes == 2**3, "Each qubit doubles their number.")
+    That is right.
+    """
+    if answer is ...:
+        print("Not answered yet.")
+    elif is_right(answer):
+        print(RIGHT)
+    else:
+        print(f"That is not right yet. {hint}")
