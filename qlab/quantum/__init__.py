@@ -10,6 +10,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "maps": ["feature_map"],
         "projected": ["ProjectedKernel"],
         "repair": ["nearest_psd"],
+        "resolve": ["RBFKernel", "resolve_kernel"],
         "training": ["TrainableFidelityKernel", "train_kernel"],
     },
 )
