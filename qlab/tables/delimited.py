@@ -26,6 +26,7 @@ _NUMBER_OR_DATE = re.compile(
     r"(?i)[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
     r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*"
 )
+_QUOTED_CELL = re.compile(rf'(?<![^{SEPARATORS} \r\n])"(?:[^"]++|"")*+"(?![^{SEPARATORS} \r\n])')
 _TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|average|promedio):?"
 _MAYBE_TOTAL = r"(?i)(suma?|mean):?"  # in a column of names, these may be names too
 
@@ -128,11 +129,12 @@ def _reader(lines: Iterable[str], separator: str, quote: str = '"') -> Any:
 
 def _find_separator(lines: list[str]) -> str:
     """The separator that splits the most lines, the header included, into equally many cells."""
-    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+    unquoted = _QUOTED_CELL.sub("cell", "".join(lines))  # what is in quotes separates nothing
+    lines = [line.strip(" ") for line in re.split("[\r\n]", unquoted) if line.strip() and line[0] != "#"]
 
     def even_lines(separator: str) -> int:
-        widths = Counter(len(row) for row in _reader(lines, separator) if len(row) > 1)
-        return max(widths.values(), default=0)
+        counts = Counter(len(re.findall(f"[{separator}] *", line)) for line in lines)
+        return max((alike for separators, alike in counts.items() if separators), default=0)
 
     best = max(SEPARATORS, key=even_lines)
     if even_lines(best) >= min(2, len(lines)):
@@ -280,15 +282,15 @@ def mark_non_records(
     `top` and `end` say whether this batch starts and ends the table, where units and totals may be.
     """
     rows.columns = unique_names(names)
-    rows = rows.drop(
-        columns=[key for key, name in zip(rows, names, strict=True) if not name and rows[key].isna().all()]
-    )
+    if unused := [key for key, name in zip(rows, names, strict=True) if not name and rows[key].isna().all()]:
+        rows = rows.drop(columns=unused)
     if rows.empty:
         return rows
     skipped = dict.fromkeys(too_long, TOO_LONG)
     if all(dtype.kind == "O" for dtype in rows.dtypes):  # a repeated header makes every column text
         alike = rows[rows.iloc[:, -1] == rows.columns[-1]].iloc[:, 1:]  # the first may have a byte order mark
-        skipped |= dict.fromkeys(alike.index[(alike == alike.columns).all(axis=1)], NOTE)
+        if len(alike):
+            skipped |= dict.fromkeys(alike.index[(alike.to_numpy() == [*alike]).all(axis=1)], NOTE)
     edges = [_units(rows.iloc[:20]) if top else [], _footer(rows.iloc[-20:]) if end else []]
     skipped |= {place: NOTE for places in edges for place in places}
     if rows.iloc[:, 0].hasnans:

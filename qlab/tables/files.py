@@ -26,7 +26,6 @@ import pyarrow as pa
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_memory
-from qlab._base.storage import decode
 from qlab.tables import delimited
 from qlab.tables.cells import cell_text, listing, sample, squash
 from qlab.tables.delimited import EMPTY, SKIPPED, Bytes, Layout, numbered, unique_names
@@ -35,6 +34,9 @@ LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
 NOTE_BYTES = 2**15  # a .txt or .json up to this size, beside a table in a zip, is taken for a read-me
+MOST_DAMAGED_LINES = 3  # more lines with bad bytes, and more than 1%, show that the encoding is another
+_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TEXT, _JSON = (".csv", ".tsv", ".txt", ".data"), (".jsonl", ".ndjson", ".json")
 _PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -100,7 +102,9 @@ def read_rows(
     defaults = {"origin": "real", "header": True, "dropped": {}, "layout": None}
     rows.attrs = defaults | rows.attrs | {"name": path.name, "sha256": digest.result().hexdigest()}
     rows = rows if skipped == "keep" else drop_skipped(rows)
-    return rows.astype("str") if text is True else rows
+    if text is True and any(dtype != "str" for dtype in rows.dtypes):
+        return rows.astype("str")
+    return rows
 
 
 def read_row_batches(
@@ -221,9 +225,31 @@ def _checked_archive(stream: IO[bytes]) -> IO[bytes]:
 
 
 def _as_utf8(data: Bytes, encoding: str | None = None) -> Bytes:
-    if not encoding and all(piece.isascii() for piece in delimited.pieces(data)):
+    """The text as UTF-8, without a byte order mark and the NULs that a crash leaves before a line."""
+    if not encoding and all(piece.isascii() and 0 not in piece for piece in delimited.pieces(data)):
         return data
-    return decode(bytes(data), "It", encoding).encode()
+    data = bytes(data)
+    if not encoding and data.startswith(_UTF16_MARKS):
+        encoding = "utf-16"
+    text = data.decode(encoding or "utf-8", "replace")
+    if _UNREADABLE in text:
+        lines = text.split("\n") if encoding else list(map(_decoded_line, data.splitlines(keepends=True)))
+        damaged = sum(_UNREADABLE in line for line in lines)
+        if damaged > max(MOST_DAMAGED_LINES, len(lines) / 100) and _UNREADABLE.encode() not in data:
+            tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+            raise InputError(f"It is not {tried} text.", {"encoding": "NAME"})
+        text = text if encoding else "".join(lines)
+    if "\0" in text:
+        text = re.sub("(?m)^\0+", "", text)
+    return text.removeprefix("\ufeff").encode()
+
+
+def _decoded_line(line: bytes) -> str:
+    """Each line is judged by itself, so a bad byte spoils no other. No text is valid UTF-8 by chance."""
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", "replace")
 
 
 def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
@@ -237,7 +263,7 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
         return
     start, pending = stream.read(BATCH_BYTES), b""
     blocks: Iterator[bytes] = chain([start], iter(partial(stream.read, BATCH_BYTES), b""))
-    if options.encoding or start[:2] in (codecs.BOM_LE, codecs.BOM_BE):  # UTF-16 cannot be cut at a byte
+    if options.encoding or start.startswith(_UTF16_MARKS):  # UTF-16 cannot be cut at a byte
         blocks = (text.encode() for text in codecs.iterdecode(blocks, options.encoding or "utf-16"))
     for block in blocks:
         if end := delimited.whole_rows(pending):

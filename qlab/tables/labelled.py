@@ -96,7 +96,7 @@ class LabelledTable:
             raise InputError(problem, {"label": "NAME"})
         y.attrs = self.y.attrs
         y = labelling.against_rest(y, positive, negative)
-        detected = classes[-1] if len(classes) == 2 else labelling.positive_class(y)
+        detected = like.positive if like else labelling.positive_class(y)
         table = replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
         return replace(table, test=self.test.relabel(like=table)) if self.test else table
 

@@ -1,5 +1,7 @@
 """Which column is the label, which class is the one to detect, and which columns give it away."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,16 +20,23 @@ GIVEAWAY_ACCURACY = 0.97
 FEWEST_ROWS = 20  # in fewer, a column may match the label by chance
 _HARMLESS = (
     r"benign[oa]?|goodware|good|legit(imate|im[oa])?|normal|clean|limpio|safe|whitelist(ed)?|ham|genuine"
-    r"|harmless|trusted|benignware|cleanware"
+    r"|harmless|trusted|benignware|cleanware|healthy"
 )
 _HARMFUL = (
     r"mal(wares?|icious|icios[oa]|ign\w*)?|attacks?|ataque|danin[oa]|harmful|anomal\w+|abnormal|bad|evil"
-    r"|blacklist(ed)?|infected|intrusion|threat|suspicious"
+    r"|blacklist(ed)?|infected|intrusion|threat|suspicious|compromised|unsafe"
 )
 _KINDS_OF_HARM = r"phish(ing|y)?|spam|fraud\w*|virus|ransomware|trojan|bot(net)?|d?dos|exploit|fake|scam"
 _ANY_WORD = f"{_HARMLESS}|{_HARMFUL}|{_KINDS_OF_HARM}"
-_MILD_WORD = r"suspicious|threat|safe|good|bad|(black|white)listed"  # these also name features
-_NO_CLASS = {"unknown", "unlabeled", "unlabelled", "undefined", "desconocido", "#value!", "#ref!", "#name?"}
+# These also name features, so they do not show which column is the label.
+_MILD_WORD = r"suspicious|threat|(un)?safe|good|bad|(black|white)listed|healthy|compromised"
+_NO_CLASS = (
+    r"unknown|undefined|desconocido|(un|not[ _-]?)(label+ed|classified)|(no|missing)[ _-]?(label|class)"
+    r"|sin[ _-]?etiqueta|#(value!|ref!|name\?)"
+)
+_NEGATIONS = {"not", "non", "no"}
+# Pairs that answer "is it?", as `cell_key` spells them: no first, then yes. It gives 0 and 1 for no and yes.
+_FLAGS = (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"], ["negative", "positive"], ["neg", "pos"])
 _LABEL_NAME = (
     r"(class|binary|true|target)?label(s|\w|binary)?|etiqueta|groundtruth|ytrue"
     r"|class(name|id)?|clase|classification|verdict|veredicto"
@@ -47,11 +56,19 @@ def verdict(word: object) -> int | None:
 def harm_sign(name: object) -> int:
     """1 if the words of a class's name say that it is harmful, -1 if harmless, and 0 if neither."""
     parts = words(name)
-    harmless = any(re.fullmatch(_HARMLESS, part) for part in parts) or parts in (["none"], ["ok"])
+    if parts in (["none"], ["ok"]):
+        return -1
+    if parts == ["not", "0"]:  # what `against_rest` calls all the classes but a harmless 0
+        return 1
+    harmless = any(re.fullmatch(_HARMLESS, part) for part in parts)
     harmful = any(re.fullmatch(f"{_HARMFUL}|{_KINDS_OF_HARM}", part) for part in parts)
-    if {"not", "non", "no"} & set(parts[:-1]):
-        return 1 if harmless or parts[-1] == "0" else -1
-    return harmful - harmless
+    sign = harmful - harmless
+    return -sign if _NEGATIONS.intersection(parts[:-1]) else sign
+
+
+def means_no_class(label: object) -> bool:
+    """Whether a label such as "unknown" or "No Label" says that the row's class is not known."""
+    return bool(re.fullmatch(_NO_CLASS, cell_key(label) or ""))
 
 
 def harmless_class(classes: Iterable[Any]) -> Any:
@@ -71,11 +88,22 @@ def sorted_classes(y: ArrayLike) -> list[Any]:
 
 
 def positive_class(classes: ArrayLike, positive: object = None) -> Any:
-    """The class to detect: `positive` as `classes` spell it, or else the last of two `sorted_classes`.
+    """The class to detect, or None where neither the caller nor the names of two classes tell.
 
-    For a Series called `legitimate` or the like it is 0, and a table's `y` carries its own in `attrs`.
+    The names tell if one is more harmful than the other, if one denies the other ("Tor" and "Non-Tor"),
+    or if they are a flag such as 0 and 1. The alphabet and the classes' sizes never decide.
 
-    >>> positive_class(["normal", "attack"]), positive_class([0, 1, 2], "2"), positive_class([0, 1, 2])
+    Parameters
+    ----------
+    classes : array-like
+        The classes, or the label of each row. A flag in a Series called `legitimate` or the like is
+        read the other way round, and a table's `y` carries its own answer in `attrs`.
+    positive : object, optional
+        The caller's answer, in any spelling. It comes back as `classes` spell it.
+
+    Examples
+    --------
+    >>> positive_class(["normal", "attack"]), positive_class([0, 1, 2], "2"), positive_class(["cat", "dog"])
     ('attack', 2, None)
     """
     ordered = sorted_classes(classes)
@@ -85,8 +113,40 @@ def positive_class(classes: ArrayLike, positive: object = None) -> Any:
         return None
     if (chosen := getattr(classes, "attrs", {}).get("positive")) in ordered:
         return chosen
-    is_flag = list(map(cell_key, ordered)) in (["0", "1"], ["-1", "1"], ["n", "y"], ["f", "t"])
-    return ordered[0 if is_flag and harm_sign(getattr(classes, "name", None) or "") < 0 else 1]
+    first, last = ordered
+    if [cell_key(first), cell_key(last)] in _FLAGS:
+        flags_harmless = harm_sign(getattr(classes, "name", None) or "") < 0
+        return first if flags_harmless else last
+    if harm_sign(first) < harm_sign(last):
+        return None if means_no_class(last) else last
+    for label, other in (ordered, ordered[::-1]):
+        if squash(other) in {negation + squash(label) for negation in _NEGATIONS}:
+            return label
+    return None
+
+
+def benign_classes(classes: ArrayLike, positive: object = None) -> list[Any]:
+    """The classes that a detector does not flag. Empty where nothing tells, and nothing can be flagged.
+
+    They are all but the `positive_class` or, among more than two, those with a name such as "normal".
+
+    >>> benign_classes(["dos", "normal", "probe"]), benign_classes(["cat", "dog"])
+    (['normal'], [])
+    """
+    ordered = sorted_classes(classes)
+    if (detected := positive_class(classes, positive)) is not None:
+        return [label for label in ordered if label != detected]
+    harmless = [label for label in ordered if harm_sign(label) < 0]
+    return harmless if 2 < len(ordered) > len(harmless) else []
+
+
+def require_positive(classes: ArrayLike, positive: object = None) -> Any:
+    """The `positive_class`, for work that detects. Where there is none, an `InputError` asks for it."""
+    if (detected := positive_class(classes, positive)) is not None:
+        return detected
+    ordered = sorted_classes(classes)
+    problem = f"The names of the classes, {listing(ordered, 6)}, do not tell which one to detect."
+    raise InputError(problem, *({"positive": label} for label in ordered[-3:]))
 
 
 def against_rest(y: ArrayLike, positive: object = None, negative: object = None) -> pd.Series:
@@ -110,8 +170,9 @@ def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[An
     codes, spellings = cell_codes(column)
     keys, known = list(map(cell_key, spellings)), {cell_key(label): label for label in classes}
     absent = set() if unlabelled is None else set(map(cell_key, np.atleast_1d(unlabelled).tolist()))
-    if known or len(set(keys) - _NO_CLASS - absent) > 1:  # beside one other word, "unknown" is a class
-        absent |= _NO_CLASS - set(known)
+    unknown = set(filter(means_no_class, keys))
+    if known or len(set(keys) - unknown - absent) > 1:  # beside one other word, "unknown" is a class
+        absent |= unknown - set(known)
     kept = [code for code, key in enumerate(keys) if key not in absent]
     names = _typed_labels([spellings[code] for code in kept])
     rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)

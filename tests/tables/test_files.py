@@ -62,6 +62,23 @@ def test_separators_inside_cells_do_not_win():
     ]
 
 
+@pytest.mark.parametrize("inside", ";|\t")
+def test_a_separator_in_quotes_is_none_even_in_every_row(inside):
+    line = f'"","""A, B"" <1>","Local/1@queue{inside}2",8\n'
+    for count in (1, 5):
+        rows = read_rows("a.csv", content=line.encode() * count, header=False)
+        assert cells(rows) == [["", '"A, B" <1>', f"Local/1@queue{inside}2", "8"]] * count
+
+
+def test_a_bad_byte_or_leading_nuls_spoil_no_other_row():
+    content = b"\0" * 5000 + "name,size\nCLÍNICA,1\n".encode() + b"CL\xc3,2\n\0\0\0Jos\xe9,3\n\x8d,4\n"
+    names = read_rows("a.csv", content=content)["name"].tolist()
+    assert names[0::2] == ["CLÍNICA", "José"] and len(names) == 4
+    assert read_rows("a.csv", content=content, encoding="utf-8")["size"].tolist() == [1, 2, 3, 4]
+    with pytest.raises(ValueError, match=r"not UTF-8.*encoding="):
+        read_rows("a.csv", content=("name,size\n" + "攻撃、,1\n" * 9).encode("shift_jis"))
+
+
 def test_records_are_not_taken_for_details_or_totals():
     rows = read_rows("a.csv", content=b"By;me\nOn;2021-04-01\n\nsize;count\n1;2\n3;4\n")
     assert list(rows) == ["size", "count"] and len(rows) == 2
@@ -337,7 +354,7 @@ def test_arff_with_comments_quotes_and_sparse_rows():
         ("a.jsonl", b'{"a": 1}\n{"a": 2\n', "one object a line"),
         ("a.arff", b"a,b\n1,2\n", "@attribute"),
         ("a.npz", b"a,b\n1,2\n", "damaged"),
-        ("a.csv", bytes(1000), "not text"),
+        ("a.csv", "a,b\n1,2\n".encode("utf-16-le") * 20, "not text"),
         ("a.csv", b",,\n\n", "empty"),
     ],
 )

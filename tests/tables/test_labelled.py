@@ -57,8 +57,9 @@ def test_a_header_of_numbers_that_is_not_evident_is_a_question(read):
     [("class", 0, 1), ("Label", -1, 1), ("legitimate", 1, 0), ("is_benign", True, False),
      ("Malware", "no", "yes"), ("label", "normal", "attack"), ("list", "Whitelist", "Blacklist"),
      ("target", "not malicious", "malicious"), ("Clase", "legítimo", "dañino"), (" Label", "BENIGN", "DDoS"),
-     ("class", "None", "Adware"), ("label", "goodware", "Emotet"), ("class", "B", "S"), ("Labelb", 0, 1),
-     ("label", "benign", "Malicious"), ("label", "Tor", "VPN")],
+     ("class", "None", "Adware"), ("label", "goodware", "Emotet"), ("Labelb", 0, 1),
+     ("class", "healthy", "compromised"),
+     ("label", "benign", "Malicious"), ("label", "NonVPN", "VPN")],
 )  # fmt: skip
 @pytest.mark.parametrize("detected", [Y, 1 - Y], ids=["common", "rare"])
 def test_label_and_positive_class_are_found(read, name, negative, positive, detected):
@@ -137,7 +138,7 @@ FLAG = np.arange(ROWS) % 2
         ({"diagnosis": np.where(Y, "M", "B"), "y": np.arange(ROWS) % 9}, "could be"),
         ({"mode": np.where(FLAG, "normal", "suspicious"), "hit": Y}, "not evident"),
         ({"suspicious": FLAG, "decision": Y}, "not evident"),
-        ({"target": np.where(FLAG, "db", "mail"), "compromised": Y}, "not evident"),
+        ({"target": np.where(FLAG, "db", "mail"), "breached": Y}, "not evident"),
         ({"label": FLAG, "kind": np.where(Y, "malware", "benign")}, "'label', 'kind' could be"),
         ({"label": Y, "class": Y * (1 + FLAG)}, "could be"),
         ({"label": 1}, "only the class"),

@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score
 
 from qlab.tables import giveaways, single_column_accuracy
-from qlab.tables.labels import harmless_class, positive_class, verdict
+from qlab.tables.labels import benign_classes, harmless_class, positive_class, require_positive, verdict
 
 
 def test_the_class_to_detect_goes_by_words_and_never_by_order():
@@ -18,6 +18,26 @@ def test_the_class_to_detect_goes_by_words_and_never_by_order():
         assert positive_class(pair) == positive_class(pd.Series(pair[::-1])) == pair[1]
     assert harmless_class(["dos", "Normal", "probe"]) == "Normal" and harmless_class(["a", "b c"]) is None
     assert list(map(verdict, ["Whitelist", "MALWARE", "ransomware"])) == [0, 1, None]
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [("B", "S"), (1, 2), ("dos", "phishing"), ("benign", "normal"), ("benign", "No Label"), tuple("abc")],
+)
+def test_names_that_do_not_tell_are_a_question(classes):
+    assert positive_class(classes) is None and benign_classes(classes) == []
+    with pytest.raises(ValueError, match=r"which one to detect\. Pass positive="):
+        require_positive(classes)
+    assert require_positive(classes, str(classes[0]).upper()) == classes[0]
+    assert set(benign_classes(classes, classes[0])) == set(classes[1:])
+
+
+def test_a_denial_counts_only_for_the_word_that_it_denies():
+    assert benign_classes(["BENIGN", "DDoS", "No Label"]) == ["BENIGN"]
+    assert benign_classes(["no attack", "scan", "normal web"]) == ["no attack", "normal web"]
+    assert (
+        positive_class(["Non-Tor", "Tor"]) == "Tor" and positive_class(["not Emotet", "Emotet"]) == "Emotet"
+    )
 
 
 def test_single_columns_score_as_their_best_rule_does():
