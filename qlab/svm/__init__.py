@@ -5,7 +5,7 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
-        "classifier": ["make_classifier"],
+        "classifier": ["load", "make_classifier"],
         "columns": ["ColumnEncoder"],
         "encoding": ["TableEncoder"],
         "folds": ["copy_groups"],
@@ -13,6 +13,5 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "nystroem": ["LandmarkSVC", "choose_landmarks"],
         "paper": ["balanced_split", "paper_encoder", "published_scores"],
         "qsvm": ["QSVM"],
-        "saving": ["load"],
     },
 )

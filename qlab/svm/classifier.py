@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from math import ceil
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -17,11 +18,13 @@ from qlab._base.advice import InputError
 from qlab._base.checks import require_count, require_number
 from qlab._base.progress import progress
 from qlab._base.workers import blocks, check_stop, map_tasks
+from qlab.quantum.resolve import Description, data_width, require_named_weights, resolve_kernel
 from qlab.svm.columns import TableEstimator, as_frame
 from qlab.svm.encoding import BLOCK_ROWS, KEPT_COLUMNS, Scaler, TableEncoder, Thermometer, Width, fit_encoders
 from qlab.svm.folds import ClassWeight, Fold, Splitter, encode_labels, stratified_sample
-from qlab.svm.qsvm import QSVM, FeatureMap, KernelClassifier, data_width, make_kernel, require_named_weights
-from qlab.svm.tuning import Loss, winners
+from qlab.svm.qsvm import QSVM, KernelClassifier
+from qlab.svm.saving import read_model, storable
+from qlab.svm.solvers import Loss, winners
 from qlab.tables.labels import harmless_class, positive_class
 
 FULL_KERNEL_ROWS = 10_000
@@ -36,6 +39,7 @@ FAMILIAR_SHARE = 0.99
 LEAST_SPREAD = 0.05  # or a column that hardly varies would outweigh all others
 
 
+@storable
 @dataclass(eq=False, repr=False)
 class QuantumClassifier(KernelClassifier, TableEstimator):
     """Takes numbers, text, dates and empty cells, and any labels. After `fit`, see `encoder_` and `svm_`.
@@ -54,7 +58,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
 
     qubits: Width = 7
     _: KW_ONLY
-    feature_map: FeatureMap = "auto"
+    feature_map: Description = "auto"
     loss: Loss | Literal["auto"] = "auto"
     landmarks: int | Literal["auto"] | None = "auto"
     class_weight: ClassWeight = "auto"
@@ -133,6 +137,10 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
     def kernel_(self) -> Any:
         return self.svm_.kernel_
 
+    def _try_out(self) -> np.ndarray:
+        names = getattr(self, "feature_names_in_", range(self.n_features_in_))
+        return np.append(self.detect(pd.DataFrame(np.nan, [0], names))["score"], self.threshold_)
+
     def _untrained_svm(self, rows: int) -> tuple[Width, QSVM]:
         """How many angles to encode, and the SVM that takes them."""
         wide = isinstance(self.qubits, str) and self.qubits.lower() == "all"
@@ -156,7 +164,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         if name is not None:
             svm.feature_map = "packed" if name == "auto" else name
             return qubits * (qubits + 1) // 2 if svm.feature_map in ("packed", "rbf") else qubits, svm
-        kernel = make_kernel(self.feature_map, qubits)
+        kernel = resolve_kernel(self.feature_map, qubits=qubits)
         if self.weights is None:
             require_named_weights(kernel.circuit)
         return data_width(kernel, self.weights), svm
@@ -244,6 +252,11 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
     return QuantumClassifier(qubits, **settings)
 
 
+def load(path: str | Path) -> Any:
+    """The classifier or `QSVM` that `model.save(path)` or `qlab train` stored."""
+    return read_model(path)
+
+
 def _threshold_folds(splitter: Splitter, benign: np.ndarray, rate: float) -> list[Fold]:
     """Training rows, and the benign rows held out from them. In time order, the later periods."""
     _require_benign_class(benign)
@@ -290,6 +303,7 @@ def choose_threshold(benign_scores: np.ndarray, rate: float, source: str) -> tup
     return float(np.quantile(benign_scores, 1 - rate, method="weibull") + ROUNDING), about
 
 
+@storable
 @dataclass
 class Familiarity:
     """How far a row is from the nearest of a sample of training rows, in standard deviations of rank.

@@ -16,6 +16,7 @@ from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, check_stop
 from qlab.svm.columns import ColumnEncoder, TableEstimator, as_frame, target_codes
 from qlab.svm.folds import stratified_sample
+from qlab.svm.saving import storable
 
 LEARNING_ROWS = 10_000
 BLOCK_ROWS = 16_384
@@ -30,6 +31,7 @@ LARGEST_EXPONENT = 300
 Width = int | Literal["all"]
 
 
+@storable
 @dataclass(eq=False, repr=False)
 class TableEncoder(TransformerMixin, TableEstimator):
     """Angles for any table: numbers, text, dates and empty cells. Labels are optional, and help.
@@ -107,6 +109,7 @@ def encode_views(
     return views
 
 
+@storable
 @dataclass
 class Scaler:
     """Puts columns on one scale: each is interpolated between its `knots` and their `ranks`, and weighted.
@@ -185,6 +188,7 @@ def _interpolate(
             values[i] = empty_rank if np.isnan(values[i]) else slopes[below[i]] * past_knot + ranks[below[i]]
 
 
+@storable
 @dataclass
 class Projection:
     """A linear map from scaled columns to angles.
@@ -216,6 +220,7 @@ class Projection:
         return self.scaler(numbers) @ self.matrix - self.offset
 
 
+@storable
 @dataclass
 class Thermometer:
     """A thermometer code: qubit q turns by `angles[q]` if its column exceeds its threshold, else not at all.

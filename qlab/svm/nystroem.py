@@ -22,7 +22,7 @@ from qlab._base.checks import require_count, require_memory, require_number
 from qlab._base.progress import progress
 from qlab._base.workers import blocks, check_stop
 from qlab.svm.folds import encode_labels
-from qlab.svm.tuning import Loss, Solution, cholesky, class_targets, winners
+from qlab.svm.solvers import Loss, Solution, cholesky, class_targets, winners
 
 BLOCK_ROWS = 4096
 CLUSTERED_ROWS = 20_000

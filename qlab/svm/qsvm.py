@@ -1,17 +1,14 @@
 """A support vector classifier on a quantum kernel."""
 
-import re
-import warnings
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, TypeGuard
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from qiskit import QuantumCircuit
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -19,26 +16,23 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from qlab._base.checks import require_choice, require_count, require_memory
 from qlab._base.progress import progress
 from qlab._base.workers import blocks
-from qlab.quantum.gram import gaussian_matrix
 from qlab.quantum.kernel import FidelityKernel, Kernel
-from qlab.quantum.maps import ALL_MAP_NAMES, feature_map
-from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.repair import nearest_psd
-from qlab.quantum.states import check_angles
-from qlab.quantum.training import TrainableFidelityKernel, Weights, train_kernel
+from qlab.quantum.resolve import Description, data_width, has_weights, resolve_kernel
+from qlab.quantum.resolve import require_named_weights as require_named_weights
+from qlab.quantum.training import Weights, train_kernel
 from qlab.svm import tuning
 from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, hard_landmarks, whitening
-from qlab.svm.tuning import Loss, Solution, TuningSet
-from qlab.tables.cells import listing
+from qlab.svm.saving import save, storable
+from qlab.svm.solvers import Loss, Solution, class_targets, fit_svm, winners
+from qlab.svm.tuning import TuningSet
 from qlab.tables.labels import positive_class
 
-KERNEL_NAMES = (*ALL_MAP_NAMES, "projected", "rbf")
 BLOCK_ENTRIES = 2**23
 FEW_ROWS = 8
 
 Grid = float | Sequence[float] | Literal["auto"]
-FeatureMap: TypeAlias = str | QuantumCircuit | Kernel
 Encode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -57,8 +51,6 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
 
     def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
         """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
-        from qlab.svm.saving import save
-
         check_is_fitted(self, "origin_")
         if origin is not None:
             self.origin_: dict[str, Any] = (
@@ -67,6 +59,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         save(self, path)
 
 
+@storable
 @dataclass(eq=False, repr=False)
 class QSVM(KernelClassifier):
     """An SVM whose columns are a circuit's angles. For raw columns, use `make_classifier`.
@@ -88,10 +81,10 @@ class QSVM(KernelClassifier):
     setting tried) and `support_` (the training rows that a prediction is compared with).
     """
 
-    feature_map: FeatureMap = "zz"
+    feature_map: Description = "zz"
     _: KW_ONLY
     reps: int | None = None
-    entanglement: str = "full"
+    entanglement: Any = None
     loss: Loss = "hinge"
     landmarks: int | None = None
     class_weight: ClassWeight = None
@@ -141,8 +134,13 @@ class QSVM(KernelClassifier):
         # Finding the class to detect costs as much as a small fit, so `positive_` does it later if it can.
         named = isinstance(y, pd.Series) or self.positive is not None
         self._positive = positive_class(y, self.positive) if named else None
+        self.weighted_ = sample_weight is not None
         self.origin_ = {}
         return self
+
+    @staticmethod
+    def _upgrade(attributes: dict[str, Any], version: int) -> dict[str, Any]:
+        return attributes | {"weighted_": False}
 
     @property
     def positive_(self) -> Any:
@@ -170,13 +168,19 @@ class QSVM(KernelClassifier):
         return self.expansion_.solution.decisions(self.expansion_.outputs(angles), len(self.classes_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        codes = tuning.winners(self.decision_function(X))
+        codes = winners(self.decision_function(X))
         return self.classes_[codes]
+
+    def _try_out(self) -> np.ndarray:
+        names = getattr(self, "feature_names_in_", None)
+        return self.decision_function(pd.DataFrame(self.expansion_.anchors[:1], columns=names))
 
     def _kernel(self, angles: np.ndarray, codes: np.ndarray) -> Any:
         """The kernel for these rows, with its weights trained on them."""
         rows, columns = angles.shape
-        kernel = make_kernel(self.feature_map, columns, self.reps, self.entanglement)
+        kernel = resolve_kernel(
+            self.feature_map, columns=columns, reps=self.reps, entanglement=self.entanglement
+        )
         if isinstance(kernel, Kernel):
             kernel = kernel.replace(
                 shots=kernel.shots if self.shots is None else self.shots,
@@ -226,7 +230,7 @@ class QSVM(KernelClassifier):
             # The tuning angles have a scale of their own, so what carries over is the place in the grid.
             kernels = [kernel.replace(bandwidth=each) for each in grid(kernel, sample.angles)]
             grams = [partial(self._gram, each, landmarks=landmarks) for each in kernels]
-            scores = tuning.score_grid(grams, sample, penalties, self.loss, brier=self.loss == "squared")
+            scores = tuning.search(grams, sample, self.loss, penalties).scores
         row, column = tuning.best_trial(scores) if scores.size > 1 else (0, 0)
         self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
         self._trials = scores, bandwidths, penalties
@@ -241,15 +245,13 @@ class QSVM(KernelClassifier):
     def _solve(self, angles: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
         kernel = self.kernel_
         if self.landmarks is None:
-            return tuning.fit_svm(self._gram(kernel, angles), codes, penalties, self.loss)
+            return fit_svm(self._gram(kernel, angles), codes, penalties, self.loss)
         if self.loss == "hinge":
             landmarks = choose_landmarks(angles, self.landmarks, self.seed)
         else:  # least squares gains from landmarks where a model of a small sample errs
             sample = stratified_sample(codes, self.landmarks // 2 + 2, self.seed)
-            first = tuning.fit_svm(
-                self._gram(kernel, angles[sample]), codes[sample], penalties[sample], "squared"
-            )
-            errors = Expansion(kernel, angles[sample], first).outputs(angles) - tuning.class_targets(codes)[1]
+            first = fit_svm(self._gram(kernel, angles[sample]), codes[sample], penalties[sample], "squared")
+            errors = Expansion(kernel, angles[sample], first).outputs(angles) - class_targets(codes)[1]
             landmarks = hard_landmarks(angles, np.abs(errors).sum(axis=1), self.landmarks, self.seed)
         anchors = kernel.states(angles[landmarks])
         parts = progress(_state_blocks(anchors, len(angles), len(landmarks)), "Comparing with landmarks")
@@ -258,6 +260,7 @@ class QSVM(KernelClassifier):
         return replace(solution, support=landmarks)
 
 
+@storable
 @dataclass
 class Expansion:
     """Scores new rows: a weighted sum of their kernel entries with `anchors`, the support vectors' angles."""
@@ -303,76 +306,6 @@ class Expansion:
 def _state_blocks(like: Any, rows: int, width: int) -> list[slice]:
     """Slices small enough to hold, for each row, a state like those in `like` or `width` kernel entries."""
     return blocks(rows, BLOCK_ENTRIES // max(width, like.nbytes // (16 * len(like))))
-
-
-@dataclass
-class RBFKernel:
-    """exp(−‖b·x − b·y‖²) for a bandwidth b. The Z and packed maps approach it for rows that are close."""
-
-    num_features: int
-    bandwidth: float = 1.0
-    shots: None = None
-
-    def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
-        return self.from_states(self.states(X), None if Y is None else self.states(Y))
-
-    def states(self, X: ArrayLike) -> np.ndarray:
-        return self.bandwidth * check_angles(X, self.num_features)
-
-    def from_states(self, A: np.ndarray, B: np.ndarray | None = None) -> np.ndarray:
-        return gaussian_matrix(A, B, 1.0)
-
-    def state_bytes(self, rows: int) -> int:
-        return 8 * rows * self.num_features
-
-    def replace(self, **settings: Any) -> Self:
-        return replace(self, **settings)
-
-
-def make_kernel(choice: FeatureMap, width: int, reps: int | None = None, entanglement: str = "full") -> Any:
-    """The kernel that a name, a circuit or a kernel stands for. A named one takes `width` angles."""
-    if isinstance(choice, Kernel):
-        return choice.bound() if isinstance(choice, TrainableFidelityKernel) else choice
-    if not isinstance(choice, str):
-        return FidelityKernel(choice)
-    name = require_choice("feature map", choice.lower(), KERNEL_NAMES)
-    if name == "rbf":
-        return RBFKernel(width)
-    if name == "projected":
-        return ProjectedKernel(feature_map("zz", width, reps, entanglement))
-    if name == "packed":  # n qubits take n(n + 1)/2 angles, or about 2n in a chain
-        width = int(np.ceil(np.sqrt(2 * width + 0.25) - 0.5)) if entanglement == "full" else (width + 1) // 2
-    return FidelityKernel(feature_map(name, width, reps, entanglement))
-
-
-def has_weights(weights: Weights | None) -> TypeGuard[Weights]:
-    return weights is not None and not (isinstance(weights, Sized) and len(weights) == 0)
-
-
-def data_width(kernel: Any, weights: Weights | None) -> int:
-    """How many of the kernel's parameters take data."""
-    if not has_weights(weights):
-        return int(kernel.num_features)
-    if not isinstance(kernel, Kernel):
-        raise ValueError("The RBF kernel is classical, so it has no weights to train.")
-    return TrainableFidelityKernel(kernel.circuit, weights).num_features
-
-
-def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:
-    """Refuse a circuit whose parameters' names, such as x and θ, suggest that some are weights, not data."""
-    names = [parameter.name for parameter in circuit.parameters]
-    families = sorted({re.sub(r"[\[\]_\d]+$", "", name) for name in names})
-    several_a_qubit = len(names) > circuit.num_qubits
-    advice = (
-        f"The circuit has {len(names)} parameters on {circuit.num_qubits} qubits, named "
-        f"{listing(families)}, so some may be weights. Pass those as `weights` to a classifier or to "
-        "`train_kernel`, or bind them. If all are data, give a classifier weights=[], or make them one "
-        "ParameterVector named 'x'."
-    )
-    if len(families) > 1 and (several_a_qubit or len(families) < len(names)):
-        raise ValueError(advice)
-    if several_a_qubit and families != ["x"] and not one_family_is_data:
-        warnings.warn(f"Every parameter takes data. {advice}", stacklevel=2)
 
 
 def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -22,24 +22,20 @@ from qlab._base.checks import require_count
 from qlab._base.storage import read_arrays, write_arrays
 from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.projected import ProjectedKernel
+from qlab.quantum.resolve import RBFKernel, has_weights
 from qlab.quantum.training import TrainableFidelityKernel
-from qlab.svm.classifier import Familiarity, QuantumClassifier
 from qlab.svm.columns import Categories, ColumnEncoder
-from qlab.svm.encoding import Projection, Scaler, TableEncoder, Thermometer
-from qlab.svm.qsvm import QSVM, Expansion, KernelClassifier, RBFKernel, has_weights
-from qlab.svm.tuning import Solution
+from qlab.svm.solvers import Solution
 
-VERSION = 1
+Part = TypeVar("Part", bound=type)
+
+VERSION = 2
 MOST_QUBITS = 100_000
 REMEDY = "Train the model again."
-# All that a file can ask to be built. Their attributes are the format: renaming one needs a new version.
+# All that a file can ask to be built. The classes that import this module join through `storable`.
 PARTS: dict[str, Any] = {
     part.__name__: part
-    for part in (
-        *(QuantumClassifier, Familiarity, QSVM, Expansion, Solution),
-        *(TableEncoder, ColumnEncoder, Categories, Scaler, Projection, Thermometer),
-        *(FidelityKernel, ProjectedKernel, RBFKernel),
-    )
+    for part in (ColumnEncoder, Categories, Solution, FidelityKernel, ProjectedKernel, RBFKernel)
 }
 GATES = {
     name: gate.base_class
@@ -57,35 +53,36 @@ FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "abs", "
 FUNCTIONS |= {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "conj": "conjugate"}
 
 
-def save(model: KernelClassifier, path: str | Path) -> None:
+def storable(part: Part) -> Part:
+    """Let files hold instances of this class. Its name and attributes then are part of the format.
+
+    Changing them needs a new `VERSION`, and a static method `_upgrade(attributes, version)` on the class,
+    which turns the attributes from a file of an older version into today's. Inner parts are upgraded first.
+    """
+    PARTS[part.__name__] = part
+    return part
+
+
+def save(model: BaseEstimator, path: str | Path) -> None:
     arrays: dict[str, np.ndarray] = {}
     content = {"format": "qlab model", "qlab": qlab.__version__, "model": _to_json(model, arrays)}
     write_arrays(path, VERSION, json=np.frombuffer(json.dumps(content).encode(), np.uint8), **arrays)
 
 
-def load(path: str | Path) -> Any:
-    """The classifier or `QSVM` that `model.save(path)` or `qlab train` stored."""
+def read_model(path: str | Path) -> Any:
+    """What `save` stored, once it has shown that it can score."""
     arrays = read_arrays(path, VERSION, REMEDY)
     try:
         model = _from_json(json.loads(arrays["json"].tobytes())["model"], arrays)
-        _try_out(model)
+        # Parts that do not fit together should fail here, and not halfway through a user's table.
+        if not np.isfinite(model._try_out()).all():
+            raise ValueError("The model gives no score.")
     except (
         *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
         *(SyntaxError, RecursionError, QiskitError),
     ) as error:
         raise ValueError(f"{path} is damaged or is not a qlab model. {REMEDY}") from error
     return model
-
-
-def _try_out(model: QuantumClassifier | QSVM) -> None:
-    """Parts that do not fit together should fail here, and not halfway through a user's table."""
-    names = getattr(model, "feature_names_in_", range(model.n_features_in_))
-    if isinstance(model, QSVM):
-        numbers = model.decision_function(pd.DataFrame(model.expansion_.anchors[:1], columns=names))
-    else:
-        numbers = np.append(model.detect(pd.DataFrame(np.nan, [0], names))["score"], model.threshold_)
-    if not np.isfinite(numbers).all():
-        raise ValueError("The model gives no score.")
 
 
 def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -141,6 +138,8 @@ def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if kind == "circuit":
         return _circuit_from_json(content)
     part, attributes = PARTS[kind], {name: _from_json(item, arrays) for name, item in content.items()}
+    if (version := int(arrays["format_version"])) < VERSION and hasattr(part, "_upgrade"):
+        attributes = part._upgrade(attributes, version)
     if not issubclass(part, BaseEstimator):
         return part(**attributes)
     if any(callable(getattr(part, name, None)) for name in attributes):

@@ -164,8 +164,8 @@ def test_cut_flipped_newer_and_missing_files(tmp_path):
         path.write_bytes(broken)
         with pytest.raises(ValueError, match="damaged"):
             qlab.load(path)
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade qlab"):
-        qlab.load(rewritten(path, format_version=2))
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade qlab"):
+        qlab.load(rewritten(path, format_version=3))
     with pytest.raises(FileNotFoundError):
         qlab.load(tmp_path / "absent")
     with pytest.raises(NotFittedError):

@@ -1,7 +1,6 @@
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
 from qlab.quantum.kernel import FidelityKernel
-from qlab.svm import tuning
+from qlab.svm import solvers
 from qlab.svm.folds import stratified_folds
 from qlab.svm.tuning import natural_bandwidth
 
@@ -58,23 +57,21 @@ def test_equals_svc_on_qiskits_kernel(classes, columns, class_weight):
 
 
 @pytest.mark.parametrize("classes", [2, 3, 5])
-def test_libsvms_private_entry_gives_svcs_solution_silently_and_in_threads(classes, capfd):
+def test_both_hinge_solvers_give_svcs_solution(classes):
     X, y = blobs(classes, 200, spread=6)
-    gram, codes = rbf_kernel(X), 2 * y  # a fold may lack some classes
-    penalties = list(np.random.default_rng(0).uniform(0.1, 30, (16, 200)))
-    SVC(kernel="precomputed", verbose=True).fit(gram, y)  # leaves libsvm's printing switched on
-    capfd.readouterr()
-    with ThreadPoolExecutor(4) as threads:
-        solutions = list(threads.map(lambda each: tuning.fit_svm(gram, codes, each), penalties))
-    assert capfd.readouterr() == ("", "")
-    for each, solution in zip(penalties, solutions, strict=True):
-        reference = SVC(kernel="precomputed", decision_function_shape="ovo").fit(gram, codes, each)
-        assert solution.support.tolist() == reference.support_.tolist()
-        outputs = solution.outputs(gram[:, solution.support])
-        np.testing.assert_allclose(outputs.squeeze(), reference.decision_function(gram), atol=1e-9)
-        scores = solution.class_scores(outputs, 2 * classes)
+    gram, codes = rbf_kernel(X, gamma=3), 2 * y  # a fold may lack some classes
+    weights, rows = np.random.default_rng(0).uniform(0.1, 3, 200), np.arange(20, 200)
+    penalties, entries = [0.001, 1, 30, 5], gram[:, rows]
+    path = solvers.fit_each_penalty(gram, rows, codes, weights, penalties, "hinge")
+    for C, searched in zip(penalties, path, strict=True):
+        training = entries[rows], codes[rows], C * weights[rows]
+        reference = SVC(kernel="precomputed", decision_function_shape="ovo").fit(*training)
+        expected, final = reference.decision_function(entries), solvers.fit_svm(*training)
+        outputs = final.outputs(entries[:, final.support])
+        np.testing.assert_allclose(outputs.squeeze(), expected, atol=1e-9)
+        np.testing.assert_allclose(searched.outputs(entries).squeeze(), expected, atol=0.02)
         reference.set_params(decision_function_shape="ovr", break_ties=True)
-        assert scores.argmax(axis=1).tolist() == reference.predict(gram).tolist()
+        assert (final.class_scores(outputs, 2 * classes).argmax(axis=1) == reference.predict(entries)).all()
 
 
 def test_tuning_equals_a_grid_search_and_builds_each_matrix_once(monkeypatch):
@@ -142,7 +139,7 @@ def test_a_saved_model_predicts_alike_in_a_new_process(tmp_path):
     [
         ({"C": 0}, "C must be a positive"),
         ({"bandwidth": "wide"}, "bandwidth must be a positive"),
-        ({"feature_map": "zzz"}, "Unknown feature map"),
+        ({"feature_map": "zzz"}, "Did you mean .zz."),
         ({"feature_map": qlab.feature_map("packed", 3)}, "3 columns, but the circuit has 6"),
         ({"landmarks": 0}, "number of landmarks"),
         ({"class_weight": "even"}, "class_weight"),
@@ -194,7 +191,7 @@ def test_tuning_follows_sample_weight(landmarks):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("landmarks", [None, 90])
 def test_squared_loss_is_kernel_ridge(classes, landmarks, monkeypatch):
-    monkeypatch.setattr(tuning, "CHOLESKY_ROWS", 32)
+    monkeypatch.setattr(solvers, "CHOLESKY_ROWS", 32)
     X, y = blobs(classes, spread=6)
     weights, targets = np.linspace(0.5, 2, 90), 2 * np.eye(classes)[y] - 1
     mean, gram = np.average(targets, 0, weights), qlab.FidelityKernel(qlab.feature_map("zz", 3))(X)
