@@ -1,12 +1,8 @@
-"""Read files into a corpus, from the cache or by workers, and give models the columns that they need."""
+"""A corpus of PE files, and the columns that models need of it."""
 
 import math
-import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,11 +13,12 @@ import pandas as pd
 from qlab._base.advice import InputError
 from qlab._base.checks import require_choice, require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.storage import atomic_path, cache_folder, content_hash
-from qlab._base.workers import blocks, run_tasks, worker_count
-from qlab.pe.features import EMPTY_IN_CLAMP, SECTION_RECORD, Batch, extract, header_frame, record_type
+from qlab._base.storage import content_hash
+from qlab._base.workers import blocks
+from qlab.pe.features import EMPTY_IN_CLAMP, header_frame
 from qlab.pe.generated import generated_source
 from qlab.pe.labels import CLASSES, CONFLICT, DUPLICATE, families, labelled_files, skip_copies
+from qlab.pe.reader import Reader
 from qlab.pe.sources import LIST_NAME, MAX_BYTES, File, Paths, Source, holds_pictures, open_source
 from qlab.tables.labelled import LabelledTable
 from qlab.tables.labels import positive_class
@@ -33,142 +30,39 @@ GENERATED_FILES, BATCH_FILES = 2000, 1024
 _KIND_BY_FIRST_COLUMN = {"pixel_0": "images", "byte_0": "histogram"}
 _BYTE_LIMIT, _IMAGE_LIMIT = 2**31, 1024
 _WITH_LAUNCHERS = ("distlib", "pip", "setuptools", "debugpy")
-CACHE_VERSION = 2  # part of the folder's name: raise it when what is stored changes
-_FILE_COST = 2**16  # opening and parsing a file takes as long as reading this many bytes
-_BATCH_BYTES = 2**25
-
-
-@dataclass
-class Reader:
-    """Row i of `records` belongs to `files[i]`. Its hash is empty if that file could not be used.
-
-    Finished batches are cached, one NPZ file each, so that a run resumes and a second one opens no sample.
-    """
-
-    source: Source
-    pictures: bool
-    image_size: int
-    max_bytes: int = MAX_BYTES
-    cache: bool = False
-    workers: int | None = None
-    scheduler: str | None = None
-
-    def __post_init__(self) -> None:
-        self.files: list[File] = []
-        self.records, self.sections = np.zeros(0, record_type(self.image_size)), [np.zeros(0, SECTION_RECORD)]
-        self.cache = self.cache and self.source.path is not None
-        if self.cache:
-            name = f"v{CACHE_VERSION}-{content_hash(str(self.source.path), self.image_size)[:32]}"
-            self.folder = cache_folder("pictures" if self.pictures else "pe") / name
-
-    def read(self, files: list[File]) -> None:
-        """Add a row for each file, and mark those that have to be skipped."""
-        needed, remedy = len(files) * self.records.itemsize, "A sample or a smaller image_size needs less."
-        require_memory(needed, f"The features of {len(files):,} files", remedy)
-        for file in files:
-            if file.size > self.max_bytes:
-                file.skipped = "too large", f"{file.size:,} bytes, and max_bytes is {self.max_bytes:,}"
-        pending = {file.stamp: row for row, file in enumerate(files, len(self.files)) if not file.skipped}
-        self.files += files
-        self.records.resize(len(self.files), refcheck=False)  # in place: a copy would double the peak
-        if self.cache:
-            self._load_cached(pending)
-        if pending:
-            self._extract(pending)
-
-    def read_sample(self, files: list[File], sample: int, seed: int) -> np.ndarray:
-        """Read on until each class has its half of `sample` distinct usable files, and give their rows.
-
-        If one class runs out, the other is cut to match. Without both classes, any file may be drawn.
-        """
-        shuffled = [files[index] for index in np.random.default_rng(seed).permutation(len(files))]
-        queues = [[file for file in shuffled if file.label == label] for label in CLASSES]
-        queues = queues if all(queues) else [shuffled]
-        share = min(sample // len(queues), *map(len, queues))
-        tried = found = 0  # files tried in each class, and the fewest usable ones in any class
-        while found < share:
-            # Scale by the share of usable files so far, or a folder with few of them takes many rounds.
-            more = slice(tried, tried + (share - found) * (tried + 1) // (found + 1))
-            self.read(sorted((file for queue in queues for file in queue[more]), key=lambda file: file.name))
-            skip_copies(self.files, self.records["hash"].tolist())
-            tried = more.stop
-            found = min(sum(not file.skipped for file in queue[:tried]) for queue in queues)
-            share = min(share, *(sum(not file.skipped for file in queue) for queue in queues))
-        usable = [[file for file in queue if not file.skipped] for queue in queues]
-        chosen = {file.stamp for queue in usable for file in queue[:share]}
-        return np.flatnonzero([file.stamp in chosen for file in self.files])
-
-    def usable_rows(self) -> np.ndarray:
-        return np.flatnonzero([not file.skipped for file in self.files])
-
-    def keep(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The records of these ascending `rows`, moved together in place, and their sections."""
-        sections = np.concatenate(self.sections)
-        sections = sections[np.isin(sections["file"], rows)]
-        sections["file"] = np.searchsorted(rows, sections["file"])
-        for row in np.flatnonzero(rows != np.arange(len(rows))):
-            self.records[row] = self.records[rows[row]]
-        self.records.resize(len(rows), refcheck=False)
-        return self.records, sections[np.argsort(sections["file"], kind="stable")]
-
-    def _extract(self, pending: dict[str, int]) -> None:
-        files = [self.files[row] for row in pending.values()]
-        sizes, path = [file.size for file in files], self.source.path
-        # Hashing, counting and expanding release the GIL. Small files gain nothing from threads.
-        is_packed = self.pictures or (path is not None and path.is_file())
-        workers = worker_count(self.workers, len(files))
-        if not (self.workers or is_packed or np.mean(sizes) > _FILE_COST):
-            workers = 1
-        batches = workers * math.ceil((sum(sizes) + _FILE_COST * len(files)) / (workers * _BATCH_BYTES))
-        for _, batch in run_tasks(
-            partial(extract, path, self.image_size, self.pictures, self.max_bytes),
-            [files[block] for block in blocks(len(files), math.ceil(len(files) / batches))],
-            "Reading files, in batches",
-            workers=workers,
-            scheduler=self.scheduler,
-            bytes_per_task=3 * max(sizes),
-        ):
-            self._place(batch, pending)
-            if self.cache:
-                self._store(batch)
-
-    def _place(self, batch: Batch, pending: dict[str, int]) -> None:
-        """Take from `batch` what is still pending. A cached batch may hold other files too."""
-        rows = np.array([pending.pop(stamp, -1) for stamp in batch.stamps.tolist()])
-        usable = rows[batch.skipped[:, 0] == ""]
-        self.records[usable[usable >= 0]] = batch.records[usable >= 0]
-        self.sections.append(batch.sections.copy())
-        self.sections[-1]["file"] = rows[batch.sections["file"]]
-        for row, (reason, detail) in zip(rows, batch.skipped.tolist(), strict=True):
-            if reason and row >= 0:
-                self.files[row].skipped = reason, detail
-
-    def _load_cached(self, pending: dict[str, int]) -> None:
-        # The cache may be unreadable, and a damaged batch can raise anything. Its files are read again.
-        with suppress(OSError):
-            for path in self.folder.glob("batch-*.npz"):
-                with suppress(Exception), path.open("rb") as file, np.load(file) as stored:
-                    if not pending.keys().isdisjoint(stored["stamps"].tolist()):
-                        self._place(Batch(*(stored[name] for name in Batch._fields)), pending)
-
-    def _store(self, batch: Batch) -> None:
-        # Such a file may be readable next time, or under another max_bytes.
-        batch.stamps[np.isin(batch.skipped[:, 0], ["unreadable", "too large"])] = ""
-        try:
-            if any(batch.stamps):
-                with atomic_path(self.folder / f"batch-{uuid.uuid4().hex}.npz") as scratch:
-                    np.savez(scratch, allow_pickle=False, format_version=CACHE_VERSION, **batch._asdict())
-        except OSError as error:
-            self.cache = False
-            message = f"Features are not being cached ({error}). Set QLAB_CACHE to another folder."
-            warnings.warn(message, stacklevel=2)
 
 
 class Corpus:
-    """Distinct PE files or pictures. Row i of `files`, `images`, `histograms` and `headers` is one file."""
+    """Distinct PE files or pictures, as `read_pe` returns them.
+
+    Row i of `files`, `images`, `histograms` and `headers` is the same file.
+
+    Parameters
+    ----------
+    reader : Reader
+        The reader that holds the features.
+    rows : ndarray
+        The reader's rows to keep.
+    listed : list of File
+        All the files of the source, skipped ones too.
+
+    Attributes
+    ----------
+    files : DataFrame
+        Each file's `name`, `hash` (SHA-256), `label` (1 for malware, 0 for benign, or empty), `family`,
+        `size`, `entropy`, `max_section_entropy`, and whether it is `truncated` or `generated`.
+    images : ndarray of shape (files, image_size, image_size)
+        The grey levels of the resized pictures.
+    histograms : ndarray of shape (files, 256)
+        The counts of each byte.
+    headers : DataFrame
+        The DOS, file and optional headers under pefile's names, and `CreationYear` in UTC. `BaseOfData` is 0
+        in 64-bit files.
+    skipped : DataFrame
+        The `name`, `reason` and `detail` of each file that was left out.
+    """
 
     def __init__(self, reader: Reader, rows: np.ndarray, listed: list[File]) -> None:
-        """The reader's `rows`, out of all the files that were `listed`."""
         self.name, self.pictures, self.listed = reader.source.name, reader.pictures, len(listed)
         family_of = families(reader.files, reader.records["hash"].tolist())
         records, self._sections = reader.keep(rows)
@@ -231,6 +125,7 @@ class Corpus:
         return self.skipped[self.skipped["reason"] == CONFLICT]
 
     def summary(self) -> str:
+        """Say in one sentence how many files were kept and skipped, and why."""
         generated = int(self.files["generated"].sum())
         origin = f"real and {generated:,} generated" if 0 < generated < len(self) else self.origin
         count = len(self) - generated or generated
@@ -239,11 +134,33 @@ class Corpus:
         return f"{kept}; {len(self.skipped):,} skipped{_tally(self.skipped['reason'])}."
 
     def content(self, row: int) -> bytes:
-        """The bytes of one file, read again from the source."""
+        """Read the bytes of one file again from the source.
+
+        Parameters
+        ----------
+        row : int
+            A row of `files`.
+
+        Returns
+        -------
+        bytes
+            The content.
+        """
         return self._kept[row].read(b"")
 
     def features(self, kind: str = "images") -> pd.DataFrame:
-        """One row a file: pixels or byte shares in [0, 1], or the header fields that ClaMP fills."""
+        """Give one kind of features, with a row for each file.
+
+        Parameters
+        ----------
+        kind : {"images", "histogram", "headers"}
+            Pixels from 0 to 1, the share of each byte, or the header fields that the ClaMP data set fills.
+
+        Returns
+        -------
+        DataFrame
+            The features.
+        """
         require_choice("kind of features", kind, ("images", "histogram", "headers"))
         if kind == "headers":
             if self.pictures:
@@ -260,7 +177,18 @@ class Corpus:
         return pd.DataFrame(values, columns=[f"{prefix}_{i}" for i in range(values.shape[1])], copy=False)
 
     def features_like(self, columns: Iterable[str]) -> pd.DataFrame:
-        """The columns that a model was trained on, in that order, whether of a corpus or of ClaMP."""
+        """Give the columns that a model was trained on, whether of a corpus or of a table such as ClaMP.
+
+        Parameters
+        ----------
+        columns : iterable of str
+            The names of the model's columns.
+
+        Returns
+        -------
+        DataFrame
+            Those columns, in that order.
+        """
         columns = list(columns)
         if kind := _KIND_BY_FIRST_COLUMN.get(columns[0]):
             known = self.features(kind)
@@ -279,10 +207,20 @@ class Corpus:
         return known.reindex(columns=columns).astype(float)
 
     def table(self, features: str | None = "images", *, allow_unlabelled: bool = False) -> LabelledTable:
-        """The labelled files, ready for a classifier: with their `classes` as `y`.
+        """Give the labelled files as a table for a classifier, with their `classes` as `y`.
 
-        `features=None` takes headers where there are any. With `allow_unlabelled`, a corpus without two
-        classes gives all its files as one class, "unlabelled".
+        Parameters
+        ----------
+        features : {"images", "histogram", "headers"} or None
+            The kind of features. None takes the headers of executables and the pixels of pictures.
+        allow_unlabelled : bool
+            Whether a corpus without two classes gives all its files as the class "unlabelled", instead of an
+            error.
+
+        Returns
+        -------
+        LabelledTable
+            The features and the labels.
         """
         features = features or ("images" if self.pictures else "headers")
         X, y = self.features(features), self.classes
@@ -315,14 +253,51 @@ def read_pe(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Corpus:
-    """Read a folder, a zip, one executable or a list of them. Files need no extension, and are never run.
+    """Read Windows executables, or pictures of them, into features. Files are never run.
 
-    A source with PNG files and no executable is read as pictures of bytes, one pixel each.
-    Labels come from `benign/` and `malware/` folders, from one folder a family, or from a list in `encoding`:
-    a `samples.csv` or the file `labels`.
-    `sample` keeps at most that many files, half of them benign if it can, and opens about that many.
-    A zip's `password` defaults to the environment variable QLAB_ZIP_PASSWORD.
-    Files and zip members above `max_bytes` are skipped. `scheduler` is the address of a Dask scheduler.
+    Labels come from folders such as `benign` and `malware`, from one folder for each family, or from a list.
+    A source with PNG files and no executable is read as pictures, in which a pixel stands for a byte.
+
+    Parameters
+    ----------
+    path : str, Path or list of them
+        A folder, a zip, one file, or a list of files and folders. Files need no extension.
+    sample : int, optional
+        Keep at most this many files, half of them benign if both classes occur. About that many are opened.
+        If a class runs out, the other is cut to match. Families keep their shares.
+    seed : int
+        Seeds the sample.
+    password : str or bytes, optional
+        A zip's password. The default is the environment variable QLAB_ZIP_PASSWORD.
+    labels : str or Path, optional
+        A list of labels, if it is not the `samples.csv` of the source.
+    encoding : str, optional
+        The encoding of that list, if it is not UTF-8, UTF-16 or Windows-1252.
+    image_size : int
+        The side of the resized pictures, up to 1,024 pixels.
+    max_bytes : int
+        Larger files, zip members that expand further and pictures of more pixels are skipped. The most is 2
+        GiB.
+    cache : bool
+        Whether to keep the features for the next run. Those of an encrypted zip are never kept.
+    workers : int, optional
+        The number of threads. By default it follows the cores and the sizes of the files.
+    scheduler : str, optional
+        The address of a Dask scheduler, whose workers then read the files.
+
+    Returns
+    -------
+    Corpus
+        The features of the distinct files, and the reason for each file that was skipped.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> from qlab.pe import write_corpus
+    >>> with TemporaryDirectory() as folder:
+    ...     corpus = read_pe(write_corpus(folder, files=10), cache=False)
+    >>> corpus.images.shape, corpus.origin
+    ((10, 64, 64), 'generated')
     """
     require_count("image_size", image_size, 1, _IMAGE_LIMIT)
     require_count("max_bytes", max_bytes, 1, _BYTE_LIMIT)
@@ -342,9 +317,32 @@ def read_pe(
 def load_corpus(
     source: str | Path, sample: int | None = None, seed: int = 0, *, flaws: bool = False, **options: Any
 ) -> Corpus:
-    """`source` is "generated", "launchers" or a path; `options` are those of `read_pe`.
+    """Give a built-in corpus by its name, or read one from a path.
 
-    The generated corpus is made in memory, with `sample` files. `flaws` adds copies and broken files to it.
+    Parameters
+    ----------
+    source : str or Path
+        "generated" for inert files that are made in memory, "launchers" for the real benign programs that
+        Python's packaging tools ship, or a path.
+    sample : int, optional
+        How many files to generate (2,000 by default), or to keep at most.
+    seed : int
+        Seeds the generator or the sample.
+    flaws : bool
+        Whether the generated corpus also has copies and broken files.
+    **options
+        `password`, `labels`, `encoding`, `image_size`, `max_bytes`, `cache`, `workers` and `scheduler`, as in
+        `read_pe`.
+
+    Returns
+    -------
+    Corpus
+        The files and their features.
+
+    Examples
+    --------
+    >>> load_corpus("generated", 4).classes.tolist()
+    ['benign', 'benign', 'malware', 'malware']
     """
     if source == "generated":
         files = GENERATED_FILES if sample is None else sample
@@ -364,10 +362,20 @@ def installed_launchers() -> list[Path]:
 
 
 def feature_batches(path: Paths, columns: Iterable[str]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Every file of a source, copies too, in the order of their names and a few at a time.
+    """Read every file of a source, copies too, about a thousand at a time and without a cache.
 
-    Each batch is the files (`name`, `hash`, and why one was `skipped`), and under the same index the
-    `columns` of those that were not. The columns are all that a model was trained on.
+    Parameters
+    ----------
+    path : str, Path or list of them
+        The source, as in `read_pe`. A zip's password comes from QLAB_ZIP_PASSWORD.
+    columns : iterable of str
+        All the columns that a model was trained on.
+
+    Returns
+    -------
+    iterator of (DataFrame, DataFrame)
+        For each batch, in the order of the names: every file with its `name`, `hash` and why it was
+        `skipped`; and under the same index, the columns of the files that were read.
     """
     source, columns = open_source(path), list(columns)
     if not source.files:
@@ -389,11 +397,25 @@ def feature_batches(path: Paths, columns: Iterable[str]) -> Iterator[tuple[pd.Da
 def score_files(
     corpus: Corpus, models: Mapping[str, Any], columns: Iterable[str], positive: object = None
 ) -> pd.DataFrame:
-    """One row a file, with each model's score and verdict, from the first model's highest score down.
+    """Score a corpus with several models, side by side.
 
-    `models` are classifiers that were fitted on `columns`. A higher score is nearer the class to detect:
-    the one that a qlab model stores, and for other models `positive` or else the harmful one by its name.
-    The index is the corpus's row.
+    Parameters
+    ----------
+    corpus : Corpus
+        The files to score.
+    models : mapping
+        Fitted classifiers by name, from qlab or from scikit-learn.
+    columns : iterable of str
+        The columns that the models were trained on.
+    positive : label, optional
+        The class to detect, where a scikit-learn model's class names do not tell it. A qlab model stores its
+        own.
+
+    Returns
+    -------
+    DataFrame
+        Each model's score and verdict for each file, from the first model's highest score down. A higher
+        score is nearer the class to detect, and the index is the corpus's row.
     """
     if not len(corpus):
         raise ValueError(f"There is nothing to score. {corpus.summary()}")

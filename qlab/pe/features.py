@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pefile
-from PIL import PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from qlab._base.compiled import compiled
 from qlab._base.workers import check_stop
@@ -167,7 +167,18 @@ def header_frame(values: np.ndarray) -> pd.DataFrame:
 
 
 def with_flags(X: pd.DataFrame) -> pd.DataFrame:
-    """`X` and, where it has PE header fields, the yes-or-no facts that are packed into their bits."""
+    """Add the yes-or-no facts that PE header fields pack into their bits.
+
+    Parameters
+    ----------
+    X : DataFrame
+        A table, whose header fields have pefile's names.
+
+    Returns
+    -------
+    DataFrame
+        The table with the columns "is a DLL", "is 64-bit" and "has ASLR", where it has the fields for them.
+    """
     return X.assign(**{flag: X[name] // bit % 2 for flag, (name, bit) in _FLAGS.items() if name in X})
 
 
@@ -212,57 +223,36 @@ def nataraj_width(size: int) -> int:
     return _WIDTHS[bisect_right(_KILOBYTES, size / 1024)]
 
 
-def full_image(data: bytes) -> np.ndarray:
-    """The picture before resizing. Zeros fill the last row."""
-    width = nataraj_width(len(data))
+def full_image(data: bytes, width: int | None = None) -> np.ndarray:
+    """Draw a file as a grey picture, one byte a pixel, before any resizing.
+
+    Parameters
+    ----------
+    data : bytes
+        The file's content.
+    width : int, optional
+        Pixels in a row. By default it follows from the file's size, as in Nataraj et al. (2011).
+
+    Returns
+    -------
+    ndarray of uint8
+        The rows of the picture. Zeros fill the last one.
+
+    Examples
+    --------
+    >>> full_image(bytes(100)).shape
+    (4, 32)
+    """
+    width = width or nataraj_width(len(data))
     return np.frombuffer(data + bytes(-len(data) % width), np.uint8).reshape(-1, width)
 
 
 def byte_image(data: bytes, size: int, width: int) -> np.ndarray:
-    """The picture resized by area averaging with its aspect ratio kept, centred on a black square.
-
-    It equals Pillow's `ImageOps.pad` with the BOX filter, to within one grey level of rounding.
-    """
-    height = -(-len(data) // width)
-    rows, columns = (max(1, round(side / max(height, width) * size)) for side in (height, width))
+    """The picture resized by area averaging with its aspect ratio kept, centred on a black square."""
+    picture = Image.fromarray(full_image(data, width))
+    # ImageOps.pad fails where a side would shrink to nothing.
+    columns, rows = (max(1, round(side / max(picture.size) * size)) for side in picture.size)
     top, left = round((size - rows) / 2), round((size - columns) / 2)
     image = np.zeros((size, size), np.uint8)
-    _average(np.frombuffer(data, np.uint8), width, rows, columns, top, left, image)
+    image[top : top + rows, left : left + columns] = picture.resize((columns, rows), Image.Resampling.BOX)
     return image
-
-
-@compiled()
-def _box(index: int, scale: float, length: int) -> tuple[int, int]:
-    """The source pixels whose centres lie in output pixel `index`, with ties broken as Pillow does."""
-    centre, reach = (index + 0.5) * scale, max(scale, 1.0)
-    low, high = max(int(centre - reach / 2 + 0.5), 0), min(int(centre + reach / 2 + 0.5), length)
-    if high - low > 1 and (low - centre + 0.5) * (1 / reach) <= -0.5:
-        low += 1
-    if high - low > 1 and (high - 1 - centre + 0.5) * (1 / reach) > 0.5:
-        high -= 1
-    return low, high
-
-
-@compiled()
-def _average(
-    data: np.ndarray, width: int, rows: int, columns: int, top: int, left: int, image: np.ndarray
-) -> None:
-    # Summing down the columns first vectorises, and is ten times quicker than Pillow's across-first order.
-    height = -(-len(data) // width)
-    boxes = np.empty((columns, 2), np.int64)
-    for column in range(columns):
-        boxes[column, 0], boxes[column, 1] = _box(column, width / columns, width)
-    sums, running = np.empty(width, np.uint32), np.zeros(width + 1, np.int64)
-    for row in range(rows):
-        first, last = _box(row, height / rows, height)
-        sums[:] = 0
-        for source in range(first, last):
-            line = data[source * width : (source + 1) * width]
-            for x in range(len(line)):
-                sums[x] += line[x]
-        for x in range(width):
-            running[x + 1] = running[x] + sums[x]
-        for column in range(columns):
-            low, high = boxes[column, 0], boxes[column, 1]
-            mean = (running[high] - running[low]) / max((high - low) * (last - first), 1)
-            image[top + row, left + column] = int(mean + 0.5)

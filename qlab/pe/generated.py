@@ -196,7 +196,24 @@ def _cut_file(number: int, seed: int, length: int | None, signature: bytes) -> b
 
 
 def write_corpus(folder: str | Path, files: int = 200, seed: int = 0, *, flaws: bool = False) -> Path:
-    """Write generated files into `benign/` and `malware/` of a new or empty folder, and return it."""
+    """Write inert generated PE files into the subfolders `benign` and `malware`. None is a program.
+
+    Parameters
+    ----------
+    folder : str or Path
+        A new or empty folder.
+    files : int
+        How many files to write, half of them in each class.
+    seed : int
+        The same seed gives the same files.
+    flaws : bool
+        Whether to add copies and broken files, as real collections have.
+
+    Returns
+    -------
+    Path
+        The folder.
+    """
     folder = Path(folder).expanduser()
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty, and generated files must not mix with real ones.")

@@ -76,8 +76,8 @@ def _find_lists(
     return lists
 
 
-def _read_list(path: Path, content: bytes | None, encoding: str | None) -> dict[str, str]:
-    """Each listed file's label: one of CLASSES if the list has no others, and otherwise its family."""
+def _read_pairs(path: Path, content: bytes | None, encoding: str | None) -> tuple[list[tuple[str, str]], str]:
+    """A list's pairs of a file's name and its label as written, and the name of the labels' column."""
     rows = read_rows(path, text=True, content=content, encoding=encoding)
     columns = {squash(column): column for column in rows.columns}
     file_column = next((columns[name] for name in _FILE_COLUMNS if name in columns), None)
@@ -87,6 +87,12 @@ def _read_list(path: Path, content: bytes | None, encoding: str | None) -> dict[
     cells = rows[[file_column, label_column]].dropna().apply(lambda column: column.str.strip())
     cells = cells.replace(r"^(\d+)\.0+$", r"\1", regex=True)  # 7.0 is 7
     pairs = [(printable(name.replace("\\", "/")), word) for name, word in cells.to_numpy() if name and word]
+    return pairs, label_column
+
+
+def _read_list(path: Path, content: bytes | None, encoding: str | None) -> dict[str, str]:
+    """Each listed file's label: one of CLASSES if the list has no others, and otherwise its family."""
+    pairs, label_column = _read_pairs(path, content, encoding)
     codes = {word: _CODES.get(cell_key(word), verdict(word)) for word in {word for _, word in pairs}}
     has_families = None in codes.values()
     listed: dict[str, str] = {}
@@ -130,23 +136,23 @@ def skip_copies(files: list[File], hashes: list[bytes]) -> None:
 
 
 def families(files: list[File], hashes: list[bytes]) -> dict[bytes, str]:
-    """The family of each hash whose copies agree on one, unless the files are labelled benign and malware.
-
-    Without a list of families, it is the first folder below those that all samples share.
-    """
+    """The family of each hash whose copies agree on one, unless the files are labelled benign and malware."""
     samples = [(digest, file) for file, digest in zip(files, hashes, strict=True) if digest]
     names = [file.label for _, file in samples]
     if set(names) - {""} == set(CLASSES):
         return {}
     if set(names) <= {"", *CLASSES}:
-        paths = [
-            [part for part in file.name.split("/")[:-1] if part.lower() not in _SPLITS] for _, file in samples
-        ]
-        shared = len(os.path.commonprefix([path for path in paths if path]))  # noqa: RUF071 (of lists)
-        names = [path[shared] if len(path) > shared else "" for path in paths]
+        names = _family_folders([file for _, file in samples])
     found = defaultdict(set)
     for (digest, _), name in zip(samples, names, strict=True):
         if name:
             found[digest].add(name)
     agreed = {digest: options.pop() for digest, options in found.items() if len(options) == 1}
     return agreed if len(set(agreed.values())) > 1 else {}
+
+
+def _family_folders(files: list[File]) -> list[str]:
+    """For each file, the first folder below those that all of them share, or "" if it has none."""
+    paths = [[part for part in file.name.split("/")[:-1] if part.lower() not in _SPLITS] for file in files]
+    shared = len(os.path.commonprefix([path for path in paths if path]))  # noqa: RUF071 (of lists)
+    return [path[shared] if len(path) > shared else "" for path in paths]

@@ -1,8 +1,6 @@
 """The files in a folder or a zip. A zip's members are decrypted and expanded in memory, never on disk."""
 
 import bz2
-import hashlib
-import hmac
 import lzma
 import os
 import re
@@ -10,6 +8,7 @@ import stat
 import struct
 import unicodedata
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,9 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
-from Cryptodome.Cipher import AES
-from Cryptodome.Util import Counter
-from isal import isal_zlib
+import pyzipper
+from pyzipper.zipfile_aes import AESZipDecrypter, AESZipInfo
 
 from qlab._base.compiled import compiled
 from qlab.tables.files import is_table
@@ -33,9 +31,8 @@ PE, PNG = b"MZ", b"\x89PNG"
 _ARCHIVES = {b"PK\x03\x04": "zip", b"PK\x05\x06": "zip", b"7z\xbc\xaf": "7z", b"Rar!": "RAR"}
 _PASSWORD_PROBES, _WRONG_PASSWORD = 9, "the password is wrong"
 _ENCRYPTED, _STREAMED, _UTF8 = 0x1, 0x8, 0x800  # bits of a zip member's flags
-_AES_METHOD, _AES_FIELD = 99, b"\x01\x99\x07\x00"
 # CRC-32's byte table, recovered from zlib by undoing its inversions.
-_CRC_TABLE = np.array([isal_zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)])
+_CRC_TABLE = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)])
 
 
 class Skip(Exception):
@@ -63,6 +60,7 @@ class Source(NamedTuple):
     name: str
     path: Path | None  # of the folder or zip; None for files that are made in memory
     files: list[File]  # in the order of their names
+    encrypted: bool = False
 
 
 def open_source(given: Paths, password: str | bytes | None = None) -> Source:
@@ -77,7 +75,7 @@ def open_source(given: Paths, password: str | bytes | None = None) -> Source:
     if kind == "folder":
         return Source(name, path, [disk_file(path, relative) for relative in sorted(_walk(path))])
     if kind == "zip":
-        return Source(name, path, _members(path, password))
+        return _open_zip(path, password)
     if kind == "split zip":
         raise ValueError(
             f"{name} is one part of a split zip. Join the parts with `zip -s 0 NAME.zip --out whole.zip`, "
@@ -92,7 +90,18 @@ def open_source(given: Paths, password: str | bytes | None = None) -> Source:
 
 
 def is_corpus(path: str | Path) -> bool:
-    """Whether `path` is for `load_corpus` (a name, a folder, an archive or an executable), not a table."""
+    """Tell whether a path holds samples for `load_corpus`, and not a table.
+
+    Parameters
+    ----------
+    path : str or Path
+        The name of a built-in corpus, a folder, an archive or a file.
+
+    Returns
+    -------
+    bool
+        True for "generated", "launchers", a folder, an executable, and an archive that is not just a table.
+    """
     if path in ("generated", "launchers"):
         return True
     path = Path(path).expanduser()
@@ -103,14 +112,20 @@ def is_corpus(path: str | Path) -> bool:
     if (kind := _kind(path)) != "zip":
         return kind is not None
     try:
-        files = [file for file in _members(path, None) if not file.name.startswith("__MACOSX/")]
+        return _holds_samples(_open_zip(path, None).files)
     except ValueError:  # read_pe says what is wrong with it
         return True
+
+
+def _holds_samples(members: list[File]) -> bool:
+    """Whether a zip is a corpus, and not a table with the files that came with it."""
+    files = [file for file in members if not file.name.startswith("__MACOSX/")]
     others = [file for file in files if not is_table(PurePosixPath(file.name))]
+    if len(others) == len(files) or any(map(_is_executable, others)):
+        return True
     # Pictures beside a table are its figures, unless folders or a list label them.
     folders = {file.name.rpartition("/")[0] for file in files if _is_picture(file)}
-    is_labelled = len(folders) > 1 or (bool(folders) and any(file.is_list for file in files))
-    return len(others) == len(files) or is_labelled or any(map(_is_executable, others))
+    return len(folders) > 1 or (bool(folders) and any(file.is_list for file in files))
 
 
 def holds_pictures(files: list[File]) -> bool:
@@ -216,25 +231,26 @@ def _read_file(path: str, size: int, signature: bytes) -> bytes:
     return data
 
 
-def _members(path: Path, password: str | bytes | None) -> list[File]:
-    secret, stamp = os.fsencode(password or os.environ.get(PASSWORD_VARIABLE, "")), _change_stamp(path.stat())
+def _open_zip(path: Path, password: str | bytes | None) -> Source:
+    secret = os.fsencode(password or os.environ.get(PASSWORD_VARIABLE, ""))
+    stamp = _change_stamp(path.stat())
     try:
-        with zipfile.ZipFile(path) as archive:
+        with pyzipper.AESZipFile(path) as archive:
             members = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+    except (pyzipper.BadZipFile, NotImplementedError, ValueError, OSError) as error:
         raise ValueError(f"{path.name} is a damaged or incomplete zip: {error}") from None
-    _check_password(path, secret, members)
+    encrypted = [member for member in members if member.flag_bits & _ENCRYPTED]
+    _check_password(path, secret, encrypted[:_PASSWORD_PROBES])
     files = []
     for member in members:
         if not (name := _member_name(member)).endswith("/"):
             read = partial(_read_member, path, secret, member, member.file_size)
             files.append(File(name, member.file_size, f"{member.header_offset} {stamp}", read))
-    return sorted(files, key=lambda file: file.name)
+    return Source(printable(path.name), path, sorted(files, key=lambda file: file.name), bool(encrypted))
 
 
-def _check_password(path: Path, password: bytes, members: list[zipfile.ZipInfo]) -> None:
+def _check_password(path: Path, password: bytes, encrypted: list[AESZipInfo]) -> None:
     """It is tried on several members, since ZipCrypto accepts one wrong password in 256."""
-    encrypted = [member for member in members if member.flag_bits & _ENCRYPTED][:_PASSWORD_PROBES]
     refused = 0
     for member in encrypted:
         try:
@@ -248,31 +264,31 @@ def _check_password(path: Path, password: bytes, members: list[zipfile.ZipInfo])
         )
 
 
-def _read_member(path: Path, password: bytes, member: zipfile.ZipInfo, size: int, signature: bytes) -> bytes:
-    """`zipfile` cannot read AES, and expands bzip2 and LZMA without a bound.
+def _read_member(path: Path, password: bytes, member: AESZipInfo, size: int, signature: bytes) -> bytes:
+    """One member's content, of which at most `size` bytes are expanded.
 
-    Its ZipCrypto is a Python loop that would take most of a day on the paper's corpus.
+    The libraries' own readers expand bzip2 and LZMA without a bound. Their ZipCrypto is a Python loop that
+    would take most of a day on the paper's corpus.
     """
     try:
         with path.open("rb") as file:
             file.seek(member.header_offset + 26)  # to the lengths of its name and its extra field
             file.seek(sum(struct.unpack("<2H", file.read(4))), os.SEEK_CUR)
             packed = file.read(min(member.compress_size, 2 * size + 2**12))
-        method, has_crc = member.compress_type, True
-        if method == _AES_METHOD:
-            version, strength, method = struct.unpack_from("<H2xBH", member.extra.partition(_AES_FIELD)[2])
-            packed, has_crc = _aes(packed, password, strength), version == 1
+        if member.wz_aes_version:
+            packed = _aes(packed, password, member)
         elif member.flag_bits & _ENCRYPTED:
             packed = _zipcrypto(packed, password, member)
-        data = _expand(packed, method, size)
+        data = _expand(packed, member.compress_type, size)
     except Exception as error:  # each decompressor has errors of its own
         raise unreadable(error) from None
-    if len(data) != size or (has_crc and isal_zlib.crc32(data) != member.CRC):
+    has_crc = member.wz_aes_version != 2  # which has an authentication code instead
+    if len(data) != size or (has_crc and zlib.crc32(data) != member.CRC):
         raise Skip("unreadable", "it does not have the size and checksum that the zip declares")
     return data
 
 
-def _member_name(member: zipfile.ZipInfo) -> str:
+def _member_name(member: AESZipInfo) -> str:
     name = member.filename.replace("\\", "/")  # as some Windows tools separate folders
     if not member.flag_bits & _UTF8:
         with suppress(UnicodeError):  # macOS and many others write UTF-8 without saying so
@@ -284,8 +300,8 @@ def _expand(packed: bytes, method: int, size: int) -> bytes:
     """At most one byte more than `size`, whatever the member holds."""
     if method == zipfile.ZIP_STORED:
         return packed
-    if method == zipfile.ZIP_DEFLATED:  # up to twice as quick as zlib
-        return isal_zlib.decompressobj(-isal_zlib.MAX_WBITS).decompress(packed, size + 1)
+    if method == zipfile.ZIP_DEFLATED:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, size + 1)
     if method == zipfile.ZIP_BZIP2:
         return bz2.BZ2Decompressor().decompress(packed, size + 1)
     if method == zipfile.ZIP_LZMA:  # with its header rewritten as that of an .lzma file
@@ -294,19 +310,18 @@ def _expand(packed: bytes, method: int, size: int) -> bytes:
     raise ValueError(f"unsupported compression type {method}; zip it again with Deflate")
 
 
-def _aes(packed: bytes, password: bytes, strength: int) -> bytes:
-    """WinZip's AES: a salt, two bytes that check the password, the data and ten bytes of HMAC."""
-    length = 8 + 8 * strength
-    salt, secret = length // 2, memoryview(packed)[length // 2 + 2 : -10]
-    keys = hashlib.pbkdf2_hmac("sha1", password, packed[:salt], 1000, 2 * length + 2)
-    if keys[-2:] != packed[salt : salt + 2]:
-        raise ValueError(_WRONG_PASSWORD)
-    if hmac.digest(keys[length:-2], secret, "sha1")[:10] != packed[-10:]:
-        raise ValueError("its authentication code is wrong")
-    return AES.new(keys[:length], AES.MODE_CTR, counter=Counter.new(128, little_endian=True)).decrypt(secret)
+def _aes(packed: bytes, password: bytes, member: AESZipInfo) -> bytes:
+    start = AESZipDecrypter.encryption_header_length(member)
+    try:
+        decrypter = AESZipDecrypter(member, password, packed[:start])
+    except RuntimeError:
+        raise ValueError(_WRONG_PASSWORD) from None
+    data = decrypter.decrypt(packed[start : -decrypter.hmac_size])
+    decrypter.check_hmac(packed[-decrypter.hmac_size :])
+    return data
 
 
-def _zipcrypto(packed: bytes, password: bytes, member: zipfile.ZipInfo) -> bytes:
+def _zipcrypto(packed: bytes, password: bytes, member: AESZipInfo) -> bytes:
     """PKWARE's traditional cipher (APPNOTE, section 6.1). The twelfth byte checks the password."""
     stream = np.frombuffer(password + packed, np.uint8).copy()
     _decipher(stream, len(password), _CRC_TABLE)

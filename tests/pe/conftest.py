@@ -1,6 +1,6 @@
 import pytest
 
-from qlab.pe import corpus, write_corpus
+from qlab.pe import reader, write_corpus
 
 
 @pytest.fixture
@@ -11,13 +11,13 @@ def folder(tmp_path):
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the files whose content was asked for."""
-    names, run_tasks = [], corpus.run_tasks
+    names, run_tasks = [], reader.run_tasks
 
     def counted(function, batches, *arguments, **options):
         names.extend(file.name for batch in batches for file in batch)
         return run_tasks(function, batches, *arguments, **options)
 
-    monkeypatch.setattr(corpus, "run_tasks", counted)
+    monkeypatch.setattr(reader, "run_tasks", counted)
     return names
 
 

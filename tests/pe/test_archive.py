@@ -1,6 +1,5 @@
 """Zips: passwords, bombs and damage."""
 
-import re
 import shutil
 import subprocess
 import tracemalloc
@@ -14,6 +13,7 @@ import pyzipper
 from pe.zips import PASSWORD, contents, patch_directory, write_zip
 
 import qlab
+from qlab._base.storage import cache_folder
 from qlab.pe import is_corpus
 from qlab.pe.generated import generate_file
 
@@ -44,16 +44,12 @@ def test_the_papers_zip_is_read_without_unpacking(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))  # any temporary file would fail
     corpus = qlab.read_pe(path)
     assert corpus.files["label"].tolist() == [0, 1] and corpus.skipped.empty
-    written = contents(tmp_path)
-    cached = written.keys() - {"set.zip"}  # one batch for each thread
-    assert cached and all(re.fullmatch(r"cache/pe/[^/]+/batch-\w+\.npz", name) for name in cached)
-    for secret in (PASSWORD.encode(), generate_file(0)[:200]):
-        assert not any(secret in data for data in written.values())
+    assert contents(tmp_path).keys() == {"set.zip"}
     assert "ssword 1" not in repr(corpus) + repr(vars(corpus))
 
 
 @pytest.mark.parametrize("cipher", ["zipcrypto", "aes"])
-def test_a_missing_or_wrong_password_is_named_even_with_a_full_cache(tmp_path, cipher):
+def test_a_missing_or_wrong_password_is_named(tmp_path, cipher):
     path = write_zip(tmp_path / "a.zip", {str(n): generate_file(n)[:2000] for n in range(9)}, cipher)
     assert len(qlab.read_pe(path, password=PASSWORD.encode())) == 9
     with pytest.raises(ValueError, match=r"needs a password.*QLAB_ZIP_PASSWORD"):
@@ -65,12 +61,19 @@ def test_a_missing_or_wrong_password_is_named_even_with_a_full_cache(tmp_path, c
 
 
 def test_a_second_run_opens_no_member_and_a_new_zip_is_read_again(folder, tmp_path, opened):
-    path = write_zip(tmp_path / "a.zip", contents(folder), "aes")
-    first = qlab.read_pe(path, password=PASSWORD)
-    second = qlab.read_pe(path, password=PASSWORD)
+    path = write_zip(tmp_path / "a.zip", contents(folder))
+    first, second = qlab.read_pe(path), qlab.read_pe(path)
     assert second.sha256 == first.sha256 and len(opened) == 12
     write_zip(path, {"benign/000000": generate_file(77)})
     assert qlab.read_pe(path).files["hash"][0] not in set(first.files["hash"])
+
+
+@pytest.mark.parametrize("cipher", ["zipcrypto", "aes"])
+def test_an_encrypted_zip_leaves_no_cache_and_older_caches_go(folder, tmp_path, cipher):
+    (cache_folder("pe") / "v2-0123").mkdir()
+    (cache_folder("pe") / "v2-0123" / "batch-1.npz").write_bytes(b"bytes of a sample")
+    assert len(qlab.read_pe(write_zip(tmp_path / "a.zip", contents(folder), cipher), password=PASSWORD)) == 12
+    assert list(cache_folder("pe").iterdir()) == []
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])

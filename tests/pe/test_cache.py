@@ -18,7 +18,7 @@ from qlab.pe.sources import Skip
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr("qlab.pe.corpus.blocks", lambda count, size: blocks(count, 3))
+    monkeypatch.setattr("qlab.pe.reader.blocks", lambda count, size: blocks(count, 3))
 
 
 def assert_same(corpus, expected):
@@ -35,6 +35,13 @@ def test_a_second_run_opens_nothing(folder, opened, small_batches):
     assert_same(qlab.read_pe(folder), first)
     assert opened == []
     assert_same(qlab.read_pe(folder, cache=False, workers=1), first)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no POSIX modes")
+def test_the_cache_is_for_its_owner_alone(folder):
+    qlab.read_pe(folder)
+    stored = [cache_folder("pe"), *cache_folder("pe").rglob("*.npz")]
+    assert len(stored) > 1 and not any(path.stat().st_mode & 0o077 for path in stored)
 
 
 def test_a_changed_file_is_read_again_even_with_its_size_and_date_restored(folder, opened):
@@ -55,7 +62,7 @@ def test_an_interrupted_run_resumes(folder, opened, small_batches, monkeypatch):
         return extract(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("qlab.pe.corpus.extract", stop_in_third_batch)
+        patch.setattr("qlab.pe.reader.extract", stop_in_third_batch)
         qlab.read_pe(folder, workers=1)
     opened.clear()
     resumed = qlab.read_pe(folder)

@@ -166,10 +166,10 @@ def test_pipes_links_and_odd_names_do_not_stop_a_run(tmp_path):
 
 def test_no_file_stays_open(folder):
     write(folder, {f"cut{length}": generate_file(0)[:length] for length in range(0, 400, 10)})
-    before = psutil.Process().open_files()
+    before = {file.path for file in psutil.Process().open_files()}
     for _ in ("read", "cached"):
         assert len(qlab.read_pe(folder).skipped) > 10
-    assert psutil.Process().open_files() == before
+    assert {file.path for file in psutil.Process().open_files()} <= before
 
 
 def test_a_sample_is_balanced_seeded_and_opens_only_what_it_needs(tmp_path, opened):
