@@ -13,8 +13,18 @@ INTERFACE: ContextVar[str] = ContextVar("interface", default=_AT_START)
 
 
 class InputError(ValueError):
-    """Input that can be read in several ways, or in none. Each mapping of `advice` is one way to settle it.
+    """Input that can be read in several ways, or in none.
 
+    Parameters
+    ----------
+    problem : str
+        What is wrong or unclear, as a sentence.
+    *advice : mapping
+        Keyword arguments that would settle it, one mapping for each way. The message spells them as the
+        running interface takes them.
+
+    Examples
+    --------
     >>> print(InputError("Two columns could be the label.", {"label": "y"}, {"label": "class"}))
     Two columns could be the label. Pass label="y" or label="class".
     """
@@ -28,7 +38,13 @@ class InputError(ValueError):
         return f"{self.problem} Pass {ways}." if ways else self.problem
 
     def about(self, subject: object) -> Self:
-        """The same error, with the file or column that it concerns in front."""
+        """Give the same error, with what it concerns in front.
+
+        Parameters
+        ----------
+        subject : object
+            The file or the column.
+        """
         return type(self)(f"{subject}: {self.problem}", *self.advice)
 
 

@@ -1,17 +1,15 @@
 """Checks made before work starts: of settings, of names and of memory."""
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from decimal import Decimal
 from difflib import get_close_matches
 from math import inf
 from numbers import Integral, Real
 from pathlib import Path
 
-import psutil
+from qlab._base.limits import available_memory
 
 ALWAYS_FITS = 32 * 2**20  # asking the system costs more than a small request does
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -70,14 +68,6 @@ def suggestion(name: object, known: Iterable[str], otherwise: str = "") -> str:
     if nearest := get_close_matches(str(name).lower(), spellings, 1, 0.55):
         return f"Did you mean {spellings[nearest[0]]!r}?"
     return otherwise or f"Choose from {', '.join(spellings.values())}."
-
-
-def available_memory() -> int:
-    """Bytes that this process may still take. psutil alone would miss a container's limit."""
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        available = min(available, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
-    return int(available)
 
 
 def require_memory(n_bytes: float, what: str, remedy: str = "Use fewer rows or fewer qubits.") -> None:

@@ -13,7 +13,7 @@ import joblib
 from joblib.externals.loky import ProcessPoolExecutor
 from threadpoolctl import ThreadpoolController
 
-from qlab._base.checks import available_memory
+from qlab._base.limits import allowed_cores, available_memory
 from qlab._base.progress import progress
 
 Item = TypeVar("Item")
@@ -30,14 +30,15 @@ def blas() -> Any:
 
 
 def thread_count() -> int:
-    """As many threads as BLAS may use, so that the limits of a worker process hold for us too."""
+    """The allowed cores, or fewer if BLAS is held to fewer, so that a worker process's share holds for us."""
     if share := getattr(_this_thread, "share", 0):
         return int(share)
     # Aer brings a BLAS of its own without threads, and Apple's Accelerate reports nothing.
     threaded = [lib for lib in blas().lib_controllers if getattr(lib, "threading_layer", "") != "disabled"]
-    limit = os.environ.get("OMP_NUM_THREADS", "")
     counts = [library.num_threads for library in threaded]
-    return int(max(counts) if counts else int(limit) if limit.isdigit() else joblib.cpu_count()) or 1
+    if not counts and (limit := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        counts = [int(limit)]
+    return max(1, min(max(counts, default=allowed_cores()), allowed_cores()))
 
 
 @contextmanager
@@ -89,7 +90,7 @@ def worker_count(workers: int | None, tasks: int, bytes_per_task: int = 0) -> in
     if workers is not None and workers < 0:
         raise ValueError(f"workers must be a positive number, or 0 for one a core; got {workers}.")
     fit_in_memory = int(0.8 * available_memory()) // bytes_per_task if bytes_per_task else tasks
-    return max(1, min(workers or min(joblib.cpu_count(), thread_count()), tasks, fit_in_memory))
+    return max(1, min(workers or thread_count(), tasks, fit_in_memory))
 
 
 def run_tasks(

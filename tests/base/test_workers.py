@@ -12,7 +12,7 @@ from qlab._base import workers
 
 def test_without_a_blas_that_reports_threads_every_core_is_used(monkeypatch):
     monkeypatch.setattr(workers, "blas", lambda: SimpleNamespace(lib_controllers=[]))
-    monkeypatch.setattr(workers.joblib, "cpu_count", lambda: 10)
+    monkeypatch.setattr(workers, "allowed_cores", lambda: 10)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert workers.thread_count() == 10
 
@@ -42,12 +42,22 @@ def test_workers_respect_memory(monkeypatch):
 
 def test_importing_aer_first_takes_no_thread_away():
     code = (
-        "import qiskit_aer; from qlab._base.workers import *; blas().limit(limits=3); print(thread_count())"
+        "import qiskit_aer; from qlab._base import workers; workers.allowed_cores = lambda: 8;"
+        "workers.blas().limit(limits=3); print(workers.thread_count())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "3"
 
 
-def test_threads_share_the_cores_with_blas():
+def test_no_more_threads_start_than_cores_are_allowed(monkeypatch):
+    monkeypatch.setattr(workers, "allowed_cores", lambda: 1)
+    with workers.blas().limit(limits=8):
+        used = workers.map_tasks(lambda _: threading.get_ident(), range(20), "")
+        workers.run_in_threads(lambda _: used.append(threading.get_ident()), range(20), 1, "")
+    assert set(used) == {threading.get_ident()}
+
+
+def test_threads_share_the_cores_with_blas(monkeypatch):
+    monkeypatch.setattr(workers, "allowed_cores", lambda: 4)
     both_running = threading.Barrier(2, timeout=30)
 
     def blas_threads(_):
