@@ -36,7 +36,21 @@ COLUMNS = [
 
 
 def run_benchmarks(areas: Sequence[str], scales: Sequence[str]) -> pd.DataFrame:
-    """One row a case and peer; no `areas` means all. `ratio` is the peer's time over qlab's."""
+    """Time qlab against its peers on the same input, after checking that their answers agree.
+
+    Parameters
+    ----------
+    areas : sequence of str
+        Any of "kernels", "wide", "training", "sweep", "svm", "tables", "pe", "calls", "tdos", "monitor" and
+        "hardware". An empty list means all.
+    scales : sequence of str
+        Any of "quick", "usual" and "large", which is about ten times the usual size.
+
+    Returns
+    -------
+    DataFrame
+        A row for each case and peer. `ratio` is the peer's time over qlab's.
+    """
     areas = areas or AREAS
     for what, chosen, known in (("areas", areas, AREAS), ("scales", scales, SCALES)):
         if not set(chosen) <= set(known):
@@ -51,13 +65,25 @@ def run_benchmarks(areas: Sequence[str], scales: Sequence[str]) -> pd.DataFrame:
 
 
 def against_best_peer(timings: pd.DataFrame) -> pd.DataFrame:
-    """For each case, the row of its fastest peer. Yardsticks, which do another job, are no peers."""
+    """Keep the fastest peer of each case. Yardsticks, which do another job, are no peers.
+
+    Parameters
+    ----------
+    timings : DataFrame
+        The result of `run_benchmarks`.
+    """
     real = timings[timings["peer_time"].isin(["measured", "extrapolated"])]
     return real.loc[real.groupby(["task", "case"], sort=False)["ratio"].idxmin()]
 
 
 def ratios_by_peer(timings: pd.DataFrame) -> pd.DataFrame:
-    """One row a case, with qlab's own cost and each peer's ratio in words."""
+    """Give a row for each case, with qlab's own cost and each peer's ratio in words.
+
+    Parameters
+    ----------
+    timings : DataFrame
+        The result of `run_benchmarks`.
+    """
     marks = (
         timings["peer_time"].map({"extrapolated": " (extrapolated)", "yardstick": " (yardstick)"}).fillna("")
     )

@@ -166,10 +166,24 @@ def published_times() -> pd.DataFrame:
 
 
 def dataset_times(sample_size: int = 1000, dictionary_size: int = 2000, repeats: int = 3) -> pd.DataFrame:
-    """Table 11: seconds to score one data set's sample, with the dictionary's states made anew each time.
+    """Time the scoring of one data set's sample by every route, as in the TDoS paper's Table 11.
 
-    `times_harmonic` compares a route with the harmonic kernel done in the same style: qlab with qlab,
-    Qiskit with NumPy. All routes must give the same scores.
+    The dictionary's states are made anew each time, and all routes must give the same scores.
+
+    Parameters
+    ----------
+    sample_size : int
+        The number of calls to score.
+    dictionary_size : int
+        The number of calls to compare them with.
+    repeats : int
+        How often each is timed.
+
+    Returns
+    -------
+    DataFrame
+        The seconds of each route. `times_harmonic` compares it with the harmonic kernel done in the same
+        style: qlab with qlab, and Qiskit with NumPy.
     """
     from qiskit.quantum_info import Statevector
     from qiskit_machine_learning.kernels import FidelityStatevectorKernel
@@ -227,9 +241,19 @@ def _once(run: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def gram_scaling(sizes: Sequence[int] = GRAM_SIZES, repeats: int = 3) -> pd.DataFrame:
-    """Table 12: the N × N matrix of each kernel, beside QKNN scoring the N calls against N without one.
+    """Time the N × N matrix of each kernel, as in the TDoS paper's Table 12, beside QKNN, which needs none.
 
-    `matrix_mib` is 8 N² bytes in the paper's unit. The peaks are measured.
+    Parameters
+    ----------
+    sizes : sequence of int
+        The values of N.
+    repeats : int
+        How often each is timed.
+
+    Returns
+    -------
+    DataFrame
+        The seconds and the measured peaks of memory. `matrix_mib` is 8 N² bytes in the paper's unit.
     """
     year = generate_year(2020, 2 * max(sizes))
     rows = []

@@ -29,7 +29,22 @@ class Yardstick:
 
 
 def best_time(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    """The least of `repeats` times after a warm-up, and the answer. A slow job gets one repeat."""
+    """Time a call after a warm-up, and keep the least of its times.
+
+    Parameters
+    ----------
+    run : callable
+        The call, without arguments.
+    repeats : int
+        How often to time it. A call that takes over a second is repeated once.
+
+    Returns
+    -------
+    seconds : float
+        The least time.
+    answer : object
+        What the call returned.
+    """
     times: list[float] = []
     answer = None
     while len(times) < 2 or (len(times) <= repeats and min(times) < PATIENCE_SECONDS):

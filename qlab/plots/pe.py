@@ -27,7 +27,15 @@ def _largest(classes: pd.Series) -> tuple[pd.Series, dict[str, str]]:
 
 
 def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
-    """The size of each class, and how each measure's positive values are spread within it."""
+    """Draw the size of each class, and how each measure's positive values are spread within it.
+
+    Parameters
+    ----------
+    measures : DataFrame
+        Sizes in bytes and entropies, with a row for each file.
+    classes : Series
+        Each file's class.
+    """
     names, palette = _largest(classes)
     by_class = {"hue": names, "hue_order": list(palette), "palette": palette, "legend": False}
     outlines = {"stat": "percent", "common_norm": False, "element": "step", "fill": False, "bins": 30}
@@ -43,20 +51,40 @@ def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
 
 
 def field_ranking(alone: pd.Series, chance: float, together: float, most: int = 12) -> Figure:
-    """The best scores of `single_column_accuracy`, between chance and a model of all the fields."""
+    """Draw how well the best single fields tell the classes apart, between chance and a model of all.
+
+    Parameters
+    ----------
+    alone : Series
+        The balanced accuracy of each field alone, best first.
+    chance : float
+        The score of guessing.
+    together : float
+        The score of a forest on all fields.
+    most : int
+        The number of fields to show.
+    """
     figure, ax = plt.subplots(figsize=(7.5, 3.8))
     bars = ax.barh(alone.index[:most].map(_literal)[::-1], alone.to_numpy()[:most][::-1], color=_NEUTRAL)
     ax.bar_label(bars, fmt="{:.0%}", padding=3)
     ax.axvline(chance, color="black", linewidth=1, label="chance")
     ax.axvline(together, color=colour("classical"), linestyle="--", label="a forest on all fields")
-    ax.set(xlim=(chance - 0.05, 1.04), xlabel="Balanced accuracy on held-out rows", ylabel="The one field")
+    ax.set(xlim=(0, 1.06), xlabel="Balanced accuracy on held-out rows", ylabel="The one field")
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.legend(ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return figure
 
 
 def byte_pictures(pictures: Mapping[str, np.ndarray], counts: np.ndarray) -> Figure:
-    """Titled grey pictures of one file, and the histogram of its bytes."""
+    """Draw grey pictures of one file, and the histogram of its bytes.
+
+    Parameters
+    ----------
+    pictures : mapping
+        Arrays of grey levels by title.
+    counts : ndarray
+        The count of each of the 256 bytes.
+    """
     figure, axes = plt.subplots(1, len(pictures) + 1, figsize=(3.2 * len(pictures) + 3.2, 3.5))
     for ax, (title, picture) in zip(axes, pictures.items(), strict=False):
         ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
@@ -67,7 +95,19 @@ def byte_pictures(pictures: Mapping[str, np.ndarray], counts: np.ndarray) -> Fig
 
 
 def gallery(images: np.ndarray, classes: pd.Series, seed: int = 0, drawn: int = 8) -> Figure:
-    """A row for each of the largest classes: files drawn at random, and last the mean of all."""
+    """Draw a row for each of the largest classes: files chosen at random, and last the mean of all.
+
+    Parameters
+    ----------
+    images : ndarray
+        The pictures of a corpus.
+    classes : Series
+        Each file's class.
+    seed : int
+        Seeds the choice.
+    drawn : int
+        The number of files in a row.
+    """
     names, palette = _largest(classes)
     figure, axes = plt.subplots(len(palette), drawn + 1, figsize=(10, 1.3 * len(palette)), squeeze=False)
     plt.setp(axes, xticks=[], yticks=[], frame_on=False)

@@ -32,7 +32,15 @@ def _panels(named: Mapping[str, Any], height: float, width: float = 3.2) -> tupl
 
 
 def call_maps(named: Named, region: Region) -> Figure:
-    """Maps of named tables of calls: the region's border, and the calls in each square cell on one scale."""
+    """Map tables of calls side by side, as the calls in each square cell on one scale.
+
+    Parameters
+    ----------
+    named : mapping
+        Tables of calls by name.
+    region : Region
+        The area, whose border is drawn.
+    """
     west, south, east, north = region.geometry.bounds
     aspect = 1 / np.cos(np.radians((south + north) / 2))  # a kilometre is as long either way
     sides = np.array([north - south, (east - west) / aspect])
@@ -55,7 +63,13 @@ def call_maps(named: Named, region: Region) -> Figure:
 
 
 def hourly_curves(named: Named) -> Figure:
-    """Mean calls in each hour of the day."""
+    """Draw the mean number of calls in each hour of the day.
+
+    Parameters
+    ----------
+    named : mapping
+        Tables of calls by name.
+    """
     figure, ax = plt.subplots(figsize=(7, 3))
     for name, calls in named.items():
         counts = np.bincount(calls["time"].dt.hour, minlength=24)
@@ -66,7 +80,15 @@ def hourly_curves(named: Named) -> Figure:
 
 
 def call_timelines(named: Named, days: int = 28) -> Figure:
-    """Calls in each clock hour, over the `days` round each table's busiest one."""
+    """Draw the calls in each clock hour, over the days round each table's busiest hour.
+
+    Parameters
+    ----------
+    named : mapping
+        Tables of calls by name.
+    days : int
+        The number of days to show.
+    """
     figure, panels = _panels(named, 1.9)
     for ax, calls in panels:
         hour = calls["time"].to_numpy("datetime64[h]").view(np.int64)
@@ -82,7 +104,15 @@ def call_timelines(named: Named, days: int = 28) -> Figure:
 
 
 def z_by_case(verdicts: pd.DataFrame, threshold: float) -> Figure:
-    """A panel a detector, with its Z for each case: a point a baseline."""
+    """Draw a panel for each detector, with its Z for each case and baseline.
+
+    Parameters
+    ----------
+    verdicts : DataFrame
+        The result of `qlab.tdos.evaluate`.
+    threshold : float
+        The Z to mark with a line.
+    """
     normal = verdicts["group"] == "normal"
     cases = pd.concat([verdicts[normal].sort_values("case", kind="stable"), verdicts[~normal]])
     height = 0.8 + 0.19 * cases["case"].nunique()
@@ -100,7 +130,13 @@ def z_by_case(verdicts: pd.DataFrame, threshold: float) -> Figure:
 
 
 def rates_by_threshold(sensitivity: pd.DataFrame) -> Figure:
-    """The two rates of `threshold_sensitivity`, one line a detector."""
+    """Draw the false positives and the missed attacks against the threshold, with a line for each detector.
+
+    Parameters
+    ----------
+    sensitivity : DataFrame
+        The result of `qlab.tdos.threshold_sensitivity`.
+    """
     palette = {name: colour(name) for name in sensitivity.index.unique("detector")}
     figure, panels = _panels({"False positives": "FPR", "Missed attacks": "FNR"}, 2.8, 4.2)
     for ax, rate in panels:

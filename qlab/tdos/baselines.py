@@ -66,7 +66,27 @@ class Classical(Detector):
 def make_detector(
     name: str, dictionary_size: int = 2000, k: int = 5, seed: int = 0, **settings: Any
 ) -> Detector:
-    """An unfitted detector by its name in `DETECTORS`. `settings` are QKNN's; the others take `timezone`."""
+    """Make one of the seven detectors. With one seed, they share their dictionary and their samples.
+
+    Parameters
+    ----------
+    name : str
+        One of `DETECTORS`: "quantum", "harmonic", "isolation forest", "one-class svm", "lof", "gaussian
+        mixture" or "knn".
+    dictionary_size : int
+        The most calls to learn from.
+    k : int
+        The number of neighbours, for QKNN and "knn".
+    seed : int
+        Seeds the dictionary, the samples and the model.
+    **settings
+        `timezone` for any detector, and `power`, `regularisation`, `epsilon` and `span` for `QKNN`.
+
+    Returns
+    -------
+    Detector
+        An unfitted detector with the methods of `QKNN`.
+    """
     if require_choice("detector", name, DETECTORS) in KERNELS:
         return QKNN(name, dictionary_size, k, seed=seed, **settings)
     return Classical(name, dictionary_size, k, seed, settings.get("timezone"))

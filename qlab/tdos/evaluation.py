@@ -32,9 +32,21 @@ class Sizes(NamedTuple):
 
 
 def split_periods(calls: pd.DataFrame, unit: str = "auto") -> dict[str, pd.DataFrame]:
-    """The calls of each period, oldest first. "auto" takes the longest unit that gives four periods.
+    """Cut a log into periods.
 
-    A period is left out if it has calls on under half of its days, or a tenth of the usual number.
+    A period is left out if it has calls on under half of its days, or under a tenth of the usual number.
+
+    Parameters
+    ----------
+    calls : DataFrame
+        The log.
+    unit : {"auto", "year", "month", "week", "day"}
+        The length of a period. "auto" takes the longest that gives four periods.
+
+    Returns
+    -------
+    dict
+        The calls of each period by its name, oldest first.
     """
     require_choice("period", unit, ("auto", *UNITS))
     times = pd.DatetimeIndex(check_calls(calls, zone_of(calls))["time"])
@@ -62,9 +74,20 @@ def split_periods(calls: pd.DataFrame, unit: str = "auto") -> dict[str, pd.DataF
 
 
 def choose_baselines(periods: Mapping[str, pd.DataFrame], chosen: Sequence[object] = ()) -> list[str]:
-    """The `chosen` periods, checked. Without any: the paper's years, or periods placed like them.
+    """Choose the periods that detectors learn from.
 
-    Of 2011–2021 it took the last year and the third and fourth from the end.
+    Parameters
+    ----------
+    periods : mapping
+        The calls of each period, from `split_periods`.
+    chosen : sequence
+        Periods by name, which are only checked. Without any, the choice is the paper's years, or periods
+        placed like them: the last, and the third and fourth from the end.
+
+    Returns
+    -------
+    list of str
+        The names.
     """
     labels = list(periods)
     names = list(dict.fromkeys(map(str, chosen)))
@@ -83,7 +106,24 @@ def fitting_sizes(
     dictionary_size: int = 2000,
     sample_size: int = 1000,
 ) -> Sizes:
-    """The sizes asked for, cut down to what the smallest baseline and the smallest period can fill."""
+    """Cut the sizes down to what the smallest baseline and the smallest period can fill.
+
+    Parameters
+    ----------
+    periods : mapping
+        The calls of each period, from `split_periods`.
+    baselines : sequence of str
+        The periods to learn from.
+    dictionary_size : int
+        The most calls in a dictionary. It takes at most half of a baseline.
+    sample_size : int
+        The most calls in a sample. It takes at most a quarter of the rest.
+
+    Returns
+    -------
+    Sizes
+        The `dictionary` and the `sample` size.
+    """
     require_count("dictionary_size", dictionary_size)
     require_count("sample_size", sample_size)
     smallest = min(len(periods[name]) for name in baselines)
@@ -107,10 +147,29 @@ def evaluate(
     resamples: int = 100,
     **settings: Any,
 ) -> pd.DataFrame:
-    """One row a verdict: detector, baseline, case, group (normal, benign or attack) and z.
+    """Run the paper's protocol: every detector learns each baseline and judges all other cases.
 
-    Several `baselines` are also tried combined. The periods outside a baseline are its normal cases.
-    `scenarios` are keyed as `SCENARIOS`; any other key counts as an attack. `settings` go to `make_detector`.
+    Parameters
+    ----------
+    periods : mapping
+        The calls of each period, from `split_periods`.
+    baselines : sequence of str
+        The periods to learn from. Several are also tried combined. The other periods are the normal cases.
+    scenarios : mapping
+        Generated periods under the keys of `SCENARIOS`. Any other key counts as an attack.
+    detectors : sequence of str
+        Names from `DETECTORS`.
+    sizes : Sizes, optional
+        The sizes of the dictionary and the samples. The default is that of `fitting_sizes`.
+    resamples : int
+        The number of calibration samples.
+    **settings
+        `k`, `seed`, `timezone`, `power`, `regularisation`, `epsilon` and `span`, as in `QKNN`.
+
+    Returns
+    -------
+    DataFrame
+        A row for each verdict: `detector`, `baseline`, `case`, `group` (normal, benign or attack) and `z`.
     """
     if not detectors or not baselines:
         raise ValueError("Give at least one detector and one baseline.")
@@ -125,8 +184,7 @@ def evaluate(
     if len(baselines) > 1:
         protocols[COMBINED] = list(baselines)
     cases = [(name, "normal", calls) for name, calls in periods.items()]
-    for name, calls in scenarios.items():
-        cases.append((name, "attack" if name not in SCENARIOS or SCENARIOS[name].attack else "benign", calls))
+    cases += [(name, _group_of(name), calls) for name, calls in scenarios.items()]
 
     rows = []
     runs = list(product(protocols.items(), models.items()))
@@ -139,10 +197,31 @@ def evaluate(
     return pd.DataFrame(rows, columns=["detector", "baseline", "case", "group", "z"])
 
 
+def _group_of(scenario: str) -> str:
+    return "benign" if scenario in SCENARIOS and not SCENARIOS[scenario].attack else "attack"
+
+
 def error_rates(
     verdicts: pd.DataFrame, by: Sequence[str] = ("detector",), threshold: float = THRESHOLD
 ) -> pd.DataFrame:
-    """Confusion counts and rates with Wilson 95% intervals (Tables 8 and 9). Benign surges are negatives."""
+    """Count right and wrong verdicts, as in the paper's Tables 8 and 9. Benign surges are negatives.
+
+    Parameters
+    ----------
+    verdicts : DataFrame
+        The result of `evaluate`.
+    by : sequence of str
+        The columns to group by.
+    threshold : float
+        The Z above which a verdict is an alert.
+
+    Returns
+    -------
+    DataFrame
+        The four counts, the precision, and the rates `FPR` and `FNR`. Each rate has a `low` and a `high` end:
+        Wilson's 95% bounds if the verdicts were independent. They share periods and scenarios, so the true
+        uncertainty is larger.
+    """
     alert, attack = verdicts["z"] > threshold, verdicts["group"] == "attack"
     outcomes = {"TP": alert & attack, "FN": ~alert & attack, "FP": alert & ~attack, "TN": ~alert & ~attack}
     table = verdicts.assign(**outcomes).groupby(list(by), sort=False)[list(outcomes)].sum()
@@ -155,24 +234,59 @@ def error_rates(
 
 
 def threshold_sensitivity(verdicts: pd.DataFrame, thresholds: Sequence[float]) -> pd.DataFrame:
-    """`error_rates` of each detector at each threshold (Table 7)."""
+    """Give the `error_rates` of each detector at each threshold, as in the paper's Table 7.
+
+    Parameters
+    ----------
+    verdicts : DataFrame
+        The result of `evaluate`.
+    thresholds : sequence of float
+        The values of Z to try.
+
+    Returns
+    -------
+    DataFrame
+        A row for each detector and threshold.
+    """
     tables = {threshold: error_rates(verdicts, threshold=threshold) for threshold in thresholds}
     return pd.concat(tables, names=["threshold"]).swaplevel().loc[verdicts["detector"].unique()]
 
 
 def separation(verdicts: pd.DataFrame) -> pd.Series:
-    """Each detector's ROC AUC: the chance that an attack has a higher Z than a case without one."""
+    """Give each detector's ROC AUC: the chance that an attack has a higher Z than a case without one.
+
+    Parameters
+    ----------
+    verdicts : DataFrame
+        The result of `evaluate`.
+
+    Returns
+    -------
+    Series
+        The areas, by detector.
+    """
     groups = verdicts.groupby("detector", sort=False)
     areas = {name: roc_auc_score(rows["group"] == "attack", rows["z"]) for name, rows in groups}
     return pd.Series(areas, name="AUC")
 
 
 def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:
-    """`error_rates` for the eye: percentages, each with its interval."""
+    """Write `error_rates` as percentages, each with the bounds that independent verdicts would give it.
+
+    Parameters
+    ----------
+    rates : DataFrame
+        The result of `error_rates`.
+
+    Returns
+    -------
+    DataFrame
+        The counts, and the rates as text.
+    """
     shown = rates[["TP", "FN", "FP", "TN"]].copy()
     for rate in ("FPR", "FNR"):
         limits = rates[[rate, f"{rate} low", f"{rate} high"]].to_numpy()
-        shown[f"{rate} (95% interval)"] = [
+        shown[f"{rate} (bounds if independent)"] = [
             "no cases" if pd.isna(value) else f"{value:.1%} ({low:.0%} to {high:.0%})"
             for value, low, high in limits
         ]

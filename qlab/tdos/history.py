@@ -75,9 +75,31 @@ def generate_calls(
     steady: bool = False,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Clean calls for whole days from `start`, sorted by time.
+    """Generate clean emergency calls in Las Palmas for a run of whole days.
 
-    Steady traffic is Poisson on the daily and weekly rhythm alone: no bursts, seasons, busy days or drift.
+    Parameters
+    ----------
+    start : str or Timestamp
+        The first day.
+    days : int
+        The number of days.
+    calls_per_day : float
+        The mean number of calls.
+    steady : bool
+        Whether to give Poisson traffic on the daily and weekly rhythm alone, without bursts, seasons, busy
+        days or drift.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order, with `time`, `lon`, `lat`, `duration`, `wait` and `operator`.
+
+    Examples
+    --------
+    >>> generate_calls("2024-03-01", days=2)["time"].dt.day.unique().tolist()
+    [1, 2]
     """
     require_count("days", days, 1, MAX_DAYS)
     _check_size(days * calls_per_day)
@@ -87,7 +109,25 @@ def generate_calls(
 
 
 def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed: int = 0) -> pd.DataFrame:
-    """One clean year. 2020 is the largest and has `calls`; each year away from it has 2% fewer."""
+    """Generate one clean year of emergency calls in Las Palmas.
+
+    Parameters
+    ----------
+    year : int
+        The year.
+    calls : int
+        The number of calls in 2020, the largest year. Each year away from it has 2% fewer.
+    steady : bool
+        Whether to give Poisson traffic on the daily and weekly rhythm alone, without bursts, seasons, busy
+        days or drift.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order, with `time`, `lon`, `lat`, `duration`, `wait` and `operator`.
+    """
     _check_size(calls)
     size = calls if steady else round(calls * 0.98 ** abs(year - 2020))
     rng = np.random.default_rng([seed, year])
@@ -97,7 +137,25 @@ def generate_year(year: int, calls: int = 550_000, *, steady: bool = False, seed
 def generate_history(
     years: Iterable[int] = YEARS, calls: int = 550_000, *, steady: bool = False, seed: int = 0
 ) -> pd.DataFrame:
-    """Several years of `generate_year` in one table."""
+    """Generate several years of `generate_year` in one table.
+
+    Parameters
+    ----------
+    years : iterable of int
+        The years. The default is the paper's, 2011 to 2021.
+    calls : int
+        The number of calls in 2020, the largest year. Each year away from it has 2% fewer.
+    steady : bool
+        Whether to give Poisson traffic on the daily and weekly rhythm alone, without bursts, seasons, busy
+        days or drift.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order, with `time`, `lon`, `lat`, `duration`, `wait` and `operator`.
+    """
     years = sorted(set(years))
     _check_size(calls * len(years))
     parts = [
@@ -107,9 +165,22 @@ def generate_history(
 
 
 def raw_year(year: int, calls: int = 550_000, *, seed: int = 0) -> pd.DataFrame:
-    """The same year as a six-column export, with duplicates, unusable positions and far outliers.
+    """Generate a year as a six-column export, with duplicates, unusable positions and far outliers.
 
-    `attrs["dirt"]` counts each kind. Every year has a duplicate and an outlier, however small it is.
+    Parameters
+    ----------
+    year : int
+        The year.
+    calls : int
+        The number of calls in 2020, the largest year. Each year away from it has 2% fewer.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The records. `attrs["dirt"]` counts each kind of fault. Every year has a duplicate and an outlier,
+        however small it is.
     """
     clean = generate_year(year, calls, seed=seed)
     rng = np.random.default_rng([seed, year, 1])

@@ -92,7 +92,22 @@ class Detector(BaseEstimator):
         raise NotImplementedError
 
     def fit(self, calls: pd.DataFrame, y: None = None) -> Self:
-        """Fit the scaling and draw the dictionary. Strays and the `unplaced_` calls take no part."""
+        """Fit the scaling and draw the dictionary.
+
+        Stray positions take no part. Nor do calls without a position, which `unplaced_` counts.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+        y : None
+            Not used; scikit-learn passes it.
+
+        Returns
+        -------
+        self
+            The fitted detector.
+        """
         require_count("k", self.k)
         require_count("dictionary_size", self.dictionary_size, self.k + 1, MAX_DICTIONARY)
         check_timezone(self.timezone)
@@ -117,12 +132,34 @@ class Detector(BaseEstimator):
         return self
 
     def points(self, calls: pd.DataFrame) -> np.ndarray:
-        """The calls that have a position, under the baseline's scaling."""
+        """Scale the calls that have a position as the baseline was scaled.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+
+        Returns
+        -------
+        ndarray of shape (calls, 3)
+            East and north, from 0 to 1 within the baseline's square, and the time of day from 0 to 2π.
+        """
         calls = self._checked(calls)
         return self.square_.points(*positions(calls), hour_of_day(calls))
 
     def score_samples(self, calls: pd.DataFrame) -> np.ndarray:
-        """One score a call, in their order; NaN without a position. No call is its own neighbour."""
+        """Score each call; higher is more normal. A call of the dictionary is not its own neighbour.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+
+        Returns
+        -------
+        ndarray
+            One score for each call, in their order, and NaN for a call without a position.
+        """
         has_positions = "lon" in getattr(calls, "columns", ())
         calls = self._checked(calls, positions=not has_positions)  # a log of times alone is refused
         lon, lat = positions(calls)
@@ -138,7 +175,22 @@ class Detector(BaseEstimator):
         return scores
 
     def calibrate(self, calls: pd.DataFrame, sample_size: int = 1000, resamples: int = 100) -> Self:
-        """Resample the baseline's calls outside the dictionary, for the μ and σ of equation 11."""
+        """Learn how the mean score of a normal sample varies, for the μ and σ of equation 11.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            The baseline. Samples are drawn from its calls outside the dictionary.
+        sample_size : int
+            The number of calls in a sample, here and in `z_score`.
+        resamples : int
+            The number of samples.
+
+        Returns
+        -------
+        self
+            The calibrated detector.
+        """
         calls = self._checked(calls)
         require_count("resamples", resamples, 2)
         require_count("sample_size", sample_size, 1, MAX_CALIBRATION_CALLS // resamples)
@@ -156,7 +208,20 @@ class Detector(BaseEstimator):
         return self
 
     def z_score(self, calls: pd.DataFrame, draw: int = 0) -> float:
-        """Equation 11 for one sample of the calibrated size. Another `draw` takes another sample."""
+        """Say how far the mean score of a sample lies below a normal sample's (equation 11).
+
+        Parameters
+        ----------
+        calls : DataFrame
+            The data set to judge, with at least as many positions as the calibrated sample size.
+        draw : int
+            Another number takes another sample.
+
+        Returns
+        -------
+        float
+            The fall, in standard deviations.
+        """
         check_is_fitted(self, "stable_means_", msg="Call %(name)s.fit(baseline).calibrate(baseline) first.")
         calls = self._checked(calls)
         if len(calls) < self.sample_size_:
@@ -169,7 +234,21 @@ class Detector(BaseEstimator):
         return float(drop / self.stable_means_.std(ddof=1))
 
     def alerts(self, calls: pd.DataFrame, threshold: float = THRESHOLD) -> Alerts:
-        """The paper's decision on a whole data set: one row, at its last call, if Z > threshold."""
+        """Give the paper's decision on a whole data set.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            The data set to judge.
+        threshold : float
+            The Z above which it is an attack.
+
+        Returns
+        -------
+        DataFrame
+            One row or none, with `raised` and `ended` (both the last call's time), `signal`, `calls` and `z`.
+            The table is true if it has a row.
+        """
         calls = self._checked(calls)
         z, last = self.z_score(calls), calls["time"].max()
         alert = {"raised": last, "ended": last, "signal": "mean score", "calls": len(calls), "z": z}
@@ -194,11 +273,40 @@ def _call_hashes(calls: pd.DataFrame) -> np.ndarray:
 
 @dataclass(eq=False, repr=False)
 class QKNN(Detector):
-    """The log of a call's mean affinity to its k most similar calls in a dictionary of normal ones.
+    """The TDoS paper's detector: quantum-kernel nearest neighbours.
 
-    `kernel` is "quantum" (an exact simulation) or "harmonic". `power` is the harmonic kernel's P,
-    `regularisation` is λ, and `span` is the angle that the baseline's extent is scaled to. Times that
-    carry a zone are converted to `timezone`, which is the baseline's own unless given.
+    A call's score is the logarithm of its mean affinity to the k most similar calls in a dictionary of normal
+    ones.
+
+    Parameters
+    ----------
+    kernel : {"quantum", "harmonic"}
+        The fidelity of a three-qubit circuit, simulated exactly (equation 6), or the paper's classical kernel
+        of sines and cosines (equation 8).
+    dictionary_size : int
+        The most calls to draw from the baseline, up to 100,000.
+    k : int
+        The number of neighbours.
+    power : float
+        The harmonic kernel's P.
+    regularisation : float
+        The floor λ under each affinity, from 0 to below 1.
+    epsilon : float
+        The ε that keeps the logarithm finite.
+    span : float, optional
+        The angle that the baseline's extent is scaled to. The default is half a period of the kernel.
+    seed : int
+        Seeds the dictionary and all samples.
+    timezone : str, optional
+        Times that carry a zone are converted to this one. The default is the baseline's own.
+
+    Examples
+    --------
+    >>> from qlab.tdos import generate_year, make_scenario
+    >>> baseline = generate_year(2019, 3000)
+    >>> model = QKNN(dictionary_size=500).fit(baseline).calibrate(baseline, sample_size=300)
+    >>> bool(model.alerts(make_scenario("distributed", baseline)))
+    True
     """
 
     kernel: str = "quantum"
@@ -219,15 +327,50 @@ class QKNN(Detector):
         return self.power if self.kernel == "harmonic" else 1
 
     def angles(self, calls: pd.DataFrame) -> np.ndarray:
-        """Longitude, latitude and time of day as the three angles that the kernel takes."""
+        """Give longitude, latitude and time of day as the three angles that the kernel takes.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+
+        Returns
+        -------
+        ndarray of shape (calls, 3)
+            The angles of the calls that have a position.
+        """
         return self._angles(self.points(calls))
 
     def states(self, calls: pd.DataFrame) -> np.ndarray:
-        """One unit vector a call: 8 complex amplitudes, or 12 harmonics."""
+        """Give each call as a unit vector.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+
+        Returns
+        -------
+        ndarray
+            For each call that has a position, 8 complex amplitudes or 12 harmonics.
+        """
         return self._states(self.points(calls))
 
     def affinity(self, calls: pd.DataFrame, others: pd.DataFrame | None = None) -> np.ndarray:
-        """The matrix of equation 6 or 8, between `calls` and `others` or among `calls`."""
+        """Compute the kernel matrix of equation 6 or 8.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+        others : DataFrame, optional
+            The calls of the columns. The default is `calls` themselves.
+
+        Returns
+        -------
+        ndarray
+            The affinities, from 0 to 1.
+        """
         matrix = fidelity_matrix(self.states(calls), None if others is None else self.states(others))
         if self.exponent != 1:
             matrix **= self.exponent

@@ -73,11 +73,21 @@ class Footprint(NamedTuple):
 
 
 def footprint(lon: np.ndarray, lat: np.ndarray) -> Footprint:
-    """Join occupied grid cells into patches, and call the small or remote patches stray.
+    """Find the area that calls come from, and the stray positions outside it.
 
-    A patch near the centre needs 0.1% of the calls. A remote one needs 5% of the distinct positions, so a
-    second town counts and a default position, however often it is repeated, does not. Thin outskirts count
-    with the patch beside them.
+    Occupied grid cells are joined into patches. A patch near the centre needs 0.1% of the calls. A remote one
+    needs 5% of the distinct positions, so a second town counts and a default position, however often it is
+    repeated, does not. Thin outskirts count with the patch beside them.
+
+    Parameters
+    ----------
+    lon, lat : ndarray
+        The positions, in degrees.
+
+    Returns
+    -------
+    Footprint
+        The side of a cell in degrees, the cells of the area, and for each call whether it is `stray`.
     """
     from scipy.spatial import KDTree
     from sklearn.cluster import DBSCAN
@@ -249,9 +259,26 @@ def region_from_calls(calls: pd.DataFrame) -> Region:
 
 
 def load_region(source: str | Path, calls: pd.DataFrame | None = None) -> Region:
-    """`source` is "las_palmas", "data" (drawn round `calls`) or a polygon file, as "file" or "file|layer".
+    """Give the polygons that a call centre serves.
 
-    "auto" is "las_palmas" for calls that were generated there, and "data" for any others.
+    Parameters
+    ----------
+    source : str or Path
+        "las_palmas" for the paper's province, "data" for an area drawn round the calls, or a file of
+        polygons, as "file" or "file|layer". "auto" is "las_palmas" for calls that were generated there, and
+        "data" for any others.
+    calls : DataFrame, optional
+        The calls, which "data" and "auto" need.
+
+    Returns
+    -------
+    Region
+        The polygons, with `contains(lon, lat)` and `keep_inside(calls)`.
+
+    Examples
+    --------
+    >>> load_region("las_palmas").contains(-15.44, 28.11).tolist()
+    [True]
     """
     is_generated = calls is not None and calls.attrs.get("name") == LAS_PALMAS_CALLS
     if source == "las_palmas" or (source == "auto" and is_generated):

@@ -41,23 +41,53 @@ CONGESTED_DURATION, CONGESTED_WAIT = 1.5, 5.0  # times the usual
 
 @dataclass(frozen=True, config={"extra": "forbid", "allow_inf_nan": False})
 class AttackSettings:
-    """The reference attack of the paper's section 2.2.3."""
+    """The settings of the reference attack, from the paper's section 2.2.3.
+
+    Parameters
+    ----------
+    centres : int
+        The number of random places round which calls gather.
+    centre_share : float
+        The share of the calls that gather there.
+    centre_metres : float
+        How far they are spread round a centre.
+    spikes_per_week : float
+        How often a minute holds a spike of calls.
+    spike_share : float
+        The share of the calls that come in spikes.
+    operators : int
+        The number of operators.
+    burst_start, burst_end : float
+        The hours of the day between which calls are copied.
+    burst_copies : int
+        The copies that are added for each call in those hours.
+    subsample : int
+        The most calls that DBSCAN sees, since it holds every pair of neighbours.
+    cluster_calls : int
+        DBSCAN's `min_samples`.
+    cluster_density : float
+        How many times denser than an even spread a cluster is. It sets DBSCAN's radius.
+    cluster_seconds, other_seconds : float
+        The median durations of clustered and of other calls.
+    compression : float
+        The share that remains of the gap before a clustered call.
+    """
 
     centres: int = Field(default=12, ge=1, le=100_000)
-    centre_share: float = Field(default=0.4, ge=0, le=1)  # of the calls
+    centre_share: float = Field(default=0.4, ge=0, le=1)
     centre_metres: float = Field(default=400.0, gt=0)
     spikes_per_week: float = Field(default=2.0, gt=0)
-    spike_share: float = Field(default=0.05, ge=0, le=1)  # of the calls
+    spike_share: float = Field(default=0.05, ge=0, le=1)
     operators: int = Field(default=40, ge=1, le=100_000)
-    burst_start: float = Field(default=10.0, ge=0)  # hour of the day
+    burst_start: float = Field(default=10.0, ge=0)
     burst_end: float = Field(default=12.0, le=24)
-    burst_copies: int = Field(default=4, ge=0, le=100)  # added for each call in the window
-    subsample: int = Field(default=4000, ge=1, le=20_000)  # for DBSCAN, which holds every pair of neighbours
-    cluster_calls: int = Field(default=20, ge=1)  # DBSCAN's min_samples
-    cluster_density: float = Field(default=4.0, gt=0)  # over an even spread; sets DBSCAN's radius
-    cluster_seconds: float = Field(default=8.0, gt=0)  # median durations
+    burst_copies: int = Field(default=4, ge=0, le=100)
+    subsample: int = Field(default=4000, ge=1, le=20_000)
+    cluster_calls: int = Field(default=20, ge=1)
+    cluster_density: float = Field(default=4.0, gt=0)
+    cluster_seconds: float = Field(default=8.0, gt=0)
     other_seconds: float = Field(default=45.0, gt=0)
-    compression: float = Field(default=0.2, ge=0, le=1)  # of the gap before a clustered call
+    compression: float = Field(default=0.2, ge=0, le=1)
 
     def __post_init__(self) -> None:
         if self.burst_start >= self.burst_end:
@@ -96,10 +126,29 @@ def make_scenario(
     settings: AttackSettings = DEFAULTS,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A whole period on the days of `baseline`, with as many calls as it has placed ones, sorted by time.
+    """Generate a whole period of calls with an attack or a benign surge in it.
 
-    `injected` marks the calls that are not ordinary, and `delta_t` is the seconds since the call before.
-    `attrs["repaired"]` counts the positions that fell outside and were replaced.
+    Parameters
+    ----------
+    kind : str
+        A key of `SCENARIOS`, such as "reference", "distributed" or "flash_crowd".
+    baseline : DataFrame
+        Ordinary calls, whose days the period takes.
+    region : Region, optional
+        The area that the calls stay in. By default it is drawn round the given calls.
+    size : int, optional
+        The number of calls. The default is that of the baseline's calls with a position.
+    settings : AttackSettings
+        The settings of the reference attack.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order. `injected` marks those that are not ordinary, and `delta_t` is the seconds
+        since the call before. `attrs["repaired"]` counts the positions that fell outside the region and were
+        replaced.
     """
     rng, baseline = _rng(kind, seed), _ordinary(baseline)
     days = whole_days(baseline)
@@ -131,7 +180,30 @@ def make_episode(
     region: Region | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Only the extra calls of one attack or surge from `start`, with the columns that `history` has."""
+    """Generate only the extra calls of one attack or surge, to add to a log.
+
+    Parameters
+    ----------
+    kind : str
+        A key of `SCENARIOS`, such as "reference", "distributed" or "flash_crowd".
+    history : DataFrame
+        Ordinary calls, whose columns the extra ones get.
+    start : str or Timestamp
+        When the episode begins.
+    calls : int, optional
+        The number of extra calls. The default is the kind's own multiple of the history's mean rate.
+    minutes : float, optional
+        How long it lasts. The default is the kind's own length.
+    region : Region, optional
+        The area that the calls stay in. By default it is drawn round the given calls.
+    seed : int
+        The same seed gives the same calls.
+
+    Returns
+    -------
+    DataFrame
+        The extra calls in time order.
+    """
     rng, logged = _rng(kind, seed), len(history)
     history = _ordinary(history)
     minutes = require_number("minutes", SCENARIOS[kind].minutes if minutes is None else minutes)
@@ -153,7 +225,18 @@ def make_episode(
 
 
 def burstiness(calls: pd.DataFrame) -> float:
-    """The busiest clock hour's count over the mean count, empty hours of the log's days included."""
+    """Give the busiest clock hour's count over the mean count, with the empty hours of the log's days.
+
+    Parameters
+    ----------
+    calls : DataFrame
+        Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+
+    Returns
+    -------
+    float
+        The ratio, which is 1 for perfectly even traffic.
+    """
     calls = placed(calls)
     return float(24 * len(whole_days(calls)) * calls["time"].dt.floor("h").value_counts().max() / len(calls))
 
@@ -185,7 +268,26 @@ def attack_places(
 def first_stage(
     region: Region, days: np.ndarray, size: int, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
 ) -> pd.DataFrame:
-    """Calls all through `days`, with spikes at some minutes, plausible durations and balanced operators."""
+    """Generate the first stage of the reference attack: calls all day, with spikes at some minutes.
+
+    Parameters
+    ----------
+    region : Region
+        The area, from `load_region`.
+    days : ndarray of datetime64
+        The midnights of the days to fill.
+    size : int
+        The number of calls.
+    rng : numpy.random.Generator
+        The source of randomness.
+    settings : AttackSettings
+        The settings of the reference attack.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order, with plausible durations and balanced operators.
+    """
     moments = rng.choice(days, size) + rng.integers(86_400, size=size) * ONE_SECOND
     spikes = int(np.ceil(settings.spikes_per_week * len(days) / 7))
     minutes = rng.choice(days, spikes) + rng.integers(24 * 60, size=spikes) * ONE_MINUTE
@@ -206,9 +308,23 @@ def first_stage(
 def add_burst(
     calls: pd.DataFrame, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
 ) -> pd.DataFrame:
-    """Listing 1: replicate the calls in the window, in order. Then thin all to the size there was.
+    """Copy the calls in the burst's hours, as in the paper's Listing 1, and thin all to the number there was.
 
-    Each copy moves within its minute, so that the paper's duplicate removal would keep it.
+    Each copy moves within its minute, so that the paper's removal of duplicates would keep it.
+
+    Parameters
+    ----------
+    calls : DataFrame
+        Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+    rng : numpy.random.Generator
+        The source of randomness.
+    settings : AttackSettings
+        The settings of the reference attack.
+
+    Returns
+    -------
+    DataFrame
+        The calls in time order.
     """
     hour = hour_of_day(calls)
     inside = (settings.burst_start <= hour) & (hour < settings.burst_end)
@@ -229,7 +345,26 @@ def cluster_radius(region: Region, sampled: int, settings: AttackSettings = DEFA
 def find_clusters(
     calls: pd.DataFrame, region: Region, rng: np.random.Generator, settings: AttackSettings = DEFAULTS
 ) -> np.ndarray:
-    """Listing 2: DBSCAN on a subsample, and each call takes the flag of its nearest sampled call."""
+    """Mark the calls in dense places, as in the paper's Listing 2.
+
+    DBSCAN runs on a subsample, and each call takes the flag of its nearest sampled call.
+
+    Parameters
+    ----------
+    calls : DataFrame
+        Calls with `time`, `lon` and `lat`, as `read_calls` gives them.
+    region : Region
+        The area, from `load_region`.
+    rng : numpy.random.Generator
+        The source of randomness.
+    settings : AttackSettings
+        The settings of the reference attack.
+
+    Returns
+    -------
+    ndarray of bool
+        For each call, whether it is in a cluster.
+    """
     from scipy.spatial import KDTree
     from sklearn.cluster import DBSCAN
 

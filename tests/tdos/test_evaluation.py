@@ -110,8 +110,8 @@ def test_tables_on_known_verdicts():
     z = [9] * 6 + [3] * 3 + [2] * 7 + [10] * 2
     verdicts = pd.DataFrame({"detector": "quantum", "case": group, "group": group, "z": z})
     shown = evaluation.readable_rates(evaluation.error_rates(verdicts)).loc["quantum"]
-    assert shown["FPR (95% interval)"] == "41.7% (19% to 68%)"
-    assert shown["FNR (95% interval)"] == "0.0% (0% to 39%)"
+    assert shown["FPR (bounds if independent)"] == "41.7% (19% to 68%)"
+    assert shown["FNR (bounds if independent)"] == "0.0% (0% to 39%)"
     assert evaluation.separation(verdicts)["quantum"] == pytest.approx(10 / 12)
 
 
