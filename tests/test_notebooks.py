@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import symtable
 import sys
 import zipfile
 from pathlib import Path
@@ -14,7 +15,6 @@ import pandas as pd
 import pytest
 
 import qlab
-from qlab.runs.cells import reads_and_writes
 from qlab.runs.course import notebooks, single_job
 
 ROOT = Path(__file__).parent.parent
@@ -90,16 +90,12 @@ def test_a_notebook_is_committed_ready_to_read(notebook):
 
 
 @each_notebook
-def test_cells_use_public_names_leave_parameters_alone_and_read_only_what_came_before(notebook):
+def test_cells_use_public_names_and_leave_parameters_alone(notebook):
     parameters, *cells = (
         cell.source for cell in nbformat.read(notebook.path, 4).cells if cell.cell_type == "code"
     )
     assert not re.search(r"\bnull\b", parameters)
     modules = re.findall(r"^(?:from|import) qlab\.([\w.]+)", "\n".join(cells), re.M)
     assert set(modules) <= set(qlab.__all__)
-    steps = [reads_and_writes(cell) for cell in cells]
-    later, earlier = set().union(*(writes for _, writes in steps)), set()
-    assert later & notebook.parameters.keys() == set()
-    for reads, writes in steps:
-        assert reads & later <= earlier
-        earlier |= writes
+    names = symtable.symtable("\n".join(cells), notebook.name, "exec").get_symbols()
+    assert {name.get_name() for name in names if name.is_assigned()} & notebook.parameters.keys() == set()

@@ -1,6 +1,7 @@
 """The `qlab` command. Each command imports its libraries when it runs, so that `--help` is quick."""
 
 import io
+import os
 import sys
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ class PlainErrors(TyperGroup):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file or a pipe in its code page
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        os.environ["MPLBACKEND"] = "Agg"  # commands only save figures, and must open no window
         return super().main(*args, **kwargs)
 
     def invoke(self, ctx: Any) -> Any:

@@ -25,8 +25,18 @@ class Notebook:
     @property
     def title(self) -> str:
         """The first heading, without its number."""
-        first_line = "".join(self._cells[0]["source"]).partition("\n")[0]
+        first_line = self.introduction.partition("\n")[0]
         return first_line.lstrip("# ").split(" · ", 1)[-1]
+
+    @property
+    def introduction(self) -> str:
+        return "".join(self._cells[0]["source"])
+
+    @property
+    def code(self) -> list[str]:
+        """The source of each code cell that is not empty."""
+        sources = ("".join(cell["source"]).strip() for cell in self._cells if cell["cell_type"] == "code")
+        return [source for source in sources if source]
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

@@ -1,11 +1,13 @@
 """What a notebook shows and saves."""
 
+from __future__ import annotations
+
 import html
 import re
 import textwrap
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,13 +15,13 @@ import pandas as pd
 from IPython.display import Image, Markdown, display
 from matplotlib.collections import Collection
 from matplotlib.figure import Figure
-from pylatexenc.latexencode import unicode_to_latex
 
 from qlab._base.provenance import source_phrase
 from qlab._base.storage import atomic_path, write_csv, write_text
 from qlab.plots.style import use_style
-from qlab.runs.cells import CellHistory
-from qlab.runs.folders import FIGURES, RESULTS, TABLES, run_folder, start_record, write_record
+from qlab.runs.folders import FIGURES, RESULTS, TABLES, new_folder, run_folder, start_record, write_record
+from qlab.runs.history import CellHistory, runs_unattended
+from qlab.runs.tables import has_index, number, to_latex, with_index
 
 SHOWN_ROWS = 60
 MOST_VECTOR_DOTS, PRINT_DPI = 2000, 300  # more dots than this become a picture inside the PDF
@@ -27,155 +29,234 @@ NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'
 
 
 def say(markdown: str) -> None:
-    """Show prose with computed numbers. Pass anything that a user wrote through `text`."""
+    """Show prose with computed numbers.
+
+    Parameters
+    ----------
+    markdown : str
+        The prose. Pass anything that a user wrote through `text` first.
+    """
     display(Markdown(markdown))
 
 
 def text(words: object) -> str:
-    """`words`, escaped so that Markdown, HTML and MathJax all show them as they are."""
+    """Escape words so that Markdown, HTML and MathJax all show them as they are.
+
+    Parameters
+    ----------
+    words : object
+        A class name, a path or anything else that a user wrote.
+
+    Examples
+    --------
+    >>> text("<b>")
+    '&#60;b&#62;'
+    """
     plain = " ".join(str(words).splitlines())
     escaped = re.sub(r"[\\`*_\[\]<>&$|~#]", lambda sign: f"&#{ord(sign[0])};", plain)
     return f"<span {NO_FORMULAS}>{escaped}</span>" if re.search(r"[$\\]", plain) else escaped
 
 
 class Report:
-    """Checks a notebook's parameters, and keeps its tables, figures and provenance in one folder.
+    """Check a notebook's parameters, and keep its tables, figures and provenance in one folder.
 
-    When the parameters change, the next output starts a new folder.
+    Only cells that run once and in order vouch for the parameters. After anything else, outputs go to a new
+    folder whose name holds `by_hand` and whose provenance holds no parameters. Nothing is overwritten.
+
+    Parameters
+    ----------
+    notebook : str
+        The notebook's file name without `.ipynb`.
+    namespace : dict
+        The notebook's `globals()`, which hold its parameters.
     """
 
     def __init__(self, notebook: str, namespace: dict[str, Any]) -> None:
-        self._notebook, self._cells = notebook, CellHistory.of(self, notebook, namespace)
-        self._data: dict[str, tuple[str, int, dict[str, str]]] = {}
-        self._needs_data = False
+        self._notebook = notebook
+        self._history = CellHistory(notebook, namespace)
+        self._kernel_data = namespace.setdefault("_qlab_data", {})  # of every report in this kernel
+        self._chosen = self._history.parameters.get("output_dir", "")
+        self._folder = run_folder(notebook, self._chosen)
+        self._record = start_record(notebook, self._history.parameters)
+        write_record(self._folder, self._record)
         use_style()
-        self._start()
+        # Outputs made by a tool may be read on another machine, which has no such folder.
+        place = "a folder of their own" if runs_unattended() else _link(self._folder)
+        say(f"This run's tables, figures and provenance go to {place}.")
 
     def data(self, data: Any, origin: str = "", sha256: str = "") -> None:
-        """Record a table, corpus or call log, or a name with its origin and hash. Later outputs name it."""
+        """Record which data the run uses. Later tables and figures name it.
+
+        Parameters
+        ----------
+        data : table, corpus, call log or str
+            Data that qlab has loaded, or the name of other data.
+        origin : {"generated", "real"}
+            Needed with a name.
+        sha256 : str
+            The hash of the named data.
+        """
         entry = {"name": data, "origin": origin, "sha256": sha256}
-        if not isinstance(data, str):
-            is_frame = isinstance(data, pd.DataFrame)
-            entry = {key: data.attrs[key] if is_frame else getattr(data, key) for key in entry}
+        if isinstance(data, pd.DataFrame):
+            entry = {key: data.attrs[key] for key in entry}
+        elif not isinstance(data, str):
+            entry = {key: getattr(data, key) for key in entry}
         if entry["origin"] not in ("generated", "real"):
             raise ValueError(f"origin must be 'generated' or 'real'; got {entry['origin']!r}.")
-        self._check()
-        # A cell that runs again replaces what it recorded before.
-        cell, run = self._cells.running
-        self._data = {name: old for name, old in self._data.items() if old[0] != cell or old[1] == run}
-        self._data[entry["name"]] = cell, run, entry
-        self._record["data"] = [recorded for _, _, recorded in self._data.values()]
-        write_record(self._folder, self._record)
+        folder = self.folder
+        self._kernel_data[tuple(entry.values())] = entry
+        if entry not in self._record["data"]:
+            self._record["data"].append(entry)
+        write_record(folder, self._record)
 
     @property
     def folder(self) -> Path:
-        self._check()
+        """The folder that outputs go to now."""
+        if not self._record["by_hand"] and not self._history.in_order():
+            self._continue_by_hand()
         return self._folder
 
     @property
     def source(self) -> str:
-        self._check()
-        if self._needs_data and not self._data:
-            raise RuntimeError("The parameters have changed. Run the cell that loads the data again.")
-        return "; ".join(source_phrase(entry["name"], entry["origin"]) for entry in self._record["data"])
+        """The recorded data in words, such as "real data: ClaMP"."""
+        _ = self.folder  # which notices cells that ran out of order
+        names = dict.fromkeys(source_phrase(entry["name"], entry["origin"]) for entry in self._record["data"])
+        if self._record["by_hand"]:
+            return f"{' or '.join(names)} (run by hand)".lstrip()
+        return "; ".join(names)
+
+    def path(self, name: str) -> Path:
+        """Give a place in the run's folder for a file of your own, at which nothing is stored yet.
+
+        Ask once for each name: a second time counts as a run by hand.
+
+        Parameters
+        ----------
+        name : str
+            The name of the file or folder, such as "detector.qlab".
+        """
+        path = self.folder / name
+        if name in self._record["files"]:
+            self._continue_by_hand()
+        elif path.exists():
+            raise FileExistsError(f"{path} is not from this run. Choose another output folder.")
+        self._record["files"].append(name)
+        write_record(self._folder, self._record)
+        return self._folder / name
 
     def table(
         self, name: str, frame: pd.DataFrame, caption: str, note: str = "", source: str | None = None
     ) -> None:
-        """Show a table, and save it as CSV and as LaTeX."""
-        frame, stamp = pd.DataFrame(frame), self._stamp(note, source)
-        write_csv(self.folder / TABLES / f"{name}.csv", _with_index(frame))
+        """Show a table, and save it as CSV and as LaTeX.
+
+        Parameters
+        ----------
+        name : str
+            The files' name in `tables/`.
+        frame : DataFrame
+            The table. The page and the LaTeX file hold its first 60 rows.
+        caption : str
+            What the table shows.
+        note : str
+            A remark that follows the source, such as "exact simulator".
+        source : str, optional
+            Which data it is from, if not all that the run has recorded.
+        """
+        frame = pd.DataFrame(frame)
+        saved = f"{TABLES}/{name}"
+        path = self.path(f"{saved}.csv")
+        write_csv(path, with_index(frame))
+        stamp = self._stamp(note, source)
         if len(frame) > SHOWN_ROWS:
-            stamp += f" The first {SHOWN_ROWS} of {len(frame):,} rows; all are in {TABLES}/{name}.csv."
+            stamp += f" The first {SHOWN_ROWS} of {len(frame):,} rows; all are in {saved}.csv."
         shown = frame.head(SHOWN_ROWS)
-        write_text(
-            self.folder / TABLES / f"{name}.tex", _latex(_with_index(shown), f"{caption}. {stamp}", name)
-        )
-        layout = {"index": _has_index(frame), "float_format": _number, "na_rep": ""}
+        write_text(path.with_suffix(".tex"), to_latex(with_index(shown), f"{caption}. {stamp}", name))
+        layout = {"index": has_index(frame), "float_format": number, "na_rep": ""}
         page = (
             f"<div {NO_FORMULAS}><p><b>{html.escape(caption)}</b></p>{shown.to_html(border=0, **layout)}"
             f"<p><small>{html.escape(stamp)}</small></p></div>"
         )
-        display({"text/html": page, "text/plain": f"{caption}\n{shown.to_string(**layout)}"}, raw=True)
+        bundle = {"text/html": page, "text/plain": f"{caption}\n{shown.to_string(**layout)}"}
+        display(bundle, raw=True, metadata={"saved": saved})
 
     def figure(
         self, name: str, figure: Figure, note: str = "", source: str | None = None, *, alt: str = ""
     ) -> None:
-        """Show a figure, and save it as PNG and as PDF. `alt` says in words what it shows."""
+        """Show a figure, and save it as PNG and as PDF.
+
+        Parameters
+        ----------
+        name : str
+            The files' name in `figures/`.
+        figure : matplotlib.figure.Figure
+            The figure, which is closed afterwards.
+        note : str
+            A remark that follows the source, such as "exact simulator".
+        source : str, optional
+            Which data it is from, if not all that the run has recorded.
+        alt : str
+            What the figure shows, in words, for those who cannot see it.
+        """
         plt.close(figure)
+        saved = f"{FIGURES}/{name}"
+        path = self.path(f"{saved}.png")
         stamp = textwrap.fill(self._stamp(note, source), int(figure.get_figwidth() * 16))
-        figure.text(0.005, -0.01, stamp, va="top", fontsize=8, color="#555555", parse_math=False)
+        figure.text(0.005, -0.01, stamp, va="top", fontsize=8, color="#555555")
         for dots in figure.findobj(Collection):
             if len(np.asarray(dots.get_offsets())) > MOST_VECTOR_DOTS:
                 dots.set_rasterized(True)
-        path = self.folder / FIGURES / f"{name}.png"
         with atomic_path(path) as scratch:
             figure.savefig(scratch, bbox_inches="tight")
         figure.set_layout_engine("none")  # laying out again would take as long as drawing
         with atomic_path(path.with_suffix(".pdf")) as scratch:
             figure.savefig(scratch, bbox_inches=figure.get_tightbbox().padded(0.1), dpi=PRINT_DPI)
-        display(Image(path.read_bytes(), alt=alt or name.replace("_", " ")))
+        display(Image(path.read_bytes(), alt=alt or name.replace("_", " ")), metadata={"saved": saved})
 
     def results(self, frame: pd.DataFrame) -> None:
-        """Write `results.csv`. Each row says which data it is from."""
-        rows = _with_index(frame)
-        write_csv(self.folder / RESULTS, rows if "source" in rows else rows.assign(source=self.source))
+        """Write `results.csv`, the run's main result.
+
+        Parameters
+        ----------
+        frame : DataFrame
+            The rows. Without a `source` column, they gain one that says which data they are from.
+        """
+        path = self.path(RESULTS)
+        rows = with_index(frame)
+        write_csv(path, rows if "source" in rows else rows.assign(source=self.source))
 
     def headline(self, markdown: str) -> None:
-        """Show the run's result in a sentence, which the index page quotes."""
-        self._check()
+        """Show the run's result in a sentence, which the site's front page quotes.
+
+        Parameters
+        ----------
+        markdown : str
+            The sentence. Pass anything that a user wrote through `text` first.
+        """
+        if self._record["headline"]:
+            self._continue_by_hand()
+        folder = self.folder
         self._record["headline"] = markdown
-        write_record(self._folder, self._record)
+        write_record(folder, self._record)
         say(f"> {markdown}")
 
-    def _start(self) -> None:
-        self._parameters = self._cells.parameters()
-        self._cells.namespace.update(deepcopy(self._parameters))
-        settings = {name: value for name, value in self._parameters.items() if name != "output_dir"}
-        self._folder = run_folder(self._notebook, self._parameters.get("output_dir", ""))
-        self._record = start_record(self._notebook, settings)
-        self._needs_data, self._data = self._needs_data or bool(self._data), {}
+    def _continue_by_hand(self) -> None:
+        """Move on to a new folder that claims no parameters, and any data that this kernel has loaded."""
+        self._folder = new_folder(Path(self._chosen or f"runs/{self._notebook}").expanduser(), "_by_hand")
+        self._record = start_record(self._notebook, {}, by_hand=True)
+        self._record["data"] = list(self._kernel_data.values())
         write_record(self._folder, self._record)
-        say(f"This run's tables, figures and provenance go to {text(self._folder)}")
-
-    def _check(self) -> None:
-        self._cells.require_current()
-        if self._cells.parameters() != self._parameters:
-            self._start()
+        say(
+            f"The cells did not run once and in order, so outputs now go to {_link(self._folder)}, marked as "
+            "run by hand. To save them with their parameters, save the notebook and run all cells."
+        )
 
     def _stamp(self, note: str, source: str | None) -> str:
-        parts = (part.rstrip(".") for part in (self.source if source is None else source, note) if part)
+        """The sentences under a table or a figure."""
+        if source is None:
+            source = self.source
+        parts = [part.rstrip(".") for part in (source, note) if part]
         return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
 
 
-def _latex(frame: pd.DataFrame, caption: str, label: str) -> str:
-    def escaped(cell: Any) -> str:
-        words = "" if pd.isna(cell) is True else _number(cell) if isinstance(cell, float) else str(cell)
-        latex = unicode_to_latex(
-            " ".join(words.split()), unknown_char_policy="keep", unknown_char_warning=False
-        )
-        return (
-            f"{{{latex}}}" if latex.startswith(("[", "*")) else latex
-        )  # or it would belong to the line break before it
-
-    columns = "".join("r" if dtype.kind in "iuf" else "l" for dtype in frame.dtypes)
-    cells = pd.DataFrame(frame.astype(object).map(escaped).to_numpy(), columns=frame.columns.map(escaped))
-    return str(
-        cells.to_latex(index=False, column_format=columns, caption=escaped(caption), label=f"tab:{label}")
-    )
-
-
-def _has_index(frame: pd.DataFrame) -> bool:
-    return any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
-
-
-def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
-    if isinstance(frame.columns, pd.MultiIndex):
-        frame = frame.set_axis([" ".join(map(str, levels)).strip() for levels in frame.columns], axis=1)
-    return frame.reset_index(allow_duplicates=True) if _has_index(frame) else frame
-
-
-def _number(value: float) -> str:
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:.2g}" if 0 < abs(value) < 0.001 else f"{value:.{1 if abs(value) >= 100 else 3}f}"
+def _link(folder: Path) -> str:
+    return f"[{text(folder)}]({quote(folder.as_posix())})"

@@ -73,7 +73,12 @@ class Runner:
         if out and (Path(out).expanduser() / f"{name}.ipynb").resolve() == job.notebook.path.resolve():
             raise FileExistsError(f"A run in {out} would overwrite the notebook. Choose another folder.")
         folder = run_folder(name, out)
-        environment = {"QLAB_INTERFACE": "parameters", "QLAB_TERMINAL": "1" * (alone and on_terminal())}
+        environment = {
+            "QLAB_INTERFACE": "parameters",
+            "QLAB_TERMINAL": "1" if alone and on_terminal() else "",
+            "JPY_SESSION_NAME": str(job.notebook.path.absolute()),
+            "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        }
         if not alone:
             environment |= dict.fromkeys(THREAD_LIMITS, str(thread_count()))
         executed, failure = self._execute(job, folder, environment)

@@ -2,11 +2,17 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
+import matplotlib
+import nbformat
 import pandas as pd
 import pytest
+from IPython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
+from nbformat.v4 import new_code_cell, new_notebook
+from traitlets.config import Config
 
 from qlab.runs import gather
 
@@ -21,68 +27,118 @@ def parameters(dataset="toy", shots=1, out=""):
     return "\n".join([*lines, f'output_dir: str = "{out}"'])
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
+@pytest.fixture(params=["with its file", "without a file"])
+def cells(request, tmp_path, monkeypatch):
+    """Runs cells in a fresh kernel."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
-    shell = InteractiveShell.instance()
+    if request.param == "with its file":
+        sources = [parameters(), IMPORTS, LOAD, "", WORK, SAVE]
+        nbformat.write(new_notebook(cells=list(map(new_code_cell, sources))), "01_toy.ipynb")
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
 
     def run(*cells):
         for cell in cells:
             shell.run_cell(cell, store_history=True).raise_error()
 
-    run(parameters(), IMPORTS, LOAD, WORK, SAVE)
-    yield run
+    with matplotlib.rc_context():
+        yield run
     InteractiveShell.clear_instance()
 
 
-def saved():
-    return gather()[["dataset", "parameter shots", "score", "source"]].to_numpy().tolist()
+@pytest.fixture
+def run(cells):
+    """Runs more cells after one whole pass."""
+    cells(parameters(), IMPORTS, LOAD, WORK, SAVE)
+    return cells
+
+
+def saved(by_hand=False):
+    with warnings.catch_warnings(action="ignore"):  # of folders without results
+        runs = gather().query("by_hand == @by_hand")
+    columns = ["score", "source"] if by_hand else ["dataset", "parameter shots", "score", "source"]
+    return runs.reindex(columns=columns).to_numpy().tolist()
 
 
 FIRST = ["toy", 1, 3, "generated data: toy"]
 
 
-@pytest.mark.parametrize("imports", [[], [IMPORTS]], ids=["skipping the imports", "in order"])
-def test_new_parameters_get_a_new_folder_with_the_true_settings(run, imports):
-    run(parameters("clamp", 2), *imports, LOAD, WORK, SAVE)
-    run(parameters("toy", 3), *imports, LOAD, WORK, SAVE)
+def test_each_whole_pass_gets_a_new_folder_with_the_true_settings(run):
+    run(parameters("clamp", 2), IMPORTS, LOAD, WORK, SAVE)
+    run(parameters("toy", 3), IMPORTS, LOAD, WORK, SAVE)
     assert saved() == [FIRST, ["clamp", 2, 10, "real data: clamp"], ["toy", 3, 9, "generated data: toy"]]
 
 
-@pytest.mark.parametrize("cells", [[], [IMPORTS], [WORK], [LOAD], [IMPORTS, WORK], [IMPORTS, LOAD]])
-def test_a_result_of_the_old_parameters_is_never_saved_under_the_new(run, cells):
-    with pytest.raises(RuntimeError, match="`result` was computed before dataset changed"):
-        run(parameters("clamp"), *cells, SAVE)
-    run(LOAD, WORK, SAVE)
-    assert saved() == [FIRST, ["clamp", 1, 5, "real data: clamp"]]
-
-
-def test_a_stopped_cell_leaves_its_old_result_outdated(run):
-    run(parameters(shots=2), LOAD)
-    with pytest.raises(ZeroDivisionError):
-        run("result = 1 / 0")
-    with pytest.raises(RuntimeError, match="before shots changed"):
-        run(SAVE)
-
-
-def test_a_parameter_that_another_cell_sets_counts_too(run):
-    run("shots = 7", LOAD, WORK, SAVE)
-    assert saved() == [FIRST, ["toy", 7, 21, "generated data: toy"]]
-
-
-def test_the_same_parameters_again_need_no_new_folder(run):
-    run(parameters(), SAVE)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [],
+        [parameters("clamp")],
+        [parameters("clamp"), IMPORTS],
+        [parameters("clamp"), IMPORTS, WORK],
+        [parameters("clamp"), IMPORTS, LOAD],
+        [parameters("clamp"), LOAD, WORK],
+        [parameters(shots=5), WORK, parameters()],
+        [IMPORTS, LOAD, "shots = 7", WORK, "shots = 1"],
+        [IMPORTS, LOAD, WORK, "result['score'] = 20"],
+    ],
+)
+def test_anything_else_goes_to_a_folder_that_claims_no_settings(run, steps):
+    (first,) = Path("runs/01_toy").iterdir()
+    before = {path: path.read_bytes() for path in first.iterdir()}
+    run(*steps, SAVE)
+    assert {path: path.read_bytes() for path in first.iterdir()} == before
     assert saved() == [FIRST]
+    (results,) = Path("runs/01_toy").glob("*by_hand*/results.csv")
+    record = json.loads(results.with_name("provenance.json").read_text())
+    assert (record["by_hand"], record["parameters"], record["seeds"]) == (True, {}, {})
 
 
-def test_a_chosen_folder_keeps_the_earlier_run_and_the_notebook_that_lives_there(run):
-    Path("01_toy.ipynb").write_text("mine")
+def test_a_run_by_hand_names_all_data_that_it_may_be_from(run):
+    run(IMPORTS, SAVE)
+    run(parameters("clamp"), LOAD, SAVE)
+    assert saved(by_hand=True) == [
+        [3, "generated data: toy (run by hand)"],
+        [3, "generated data: toy or real data: clamp (run by hand)"],
+    ]
+
+
+def test_a_failed_cell_does_not_pass_its_old_result_on(run):
+    run(parameters(shots=2), IMPORTS, LOAD, WORK, SAVE)
+    run(parameters(shots=3), IMPORTS, LOAD)
+    get_ipython().user_ns["rows"] = None
+    with pytest.raises(TypeError):
+        run(WORK)
+    run(SAVE)
+    assert [row[1:3] for row in saved()] == [[1, 3], [2, 6]]
+
+
+@pytest.mark.parametrize("cells", ["with its file"], indirect=True)
+def test_a_cell_that_the_notebook_does_not_have_is_by_hand_on_the_first_pass_too(cells):
+    cells(parameters(), IMPORTS, LOAD, WORK, "result['score'] = 20", SAVE)
+    assert (saved(), saved(by_hand=True)) == ([], [[20, "generated data: toy (run by hand)"]])
+
+
+def test_nothing_is_overwritten_by_hand_either(run):
+    for score in (4, 5):
+        run(f"result['score'] = {score}; report.path('model').write_text('{score}')", SAVE)
+        run(f"report.headline('{score}')", "report.headline('again')")
+    assert [score for score, _ in saved(by_hand=True)] == [4, 5]
+    assert sorted(path.read_text() for path in Path("runs").rglob("model")) == ["4", "5"]
+    headlines = [json.loads(path.read_text())["headline"] for path in Path("runs").rglob("provenance.json")]
+    assert sorted(filter(None, headlines)) == ["4", "5", "again", "again"]
+
+
+@pytest.mark.parametrize("cells", ["without a file"], indirect=True)
+def test_a_chosen_folder_keeps_the_earlier_run_and_the_files_that_live_there(cells):
+    nbformat.write(new_notebook(), "mine.ipynb")
     for shots in (2, 3):
-        run(parameters(shots=shots, out="."), LOAD, WORK, SAVE)
-    assert Path("01_toy.ipynb").read_text() == "mine"
-    assert sorted(gather(".")["score"]) == [3, 6, 9]
+        cells(parameters(shots=shots, out="."), IMPORTS, LOAD, WORK, SAVE)
+        cells("report.path('model').write_text(str(shots))")
+    assert Path("mine.ipynb").exists()
+    assert sorted(gather(".")["score"]) == [6, 9]
+    assert [path.read_text() for path in (*Path().glob("earlier/*/model"), Path("model"))] == ["2", "3"]
 
 
 def test_gathering_names_each_run_and_says_which_have_no_result(run):
@@ -95,6 +151,7 @@ def test_gathering_names_each_run_and_says_which_have_no_result(run):
         gather(notebook="02")
 
 
+@pytest.mark.parametrize("cells", ["without a file"], indirect=True)
 def test_tables_and_figures_are_saved_for_a_paper(run):
     run(
         'report.table("t", pd.DataFrame({"a_b": ["5% & $x$ − γ", "[1]"], "n": [0.5, None]}), "Both #1")',

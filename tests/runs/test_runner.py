@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import nbformat
 import pandas as pd
@@ -115,7 +116,8 @@ def test_a_failed_run_words_its_advice_as_parameters():
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 def test_ctrl_c_keeps_the_partial_notebook_ends_the_kernel_and_prints_no_traceback(course):
     command = [sys.executable, "-m", "qlab", "run", "quick", "-p", "fail", "hang", "--out", "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background would ignore it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as run:
         while run.poll() is None and not ((course / "hanging").exists() and (course / "hanging").read_text()):
             time.sleep(0.1)
         run.send_signal(signal.SIGINT)
@@ -131,9 +133,9 @@ def test_ctrl_c_keeps_the_partial_notebook_ends_the_kernel_and_prints_no_traceba
 
 def test_output_survives_a_windows_console(course):
     notebook = course / "notebooks/01_toy.ipynb"
-    notebook.write_text(notebook.read_text().replace("A toy", "γ − 1"))
+    notebook.write_text(notebook.read_text().replace("A toy", "γ − 1"), encoding="utf-8")
     command = [sys.executable, "-m", "qlab", "list"]
-    assert rb"\u03b3" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "γ − 1".encode() in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 
 def test_version():
@@ -174,7 +176,8 @@ def test_a_folder_with_someone_elses_results_is_refused(course):
 
 
 def test_plain_papermill_gets_the_same_checks(course):
-    papermill.execute_notebook("notebooks/01_toy.ipynb", None, {"loud": "false"}, progress_bar=False)
+    paths = {"PAPERMILL_INPUT_PATH": "in.ipynb", "PAPERMILL_OUTPUT_PATH": "out.ipynb"}  # --inject-paths
+    papermill.execute_notebook("notebooks/01_toy.ipynb", None, {"loud": "false"} | paths, progress_bar=False)
     (results,) = course.glob("runs/01_toy/*/results.csv")
     assert pd.read_csv(results)["loud"].tolist() == [False]
     with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'seed'"):
