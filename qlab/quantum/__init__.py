@@ -11,6 +11,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "projected": ["ProjectedKernel"],
         "repair": ["nearest_psd"],
         "resolve": ["RBFKernel", "resolve_kernel"],
-        "training": ["TrainableFidelityKernel", "train_kernel"],
+        "trainable": ["TrainableFidelityKernel"],
+        "training": ["train_kernel"],
     },
 )

@@ -17,6 +17,7 @@ from qiskit.quantum_info import Operator
 PAULIS = {"x": np.array([[0, 1], [1, 0]]), "y": np.array([[0, -1j], [1j, 0]]), "z": np.diag([1, -1])}
 CX = np.eye(4, dtype=complex)[[0, 3, 2, 1]].tobytes()
 NO_EFFECT = ("barrier", "delay")
+NUDGE = 1e-6  # the step of a central difference of a gate's matrix
 WIDEST_MATRIX = 5  # qubits; a wider gate is cheaper by its definition
 # Each operation of an expression: its function, and the derivatives of its value v by its operands.
 _OPERATIONS: dict[int, tuple[np.ufunc, Callable[..., list[Any]]]] = {
@@ -171,7 +172,7 @@ class GateList:
         name = instruction.name if instruction.is_standard_gate() else None
         if name == "cx":
             self._add_cx(*qubits)
-        elif name in ("p", "rx", "ry", "rz", "rzz"):
+        elif name in ("p", "rz", "rzz") or (name in ("rx", "ry") and instruction.is_parameterized()):
             self._add_rotation(name, qubits, instruction.params[0])
         elif name == "u":
             theta, phi, lam = instruction.params

@@ -17,11 +17,10 @@ import numpy as np
 
 from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, check_stop
-from qlab.quantum.gates import CX, PAULIS, Gate
+from qlab.quantum.gates import CX, NUDGE, PAULIS, Gate
 from qlab.quantum.overlaps import multiply_fidelities
 
 BLOCK_AMPLITUDES = 2**15  # half a megabyte of states stays in a core's cache through all layers
-NUDGE = 1e-6  # the step of a central difference
 Matrix = tuple[complex, complex, complex, complex]
 
 
@@ -93,6 +92,18 @@ class VectorCircuit:
                 check_stop()
                 _UNDO[kind](states[rows], costates[rows], own_angles[rows], own_gradient[rows], layer)
         np.add.at(gradient.T, self.columns.ravel(), own_gradient.reshape(len(angles), -1).T)
+
+    def add_observable_gradient(
+        self, angles: np.ndarray, observables: np.ndarray, gradient: np.ndarray
+    ) -> None:
+        """Add the derivatives of Σ tr(ρ·O) by each row's angles. `observables` is rows × qubits × 2 × 2."""
+        states = self.simulate(angles).numbers
+        costates = np.zeros_like(states)
+        for bit, qubits in enumerate(self.qubits.T):
+            split = states.reshape(*states.shape[:2], -1, 2, 2**bit)
+            image = np.einsum("rgab,rghbl->rghal", 2 * observables[:, qubits], split)
+            costates += image.reshape(states.shape)
+        self.add_gradient(states, costates, angles, gradient)
 
     def _own(self, angles: np.ndarray) -> np.ndarray:
         """The angles of each group, with one line for each row and group."""

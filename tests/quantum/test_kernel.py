@@ -290,3 +290,46 @@ def test_a_large_repair_runs_in_a_process_that_ends_with_it(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         stoppable(partial(np.linalg.matrix_power, n=2**10_000), np.eye(1000))
     assert set(multiprocessing.active_children()) <= before
+
+
+@BOTH
+def test_assigning_a_setting_changes_the_numbers(kind):
+    circuit, X = feature_map("zz", 3), rows(4, 3)
+    changes = {"circuit": feature_map("pauli", 3), "bandwidth": 0.3, "seed": 1, "shots": 50}
+    kernel = kind(circuit)
+    for count, (name, value) in enumerate(changes.items(), 1):
+        kernel(X[0], X[1])  # a remembered row must not outlive the change
+        setattr(kernel, name, value)
+        fresh = kind(**dict(list(changes.items())[:count]))
+        assert np.array_equal(kernel(X), fresh(X))
+        assert kernel(X[0], X[1]) == fresh(X[0], X[1])
+    kernel.simulator = "chain"
+    assert "matrix product state" in kernel.route
+    with pytest.raises(ValueError, match="bandwidth"):
+        kernel.bandwidth = -1
+    assert kernel.bandwidth == 0.3
+
+
+def test_gates_added_in_place_change_the_numbers():
+    kernel, X = ProjectedKernel(feature_map("z", 2)), rows(4, 2)
+    before = kernel(X)
+    kernel.circuit.cx(0, 1)
+    np.testing.assert_allclose(kernel(X), ProjectedKernel(kernel.circuit)(X))
+    assert not np.allclose(kernel(X), before)
+
+
+@pytest.mark.parametrize("shots", [None, 200])
+def test_gamma_scale_comes_from_the_training_rows_by_every_route(shots):
+    kernel = ProjectedKernel(feature_map("packed", 3), bandwidth=0.5, gamma="scale", shots=shots, seed=0)
+    X, new, y = rows(20, 6), 3 * rows(5, 6, seed=1), np.arange(20) % 2
+    fixed = kernel.with_scale(X)
+    assert fixed.gamma == pytest.approx(1 / (6 * kernel.replace(shots=None).features(X).var()))
+    expected = rbf_kernel(kernel.features(new), kernel.features(X), gamma=fixed.gamma)
+    for found in (kernel(new, X), fixed(new, X), kernel.from_states(kernel.states(new), kernel.states(X))):
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+    scores = [SVC(kernel=each).fit(X, y).decision_function(new) for each in (kernel, fixed)]
+    np.testing.assert_allclose(*scores, atol=1e-12)
+    with pytest.raises(ValueError, match="with_scale"):
+        KernelRidge(kernel=kernel).fit(X, y)
+    with pytest.raises(ValueError, match="gamma"):
+        kernel.replace(gamma="auto")

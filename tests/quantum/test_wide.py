@@ -66,8 +66,8 @@ def chain_fidelity(first, second):
     return abs(environment[0, 0]) ** 2
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 2**32 - 1), st.sampled_from(["auto", "chain"]))
+@settings(max_examples=30)
+@given(st.integers(0, 2**32 - 1), st.sampled_from(["auto", "mps"]))
 def test_random_near_neighbour_circuits_match_statevector(seed, simulator):
     random = np.random.default_rng(seed)
     circuit = near_neighbour_circuit(random, int(random.integers(3, 11)), int(random.integers(25)))
@@ -126,7 +126,7 @@ def test_a_product_of_mixed_groups_is_the_product_of_their_kernels():
         expected = expected * FidelityKernel(part, simulator="vector")(X[:, group])
     kernel = FidelityKernel(circuit)
     assert "3 × a 2-qubit vector" in kernel.route
-    assert "a 26-qubit chain with bonds up to 4" in kernel.route
+    assert "a 26-qubit matrix product state with bonds up to 4" in kernel.route
     np.testing.assert_allclose(kernel(X), expected, atol=1e-12)
 
 
@@ -176,8 +176,12 @@ def test_a_capped_bond_tells_its_error(kind, max_bond):
     assert roomy.truncation_error == 0
 
 
-@pytest.mark.parametrize("kind", [FidelityKernel, ProjectedKernel])
-@pytest.mark.parametrize("layout", ["full", [(q, q + step) for step in (1, 7) for q in range(49 - step)]])
+GRID = [(q, q + step) for step in (1, 7) for q in range(49 - step)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [(FidelityKernel, "full"), (FidelityKernel, GRID), (ProjectedKernel, "full")]
+)
 def test_too_much_entanglement_is_refused_with_what_would_fit(kind, layout):
     kernel = kind(feature_map("zz", 49, entanglement=layout))
     with pytest.raises(

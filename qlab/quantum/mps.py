@@ -13,7 +13,7 @@ from qlab._base.checks import require_memory
 from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, check_stop
 from qlab.quantum.gates import Gate
-from qlab.quantum.overlaps import LANES, chain_fidelities
+from qlab.quantum.overlaps import LANES, mps_fidelities
 
 MAX_BOND = 128  # a fidelity then takes about a millisecond for each qubit
 # Where gates could double a bond this often, reaching MAX_BOND takes minutes, so we give up at a lower one.
@@ -29,18 +29,18 @@ MULTIPLICATIONS_A_CALL = 2**26  # in each lane; a compiled loop cannot be stoppe
 _widening = threading.Lock()
 
 
-def chain_size(bonds: np.ndarray) -> int:
+def mps_size(bonds: np.ndarray) -> int:
     """The complex numbers in a row's chain."""
     return int(2 * bonds[:-1] @ bonds[1:])
 
 
-def chain_multiplications(bonds: np.ndarray) -> float:
+def mps_multiplications(bonds: np.ndarray) -> float:
     """The real multiplications that a fidelity takes, at most."""
     return float(8.0 * bonds[:-1] * bonds[1:] @ (bonds[:-1] + bonds[1:]))
 
 
 @dataclass
-class Chain:
+class MatrixProductStates:
     """`numbers` holds a row's tensors one after another. `error` is how far a cap moved a state, at most."""
 
     qubits: np.ndarray
@@ -48,8 +48,8 @@ class Chain:
     numbers: np.ndarray
     error: float = 0.0
 
-    def __getitem__(self, rows: Any) -> "Chain":
-        return Chain(self.qubits, self.bonds, self.numbers[rows])
+    def __getitem__(self, rows: Any) -> "MatrixProductStates":
+        return MatrixProductStates(self.qubits, self.bonds, self.numbers[rows])
 
     def __setitem__(self, rows: slice, block: Self) -> None:
         """Rows are padded with zeros to the widest bonds that any has."""
@@ -61,17 +61,17 @@ class Chain:
     def _padded(self, bonds: np.ndarray) -> np.ndarray:
         if np.array_equal(bonds, self.bonds):
             return self.numbers
-        rows, size = len(self.numbers), chain_size(bonds)
+        rows, size = len(self.numbers), mps_size(bonds)
         remedy = "Use fewer rows or a shallower circuit, or cap the bond with max_bond."
         require_memory(16 * rows * size, f"Chains of bond {bonds.max()} for {rows:,} rows", remedy)
-        wider = Chain(self.qubits, bonds, np.zeros((rows, size), complex))
+        wider = MatrixProductStates(self.qubits, bonds, np.zeros((rows, size), complex))
         for target, tensor in zip(wider.tensors(), self.tensors(), strict=True):
             target[:, : tensor.shape[1], :, : tensor.shape[3]] = tensor
         return wider.numbers
 
     @property
     def multiplications(self) -> float:
-        return chain_multiplications(self.bonds)
+        return mps_multiplications(self.bonds)
 
     def tensors(self) -> list[np.ndarray]:
         ends = np.cumsum(2 * self.bonds[:-1] * self.bonds[1:]).tolist()
@@ -111,14 +111,14 @@ class Chain:
         for rows in blocks(len(tile), int(np.clip(MULTIPLICATIONS_A_CALL // self.multiplications, 8, 128))):
             for columns in blocks(tile.shape[1], LANES):
                 check_stop()
-                tile[rows, columns] *= chain_fidelities(left[rows], self.bonds, right[columns], other.bonds)
+                tile[rows, columns] *= mps_fidelities(left[rows], self.bonds, right[columns], other.bonds)
 
 
 class TooEntangled(MemoryError):
     """The exact state needs a bond above the limit that this error holds."""
 
 
-class ChainCircuit:
+class MPSCircuit:
     """`gates` on `qubits`, which are listed in the order of the chain.
 
     A gate is a chain of operators, which multiplies the bonds that it crosses by its own. Where that wastes
@@ -159,29 +159,29 @@ class ChainCircuit:
         bonds = np.exp2(self.crossings.clip(max=30)).round().astype(int)
         if bonds.max() > min(WIDEST_IN_LANES, self.max_bond or np.inf):
             return None
-        if bonds.max() > 4 and chain_multiplications(bonds) >= 4 * chain_multiplications(self.generic_bonds):
+        if bonds.max() > 4 and mps_multiplications(bonds) >= 4 * mps_multiplications(self.generic_bonds):
             return None  # compressing saves more than it costs
         return bonds
 
     @cached_property
-    def _busiest_part(self) -> "ChainCircuit | None":
+    def _busiest_part(self) -> "MPSCircuit | None":
         """The gates round the bond that most cross, which show in a moment if the whole is too entangled."""
         if self.max_bond or len(self.qubits) < 2 * TRIAL_QUBITS or self.largest_bonds.max() <= MAX_BOND:
             return None
         first = int(np.convolve(self.crossings[1:], np.ones(TRIAL_QUBITS), "valid").argmax())
         part = range(first, first + TRIAL_QUBITS)
-        trial = ChainCircuit([gate for gate in self.gates if all(q in part for q in gate.qubits)], part, None)
+        trial = MPSCircuit([gate for gate in self.gates if all(q in part for q in gate.qubits)], part, None)
         trial.bond_limit = self.bond_limit
         return trial
 
-    def empty(self, rows: int) -> Chain:
+    def empty(self, rows: int) -> MatrixProductStates:
         bonds = np.ones(len(self.crossings), int) if self.fixed_bonds is None else self.fixed_bonds
-        return Chain(self.qubits, bonds, np.zeros((rows, chain_size(bonds)), complex))
+        return MatrixProductStates(self.qubits, bonds, np.zeros((rows, mps_size(bonds)), complex))
 
-    def simulate(self, angles: np.ndarray) -> Chain:
+    def simulate(self, angles: np.ndarray) -> MatrixProductStates:
         return self._simulate(angles, compress=self.fixed_bonds is None)
 
-    def _simulate(self, angles: np.ndarray, compress: bool) -> Chain:
+    def _simulate(self, angles: np.ndarray, compress: bool) -> MatrixProductStates:
         if self._busiest_part:
             self._busiest_part._simulate(angles[:1], compress=True)
         rows, sites = len(angles), len(self.qubits)
@@ -202,7 +202,9 @@ class ChainCircuit:
         bonds = np.array([1, *[tensor.shape[3] for tensor in tensors]])
         numbers = np.concatenate([tensor.reshape(rows, -1) for tensor in tensors], axis=1)
         # Cuts at one bond can push the state the same way, and those at different bonds hardly do.
-        return Chain(self.qubits, bonds, numbers, min(float(np.linalg.norm(lost, axis=0).max()), 1))
+        return MatrixProductStates(
+            self.qubits, bonds, numbers, min(float(np.linalg.norm(lost, axis=0).max()), 1)
+        )
 
     def _compress(
         self, tensors: list[np.ndarray], schmidt: list[np.ndarray], span: range, lost: np.ndarray
