@@ -17,12 +17,23 @@ def wilson(successes: int, trials: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def half_width(values: ArrayLike) -> float:
-    """Half the width of Student's 95% interval for the mean; NaN for a single value."""
+def half_width(values: ArrayLike, overlap: float = 0.0) -> float:
+    """Half the width of Student's 95% interval for the mean; NaN for a single value.
+
+    Scores on splits of one table share rows, and so vary less than scores on fresh tables would. `overlap`,
+    the test rows over the table's other rows, allows for that as Nadeau and Bengio (2003) do.
+    """
     sample = np.asarray(values, dtype=float)
     if len(sample) < 2:
         return float("nan")
-    return float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample)))
+    return float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) * np.sqrt(1 / len(sample) + overlap))
+
+
+def regression_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """R², and the root mean square error in the target's units."""
+    from sklearn.metrics import r2_score, root_mean_squared_error
+
+    return {"r2": float(r2_score(truth, predicted)), "rmse": float(root_mean_squared_error(truth, predicted))}
 
 
 def classification_scores(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, float]:
@@ -46,15 +57,18 @@ def ranking_scores(truth: np.ndarray, scores: np.ndarray, false_positive_rate: f
     """The area under the ROC curve, and the share detected at that rate. NaN if the rows are of one class.
 
     `scores` has a column for each class code. Of two classes the second is positive; of more, each in turn.
+    A rate of 1 in n cannot be read from fewer than n negative rows, so the share is then NaN too.
     """
-    from sklearn.metrics import auc, roc_curve
-
     present, found = np.unique(truth), []
     if len(present) < 2:
         return [np.nan, np.nan]
     for code in present if scores.shape[1] > 2 else [1]:
-        false, true, _ = roc_curve(truth == code, scores[:, code], drop_intermediate=False)
-        found.append([auc(false, true), true[false <= false_positive_rate + 1e-12].max()])
+        positives, negatives = scores[truth == code, code], np.sort(scores[truth != code, code])
+        beaten = np.searchsorted(negatives, positives)
+        beaten_or_tied = np.searchsorted(negatives, positives, side="right")
+        area = np.mean(beaten + beaten_or_tied) / (2 * len(negatives))
+        allowed = int(false_positive_rate * len(negatives) + 1e-9)
+        found.append([area, np.mean(beaten >= len(negatives) - allowed) if allowed else np.nan])
     return np.mean(found, axis=0).tolist()
 
 
@@ -91,5 +105,5 @@ def cross_validation_interval(
     effective_units = max(1 / np.sum(np.bincount(units, share) ** 2), 2)
     half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + 2 * overlap) * np.sum(deviations**2) + floor)
     if count > 1:
-        half = max(half, half_width(means) * (1 if independent else np.sqrt(1 + count * overlap)))
+        half = max(half, half_width(means, 0.0 if independent else overlap))
     return mean, mean - float(half), mean + float(half)

@@ -26,9 +26,9 @@ app = typer.Typer()
 @with_reading_options(*READING_OPTIONS)
 def compare(
     file: Data,
-    features: Features = "images",
-    false_positive_rate: FalsePositiveRate = 0.01,
-    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for the model of `train`.')] = "7",
+    features: Features = None,
+    false_positive_rate: FalsePositiveRate = None,
+    qubits: Annotated[str, Option(help='At most this many qubits, or "all" for every column.')] = "7",
     encode: Annotated[bool, Option(help="Learn angles from the columns, or take them as they are.")] = True,
     also: Annotated[list[str] | None, Option(help="Add a .qpy or .qasm file, or module:name.")] = None,
     metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",

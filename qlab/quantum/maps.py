@@ -9,7 +9,7 @@ from math import pi
 from typing import Any, NamedTuple
 
 from qiskit import QuantumCircuit
-from qiskit.circuit import Parameter, ParameterExpression, ParameterVector
+from qiskit.circuit import Parameter, ParameterExpression, ParameterVector, ParameterVectorElement
 from qiskit.circuit.library import n_local, pauli_feature_map
 from qiskit.transpiler import CouplingMap
 
@@ -272,7 +272,7 @@ def in_column_order(circuit: QuantumCircuit) -> QuantumCircuit:
     renamed = {
         parameter: vectors[family][number]
         for parameter, (family, number) in zip(circuit.parameters, places, strict=True)
-        if number >= 0 and parameter.name != f"{family}[{number}]"
+        if number >= 0 and not isinstance(parameter, ParameterVectorElement)
     }
     ordered = circuit.assign_parameters(renamed)
     ordered.name = circuit.name

@@ -24,7 +24,7 @@ from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.maps import MAPS, feature_map, plain_name, qubits_for, split_name
 from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.states import check_angles
-from qlab.quantum.training import TrainableFidelityKernel, Weights
+from qlab.quantum.trainable import TrainableFidelityKernel, Weights
 from qlab.tables.cells import listing
 
 QUANTUM_NAMES = (*MAPS, "projected")
@@ -53,24 +53,65 @@ class RBFKernel:
     shots: None = None
 
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> np.ndarray:
+        """The kernel matrix.
+
+        Parameters
+        ----------
+        X, Y : array-like of shape (rows, num_features)
+            The rows to compare. Without `Y`, the matrix is that of `X` with itself.
+        """
         return self.from_states(self.states(X), None if Y is None else self.states(Y))
 
     evaluate = __call__
 
     def states(self, X: ArrayLike) -> np.ndarray:
-        """The rows of `X`, times the bandwidth."""
+        """The rows times the bandwidth.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, num_features)
+            The rows.
+        """
         return self.bandwidth * check_angles(X, self.num_features)
 
     def from_states(self, A: np.ndarray, B: np.ndarray | None = None) -> np.ndarray:
-        """The matrix between `A` and `B`, or of `A` with itself, which `states` gave."""
+        """The kernel matrix.
+
+        Parameters
+        ----------
+        A, B : ndarray
+            What `states` gave. Without `B`, the matrix is that of `A` with itself.
+        """
         return gaussian_matrix(A, B, 1.0)
 
     def state_bytes(self, rows: int) -> int:
-        """The memory that `states` takes for this many `rows`."""
+        """The memory that `states` takes.
+
+        Parameters
+        ----------
+        rows : int
+            The number of rows.
+        """
         return 8 * rows * self.num_features
 
+    def with_scale(self, X: ArrayLike) -> Self:
+        """This kernel, since none of its settings depends on the data.
+
+        Parameters
+        ----------
+        X : array-like
+            The training rows.
+        """
+        return self
+
     def replace(self, **settings: Any) -> Self:
-        """A copy with other `settings`."""
+        """A copy with other settings.
+
+        Parameters
+        ----------
+        **settings
+            Arguments of the constructor, such as `bandwidth`.
+        """
         return replace(self, **settings)
 
 
@@ -189,6 +230,11 @@ def _width(name: str, qubits: int | None, columns: int | None) -> int:
     if columns is None:
         raise ValueError(f"{name!r} can be built at any width, so it needs a number of qubits.")
     return columns
+
+
+def is_trained(kernel: object) -> bool:
+    """Whether its weights were fitted to certain columns, so that no others may be given to it."""
+    return getattr(kernel, "weights_", None) is not None
 
 
 def load(description: Any, known: Collection[str], what: str) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""The models that `compare` tries, and how the two sides are lined up with equal budgets of tuning trials."""
+"""The kinds of model that `compare` tries. Each tunes itself within a fold's training rows."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
-from qiskit import QuantumCircuit
+import pandas as pd
 from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -16,29 +16,23 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import threadpool_limits
 
 from qlab._base.workers import check_stop
-from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, feature_map
+from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, RBFKernel, diagnostics
 from qlab.svm import tuning
-from qlab.svm.circuits import QUANTUM, as_list, build_kernel, read_sources
-from qlab.svm.encoding import THERMOMETER_STEPS, Width
+from qlab.svm.classifier import make_classifier
+from qlab.svm.folds import Fold
 from qlab.svm.paper import classical_kernel
-from qlab.svm.problem import Problem
-from qlab.svm.tuning import Loss, TuningSet
+from qlab.svm.solvers import NEVER, Loss, fit_svm
+from qlab.svm.tuning import TuningSet
 
-SIDES = ("quantum", "classical")
-CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
-CEILING = "trees on all columns"
-FULLY_ENTANGLED = 16  # qubits; beyond them, only circuits of near neighbours can be simulated in good time
-TRIALS = 18  # six widths × three C, or six counts × three sizes of trees
-RAW_TRIALS = 9  # more, where the columns can be angles as they are
-TREE_LEAVES, FEWEST_TREES, MOST_TREES = (4, 12, 31), 3, 60
+TRIALS = 18  # six widths × three C, or nine counts × two sizes of trees
+TREE_LEAVES, FEWEST_TREES, MOST_TREES = (5, 31), 3, 60
 GAMMA_RANGES = {"linear": (0.005, 0.7), "sigmoid": (0.01, 3), "polynomial": (0.03, 10)}
 SEARCHED_COLUMNS = 64
 SHOWN_ROWS = 300
 
 # The rows as a model gets them: a number of angles, the thermometer code ("all"), every column on one scale
-# ("columns"), or the columns as they are ("raw").
+# ("columns"), the columns that vary ("raw"), all columns as they are ("given"), or the user's "table".
 View = int | str
-Sources = dict[str, Any]
 # Kernels at several widths, each with its setting in words. One is called as kernel(X) or kernel(X, Y).
 Widths = list[tuple[str, Callable[..., np.ndarray]]]
 
@@ -60,11 +54,25 @@ class Outcome(NamedTuple):
     scores: np.ndarray  # a row for each test row, and a column for each class
     matrix: np.ndarray | None = None  # of the `shown_rows`
     qubits: int | None = None
+    truncation_error: float = 0.0
 
 
 def shown_rows(count: int) -> slice:
     """The training rows whose kernel matrix is kept for the diagnostics."""
     return slice(None, None, ceil(count / SHOWN_ROWS))
+
+
+def diagnose(K: np.ndarray, rbf: np.ndarray | None, target: np.ndarray, fidelities: bool) -> dict[str, float]:
+    """The diagnostics of a training matrix, beside the RBF kernel's matrix on the same angles."""
+    ideal = np.outer(target, target) if target.dtype.kind == "f" else target[:, None] == target
+    return {
+        "label_alignment": diagnostics.centred_alignment(K, ideal),
+        "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
+        "geometric_difference": np.nan if rbf is None else diagnostics.geometric_difference(rbf, K),
+        "effective_rank": diagnostics.effective_rank(K),
+        "spread": diagnostics.off_diagonal_spread(K),
+        "shots_needed": diagnostics.shots_needed(K) if fidelities else np.nan,
+    }
 
 
 @dataclass(eq=False)
@@ -76,14 +84,24 @@ class Model:
     trials: int = TRIALS
     seed: int | None = 0
 
-    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
+    def run(self, rows: Fold, views: dict[View, EncodedFold]) -> Outcome:
         """Tune within the training rows, train on all of them, and score the test rows."""
         raise NotImplementedError
 
-    def _best(self, scores: np.ndarray) -> tuple[float, int, int]:
-        """The best score and its place. A grid has rows of three, so up to two spare trials are ignored."""
-        scores.flat[: scores.size - self.trials] = -1
-        return scores.max(), *tuning.best_trial(scores)
+
+class StoredModel(Model):
+    """The classifier that `qlab train` stores, fitted as it is there. Its `source` is the `Problem`."""
+
+    def run(self, rows: Fold, views: dict[View, EncodedFold]) -> Outcome:
+        data, (train, test) = self.source.data, rows
+        follows = {name: values[train] for name, values in self.source.follows.items()}
+        labels = pd.Index(data.classes)
+        model = make_classifier("all", positive=data.positive, seed=self.seed)
+        model.fit(data.frame.iloc[train], labels[data.target[train]].to_numpy(), **follows)
+        decisions = model.decision_function(data.frame.iloc[test])
+        scores = _by_class(decisions, labels.get_indexer(model.classes_), len(labels))
+        setting = f"bandwidth {model.svm_.bandwidth_:.3g}, C {model.svm_.C_:g}"
+        return Outcome(np.nan, setting, scores, qubits=model.kernel_.circuit.num_qubits)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -99,37 +117,48 @@ class KernelModel(Model):
         """That of `make_classifier`, except that least squares needs a positive semidefinite kernel."""
         return "squared" if self.view == "all" and self.source != "sigmoid" else "hinge"
 
-    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
-        penalties = tuning.PENALTIES[self.loss]
-        count = ceil(self.trials / len(penalties))
-        counts = {self.view: count - count // 3, "raw": count // 3} if self.tries_raw else {self.view: count}
-        places, scores = [], []
-        for view in counts:
-            kernels = [kernel for _, kernel in self._widths(fold[view].sample.angles, counts[view])]
-            places += [(view, place) for place in range(len(kernels))]
-            scores.append(tuning.score_grid(kernels, fold[view].sample, penalties, self.loss, capped=True))
-        inner_score, row, column = self._best(np.vstack(scores))
+    def run(self, rows: Fold, views: dict[View, EncodedFold]) -> Outcome:
+        budgets = self._budgets()
+        searches = {view: self._search(views[view].sample, trials) for view, trials in budgets.items()}
+        view = max(searches, key=lambda view: searches[view].accuracy)
+        best = searches[view]
+        _, train, test, codes, weights, classes = views[view]
         # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-        (view, place), C = places[row], penalties[column]
-        _, train, test, codes, weights, classes = fold[view]
-        width, kernel = self._widths(train, counts[view])[place]
-        gram, shown = kernel(train), shown_rows(len(train))
-        svm = tuning.fit_svm(gram, codes, C * weights, self.loss, capped=True)
-        tested = svm.class_scores(svm.outputs(kernel(test, train[svm.support])), classes)
-        setting = f"{width}, C {C:g}" + (", raw columns" if view == "raw" else "")
-        qubits = kernel.circuit.num_qubits if isinstance(kernel, Kernel) else None
-        return Outcome(inner_score, setting, tested, gram[shown, shown].copy(), qubits)
+        width, kernel = self._widths(train, budgets[view])[best.kernel]
+        gram = kernel(train)
+        svm = fit_svm(gram, codes, best.C * weights, self.loss, capped=True)
+        scores = svm.class_scores(svm.outputs(kernel(test, train[svm.support])), classes)
+        setting = f"{width}, C {best.C:g}" + (", raw columns" if view == "raw" else "")
+        shown = shown_rows(len(train))
+        outcome = Outcome(best.accuracy, setting, scores, gram[shown, shown].copy())
+        if isinstance(kernel, Kernel):
+            return outcome._replace(
+                qubits=kernel.circuit.num_qubits, truncation_error=kernel.truncation_error
+            )
+        return outcome
 
-    def _widths(self, X: np.ndarray, count: int) -> Widths:
+    def _budgets(self) -> dict[View, int]:
+        if not self.tries_raw:
+            return {self.view: self.trials}
+        return {self.view: self.trials - self.trials // 3, "raw": self.trials // 3}
+
+    def _search(self, sample: TuningSet, trials: int) -> tuning.Search:
+        kernels = [kernel for _, kernel in self._widths(sample.angles, trials)]
+        return tuning.search(kernels, sample, self.loss, trials=trials)
+
+    def _widths(self, X: np.ndarray, trials: int) -> Widths:
+        count = ceil(trials / len(tuning.PENALTIES[self.loss]))
         kernel = self.build(X.shape[1]) if self.build else self.source
+        if kernel in ("rbf", "rbf wide"):
+            return _rbf_widths(X, count, self.loss)
         if isinstance(kernel, str):
-            return _classical_widths(kernel.removesuffix(" wide"), X, count, self.loss)
+            return _classical_widths(kernel, X, count)
         if isinstance(kernel, ProjectedKernel):
             return _projected_widths(kernel, X, count)
         # A circuit may have been made for just its own bandwidth. The packed map was not.
         own = [] if self.name == "packed" else [kernel.bandwidth]
-        bandwidths = [*_bandwidths(kernel.replace(bandwidth=1.0), X, count - len(own), self.loss), *own]
-        return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in bandwidths]
+        natural = tuning.bandwidth_grid(kernel.replace(bandwidth=1.0), X, self.loss, count - len(own))
+        return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in [*natural, *own]]
 
 
 class UsersEstimator(Model):
@@ -141,16 +170,18 @@ class UsersEstimator(Model):
             return list(ParameterSampler(search.param_distributions, search.n_iter, random_state=self.seed))
         return list(ParameterGrid(self.source.param_grid if isinstance(self.source, GridSearchCV) else {}))
 
-    def run(self, fold: dict[View, EncodedFold]) -> Outcome:
-        sample, train, test, codes, weights, classes = fold[self.view]
+    def run(self, rows: Fold, views: dict[View, EncodedFold]) -> Outcome:
+        sample, train, test, codes, weights, classes = views[self.view]
         settings = self.settings()
         with threadpool_limits(1, "openmp"):  # the comparison's own threads fill the cores
-            scores = tuning.cross_validate(partial(self._predictions, sample), sample)
-            inner_score, row, _ = self._best(np.resize(scores, (len(settings), 1)))
-            model = self._fitted(settings[row], train, codes, weights)
-            tested = _class_scores(model, test, classes)
-        setting = ", ".join(f"{name} {value}" for name, value in settings[row].items()) or "as given"
-        return Outcome(inner_score, setting, tested)
+            accuracies = tuning.cross_validate(partial(self._predictions, sample), sample)
+            accuracies = np.resize(accuracies, (len(settings), 1))
+            accuracies[: -self.trials] = -1  # a grid of trees may have a setting to spare
+            best, _ = tuning.best_trial(accuracies)
+            model = self._fitted(settings[best], train, codes, weights)
+            scores = _by_class(_ranking(model, test), model.classes_, classes)
+        setting = ", ".join(f"{name} {value}" for name, value in settings[best].items()) or "as given"
+        return Outcome(accuracies.max(), setting, scores)
 
     def _predictions(self, sample: TuningSet, train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
         X, codes, _, weights = sample
@@ -202,130 +233,20 @@ class BoostedTrees(UsersEstimator):
         )
 
 
-def choose(quantum: Any, classical: Any, also: Any, qubits: Width, columns: int) -> tuple[Sources, Sources]:
-    """The quantum and the classical side's sources, by name."""
-    if qubits == "all":
-        usual_quantum, usual_classical = ["z", "zz"], ["rbf", "trees"]
-    else:
-        packs = qubits < columns and qubits <= FULLY_ENTANGLED
-        usual_quantum = [name for name in QUANTUM if packs or name != "packed"]
-        usual_classical = [name for name in CLASSICAL if name != "rbf wide"]  # it joins with the packed map
-    ours = read_sources(usual_quantum if quantum is None else quantum, QUANTUM, "quantum")
-    theirs = read_sources(usual_classical if classical is None else classical, CLASSICAL, "classical")
-    joining = read_sources(also, (*QUANTUM, *CLASSICAL), "also", [*ours, *theirs]) if as_list(also) else {}
-    names = [*SIDES, CEILING, *ours, *theirs, *joining]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"Each model needs a name of its own; {min(repeated)!r} is used twice.")
-    for name, source in joining.items():
-        (theirs if _is_classical(source) else ours)[name] = source
-    return ours, theirs
-
-
-def line_up(
-    problem: Problem, ours: Sources, theirs: Sources, qubits: Width, reps: int | None, entanglement: Any
-) -> list[Model]:
-    """Both sides' models, with equal budgets, and a tuned rival on each quantum model's angles."""
-    layout = "linear" if qubits == "all" or qubits > FULLY_ENTANGLED else "full"
-    wide = None
-    if any(source in ("packed", "rbf wide") for source in (*ours.values(), *theirs.values())):
-        if qubits == "all":
-            raise ValueError('"packed" and "rbf wide" need a number of qubits, and cannot take "all".')
-        wide = feature_map("packed", qubits, entanglement=entanglement or layout).num_parameters
-    models: list[Model] = [
-        _quantum_model(problem, name, source, qubits, reps, entanglement, layout)
-        for name, source in ours.items()
-        if not hasattr(source, "fit")
-    ]
-    # The others get one angle a qubit or, beside the user's circuits alone, as many as the first of those.
-    angles = models[0].view if models and not any(source in QUANTUM for source in ours.values()) else qubits
-    for side, sources in zip(SIDES, (ours, theirs), strict=True):
-        for name, source in sources.items():
-            if side == "classical" or hasattr(source, "fit"):
-                models.append(_model(problem, name, side, source, wide if source == "rbf wide" else angles))
-    rivalled = {wide if source == "rbf wide" else angles for source in theirs.values() if source in CLASSICAL}
-    for view in sorted({model.view for model in models if model.side == "quantum"} - rivalled, key=str):
-        name = "rbf wide" if view == wide and "packed" in ours else f"rbf on {view} angles"
-        models.append(_model(problem, name, "classical", "rbf", view))
-    _even_budgets(models, problem.notes)
-    return models
-
-
-def _quantum_model(
-    problem: Problem, name: str, source: Any, qubits: Width, reps: int | None, entanglement: Any, layout: str
-) -> Model:
-    if source == "packed" or (qubits == "all" and reps is None):
-        reps = 1
-
-    def build(count: int) -> Kernel:
-        return build_kernel(source, count, reps, entanglement, layout)[0]
-
-    kernel = build(THERMOMETER_STEPS if qubits == "all" else qubits)  # about the widest that a fold will need
-    if qubits == "all" and not isinstance(source, QuantumCircuit | Kernel):
-        if kernel.num_features != THERMOMETER_STEPS:
-            raise ValueError(f'With qubits="all", {name!r} must give a circuit with one parameter a qubit.')
-        return KernelModel(name, "quantum", kernel, "all", build=build)
-    if kernel.num_features > kernel.circuit.num_qubits and source not in QUANTUM:
-        problem.notes.append(f"All {kernel.num_features} parameters of {name!r} take data.")
-    return _model(problem, name, "quantum", kernel, kernel.num_features)
-
-
-def _model(problem: Problem, name: str, side: str, source: Any, angles: Any) -> Model:
-    seed = problem.splitter.seed
-    if hasattr(source, "fit"):
-        model = UsersEstimator(name, side, source, angles, seed=seed)
-        model.trials = len(model.settings())
-        return model
-    if source == "trees":
-        sees_all = angles == "all" or problem.width <= angles
-        return BoostedTrees(name, side, source, "columns" if sees_all else angles, seed=seed)
-    if side == "classical" and not isinstance(source, str):
-        raise ValueError(f"classical must hold names or scikit-learn classifiers; got {name!r}.")
-    tries_raw = problem.raw is not None and problem.raw.shape[1] == angles
-    return KernelModel(name, side, source, angles, TRIALS + RAW_TRIALS * tries_raw, tries_raw=tries_raw)
-
-
-def _even_budgets(models: list[Model], notes: list[str]) -> None:
-    """Give both sides as many trials as the one that asks for more. A user's estimator keeps its own."""
-    spent = {side: sum(model.trials for model in models if model.side == side) for side in SIDES}
-    side = min(SIDES, key=spent.__getitem__)
-    if missing := max(spent.values()) - spent[side]:
-        flexible = [model for model in models if model.side == side and not hasattr(model.source, "fit")]
-        if not flexible:
-            notes.append(
-                f"The {side} side has fewer trials, since an estimator's settings cannot be added to."
-            )
-        total = missing + sum(model.trials for model in flexible)
-        for position, model in enumerate(flexible):
-            model.trials = total // len(flexible) + (position < total % len(flexible))
-
-
-def _is_classical(source: Any) -> bool:
-    """Whether it is such a name, or an estimator with no feature map at any depth of a pipeline or search."""
-    if not hasattr(source, "fit"):
-        return source in CLASSICAL
-    parts = [source, *source.get_params().values()]
-    owners = [getattr(part, "__self__", part) for part in parts]  # as in SVC(kernel=kernel.evaluate)
-    return all(getattr(owner, "feature_map", "rbf") == "rbf" for owner in owners)
-
-
-def _class_scores(model: Any, X: np.ndarray, classes: int) -> np.ndarray:
-    """A column for each class code. A class that was not trained on never wins."""
+def _ranking(model: Any, X: np.ndarray) -> np.ndarray:
+    """The finest scores that a scikit-learn classifier gives."""
     if hasattr(model, "predict_proba"):
-        known = model.predict_proba(X)
-    elif hasattr(model, "decision_function"):
-        known = model.decision_function(X)
-    else:
-        known = model.predict(X)[:, None] == model.classes_
-    scores = np.full((len(X), classes), tuning.NEVER)
-    scores[:, model.classes_] = np.column_stack([-known, known]) if known.ndim == 1 else known
+        return model.predict_proba(X)
+    if hasattr(model, "decision_function"):
+        return model.decision_function(X)
+    return model.predict(X)[:, None] == model.classes_
+
+
+def _by_class(known: np.ndarray, codes: np.ndarray, classes: int) -> np.ndarray:
+    """A column for each class, from scores for the `codes` that were trained on. No other ever wins."""
+    scores = np.full((len(known), classes), NEVER)
+    scores[:, codes] = np.column_stack([-known, known]) if known.ndim == 1 else known
     return scores
-
-
-def _bandwidths(kernel: Callable[..., np.ndarray], X: np.ndarray, count: int, loss: Loss) -> np.ndarray:
-    """The classifier's six bandwidths, or `count` of them over the same range."""
-    grid = np.log(tuning.bandwidth_grid(kernel, X, loss))
-    inset = max(len(grid) / count - 1, 0) / 2
-    return np.exp(np.interp(np.linspace(inset, len(grid) - 1 - inset, count), range(len(grid)), grid))
 
 
 def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Widths:
@@ -340,14 +261,20 @@ def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Wid
     return widths[-count:]
 
 
-def _classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Widths:
-    """Rows are centred. All kernels but RBF depend on scale too, so their rows get a mean length of 1."""
-    if name == "rbf":  # the median, since an outlier would move the mean until distances are lost to rounding
-        centre, length = np.median(X, axis=0), 1.0
-        gammas = _bandwidths(partial(classical_kernel, name, 1, 0), X - centre, count, loss) ** 2
-    else:
-        centre, length = X.mean(axis=0), np.sqrt(X.var(axis=0).sum()) or 1.0
-        gammas = np.geomspace(*GAMMA_RANGES[name], count)
+def _rbf_widths(X: np.ndarray, count: int, loss: Loss) -> Widths:
+    centre = np.median(X, axis=0)  # far from 0, distances would be lost to rounding
+
+    def kernel(bandwidth: float, *row_sets: np.ndarray) -> np.ndarray:
+        return RBFKernel(X.shape[1], bandwidth)(*(rows - centre for rows in row_sets))
+
+    bandwidths = tuning.bandwidth_grid(RBFKernel(X.shape[1]), X - centre, loss, count)
+    return [(f"bandwidth {each:.3g}", partial(kernel, each)) for each in bandwidths]
+
+
+def _classical_widths(name: str, X: np.ndarray, count: int) -> Widths:
+    """These kernels depend on origin and scale, so rows are centred and get a mean length of 1."""
+    centre = X.mean(axis=0)
+    length = np.sqrt(X.var(axis=0).sum()) or 1.0
 
     def kernel(gamma: float, *row_sets: np.ndarray) -> np.ndarray:
         rows = [(each - centre) / length for each in row_sets]
@@ -355,4 +282,4 @@ def _classical_widths(name: str, X: np.ndarray, count: int, loss: Loss) -> Width
             return classical_kernel(name, gamma / (1 + gamma), 1 / (1 + gamma), *rows)
         return classical_kernel(name, gamma, -1 if name == "sigmoid" else 0, *rows)
 
-    return [(f"γ {gamma:.3g}", partial(kernel, gamma)) for gamma in gammas]
+    return [(f"γ {gamma:.3g}", partial(kernel, gamma)) for gamma in np.geomspace(*GAMMA_RANGES[name], count)]

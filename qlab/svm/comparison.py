@@ -1,5 +1,7 @@
 """Does a quantum kernel help on this table? Nested cross-validation, with equal budgets for both sides."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,26 +14,30 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
 from qlab._base import metrics
+from qlab._base.advice import spell
 from qlab._base.checks import require_choice, require_count, require_memory, require_number
+from qlab._base.display import as_html
 from qlab._base.workers import map_tasks
-from qlab.quantum import FidelityKernel, Kernel, diagnostics
+from qlab.quantum import FidelityKernel, Kernel
 from qlab.quantum.states import check_angles
-from qlab.svm import candidates
-from qlab.svm.candidates import CEILING, SIDES, EncodedFold, Model, Outcome, View
+from qlab.svm.candidates import EncodedFold, Model, Outcome, View, diagnose, shown_rows
 from qlab.svm.encoding import Width, encode_views
 from qlab.svm.folds import Fold
-from qlab.svm.problem import Problem, make_problem
+from qlab.svm.lineup import CEILING, SIDES, STORED, LineUp
+from qlab.svm.problem import Problem, make_problem, read_labelled
 from qlab.svm.tuning import TuningSet
-from qlab.tables.labels import giveaway_note
+from qlab.tables.labels import giveaway_note, harmless_class, require_positive
 
+USUAL_RATE = 0.01
 POWER_80 = (1.96 + 0.84) / 1.96  # the difference found with a power of 80%, over that found with 50%
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """`print` it for the verdict in words and the table.
+    """What `compare` found. Print it for the table and the verdict in words.
 
     The models "quantum" and "classical" stand for whatever that side picked inside each training fold.
+    "trees on all columns" and "qlab train", the model that this command stores, stand beside the verdict.
     """
 
     problem: Problem
@@ -49,31 +55,49 @@ class Comparison:
     @property
     def caption(self) -> str:
         """What must be said beside any of these scores."""
-        return f"Quantum kernels: simulator, exact. {self.giveaway}".strip()
+        return f"Quantum kernels: simulator, {self.simulation}. {self.giveaway}".strip()
+
+    @property
+    def simulation(self) -> str:
+        """The word "exact", or how far a kernel's `max_bond` has moved its states."""
+        error = max(outcome.truncation_error for folds in self.outcomes.values() for outcome in folds)
+        return f"truncated by about {error:.1g} in trace distance" if error else "exact"
 
     @cached_property
     def fold_table(self) -> pd.DataFrame:
         """One row for each fold and model: its setting, inner score and test scores."""
         records = []
-        for fold, (_, test) in enumerate(self.folds):
-            truth, rows = self.problem.codes[test], {}
-            for name, model in self.models.items():
-                inner_score, setting, scores, _, qubits = self.outcomes[name][fold]
-                row = {"fold": fold, "model": name, "side": model.side, "setting": setting}
-                row |= {"trials": model.trials, "qubits": qubits, "inner_score": inner_score}
-                row |= {"picked": name == self._pick(model.side, fold) and model.side in SIDES}
-                row |= metrics.classification_scores(truth, scores.argmax(axis=1), scores.shape[1])
-                row["roc_auc"], row[self._detection] = metrics.ranking_scores(
-                    truth, scores, self.false_positive_rate
-                )
-                rows[name] = row
+        for fold in range(len(self.folds)):
+            rows = {name: self._record(model, fold) for name, model in self.models.items()}
             for side in SIDES:
                 picked = rows[self._pick(side, fold)]
+                picked["picked"] = True
                 trials = sum(model.trials for model in self.models.values() if model.side == side)
                 setting = f"{picked['model']}, {picked['setting']}"
                 records.append(picked | {"model": side, "setting": setting, "trials": trials})
             records += rows.values()
-        return pd.DataFrame(records).astype({"qubits": "Int64"}).drop(columns="f1_weighted")
+        table = pd.DataFrame(records).astype({"qubits": "Int64"}).drop(columns="f1_weighted")
+        if self.problem.data.lacks_positive:
+            table[["f1", self._detection]] = np.nan
+        return table
+
+    def _record(self, model: Model, fold: int) -> dict[str, Any]:
+        outcome = self.outcomes[model.name][fold]
+        truth, scores = self.problem.codes[self.folds[fold][1]], outcome.scores
+        area, detected = metrics.ranking_scores(truth, scores, self.false_positive_rate)
+        return {
+            "fold": fold,
+            "model": model.name,
+            "side": model.side,
+            "setting": outcome.setting,
+            "trials": model.trials,
+            "qubits": outcome.qubits,
+            "inner_score": outcome.inner_score,
+            "picked": False,
+            **metrics.classification_scores(truth, scores.argmax(axis=1), scores.shape[1]),
+            "roc_auc": area,
+            self._detection: detected,
+        }
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -87,23 +111,39 @@ class Comparison:
         return table.join(by_model.agg({"trials": "first", "picked": "sum", "qubits": "max"}))
 
     def contrast(self, first: str = "quantum", second: str = "classical") -> tuple[float, float, float]:
-        """How much better `first` scores than `second` in `metric`, and the ends of the 95% interval."""
+        """How much better one model scores than another in `metric`, on the same test rows.
+
+        Parameters
+        ----------
+        first, second : str
+            Any two rows of `table`.
+
+        Returns
+        -------
+        difference, low, high : float
+            The difference, and the ends of its 95% interval.
+        """
         gains = [ours - theirs for ours, theirs in zip(self._right(first), self._right(second), strict=True)]
         mean, low, high = self._interval(gains)
         return mean, max(low, -1.0), min(high, 1.0)
 
     @property
     def difference(self) -> float:
+        """The quantum side's `metric` minus the classical side's."""
         return self.contrast()[0]
 
     @property
     def interval(self) -> tuple[float, float]:
+        """The 95% interval of `difference`."""
         return self.contrast()[1:]
 
     @property
     def verdict(self) -> Literal["quantum", "classical", "tie"]:
+        """The side that is ahead, or "tie" if `interval` holds 0."""
         low, high = self.interval
-        return "quantum" if low > 0 else "classical" if high < 0 else "tie"
+        if low > 0:
+            return "quantum"
+        return "classical" if high < 0 else "tie"
 
     @property
     def detectable(self) -> float:
@@ -118,22 +158,15 @@ class Comparison:
 
     def diagnostics(self) -> pd.DataFrame:
         """How each tuned quantum kernel sees the rows, beside the tuned RBF kernel on the same angles."""
-        train, rows = self.folds[-1][0], {}
-        codes = self.problem.codes[train][candidates.shown_rows(len(train))]
+        train = self.folds[-1][0]
+        codes = self.problem.codes[train][shown_rows(len(train))]
         kernels = {self.models[name]: K for name, K in self.matrices.items()}
         rbf_on = {model.view: K for model, K in kernels.items() if model.source in ("rbf", "rbf wide")}
-        for model, K in kernels.items():
-            if model.side == "quantum" or model.source in ("rbf", "rbf wide"):
-                rbf, is_fidelity = rbf_on.get(model.view), isinstance(model.source, FidelityKernel)
-                difference = np.nan if rbf is None else diagnostics.geometric_difference(rbf, K)
-                rows[model.name] = {
-                    "label_alignment": diagnostics.target_alignment(K, codes),
-                    "rbf_similarity": np.nan if rbf is None else diagnostics.centred_alignment(K, rbf),
-                    "geometric_difference": difference,
-                    "effective_rank": diagnostics.effective_rank(K),
-                    "spread": diagnostics.off_diagonal_spread(K),
-                    "shots_needed": diagnostics.shots_needed(K) if is_fidelity else np.nan,
-                }
+        rows = {
+            model.name: diagnose(K, rbf_on.get(model.view), codes, isinstance(model.source, FidelityKernel))
+            for model, K in kernels.items()
+            if model.side == "quantum" or model.source in ("rbf", "rbf wide")
+        }
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
 
     def headline(self) -> str:
@@ -149,7 +182,7 @@ class Comparison:
 
     def caveats(self) -> list[str]:
         """What the verdict alone would hide."""
-        sentences = []
+        sentences = [self._about_the_stored_model()] if STORED in self.models else []
         if self.verdict == "tie":
             smallest = self.detectable / POWER_80
             sentences.append(
@@ -172,35 +205,66 @@ class Comparison:
                 )
         return sentences
 
+    def _about_the_stored_model(self) -> str:
+        mean, low, high = self.contrast(STORED, CEILING)
+        sentence = (
+            f"The model that `qlab train` stores scores {self.table.loc[STORED, self.metric]:.3f}, which is "
+            f"{mean:+.3f} against boosted {CEILING} (95% interval {low:+.3f} to {high:+.3f})."
+        )
+        classes = self.problem.data.classes
+        if len(classes) > 2 and (harmless := harmless_class(classes)) is not None:
+            sentence += (
+                f" Here it tells all classes apart; the command sets them together against {harmless!r}, "
+                f"which `qlab compare --negative` judges."
+            )
+        return sentence
+
     @property
     def notes(self) -> list[str]:
-        """How the rows were used."""
-        widths = " and ".join(map(str, sorted(set(self.table["qubits"].dropna()))))
-        work = f"Exact simulation of {widths} qubits" if widths else "Your estimators"
+        """How the rows were used, and why a column of the table is empty."""
+        on_the_sides = self.table[self.table["side"].isin(SIDES)]
+        widths = " and ".join(map(str, sorted(set(on_the_sides["qubits"].dropna()))))
+        kind = "Exact" if self.simulation == "exact" else "Truncated"
+        work = f"{kind} simulation of {widths} qubits" if widths else "Your estimators"
         ours, theirs = self.table.loc[list(SIDES), "trials"]
         trials = (
             f"{ours} tuning trials a side" if ours == theirs else f"{ours} against {theirs} tuning trials"
         )
         folds = "1 fold" if len(self.folds) == 1 else f"each of {len(self.folds)} folds"
-        notes = [f"{work} on {len(self.problem.rows):,} rows, with {trials} in {folds}.", *self.problem.notes]
-        sizes = np.bincount(self.problem.codes[self.folds[0][1]])
-        negatives = sizes[0] if len(sizes) <= 2 else sizes.sum() - sizes.max()
-        if negatives < (needed := 1 / self.false_positive_rate):
-            notes.append(
-                f"A test fold has only about {negatives} negative rows, and a false-positive rate of "
-                f"{100 * self.false_positive_rate:g}% needs {np.ceil(needed):,.0f}. So detection is measured "
-                "at no false positive, and is optimistic."
-            )
-        return notes
+        notes = [f"{work} on {len(self.problem.rows):,} rows, with {trials} in {folds}."]
+        notes += self.problem.data.notes
+        if len(self.folds) == 1:
+            notes.append("The intervals cover the choice of test rows alone, for the models as trained.")
+        return notes + self._why_detection_is_empty()
+
+    def _why_detection_is_empty(self) -> list[str]:
+        if self.problem.data.lacks_positive:
+            ways = " or ".join(spell(positive=label) for label in self.problem.data.classes)
+            return [f"The classes' names do not tell which to detect. For F1 and detection, pass {ways}."]
+        empty = self.fold_table.query("model == 'quantum'")[self._detection].isna().sum()
+        if not empty:
+            return []
+        return [
+            f"Detection at {100 * self.false_positive_rate:g}% false positives is left out in {empty} of "
+            f"{len(self.folds)} test folds: it needs {np.ceil(1 / self.false_positive_rate):,.0f} negative "
+            "rows in a fold, and a positive one. Use more rows or a higher rate."
+        ]
 
     def summary(self) -> str:
+        """The headline, the caveats and the notes, each on a line."""
         return "\n".join([self.headline(), *self.caveats(), *self.notes])
 
-    def __repr__(self) -> str:
+    def _short_table(self) -> pd.DataFrame:
         rate = f"at {100 * self.false_positive_rate:g}% FP"
         short = {"balanced_accuracy": "balanced", "roc_auc": "AUC", self._detection: rate, "f1": "F1"}
-        table = self.table.drop(columns=["low", "high", "qubits"]).rename(columns=short).rename_axis(None)
-        return f"{table.to_string(float_format='{:.3f}'.format)}\n\n{self.summary()}"
+        table = self.table.drop(columns=["low", "high", "qubits"]).dropna(axis=1, how="all")
+        return table.rename(columns=short).rename_axis(None)
+
+    def __repr__(self) -> str:
+        return f"{self._short_table().to_string(float_format='{:.3f}'.format)}\n\n{self.summary()}"
+
+    def _repr_html_(self) -> str:
+        return as_html(self._short_table(), self.summary().splitlines())
 
     @property
     def _detection(self) -> str:
@@ -222,8 +286,8 @@ class Comparison:
     def _interval(self, values: list[np.ndarray]) -> tuple[float, float, float]:
         tested = [self.problem.codes[test] for _, test in self.folds]
         weights = [_class_weights(codes, self.metric)[codes] for codes in tested]
-        problem = self.problem
-        return metrics.cross_validation_interval(values, weights, self.folds, problem.units, problem.shuffled)
+        independent = not self.problem.follows
+        return metrics.cross_validation_interval(values, weights, self.folds, self.problem.units, independent)
 
 
 def compare(
@@ -239,7 +303,7 @@ def compare(
     times: ArrayLike | None = None,
     positive: object = None,
     metric: str = "auto",
-    false_positive_rate: float = 0.01,
+    false_positive_rate: float | None = None,
     folds: int = 5,
     repeats: int = 2,
     quantum: Any = None,
@@ -252,88 +316,145 @@ def compare(
 ) -> Comparison:
     """Tune quantum and classical models alike, and test each side's pick on rows that it has not seen.
 
-    X may hold numbers, text, dates and empty cells. Where its columns can be a circuit's angles as they are,
-    both sides try them too, and with `encode=False` only them.
+    Parameters
+    ----------
+    X : DataFrame or array-like
+        Numbers, text, dates and empty cells. Where the columns can be a circuit's angles as they are, both
+        sides try them too.
+    y : array-like
+        The class of each row. There may be at most 50 classes.
+    qubits : int or "all"
+        At most so many. "all" gives both sides the thermometer code of `make_classifier("all")`.
+    encode : bool
+        If False, the columns are the angles, and nothing else is tried.
+    seed : int
+        Decides the folds and the encoding, and so the whole result.
+    X_test, y_test : array-like, optional
+        Separate test rows, which take the place of the folds. Columns are matched by name.
+    groups : array-like, optional
+        A value for each row. A group stays within one fold, inner folds included.
+    times : array-like, optional
+        A number or a date for each row. Each period is tested after training on the earlier ones.
+    positive : object, optional
+        The class to detect, if the names do not tell. Among several, it is set against all others. Without
+        one, F1 and detection are left empty.
+    metric : {"auto", "accuracy", "balanced_accuracy"}
+        What is tuned and judged. "auto" is accuracy unless a class has under half of an even share.
+    false_positive_rate : float, optional
+        The rate at which detection is measured; 0.01 by default. A rate of 1 in n needs n negative rows in
+        a test fold.
+    folds : int
+        The number of outer folds.
+    repeats : int
+        How often the rows are dealt into folds. Groups and times are dealt once.
+    quantum, classical : list or dict, optional
+        Each side's models, in place of the built-in ones: names, whatever `resolve_kernel` takes, or
+        scikit-learn classifiers and searches. A dict names them. The side with fewer gets finer grids.
+    also : list or dict
+        Models that join the built-in ones. An estimator with a quantum kernel inside joins the quantum side.
+    reps, entanglement : optional
+        As in `feature_map`, for the named maps and for functions. Beyond 16 qubits the default is "linear",
+        and on "all" also one repetition.
+    max_rows : int
+        Of a longer table, a sample of this size is used.
+    workers : int, optional
+        Threads; one a core by default.
 
-    qubits: at most so many, or "all" for the encoding, circuit and loss of `make_classifier("all")`.
-    X_test, y_test: separate test rows, in place of the folds.
-    groups, times: keep related rows in one fold, or test on later rows only. With neither, the rows are
-        dealt into folds `repeats` times.
-    metric: "auto" is accuracy or, if a class has under half of an even share, balanced accuracy.
-    quantum, classical: each side's models: names, whatever `sweep` takes as a kernel, or scikit-learn
-        classifiers. Those in `also` join the built-in ones. The side with fewer gets finer grids.
-    reps, entanglement: of the built-in maps and of functions. By default 2 and "full", but
-        "linear" beyond 16 qubits, and 1 and "linear" on "all".
-    max_rows: of a longer table, a sample is used.
+    Returns
+    -------
+    Comparison
+        With `verdict`, `difference`, `interval`, `table`, `fold_table`, `contrast()` and `diagnostics()`.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(60, 2))
+    >>> compare(X, X[:, 0] > 0, encode=False, quantum="zz", classical="rbf", folds=2).verdict
+    'tie'
     """
     require_count("folds", folds, 2)
     require_count("repeats", repeats)
     require_count("max_rows", max_rows, 20)
     seed = require_count("seed", seed, 0)
     require_choice("metric", metric, ("auto", "accuracy", "balanced_accuracy"))
-    rate = require_number("false_positive_rate", false_positive_rate, 0, 1)
-    splitting: dict[str, Any] = {"groups": groups, "times": times, "folds": folds, "repeats": repeats}
-    problem = make_problem(X, y, X_test, y_test, positive=positive, max_rows=max_rows, seed=seed, **splitting)
-    frame, codes = problem.frame.iloc[problem.rows], problem.codes[problem.rows]
+    data = read_labelled(X, y, X_test, y_test, positive)
+    rate = USUAL_RATE
+    if false_positive_rate is not None:
+        rate = require_number("false_positive_rate", false_positive_rate, 0, 1)
+        if data.lacks_positive:
+            require_positive(data.classes)
+    problem = make_problem(data, groups, times, folds, repeats, max_rows, seed)
+    frame, codes = data.frame.iloc[problem.rows], problem.codes[problem.rows]
     if metric == "auto":
         metric = "balanced_accuracy" if metrics.balancing_weights(codes).max() > 2 else "accuracy"
 
     if not encode:
         qubits = check_angles(frame, frame.shape[1]).shape[1]
-        problem.raw = None  # they are tried in place of the encoding, not beside it
     elif str(qubits).lower() == "all":
         qubits = "all"
     else:
         qubits = min(require_count('qubits, if not "all",', qubits), problem.width)
-    ours, theirs = candidates.choose(quantum, classical, also, qubits, problem.width if encode else 0)
-    models = candidates.line_up(problem, ours, theirs, qubits, reps, entanglement)
-    for model in models:
-        if not encode and model.view not in (qubits, "columns"):
-            raise ValueError(f"X has {qubits} columns, but the circuit {model.name!r} takes {model.view}.")
-    # Trees on all columns are reported beside the verdict. The classical side's may already be just those.
-    stand_in = next((model for model in models if model.view == "columns"), None)
-    trials = stand_in.trials if stand_in else candidates.TRIALS
-    ceiling = candidates.BoostedTrees(CEILING, "ceiling", "trees", "columns", trials, seed=seed)
-
-    states = [model.source.state_bytes(len(frame)) for model in models if isinstance(model.source, Kernel)]
-    task_bytes = (20 if qubits == "all" else 12) * len(frame) ** 2 + max(states, default=0)
-    require_memory(task_bytes, f"Comparing {len(frame):,} rows", "Use fewer qubits, or a lower max_rows.")
-    run = partial(map_tasks, workers=workers)
-    widths = {model.view for model in models} - {"columns"} if encode else set()
-    encoded = run(partial(_encode_fold, problem, widths, qubits, metric), problem.folds, "Encoding")
-    tasks = list(product(models if stand_in else [ceiling, *models], encoded))
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        finished = run(lambda task: task[0].run(task[1]), tasks, "Comparing", bytes_per_task=task_bytes)
-    outcomes: dict[str, list[Outcome]] = {}
-    for (model, _), outcome in zip(tasks, finished, strict=True):
-        outcomes.setdefault(model.name, []).append(outcome)
-    outcomes[CEILING] = outcomes[(stand_in or ceiling).name]
-    by_name = {model.name: model for model in [*models, ceiling]}
+    line_up = LineUp(problem, qubits, encode, reps, entanglement)
+    models = line_up.models(quantum, classical, also)
+    outcomes = _run(models, line_up, metric, workers)
+    by_name = {model.name: model for model in models}
     return Comparison(problem, by_name, outcomes, metric, rate, giveaway_note(frame, codes))
+
+
+def _run(models: list[Model], line_up: LineUp, metric: str, workers: int | None) -> dict[str, list[Outcome]]:
+    """The outcome of each model in each fold."""
+    folds, rows = line_up.problem.folds, len(line_up.problem.rows)
+    states = [model.source.state_bytes(rows) for model in models if isinstance(model.source, Kernel)]
+    task_bytes = (20 if line_up.qubits == "all" else 12) * rows**2 + max(states, default=0)
+    require_memory(task_bytes, f"Comparing {rows:,} rows", "Use fewer qubits, or a lower max_rows.")
+
+    encode = partial(_encode_fold, line_up, {model.view for model in models}, metric)
+    encoded = map_tasks(encode, folds, "Encoding", workers=workers)
+    # The classical side's trees may see all columns already, and then stand in for the ceiling.
+    ceiling = next(model for model in models if model.view == "columns")
+    distinct = [model for model in models if model.name != CEILING or model is ceiling]
+    tasks = list(product(range(len(folds)), distinct))
+
+    def run(task: tuple[int, Model]) -> Outcome:
+        fold, model = task
+        return model.run(folds[fold], encoded[fold])
+
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        finished = map_tasks(run, tasks, "Comparing", workers=workers, bytes_per_task=task_bytes)
+    outcomes = {model.name: finished[place :: len(distinct)] for place, model in enumerate(distinct)}
+    return outcomes | {CEILING: outcomes[ceiling.name]}
 
 
 def _class_weights(codes: np.ndarray, metric: str) -> np.ndarray:
     return np.ones(codes.max() + 1) if metric == "accuracy" else metrics.balancing_weights(codes)
 
 
-def _encode_fold(
-    problem: Problem, widths: set[Any], qubits: Any, metric: str, fold: Fold
-) -> dict[View, EncodedFold]:
+def _encode_fold(line_up: LineUp, wanted: set[View], metric: str, fold: Fold) -> dict[View, EncodedFold]:
     """The encoder learns from labels, so for tuning it learns again, from rows that no inner fold tests."""
-    (train, test), codes, splitter = fold, problem.codes, problem.splitter
-
-    def encoded(rows: np.ndarray, learning: np.ndarray) -> dict[Any, np.ndarray]:
-        if not widths:
-            return dict.fromkeys([qubits, "columns"], check_angles(problem.frame.iloc[rows], qubits))
-        unmixed = problem.width if qubits == "all" else qubits
-        views = encode_views(problem.frame.iloc[rows], codes[rows], learning, widths, unmixed, splitter.seed)
-        return views if problem.raw is None else views | {"raw": problem.raw[rows]}
-
-    tuned, inner, learning = splitter.for_tuning(train, learns=bool(widths))
-    weights, classes = _class_weights(codes[train], metric), codes.max() + 1
-    final, folds = encoded(np.concatenate([train, test]), np.arange(len(train))), {}
-    for view, angles in encoded(tuned, learning).items():
+    train, test = fold
+    codes = line_up.problem.codes
+    weights = _class_weights(codes[train], metric)
+    tuned, inner, learning = line_up.problem.splitter.for_tuning(train, learns=line_up.encode)
+    final = _views(line_up, wanted, np.concatenate([train, test]), np.arange(len(train)))
+    encoded = {}
+    for view, angles in _views(line_up, wanted, tuned, learning).items():
         sample = TuningSet(angles, codes[tuned], inner, weights[codes[tuned]])
-        rows = np.split(final[view], [len(train)])
-        folds[view] = EncodedFold(sample, rows[0], rows[1], codes[train], weights[codes[train]], classes)
-    return folds
+        training, testing = np.split(final[view], [len(train)])
+        encoded[view] = EncodedFold(
+            sample, training, testing, codes[train], weights[codes[train]], codes.max() + 1
+        )
+    return encoded
+
+
+def _views(line_up: LineUp, wanted: set[View], rows: np.ndarray, learning: np.ndarray) -> dict[Any, Any]:
+    """These rows in each view, with whatever is learnt coming from `rows[learning]` alone."""
+    problem, frame = line_up.problem, line_up.problem.data.frame.iloc[rows]
+    if not line_up.encode:
+        return dict.fromkeys(wanted, frame.to_numpy(float))
+    widths: set[Any] = wanted - {"columns", "given", "table"}
+    unmixed = problem.width if line_up.qubits == "all" else line_up.qubits
+    views = encode_views(frame, problem.codes[rows], learning, widths, unmixed, problem.splitter.seed)
+    if problem.raw is not None:
+        views["raw"] = problem.raw[rows]
+    if "given" in wanted:
+        views["given"] = frame.to_numpy(float)
+    return views

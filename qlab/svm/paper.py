@@ -3,6 +3,8 @@
 Krátká and Gábris, arXiv 2510.06803.
 """
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import dataclass
 from math import ceil
@@ -11,14 +13,14 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.decomposition import PCA
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, QuantileTransformer, StandardScaler
 
 from qlab._base.checks import require_choice
 from qlab._base.workers import check_stop
-from qlab.quantum.gram import gaussian_matrix
+from qlab.quantum.resolve import RBFKernel
 from qlab.svm.columns import ColumnEncoder
 
 CLASSICAL_KERNELS = ("linear", "polynomial", "rbf", "sigmoid")
@@ -54,7 +56,7 @@ _TABLES = """
 
 
 @dataclass(eq=False, repr=False)
-class ScaledPCA(TransformerMixin, BaseEstimator):
+class ScaledPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Fills empty cells with their column's median, scales the columns, and keeps one component a qubit."""
 
     qubits: int
@@ -81,6 +83,7 @@ class ScaledPCA(TransformerMixin, BaseEstimator):
             self.scaler_ = QuantileTransformer(n_quantiles=min(100, len(X)), random_state=0)
         scaled = self.scaler_.fit_transform(X)
         self.pca_ = PCA(self.qubits, copy=False, random_state=0)
+        self._n_features_out = self.qubits
         check_stop()
         return self.pca_.fit_transform(scaled)
 
@@ -95,8 +98,25 @@ class ScaledPCA(TransformerMixin, BaseEstimator):
 def paper_encoder(qubits: int, columns: str = "auto", components: str = "unit") -> Pipeline:
     """Scale any table's columns, keep one principal component a qubit, and scale those. It needs no labels.
 
-    The paper names no scaling. `columns` is "none", "standard", "quantile", or "auto", which ranks them
-    unless all lie in [0, 1]. `components` is "unit" for [0, 1], "pi", "two_pi" or "standard".
+    Parameters
+    ----------
+    qubits : int
+        The number of principal components.
+    columns : {"auto", "none", "standard", "quantile"}
+        The scaling before PCA, which the paper does not name. "auto" ranks the columns unless all lie in
+        [0, 1].
+    components : {"unit", "pi", "two_pi", "standard"}
+        The scaling after PCA: to [0, 1], [0, π] or [0, 2π], or to a mean of 0 and a variance of 1.
+
+    Returns
+    -------
+    Pipeline
+        A scikit-learn transformer.
+
+    Examples
+    --------
+    >>> paper_encoder(2).fit_transform(np.random.default_rng(0).random((30, 5))).shape
+    (30, 2)
     """
     require_choice("column scaling", columns, ("auto", "standard", "quantile", "none"))
     require_choice("component scaling", components, (*ANGLE_RANGES, "standard"))
@@ -111,7 +131,7 @@ def classical_kernel(
 ) -> np.ndarray:
     """The matrix of one of `SVC`'s four kernels. libsvm goes entry by entry, up to three times as slowly."""
     if name == "rbf":
-        return gaussian_matrix(X, Y, gamma)
+        return RBFKernel(X.shape[1], np.sqrt(gamma))(X, Y)
     matrix = (gamma * X) @ (X if Y is None else Y).T
     matrix += offset
     if name == "sigmoid":
@@ -127,12 +147,33 @@ def balanced_split(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions of training and test rows, with equally many of each class in both. No row is drawn twice.
 
-    Rows of one group stay on one side: pass `copy_groups(X)`, so that no test row was trained on.
+    Parameters
+    ----------
+    y : array-like
+        The label of each row.
+    train, test : int
+        The numbers of rows to draw.
+    seed : int
+        Decides which rows are drawn.
+    groups : ndarray, optional
+        Rows of one group stay on one side. Pass `copy_groups(X)`, so that no test row was trained on.
+
+    Examples
+    --------
+    >>> [len(rows) for rows in balanced_split([0, 1] * 10, 8, 4, seed=0)]
+    [8, 4]
     """
-    codes, classes = pd.factorize(np.asarray(y))  # by appearance, so that the classes' names do not matter
-    each, counts = ceil((train + test) / len(classes)), np.bincount(codes)
-    if len(classes) < 2:
+    if pd.Series(y).nunique() < 2:
         raise ValueError("A balanced split needs two classes or more, and the labels have only one class.")
+    return draw_split(y, train, test, seed, groups)
+
+
+def draw_split(
+    strata: ArrayLike, train: int, test: int, seed: int, groups: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Equally many rows of each stratum on both sides. A regression has a single one."""
+    codes, classes = pd.factorize(np.asarray(strata))  # by appearance, so that their names do not matter
+    each, counts = ceil((train + test) / len(classes)), np.bincount(codes)
     if counts.min() < each:
         raise ValueError(
             f"A balanced split needs {each:,} rows of each class, and the smallest has {counts.min():,}."

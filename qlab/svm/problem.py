@@ -1,13 +1,13 @@
-"""Check a user's table and labels, and decide which rows a comparison uses and how it splits them."""
+"""Check a user's table and labels, and decide which rows an experiment uses and how it splits them."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from qlab._base.advice import spell
+from qlab.quantum.states import check_angles
 from qlab.svm.columns import ColumnEncoder, as_frame
 from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample
 from qlab.tables.cells import find_column
@@ -18,30 +18,88 @@ MOST_RAW_COLUMNS = 1000  # more are an image, and too large to copy for each fol
 
 
 @dataclass
-class Problem:
-    """`rows` (those in use) and `folds` hold positions in `frame`. `notes` tell the user what was decided."""
+class Labelled:
+    """A table and its target. Separate test rows, if there are any, follow the first `given` rows."""
 
     frame: pd.DataFrame
+    given: int
+    target: np.ndarray  # class codes, with the class to detect last, or the amounts of a regression
+    classes: list[Any]  # empty for a regression
+    positive: Any  # None unless there are two classes, and the caller or their names tell
+    usable: np.ndarray  # the positions of the rows that have a target
+    notes: list[str]  # tell the user what was decided
+
+    @property
+    def has_test_rows(self) -> bool:
+        return self.given < len(self.frame)
+
+    @property
+    def lacks_positive(self) -> bool:
+        return len(self.classes) == 2 and self.positive is None
+
+    def given_split(self) -> Fold:
+        return self.usable[self.usable < self.given], self.usable[self.usable >= self.given]
+
+
+@dataclass
+class Problem:
+    """What a comparison works on. `rows` (those in use) and `folds` hold positions in the table."""
+
+    data: Labelled
     raw: np.ndarray | None  # the columns that vary, if all are numbers without gaps
-    codes: np.ndarray
     rows: np.ndarray
     width: int  # columns that vary, once text has become numbers
     splitter: Splitter
     folds: list[Fold]
     units: np.ndarray | None  # rows that share a number here, such as copies, count as one in an interval
-    shuffled: bool  # whether the folds are random, and do not follow the user's groups or times
-    notes: list[str]
+    follows: dict[str, np.ndarray]  # the user's "groups" or "times"; empty if the folds are random
+
+    @property
+    def codes(self) -> np.ndarray:
+        return self.data.target
 
 
-def read_classes(y: Any, rows: int, positive: object) -> tuple[np.ndarray, list[Any], list[str]]:
-    """A code for each row (−1 if it is left out), the classes with the positive one last, and notes."""
-    labels = _labels(y, "y", rows)
+def read_labelled(
+    X: Any, y: Any, X_test: Any, y_test: Any, positive: object, regression: bool | None = False
+) -> Labelled:
+    """With `regression` None, numbers that are too many to be classes make it one."""
+    frame = as_frame(X)
+    given = len(frame)
+    labels = _labels(y, "y", given)
+    if regression is None:
+        regression = positive is None and labels.dtype.kind in "iuf" and _too_many_classes(labels)
+    if X_test is not None or y_test is not None:
+        frame, labels = _with_test_rows(frame, labels, X_test, y_test, regression)
+    if regression:
+        target, classes, positive = _amounts(labels), [], None
+        usable = np.flatnonzero(np.isfinite(target))
+    else:
+        target, classes, positive = _classes(labels, positive)
+        usable = np.flatnonzero(target >= 0)
+    notes = [] if positive is None else [f"The positive class is {positive!r}."]
+    if left_out := len(frame) - len(usable):
+        notes.append(f"Rows left out for having no label, or a class of their own: {left_out:,}.")
+    return Labelled(frame, given, target, classes, positive, usable, notes)
+
+
+def _too_many_classes(labels: pd.Series) -> bool:
+    return labels.nunique() > min(MOST_CLASSES, max(len(labels) // 2, 10))
+
+
+def _amounts(labels: pd.Series) -> np.ndarray:
+    if labels.dtype.kind not in "biuf" or labels.nunique() < 2:
+        raise ValueError("For a regression, y must hold numbers that are not all equal.")
+    return labels.to_numpy(float, na_value=np.nan)
+
+
+def _classes(labels: pd.Series, positive: object) -> tuple[np.ndarray, list[Any], Any]:
+    """A code for each row (−1 if it is left out), the classes with the one to detect last, and that one."""
     if positive is not None and labels.nunique() > 2:
         labels = against_rest(labels, positive)
     counts = labels.value_counts()
-    if len(counts) > min(MOST_CLASSES, max(rows // 2, 10)):
+    if _too_many_classes(labels):
         raise ValueError(
-            f"y has {len(counts):,} different values in {rows:,} rows. Labels may be of at most "
+            f"y has {len(counts):,} different values in {len(labels):,} rows. Labels may be of at most "
             f"{MOST_CLASSES} classes, and cannot be measurements or names."
         )
     splittable = counts.index[counts > 1]  # a class of one row cannot be on both sides of a split
@@ -49,15 +107,29 @@ def read_classes(y: Any, rows: int, positive: object) -> tuple[np.ndarray, list[
     if len(classes) < 2:
         found = f"only the class {classes[0]!r}" if classes else "no labels"
         raise ValueError(f"y holds {found}; a classifier needs two classes or more.")
-    notes = []
-    if len(classes) == 2:
-        detected = positive_class(labels[labels.isin(classes)], positive)
-        classes.sort(key=lambda name: name == detected)
-        notes.append(f"The positive class is {classes[1]!r}.")
-    codes = pd.Index(classes).get_indexer(labels)
-    if left_out := int((codes < 0).sum()):
-        notes.append(f"Rows left out for having no label, or a class of their own: {left_out:,}.")
-    return codes, classes, notes
+    detected = positive_class(labels[labels.isin(classes)], positive)
+    classes.sort(key=lambda name: name == detected)
+    return pd.Index(classes).get_indexer(labels), classes, detected
+
+
+def trained_columns(frame: pd.DataFrame, kernel: Any, name: str) -> np.ndarray:
+    """The table as it is, for a kernel whose weights would mean nothing on any encoding of it."""
+    try:
+        return check_angles(frame, kernel.num_features)
+    except ValueError as error:
+        raise ValueError(
+            f"The kernel {name!r} is trained, so X must hold the very columns that it was trained on. {error}"
+        ) from None
+
+
+def without_copies(folds: list[Fold], copies: np.ndarray | None, notes: list[str]) -> list[Fold]:
+    """Groups, times or separate test rows may put copies of a row on both sides. Those in training go."""
+    if copies is None:
+        return folds
+    used = np.unique(np.concatenate([rows for fold in folds for rows in fold]))
+    if repeated := len(used) - len(np.unique(copies[used])):
+        notes.append(f"{repeated:,} rows are copies of others; no copy of a test row is trained on.")
+    return [(train[~np.isin(copies[train], copies[test])], test) for train, test in folds]
 
 
 def count_columns(frame: pd.DataFrame) -> int:
@@ -68,67 +140,58 @@ def count_columns(frame: pd.DataFrame) -> int:
 
 
 def make_problem(
-    X: Any,
-    y: ArrayLike,
-    X_test: Any,
-    y_test: ArrayLike | None,
-    *,
-    groups: ArrayLike | None,
-    times: ArrayLike | None,
-    positive: object,
-    folds: int,
-    repeats: int,
-    max_rows: int,
-    seed: int,
+    data: Labelled, groups: Any, times: Any, folds: int, repeats: int, max_rows: int, seed: int
 ) -> Problem:
-    """Test rows, if there are any, follow those of X in the frame, and make the only fold."""
-    frame = as_frame(X)
-    given, labels = len(frame), _labels(y, "y", len(frame))
-    if X_test is not None or y_test is not None:
-        frame, labels = _with_test_rows(frame, labels, X_test, y_test)
-    codes, classes, notes = read_classes(labels, len(frame), positive)
-    labelled = np.flatnonzero(codes >= 0)
-    rows = _sample(labelled[labelled < given], codes, max_rows, seed, "rows", notes)
-    held_out = _sample(labelled[labelled >= given], codes, max_rows, seed, "test rows", notes)
-    used, counts = np.concatenate([rows, held_out]), np.bincount(codes[rows], minlength=len(classes))
-    if (counts >= folds).sum() < 2:
-        sizes = ", ".join(f"{count} {name!r}" for name, count in zip(classes, counts, strict=True))
-        raise ValueError(f"{folds} folds need two classes of at least {folds} rows each; y has {sizes}.")
+    """Separate test rows, if there are any, make the only fold."""
+    frame, codes, notes = data.frame, data.target, data.notes
+    rows, held_out = data.given_split()
+    rows = _sample(rows, codes, max_rows, seed, "rows", notes)
+    held_out = _sample(held_out, codes, max_rows, seed, "test rows", notes)
+    _require_two_classes(data, rows, folds)
     width = count_columns(frame.iloc[rows])
 
-    splitter, copies = Splitter.of(frame[:given], codes[:given], groups, times, seed), copy_groups(frame)
-    shuffled, units = groups is None and times is None, splitter.groups
-    if times is not None:
+    splitter = Splitter.of(frame[: data.given], codes[: data.given], groups, times, seed)
+    copies, units, follows = copy_groups(frame), splitter.groups, {}
+    if splitter.times is not None:
+        follows["times"] = splitter.times
         notes.append("Each fold is tested after training on earlier rows only.")
-    if groups is not None and units is not None:
+    elif groups is not None and units is not None:
+        follows["groups"] = units
         notes.append(f"Each of {len(np.unique(units[rows])):,} groups stays within one fold.")
     if len(held_out):
         outer, units = [(rows, held_out)], copies
         notes.append(f"The {len(held_out):,} separate test rows make the only fold.")
     else:
         # Time order and a few groups can be split in one way only, and repeating that would feign evidence.
-        seeds = range(repeats * seed, repeats * seed + (repeats if shuffled else 1))
+        seeds = range(repeats * seed, repeats * seed + (1 if follows else repeats))
         splits = (split for each in seeds for split in replace(splitter, seed=each).split(rows, folds))
         outer = [(rows[train], rows[test]) for train, test in splits]
-    if copies is not None and (repeated := len(used) - len(np.unique(copies[used]))):
-        # Groups, times or separate test rows may put copies on both sides. Those in training are dropped.
-        outer = [(train[~np.isin(copies[train], copies[test])], test) for train, test in outer]
-        notes.append(f"{repeated:,} rows are copies of others; no copy of a test row is trained on.")
-    trainable = [fold for fold in outer if len(np.unique(codes[fold[0]])) > 1]
-    if len(trainable) < (1 if len(held_out) else 2):
+    outer = _trainable(without_copies(outer, copies, notes), data)
+    used = np.concatenate([rows, held_out])
+    return Problem(data, _raw_columns(frame), used, width, splitter, outer, units, follows)
+
+
+def _require_two_classes(data: Labelled, rows: np.ndarray, folds: int) -> None:
+    counts = np.bincount(data.target[rows], minlength=len(data.classes))
+    if (counts >= folds).sum() < 2:
+        sizes = ", ".join(f"{count} {name!r}" for name, count in zip(data.classes, counts, strict=True))
+        raise ValueError(f"{folds} folds need two classes of at least {folds} rows each; y has {sizes}.")
+
+
+def _trainable(folds: list[Fold], data: Labelled) -> list[Fold]:
+    kept = [fold for fold in folds if len(np.unique(data.target[fold[0]])) > 1]
+    if len(kept) < (1 if data.has_test_rows else 2):
         raise ValueError(
             "Too few folds have two classes to train on. The classes must be spread over several groups, "
             "several periods of time, or several rows that are no copies of test rows."
         )
-    if len(trainable) < len(outer):
-        notes.append(f"{len(outer) - len(trainable)} folds had one class to train on and were left out.")
-    return Problem(
-        frame, _raw_columns(frame), codes, used, width, splitter, trainable, units, shuffled, notes
-    )
+    if len(kept) < len(folds):
+        data.notes.append(f"{len(folds) - len(kept)} folds had one class to train on and were left out.")
+    return kept
 
 
 def _with_test_rows(
-    frame: pd.DataFrame, labels: pd.Series, X_test: Any, y_test: Any
+    frame: pd.DataFrame, labels: pd.Series, X_test: Any, y_test: Any, regression: bool
 ) -> tuple[pd.DataFrame, pd.Series]:
     if X_test is None or y_test is None:
         raise ValueError("Separate test rows need both X_test and y_test.")
@@ -141,7 +204,7 @@ def _with_test_rows(
     if test.shape[1] != frame.shape[1]:
         raise ValueError(f"X has {frame.shape[1]} columns, but X_test has {test.shape[1]}.")
     test_labels = _labels(y_test, "y_test", len(test)).rename(labels.name)
-    if not test_labels.isin(labels.dropna().unique()).any():
+    if not regression and not test_labels.isin(labels.dropna().unique()).any():
         found, known = (part.dropna().unique()[:5].tolist() for part in (test_labels, labels))
         raise ValueError(f"The test rows have labels such as {found}, but those for training are {known}.")
     test_labels.attrs = labels.attrs

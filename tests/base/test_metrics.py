@@ -32,6 +32,13 @@ def test_scores_equal_scikit_learns(classes):
     assert ranking_scores(truth, scores, 0.05) == pytest.approx([np.mean(areas), np.mean(caught)])
 
 
+def test_no_detection_is_given_for_a_rate_that_the_rows_cannot_show():
+    truth = np.arange(200) >= 100
+    scores = np.column_stack([np.zeros(200), np.arange(200)])
+    assert ranking_scores(truth, scores, 0.01) == [1, 1]
+    assert np.isnan(ranking_scores(truth[1:], scores[1:], 0.01)[1])
+
+
 def test_rates_carry_wilsons_interval():
     assert wilson(0, 12) == pytest.approx((0, 1.96**2 / (12 + 1.96**2)), abs=1e-4)
     assert wilson(0, 0) == (0, 1)

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,11 +15,11 @@ from typer.testing import CliRunner
 import qlab
 from qlab.cli import app
 from qlab.pe import write_corpus
-from qlab.svm import candidates, comparison
-from qlab.svm.candidates import CEILING, CLASSICAL
-from qlab.svm.circuits import QUANTUM
+from qlab.svm import candidates, comparison, lineup
+from qlab.svm.lineup import CEILING, CLASSICAL, STORED
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+QUANTUM = ("zz", "pauli", "zzphi", "z", "projected", "packed")
 SMALL = {"quantum": ["z"], "classical": ["trees"], "folds": 3, "repeats": 1}
 
 
@@ -38,8 +36,8 @@ def wine():
 
 def test_every_model_gets_the_same_budget(wine):
     table = wine.table
-    assert list(table.index) == ["quantum", "classical", *QUANTUM, *CLASSICAL, CEILING]
-    assert table["trials"].tolist() == [108, 108] + [18] * 13
+    assert list(table.index) == ["quantum", "classical", *QUANTUM, *CLASSICAL, CEILING, STORED]
+    assert table["trials"].tolist() == [108, 108] + [18] * 13 + [0]
     assert table[["accuracy", "f1", "roc_auc"]].min(axis=None) > 0.85
     assert ((table["low"] <= table["accuracy"]) & (table["accuracy"] <= table["high"])).all()
     assert wine.difference == pytest.approx(table["accuracy"].iloc[0] - table["accuracy"].iloc[1])
@@ -47,7 +45,9 @@ def test_every_model_gets_the_same_budget(wine):
 
 
 def test_each_side_picks_by_its_inner_score(wine):
-    for (_, side), rows in wine.fold_table[wine.fold_table["side"] != "ceiling"].groupby(["fold", "side"]):
+    for (_, side), rows in wine.fold_table.query("side in ['quantum', 'classical']").groupby(
+        ["fold", "side"]
+    ):
         pick, models = rows[rows["model"] == side].iloc[0], rows[rows["model"] != side]
         best = models.loc[models["inner_score"].idxmax()]
         assert pick["setting"] == f"{best['model']}, {best['setting']}"
@@ -100,7 +100,7 @@ def test_a_case_made_for_trees_gives_classical():
 def test_noise_labels_give_a_tie_at_about_the_nominal_rate(monkeypatch):
     # Fewer trials make forty runs affordable; the ceiling has no part in the verdict.
     monkeypatch.setitem(candidates.tuning.PENALTIES, "hinge", (10.0,))
-    monkeypatch.setattr(candidates, "TRIALS", 2)
+    monkeypatch.setattr(lineup, "TRIALS", 2)
     monkeypatch.setattr(candidates.BoostedTrees, "run", lambda *_: None)
     scaled = []
     for seed in range(40):
@@ -206,6 +206,7 @@ def test_a_users_circuit_sets_the_width_and_gets_an_even_budget():
         "rbf": 18,
         "linear": 18,
         CEILING: 18,
+        STORED: 0,
     }
     assert result.table.loc["mine", "accuracy"] > 0.85
     assert "Exact simulation of 2 qubits" in result.summary()
@@ -217,7 +218,7 @@ def test_circuits_and_estimators_join_the_others():
     also = {"mine": qlab.feature_map("zz", 3), "knn": search, "logistic": LogisticRegression()}
     table = qlab.compare(*easy(columns=9), 2, also=also, **SMALL).table
     trials = {"z": 21, "mine": 20, "trees": 18, "knn": 4, "logistic": 1, "rbf on 3 angles": 18}
-    assert table["trials"].to_dict() == {"quantum": 41, "classical": 41, CEILING: 18} | trials
+    assert table["trials"].to_dict() == {"quantum": 41, "classical": 41, CEILING: 18, STORED: 0} | trials
     assert table["qubits"][["z", "mine"]].tolist() == [2, 3]
     assert table.loc[["knn", "logistic"], "roc_auc"].min() > 0.9
 
@@ -255,14 +256,54 @@ def test_wide_circuits_are_compared():
 def test_all_qubits_are_the_classifiers_with_a_twin_and_a_control():
     X, y = easy(columns=4)
     result = qlab.compare(X, y, "all", folds=2, repeats=1)
-    assert list(result.models) == ["z", "zz", "rbf", "trees", CEILING]
+    assert list(result.models) == ["z", "zz", "rbf", "trees", CEILING, STORED]
     assert result.table["accuracy"].min() > 0.85
     assert result.diagnostics().loc["z", "rbf_similarity"] > 0.99
-    for (train, test), outcome in zip(result.folds, result.outcomes["z"], strict=True):
-        bandwidth, C = map(float, re.findall(r"[\d.]+", outcome.setting))  # to three digits
-        model = qlab.make_classifier("all", bandwidth=bandwidth, C=C).fit(X[train], y[train])
-        assert outcome.qubits == model.kernel_.circuit.num_qubits
-        np.testing.assert_allclose(outcome.scores[:, 1], model.decision_function(X[test]), atol=1e-3)
+    assert result.table.loc["z", "qubits"] == result.table.loc[STORED, "qubits"]
+
+
+def test_the_model_that_train_stores_takes_part():
+    X, y = easy(columns=4)
+    y, groups = np.array(["normal", "attack"])[y], np.arange(90) % 9
+    result = qlab.compare(X, y, seed=3, groups=groups, **SMALL | {"folds": 2})
+    for (train, test), outcome in zip(result.folds, result.outcomes[STORED], strict=True):
+        model = qlab.make_classifier("all", seed=3).fit(X[train], y[train], groups[train])
+        np.testing.assert_allclose(outcome.scores[:, 1], -model.decision_function(X[test]), atol=1e-6)
+    assert f"`qlab train` stores scores {result.table.loc[STORED, 'accuracy']:.3f}" in result.summary()
+
+
+def test_a_trained_kernel_gets_its_own_columns_and_a_rival_on_them():
+    X, y = easy(columns=2)
+    circuit = efficient_su2(2, reps=0, name="mine")
+    trained = qlab.train_kernel(circuit, circuit.parameters[2:], X, y, steps=2)
+    result = qlab.compare(X, y, **SMALL | {"quantum": trained, "classical": "rbf"})
+    bandwidth = float(result.outcomes["mine"][-1].setting.split(",")[0].split()[1])
+    expected = trained.replace(bandwidth=bandwidth)(X[result.folds[-1][0]])
+    np.testing.assert_allclose(result.matrices["mine"], expected)
+    assert "rbf_similarity" in result.diagnostics().dropna(axis=1)
+    with pytest.raises(ValueError, match="very columns that it was trained on"):
+        qlab.compare(*easy(columns=5), also=trained)
+
+
+def test_detection_is_empty_without_enough_negative_rows_or_a_class_to_detect(wine):
+    assert wine.table["detection_at_1pct"].isna().all()
+    assert "it needs 100 negative rows" in wine.summary()
+    X, y = easy()
+    names = np.array(["<cat>", "dog"])[y]
+    result = qlab.compare(X, names, encode=False, **SMALL)
+    assert result.table["accuracy"].min() > 0.8
+    assert result.table["f1"].isna().all()
+    assert "positive=&quot;&lt;cat&gt;&quot;" in result._repr_html_()
+    with pytest.raises(ValueError, match="which one to detect"):
+        qlab.compare(X, names, false_positive_rate=0.1)
+
+
+def test_a_truncated_kernel_is_never_called_exact():
+    kernel = qlab.FidelityKernel(qlab.feature_map("zz", 2), simulator="chain", max_bond=1)
+    with pytest.warns(UserWarning, match="max_bond"):
+        result = qlab.compare(*easy(30), encode=False, quantum=kernel, classical="rbf", folds=2, repeats=1)
+    assert "truncated" in result.caption
+    assert "exact" not in f"{result.caption} {result}".lower()
 
 
 def test_any_model_can_join_on_all_qubits():
@@ -337,9 +378,9 @@ def test_bad_input_is_named(change, message):
         qlab.compare(**dict(zip("Xy", easy(), strict=True)) | change)
 
 
-def test_the_command_takes_a_folder_of_executables(tmp_path):
+def test_the_command_reads_executables_as_train_does(tmp_path):
     write_corpus(tmp_path / "files", files=40)
-    words = ["compare", str(tmp_path / "files"), "--features", "headers", "--folds", "2", "--repeats", "1"]
+    words = ["compare", str(tmp_path / "files"), "--folds", "2", "--repeats", "1"]
     result = CliRunner().invoke(app, [*words, "--qubits", "2"])
     assert "From generated data: files (headers).\n\nVerdict: " in result.stdout
 

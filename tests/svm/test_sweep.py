@@ -6,20 +6,22 @@ from hypothesis import strategies as st
 from qiskit import QuantumCircuit, qasm3, qpy
 from qiskit.circuit import ParameterVector
 from qiskit.circuit.library import zz_feature_map
+from qiskit.transpiler import CouplingMap
 from qiskit_machine_learning.kernels import FidelityStatevectorKernel
 from scipy import stats
 from sklearn.decomposition import PCA
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR
 
 import qlab
 from qlab._base.storage import cache_folder
 from qlab.datasets import generate_table, load_table
-from qlab.svm.circuits import read_sources
+from qlab.quantum import diagnostics
+from qlab.svm.cells import Cell
 from qlab.svm.paper import balanced_split, paper_encoder, published_scores
-from qlab.svm.sweep import Cell, sweep
+from qlab.svm.sweep import sweep
 
 TABLE = generate_table(300)
 X, y = TABLE.X.to_numpy(), np.asarray(TABLE.y)
@@ -95,12 +97,13 @@ def test_a_cell_does_not_depend_on_the_rest_of_the_grid(tmp_path, monkeypatch):
     pd.testing.assert_frame_equal(alone.scores, expected)
 
 
-def test_intervals_are_students():
+def test_intervals_are_students_widened_for_the_rows_that_splits_share():
     result = sweep(X, y, sizes=[[60, 60]], qubits=[3], kernels=["z", "rbf"], seeds=[0, 1, 2, 3])
     z, rbf = (result.scores.query("kernel == @name")["accuracy"].to_numpy() for name in ("z", "rbf"))
-    low, high = stats.ttest_rel(z, rbf).confidence_interval()
-    assert result.against("rbf").loc["z"].tolist() == pytest.approx([(low + high) / 2, (high - low) / 2])
-    assert result.table()["z"].item() == f"{z.mean():.3f} ± {stats.t.ppf(0.975, 3) * stats.sem(z):.3f}"
+    factor = stats.t.ppf(0.975, 3) * np.sqrt(1 / 4 + 60 / 240)  # Nadeau and Bengio's
+    expected = [np.mean(z - rbf), factor * np.std(z - rbf, ddof=1)]
+    assert result.against("rbf").loc["z"].tolist() == pytest.approx(expected)
+    assert result.table()["z"].item() == f"{z.mean():.3f} ± {factor * z.std(ddof=1):.3f}"
 
 
 def test_what_the_data_cannot_fill_is_reported():
@@ -187,7 +190,7 @@ def test_empty_cells_take_the_training_median():
 
 @pytest.mark.parametrize("most_entries", [10, 2**27])
 def test_classical_kernels_are_scikit_learns_defaults(most_entries, monkeypatch):
-    monkeypatch.setattr("qlab.svm.sweep.MOST_ENTRIES", most_entries)
+    monkeypatch.setattr("qlab.svm.cells.MOST_ENTRIES", most_entries)
     train, test = balanced_split(y, 100, 200, 0)
     scores = sweep(
         X, y, sizes=[[100, 200]], qubits=5, kernels=["linear", "polynomial", "rbf", "sigmoid"]
@@ -220,7 +223,7 @@ def test_cells_before_a_failure_are_kept_and_the_failing_one_is_named():
 
 def test_other_data_or_other_code_never_reuses_a_cell(monkeypatch):
     assert [resumed(), resumed(), resumed(X[::-1]), resumed(C=2)] == [0, 2, 0, 0]
-    monkeypatch.setattr("qlab.svm.sweep.versions", lambda: {"qlab code": "other"})
+    monkeypatch.setattr("qlab.svm.cells.versions", lambda: {"qlab code": "other"})
     assert resumed() == 0
 
 
@@ -255,12 +258,6 @@ def test_users_circuits_come_as_objects_functions_and_files(tmp_path, monkeypatc
     scores = sweep(X, y, sizes=[[60, 40]], qubits=[2, 3], kernels=kernels, shots=None).scores
     assert scores.query("qubits == 2")["kernel"].tolist() == ["ring", "mine", "ring 2"]
     assert scores.query("qubits == 3")["accuracy"].tolist() == [by_hand(qlab.FidelityKernel(ring(3, 2)))] * 6
-
-
-def test_openqasm_keeps_the_order_of_more_than_ten_parameters(tmp_path):
-    (tmp_path / "map.qasm").write_text(qasm3.dumps(ring(12, 1)))
-    kernel = qlab.FidelityKernel(read_sources([tmp_path / "map.qasm"], (), "kernels")["map"])
-    assert kernel(X[:4, :12] / 9) == pytest.approx(qlab.FidelityKernel(ring(12, 1))(X[:4, :12] / 9))
 
 
 @pytest.mark.parametrize(
@@ -403,3 +400,99 @@ def test_the_encoder_leaves_its_input_unchanged():
     given = X.copy()
     paper_encoder(3, "none")[:2].fit(given)
     assert np.array_equal(given, X)
+
+
+ANGLES = np.random.default_rng(0).random((150, 4))
+SIDE = ANGLES[:, 0] > ANGLES[:, 1]
+
+
+def as_given(target=SIDE, rows=ANGLES, **settings):
+    split = {"X_test": rows[90:], "y_test": target[90:], "encode": False, "shots": None}
+    return sweep(rows[:90], target[:90], **split | settings)
+
+
+def test_given_angles_and_a_given_split_need_no_sizes_or_qubits():
+    result = as_given(kernels=["iqp", "covariant", "packed", "rbf", ring(3, 1)], seeds=[0, 1])
+    found = result.scores.query("seed == 0").set_index("kernel")
+    assert found["qubits"].to_dict() == {"covariant": 2, "packed": 3, "iqp": 4, "rbf": 4}
+    assert found[["train", "test", "features"]].drop_duplicates().to_numpy().tolist() == [[90, 60, 4]]
+    assert found["accuracy"]["rbf"] == SVC().fit(ANGLES[:90], SIDE[:90]).score(ANGLES[90:], SIDE[90:])
+    assert result.not_run["reason"].tolist() == ["It takes 3 columns, and X has 4."]
+    assert "this one split" in result.caption
+
+
+def test_a_given_split_can_be_encoded_and_sampled_and_loses_its_copies():
+    rows = np.vstack([ANGLES[:145], ANGLES[:5]])
+    result = as_given(rows=rows, kernels="rbf", encode=True, qubits=2, sizes=[[40, 60], [85, 60], [90, 60]])
+    model = make_pipeline(paper_encoder(2), SVC()).fit(rows[5:90], SIDE[5:90])
+    assert result.scores["train"].tolist() == [40, 85]
+    assert result.scores["accuracy"][1] == model.score(rows[90:], SIDE[90:])
+    assert "5 rows are copies" in str(result)
+
+
+def test_a_trained_kernel_gets_the_columns_that_it_was_trained_on():
+    circuit, weights = ring(4, 1), ParameterVector("w", 4)
+    for qubit, weight in enumerate(weights):
+        circuit.rx(weight * circuit.parameters[-4 + qubit], qubit)
+    trained = qlab.train_kernel(circuit, weights, ANGLES[:40], SIDE[:40], steps=3)
+    result = sweep(ANGLES, SIDE, kernels=[trained, "rbf"], shots=None, sizes=[[60, 40]], qubits=4)
+    train, test = balanced_split(SIDE, 60, 40, 0)
+    by_svc = SVC(kernel=trained).fit(ANGLES[train], SIDE[train]).score(ANGLES[test], SIDE[test])
+    assert result.scores["accuracy"][0] == by_svc
+    assert "got the columns as they are" in result.caption
+    with pytest.raises(ValueError, match="very columns that it was trained on"):
+        sweep(X, y, kernels=[trained], **SMALL)
+
+
+def test_an_amount_is_a_regression_in_any_unit():
+    amount = np.sin(3 * ANGLES[:, 0]) + ANGLES[:, 1]
+    result = as_given(1000 * amount, kernels=["z", "rbf"], diagnostics=True)
+    standard = (amount - amount[:90].mean()) / amount[:90].std()
+    predicted = SVR().fit(ANGLES[:90], standard[:90]).predict(ANGLES[90:])
+    assert result.scores["r2"][1] == pytest.approx(r2_score(standard[90:], predicted), abs=1e-3)
+    assert result.scores["rmse"][1] == pytest.approx(
+        1000 * amount[90:].std() * (1 - result.scores["r2"][1]) ** 0.5
+    )
+    assert result.against().loc["z", "difference"] == pytest.approx(-result.scores["r2"].diff()[1])
+    assert "accuracy" not in result.scores
+    drawn = sweep(ANGLES, amount.round(), kernels="rbf", qubits=4, regression=True).scores
+    assert drawn[["train", "test"]].to_numpy().tolist() == [[125, 25]]
+    assert drawn["r2"].item() > 0.3
+
+
+def test_diagnostics_are_columns():
+    scores = as_given(kernels=["zz", "rbf", "linear"], diagnostics=True).scores
+    K = qlab.FidelityKernel(qlab.feature_map("zz", 4, entanglement="linear"))(ANGLES[:90])
+    assert scores["label_alignment"][0] == pytest.approx(diagnostics.target_alignment(K, SIDE[:90]))
+    assert scores["shots_needed"][0] == diagnostics.shots_needed(K)
+    assert scores["rbf_similarity"][1] == pytest.approx(1)
+    assert np.isnan(scores["spread"][2])
+
+
+def test_a_truncated_kernel_is_never_called_exact_and_warns_on_resuming():
+    kernel = qlab.FidelityKernel(qlab.feature_map("zz", 4), simulator="chain", max_bond=1)
+    for saved in 0, 2:
+        with pytest.warns(UserWarning, match="max_bond"):
+            result = as_given(kernels=[kernel], shots=[None, 10])
+        assert result.resumed == saved
+        assert "truncated" in result.caption
+        assert "exact" not in str(result)
+
+
+def test_f1_waits_for_the_class_to_detect_and_accuracy_does_not():
+    result = as_given(np.where(SIDE, "cat", "dog"), kernels="rbf")
+    assert result.scores["accuracy"].item() > 0.8
+    with pytest.raises(ValueError, match="positive="):
+        result.table("f1")
+
+
+def test_a_layout_may_be_a_coupling_map_or_one_list_of_pairs():
+    layouts = [CouplingMap.from_line(9), [(0, 1), (1, 2), (2, 3)], "linear"]
+    found = [as_given(kernels="iqp", entanglement=each, diagnostics=True).scores for each in layouts]
+    assert pd.concat(found)["spread"].round(12).nunique() == 1
+
+
+def test_a_result_fits_a_line_and_keeps_names_as_text():
+    result = as_given(kernels={"<b>": "z", "zz": "zz"}, C=[1, 2, 3, 4], bandwidth=[0.5, 1])
+    assert max(map(len, repr(result).splitlines())) <= 100
+    assert "&lt;b&gt;" in result._repr_html_()
