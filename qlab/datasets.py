@@ -1,5 +1,7 @@
 """Named data sets: from the folder `QLAB_DATA` if they are there, else downloaded and checked."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +19,8 @@ from qlab.tables.cells import listing
 from qlab.tables.files import read_rows
 from qlab.tables.labelled import LabelledTable, read_table
 
+__all__ = ["credit", "fetch", "generate_table", "load_calls", "load_table"]
+
 TIMEOUT_SECONDS = 30
 _GENERATED = {"table": ["generated", "clusters"], "calls": ["generated"]}
 _CLASS_OPTIONS = ("positive", "negative", "unlabelled", "like")
@@ -24,6 +28,8 @@ _CLASS_OPTIONS = ("positive", "negative", "unlabelled", "like")
 
 @dataclass(frozen=True)
 class Dataset:
+    """A public data set: its file, whom to credit, and where it is published."""
+
     title: str
     kind: str  # "table" or "calls"
     file: str
@@ -67,7 +73,20 @@ DATASETS = {
 
 
 def fetch(name: str) -> Path:
-    """The data set's file. One in `QLAB_DATA` is used as it is; a download must match its hash."""
+    """Find or download the file of a named data set.
+
+    A file in the folder `QLAB_DATA` is used as it is. Otherwise it is downloaded once to the user's cache (or
+    `QLAB_CACHE`), and must match its SHA-256 hash.
+
+    Parameters
+    ----------
+    name : {"clamp", "montgomery", "seattle", "san_francisco"}
+        The data set. The last two have no fixed address, and load only from `QLAB_DATA`.
+
+    Returns
+    -------
+    Path
+    """
     if name not in DATASETS:
         raise ValueError(f"There is no data set {name!r}, only {listing(DATASETS)}.")
     dataset, folder = DATASETS[name], os.environ.get("QLAB_DATA")
@@ -117,15 +136,32 @@ def _name(source: object, kind: str) -> str | None:
 
 
 def credit(source: object) -> str:
-    """Whom to thank for a named data set. Empty for anything else."""
+    """Say who published a named data set, and under which licence.
+
+    Parameters
+    ----------
+    source : object
+        The data set's name. Anything else, such as a path, gives "".
+    """
     dataset = DATASETS.get(str(source).lower())
     return dataset.credit if dataset else ""
 
 
 def generate_table(rows: int = 2000, seed: int = 0) -> LabelledTable:
-    """Two balanced classes of three clusters each in 5 dimensions, seen through 16 noisy columns.
+    """Generate two balanced classes of three clusters each in 5 dimensions, seen through 16 noisy columns.
 
     It resembles no real data, and exists so that everything runs offline.
+
+    Parameters
+    ----------
+    rows : int, default 2000
+        How many rows to generate.
+    seed : int, default 0
+        Seeds the clusters and the rows.
+
+    Returns
+    -------
+    LabelledTable
     """
     random = np.random.default_rng(seed)
     y = random.permutation(np.arange(rows) % 2)
@@ -147,9 +183,30 @@ def relabelled(table: LabelledTable, options: Mapping[str, Any]) -> LabelledTabl
 def load_table(
     source: str | Path, label: str | None = None, rows: int = 2000, seed: int = 0, **options: Any
 ) -> LabelledTable:
-    """`source` is "clamp", a file for `read_table` and its `options`, or generated data of `rows` rows.
+    """Load a named, generated or stored table with its labels.
 
-    "generated" is the header fields of inert PE files, and "clusters" is `generate_table`.
+    Parameters
+    ----------
+    source : str or Path
+        "clamp", which loses its duplicate rows as in the malware paper; "generated", the header fields of
+        inert PE files; "clusters", from `generate_table`; or a file that `qlab.read_table` takes.
+    label : str, optional
+        The label column, where it is not evident.
+    rows : int, default 2000
+        How many rows to generate. A stored table is read whole.
+    seed : int, default 0
+        Seeds generated data.
+    **options
+        Keywords of `qlab.read_table`. Generated data takes `positive`, `negative`, `unlabelled` and `like`.
+
+    Returns
+    -------
+    LabelledTable
+
+    Examples
+    --------
+    >>> load_table("clusters", rows=100).X.shape
+    (100, 16)
     """
     if not (name := _name(source, "table")):
         return read_table(source, label, **options)
@@ -180,10 +237,35 @@ def load_calls(
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
-    """`source` is "montgomery", "seattle", "san_francisco", "generated" or whatever `read_calls` takes.
+    """Load a named, generated or stored call log.
 
-    The named logs are deduplicated. Generated calls fill `days` days or else the `years`, by default 2011 to
-    2021; a real log ignores those keywords.
+    Parameters
+    ----------
+    source : str, Path or list of them
+        "montgomery", "seattle" or "san_francisco", which lose their duplicate rows; "generated"; or whatever
+        `qlab.read_calls` takes. Montgomery's `timeStamp` is the five-minute poll of a feed, which makes false
+        bursts, so the named log takes each call's own time from `desc`.
+    columns : mapping, optional
+        The column for each role, such as `{"time": "Received"}`, where it is not evident.
+    timezone : str, optional
+        The zone of the call centre's clock, such as "America/New_York".
+    years : iterable of int, optional
+        The years that generated calls fill, by default 2011 to 2021.
+    calls_per_year : int, default 20,000
+        How many calls to generate in each of them.
+    days : int, optional
+        Generate so many days of calls instead of whole years.
+    calls_per_day : float, default 1500
+        How many calls to generate on an average one of them.
+    seed : int, default 0
+        Seeds generated calls.
+    **options
+        Other keywords of `qlab.read_calls`, such as `encoding`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row for each call, as `qlab.read_calls` gives.
     """
     if not (name := _name(source, "calls")):
         return read_calls(source, columns=columns, timezone=timezone, **options)

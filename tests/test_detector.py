@@ -87,7 +87,8 @@ def test_the_model_and_not_the_batch_decides_what_is_text(tmp_path):
     )
     later.to_csv(tmp_path / "later.csv", index=False)
     result = run("score", tmp_path / "model", tmp_path / "later.csv")
-    expected = qlab.load(tmp_path / "model").detect(later)["score"]
+    with pytest.warns(UserWarning, match="'size' has cells that are no numbers"):
+        expected = qlab.load(tmp_path / "model").detect(later)["score"]
     np.testing.assert_allclose(pd.read_csv(io.StringIO(result.stdout))["score"], expected)
     assert "count as empty: 2 in 'size'" in result.stderr
 
@@ -118,7 +119,7 @@ def test_a_rate_that_the_rows_cannot_give_is_said_and_nothing_is_overwritten(tra
     assert "1,000 benign rows" in result.stderr and not out.exists()
     assert "needs at least 100 benign rows" in run("train", table, "--out", out).stdout
     assert "'copy' alone gives the label away" in run("score", out, table).stderr
-    assert "exists already" in run("train", table, "--out", table, fails=True).stderr
+    assert "exists already" in run("train", table, "--out", out, fails=True).stderr
 
 
 def test_executables_with_a_threshold_from_known_good_files(tmp_path):
@@ -137,3 +138,50 @@ def test_a_stored_qsvm_is_refused_with_what_to_do(tmp_path):
     qlab.QSVM("z", bandwidth=1, C=1).fit([[0.0], [1.0]], [0, 1]).save(tmp_path / "angles.qlab")
     result = CliRunner().invoke(app, ["score", str(tmp_path / "angles.qlab"), "rows.csv"])
     assert (result.exit_code, "make_classifier" in result.stderr) == (1, True)
+
+
+def test_scores_go_to_a_file_whole_or_not_at_all_and_never_replace_an_input(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BATCH_BYTES", 300)
+    model, later, out = trained[0] / "model", tmp_path / "later.csv", tmp_path / "scores.csv"
+    rows = flows(60, 2).assign(url="http://例え.example/ñ")
+    rows.to_csv(later, index=False)
+    assert not run("score", model, later, "--out", out).stdout
+    written = out.read_bytes()
+    assert written.decode() == run("score", model, later).stdout and "例え" in pd.read_csv(out)["url"][59]
+    assert "exists already" in run("score", model, later, "--out", out, fails=True).stderr
+    rows.assign(rate=[1.5] * 30 + ["error"] * 30).to_csv(later, index=False)
+    assert "'rate'" in run("score", model, later, "--out", out, "--overwrite", fails=True).stderr
+    assert out.read_bytes() == written and sorted(tmp_path.iterdir()) == [later, out]
+    for victim in model, later:
+        assert (
+            "would replace" in run("score", model, later, "--out", victim, "--overwrite", fails=True).stderr
+        )
+    for option in "--test", "--known-good", "--labels", "--test-labels":
+        result = run("train", later, option, out, "--out", out, "--overwrite", fails=True)
+        assert "would replace" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"label": ["up", "down"] * 15}, "--positive down or --positive up"),
+        ({"label": [-1, 0, 1] * 10}, "--unlabelled -1"),
+        ({"rate": 1, "port": [f"note {row}" for row in range(30)]}, "free text"),
+    ],
+)
+def test_train_stores_nothing_where_it_would_have_to_guess_or_cannot_learn(tmp_path, columns, message):
+    flows(30, 0).assign(**columns).to_csv(table := tmp_path / "table.csv", index=False)
+    assert message in run("train", table, "--out", tmp_path / "model", fails=True).stderr
+    assert list(tmp_path.iterdir()) == [table]
+
+
+def test_a_model_holds_no_category_nor_extreme_value_and_no_known_good_row_trains_it(tmp_path):
+    rows = flows(80, 0).assign(owner=[f"user{row % 30}@example.org" for row in range(80)])
+    rows.loc[70, "rate"] = 123.4567
+    rows.to_csv(table := tmp_path / "table.csv", index=False)
+    rows[rows["label"] == "normal"][:10].to_csv(own := tmp_path / "own.csv", index=False)
+    said = run("train", table, "--out", tmp_path / "model", "--known-good", own).stdout
+    assert "70 rows" in said and "10 (copies of known-good rows)" in said
+    with np.load(tmp_path / "model") as stored:
+        assert not any(b"example.org" in array.tobytes() for array in stored.values())
+    assert qlab.load(tmp_path / "model").encoder_.columns_.high_.tolist() == [130]

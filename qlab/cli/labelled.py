@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from typer import Argument, Option
 
 import qlab
 from qlab._base.advice import InputError, spell
+from qlab._base.checks import require_not_an_input
 
 DEFAULT_RATE = 0.01
 app = typer.Typer()
@@ -23,7 +25,8 @@ FalsePositiveRate = Annotated[
     float | None, Option(help="The share of benign rows that may be flagged, such as 0.01.")
 ]
 Seed = Annotated[int, Option(min=0, help="Seeds the folds and the encoding.")]
-Features = Annotated[str | None, Option(help="Of executables or pictures: headers, images or histogram.")]
+Features = Annotated[str | None, Option(help="Of files or EMBER: headers, images or histogram.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")]
 # The keywords of `load_labelled`, each with its type and its help.
 READING_OPTIONS: dict[str, tuple[Any, str]] = {
     "label": (str, "The label column, where it is not evident."),
@@ -36,7 +39,7 @@ READING_OPTIONS: dict[str, tuple[Any, str]] = {
     "group": (str, "A column whose groups each stay on one side of a split."),
     "time": (str, "A column of times or months: train on earlier rows, test on later."),
     "drop": (list[str], "A column to leave out. Repeat for more."),
-    "keep": (list[str], "A column to use although it is named like an id."),
+    "keep": (list[str], "A column to use although it is an id or a date."),
     "encoding": (str, "The text's encoding, if not UTF-8, UTF-16 or Windows-1252."),
     "header": (bool, "Whether the table has a header, where that is not evident."),
 }
@@ -69,42 +72,27 @@ def train(
     ] = None,
     qubits: Annotated[str, Option(help='Project the columns onto this many qubits, or use "all".')] = "all",
     seed: Seed = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file --out if it exists.")] = False,
+    overwrite: Overwrite = False,
     features: Features = None,
     **reading: Any,
 ) -> None:
     """Train a detector and store it. By default it flags 1% of benign rows."""
-    if out.exists() and not overwrite:
-        raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
-    import pandas as pd
-
+    inputs = data, known_good, reading["labels"], reading["test"], reading["test_labels"]
+    _require_free(out, overwrite, *inputs)
     from qlab._base.provenance import source_phrase
-    from qlab.sources import load_batches, load_labelled
-    from qlab.tables.labels import giveaway_note, harmless_class
+    from qlab.sources import load_labelled, without_copies
+    from qlab.svm.columns import require_usable_column
+    from qlab.tables.labels import giveaway_note
 
     table = load_labelled(data, features=features, rows=None, seed=seed, **given_options(reading))
-    if table.positive is None and (harmless := harmless_class(table.classes)) is not None:
-        typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
-        table = table.relabel(negative=harmless)
-    typer.echo(table.summary())
-    benign = None
+    table, benign = _with_class_to_detect(table), None
     if known_good:
-        columns = list(table.X), table.text_columns
-        batches = list(load_batches(known_good, *columns, encoding=reading["encoding"]))
-        benign = pd.concat([X for _, X in batches])
-        typer.echo(f"{known_good}: {len(benign):,} usable of {sum(len(rows) for rows, _ in batches):,}.")
+        benign = _known_good_rows(known_good, table, reading["encoding"])
+        table = without_copies(table, benign, "known-good")
+    typer.echo(table.summary())
+    require_usable_column(table.X)
     model = qlab.make_classifier(parse_qubits(qubits), positive=table.positive, seed=seed)
-    if table.positive is None and false_positive_rate is None and benign is None:
-        model.fit(table.X, table.y, table.groups, table.times)  # families, of which none is benign
-    else:
-        try:
-            _fit(model, table, benign, DEFAULT_RATE if false_positive_rate is None else false_positive_rate)
-        except InputError as error:
-            lowest = error.advice[0].get("false_positive_rate") if error.advice else None
-            if false_positive_rate is not None or lowest is None:
-                raise
-            typer.echo(f"{error.problem} The lowest rate that they allow is used instead.")
-            _fit(model, table, benign, lowest)
+    _fit(model, table, benign, false_positive_rate)
 
     about = {"name": table.name, "origin": table.origin, "sha256": table.sha256, "rows": len(table.y)}
     model.save(out, about | {"label": table.label, "giveaway": giveaway_note(table.X, table.y)})
@@ -121,11 +109,15 @@ def score(
     model: Annotated[Path, Argument(help="A file that `qlab train` or `model.save` wrote.")],
     data: Annotated[str, Argument(help="A table, with or without labels, or a folder or zip of files.")],
     reasons: Annotated[int, Option(min=0, help="Name this many columns that raised a flagged score.")] = 0,
+    out: Annotated[Path | None, Option(dir_okay=False, help="Write the scores to this CSV file.")] = None,
+    overwrite: Overwrite = False,
     **reading: Any,
 ) -> None:
-    """Write CSV to standard output, with a score for each row or file, in order."""
+    """Write a score for each row or file, in order, as CSV in UTF-8 to --out or to standard output."""
+    if out:
+        _require_free(out, overwrite, model, data)
     from qlab._base.progress import progress
-    from qlab._base.storage import without_formulas
+    from qlab._base.storage import atomic_path, without_formulas
     from qlab.sources import score_batches
     from qlab.tables.labelled import unreadable_note
 
@@ -135,11 +127,14 @@ def score(
             f"{model} holds a QSVM on angles. Score it in Python, or store a make_classifier model."
         )
     batches = score_batches(detector, data, reasons, **reading)
-    for number, rows in enumerate(progress(batches, "Scoring batches")):
-        without_formulas(rows).to_csv(sys.stdout, header=number == 0, index=False, lineterminator="\n")
-        counts["scored"] += rows["score"].count()
-        counts.update(rows[["flagged", "unfamiliar"]].sum().to_dict(), skipped=rows["score"].isna().sum())
-        unreadable.update(rows.attrs.get("unreadable", {}))
+    with atomic_path(out) if out else nullcontext(sys.stdout) as target:
+        for number, rows in enumerate(progress(batches, "Scoring batches")):
+            without_formulas(rows).to_csv(
+                target, mode="a", header=not number, index=False, lineterminator="\n"
+            )
+            counts["scored"] += rows["score"].count()
+            counts.update(rows[["flagged", "unfamiliar"]].sum().to_dict(), skipped=rows["score"].isna().sum())
+            unreadable.update(rows.attrs.get("unreadable", {}))
     tally = ", ".join(f"{count:,.0f} {what}" for what, count in counts.items())
     giveaway = detector.origin_.get("giveaway")
     notes = [f"{tally}.", unreadable_note(unreadable), _what_it_flags(detector), giveaway]
@@ -154,7 +149,61 @@ def given_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _fit(model: Any, table: Any, known_good: Any, rate: float) -> None:
+def _require_free(out: Path, overwrite: bool, *inputs: str | Path | None) -> None:
+    require_not_an_input(out, *inputs)
+    if out.exists() and not overwrite:
+        raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
+
+
+def _with_class_to_detect(table: Any) -> Any:
+    """Two classes must tell which to detect. Many are set against a harmless one, or else only named."""
+    from qlab.tables.labels import harmless_class, require_positive
+
+    if len(table.classes) == 2:
+        require_positive(table.y, table.positive)
+    elif table.classes == (-1, 0, 1):
+        problem = "The labels are -1, 0 and 1, and -1 may be a class or may mean that a row has no label."
+        raise InputError(problem, {"unlabelled": -1}, {"positive": "CLASS"})
+    elif (harmless := harmless_class(table.classes)) is not None:
+        typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
+        return table.relabel(negative=harmless)
+    return table
+
+
+def _known_good_rows(source: str, table: Any, encoding: str | None) -> Any:
+    import pandas as pd
+
+    from qlab.sources import load_batches
+    from qlab.tables.labelled import unreadable_note
+    from qlab.tables.typed import types_of
+
+    listed, parts = zip(*load_batches(source, types_of(table.X), encoding=encoding), strict=True)
+    unreadable = sum((Counter(part.attrs.pop("unreadable", {})) for part in parts), Counter[str]())
+    rows = pd.concat(parts)
+    typer.echo(
+        f"{source}: {len(rows):,} usable of {sum(map(len, listed)):,}. {unreadable_note(unreadable)}".strip()
+    )
+    return rows
+
+
+def _fit(model: Any, table: Any, known_good: Any, rate: float | None) -> None:
+    """Fit for the rate that was asked for, or else for the default or the lowest that the rows allow."""
+    from qlab.tables.labels import benign_classes
+
+    if rate is None and known_good is None and not benign_classes(table.y, table.positive):
+        model.fit(table.X, table.y, table.groups, table.times)  # families, of which none is benign
+        return
+    try:
+        _fit_for_rate(model, table, known_good, DEFAULT_RATE if rate is None else rate)
+    except InputError as error:
+        lowest = error.advice[0].get("false_positive_rate") if error.advice else None
+        if rate is not None or lowest is None:
+            raise
+        typer.echo(f"{error.problem} The lowest rate that they allow is used instead.")
+        _fit_for_rate(model, table, known_good, lowest)
+
+
+def _fit_for_rate(model: Any, table: Any, known_good: Any, rate: float) -> None:
     from qlab.svm.classifier import require_benign_rows
 
     if known_good is None:
@@ -168,8 +217,8 @@ def _what_it_flags(model: Any) -> str:
     if not model.benign_.any():
         ways = f"{spell(negative='CLASS')} or {spell(positive='CLASS')}"
         return f"No class is benign, so the model names a class and flags nothing. To flag, pass {ways}."
-    benign = model.classes_[model.benign_][0]
-    target = f"anything but {str(benign)!r}" if model.positive_ is None else repr(str(model.positive_))
+    benign = " and ".join(repr(str(label)) for label in model.classes_[model.benign_])
+    target = f"anything but {benign}" if model.positive_ is None else repr(str(model.positive_))
     if not (found := model.calibration_):
         return f"The model flags {target} at a score above 0, since no false-positive rate was chosen."
     return (

@@ -5,8 +5,9 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
+        "batches": ["read_batches"],
         "calls": ["check_calls", "deduplicate", "read_calls"],
-        "labelled": ["LabelledTable", "read_batches", "read_table"],
+        "labelled": ["LabelledTable", "read_table"],
         "labels": ["giveaway_note", "giveaways", "single_column_accuracy"],
     },
 )

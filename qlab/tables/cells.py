@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ NO_VALUE = frozenset({"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "nat", "nu
 FEW_VALUES = 20  # up to this many distinct numbers may be codes, such as ports, and not measurements
 STRAY_SHARE = 0.1  # a column of numbers may have this share of words
 _TRUTH = {"true": "1", "yes": "1", "sí": "1", "verdadero": "1", "false": "0", "no": "0", "falso": "0"}
+FLAG_LETTERS = {"y": "1", "t": "1", "n": "0", "f": "0"}  # only in a column that is known to be a flag
 _PLAIN = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"  # 1,234 is about one or about a thousand
 _WITH_MARK = {
@@ -54,6 +56,17 @@ def find_column(rows: pd.DataFrame, wanted: str) -> str:
         return alike[0]
     hint = suggestion(wanted, rows.columns, f"The columns are {listing(rows.columns, 40)}.")
     raise ValueError(f"There is no column {wanted!r}. {hint}")
+
+
+def matching_columns(columns: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """The `columns` that have one of the `names`, in any spelling, each with that name."""
+    given, wanted = list(columns), set(names)
+    respelt = {squash(name): name for name in sorted(wanted.difference(given))}
+    found = [(name, name if name in wanted else respelt.get(squash(name))) for name in given]
+    counts = Counter(match for _, match in found if match is not None)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise ValueError(f"The table has more than one column named {listing(repeated)}.")
+    return {name: match for name, match in found if match is not None}
 
 
 def cell_text(cell: object) -> str:
@@ -139,6 +152,11 @@ def decimal_mark(rows: pd.DataFrame) -> str | None:
         return shown
     few = rows.iloc[:: max(len(rows) // 50, 1)].select_dtypes("str").to_numpy(object).ravel()
     return _evident_mark(pc.utf8_trim_whitespace(as_text(pd.Series(few, dtype="str"))))
+
+
+def has_two_readings(column: pd.Series) -> bool:
+    """Whether it has a cell such as 1,234, which is about one or about a thousand."""
+    return bool(matches(pc.utf8_trim_whitespace(as_text(column)), _TWO_READINGS % ".,").any())
 
 
 def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = True) -> np.ndarray:

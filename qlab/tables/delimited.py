@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from typing import Any, TypedDict
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from qlab._base.advice import InputError
-from qlab.tables.cells import NO_VALUE, matches
+from qlab.tables.cells import NO_VALUE, listing, matches, normalise
 
 SEPARATORS = "\t;|,"  # a comma loses a tie, since it is also a decimal mark
 HEAD_ROWS = 120
@@ -27,6 +27,10 @@ _NUMBER_OR_DATE = re.compile(
     r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*"
 )
 _QUOTED_CELL = re.compile(rf'(?<![^{SEPARATORS} \r\n])"(?:[^"]++|"")*+"(?![^{SEPARATORS} \r\n])')
+# Between tabs, a quoted cell may hold tabs or line breaks. One that would hold both has swallowed a row.
+_OPENING_QUOTE = re.compile(
+    rb'(?<![^\t\r\n])(?:"(?:(?:[^"\t]++|"")*+|(?:[^"\r\n]++|"")*+)"(?![^\t\r\n])|(?P<stray>"[^\t\r\n]*))'
+)
 _TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|average|promedio):?"
 _MAYBE_TOTAL = r"(?i)(suma?|mean):?"  # in a column of names, these may be names too
 
@@ -37,7 +41,6 @@ class Layout(TypedDict):
     """What the first lines show, which is all that parsing the later ones needs."""
 
     separator: str
-    quote: str
     padded: bool  # spaces follow the separators
     decimal: str | None
     names: list[str]
@@ -57,50 +60,72 @@ def _is_word(cell: str) -> bool:
 def _recurring_share(cells: np.ndarray) -> float:
     """The share of the first row's words that come again in their columns. Names and units do not."""
     first, below = cells[0], cells[1:]
-    if len(first) > 1:
-        below = below[(below != first).any(axis=1)]  # not the header of a second, joined file
     words = np.array([_is_word(cell) for cell in first])
-    return float((below == first).any(axis=0)[words].sum() / max(words.sum(), 1))
+    recurs = (below == first) & words
+    if len(first) > 1:  # the header of a second, joined file is no record
+        names = sorted(map(_header_key, first))
+        for row in np.flatnonzero(recurs.any(axis=1)):
+            if _header_key(below[row, -1]) in names and sorted(map(_header_key, below[row])) == names:
+                recurs[row] = False
+    return float(recurs.any(axis=0).sum() / max(words.sum(), 1))
+
+
+class _Head:
+    """A table's first rows, of which the later half shows what a record is like."""
+
+    def __init__(self, cells: np.ndarray) -> None:
+        self.cells = cells
+        self.values = np.vectorize(_is_value)(cells)
+        self.words = ~self.values
+        self.words[self.words] = [cell.lower() not in NO_VALUE for cell in cells[self.words]]
+        self.filled = (cells != "").sum(axis=1)
+        used = np.flatnonzero(self.filled)
+        fewest = min(self.filled[used[len(used) // 2 :]].max(), 2)  # rows of one cell may be a long title
+        used = np.flatnonzero(self.filled >= fewest)
+        self.body = body = used[len(used) // 2 :]
+        self.numeric = self.values[body].sum(axis=0) >= np.maximum(self.words[body].sum(axis=0), 1)
+        # For each row: its numbers and its words in the numeric columns, and its cells against a record's.
+        self.numbers = self.values[:, self.numeric].sum(axis=1)
+        self.strays = self.words[:, self.numeric].sum(axis=1)
+        self.fullness = self.filled / np.median(self.filled[body])
+        is_record = (self.fullness >= 1) & (self.numbers > 0) & (self.strays <= np.median(self.strays[body]))
+        self.first_record = is_record.argmax()
+
+    def rows_of_names(self) -> list[int]:
+        """The rows above the records that have words over their numbers, or over the index of pandas."""
+        has_index = self.values[self.body, 0].all()
+        above_index = has_index & (self.cells[:, 0] == "") & self.words[:, 1:].all(axis=1)
+        over_numbers = ((self.strays > self.numbers) | above_index) & (self.fullness >= 0.5)
+        rows = np.flatnonzero(over_numbers[: self.first_record]).tolist()
+        return [row for row in rows if _recurring_share(self.cells[row:]) <= 0.5]
+
+    def rank(self, row: int) -> tuple[int, ...]:
+        """The header has the most distinct names, the fewest empty rows below it, and no comment sign."""
+        names = set(self.cells[row][self.words[row] & (self.cells[self.body] != "").any(axis=0)])
+        empty_rows = sum(self.filled[row : self.first_record] == 0)
+        return len(names), -empty_rows, not self.cells[row, 0].startswith("#"), -row
+
+    def is_title(self, row: int) -> bool:
+        return not self.numbers[row] and self.fullness[row] <= 0.5 and not _recurring_share(self.cells[row:])
 
 
 def find_header(rows: Sequence[Sequence[str]], header: bool | None = None) -> tuple[list[str], int]:
     """The names, if any, and the row after them. A header has words where the records have numbers."""
     width = max(map(len, rows))
     cells = np.array([[cell.strip() for cell in row] + [""] * (width - len(row)) for row in rows], object)
-    values, words = np.vectorize(_is_value)(cells), np.vectorize(_is_word)(cells)
-    filled = (cells != "").sum(axis=1)
-    if not filled.any():
+    if not (cells != "").any():
         return [], 0
-
-    # The later half of the rows shows what a record is like. Rows of one cell may be a long title.
-    used = np.flatnonzero(filled)
-    used = np.flatnonzero(filled >= min(filled[used[len(used) // 2 :]].max(), 2))
-    body = used[len(used) // 2 :]
-    numeric = values[body].sum(axis=0) >= np.maximum(words[body].sum(axis=0), 1)
-    # For each row: its numbers and its words in the numeric columns, and its cells against a record's.
-    numbers, strays = values[:, numeric].sum(axis=1), words[:, numeric].sum(axis=1)
-    fullness = filled / np.median(filled[body])
-    first_record = ((fullness >= 1) & (numbers > 0) & (strays <= np.median(strays[body]))).argmax()
-
-    def rank(row: int) -> tuple[int, ...]:
-        """The header has the most distinct names, the fewest empty rows below it, and no comment sign."""
-        names = set(cells[row][words[row] & (cells[body] != "").any(axis=0)])
-        return len(names), -sum(filled[row:first_record] == 0), not cells[row, 0].startswith("#"), -row
-
-    def is_title(row: int) -> bool:
-        return not numbers[row] and fullness[row] <= 0.5 and not _recurring_share(cells[row:])
-
-    above_index = (cells[:, 0] == "") & values[body, 0].all() & words[:, 1:].all(axis=1)  # as pandas writes
-    over_numbers = np.flatnonzero(((strays > numbers) | above_index) & (fullness >= 0.5)).tolist()
-    named = [row for row in over_numbers if row < first_record and _recurring_share(cells[row:]) <= 0.5]
-    top = max(named, key=rank) if named else next(dropwhile(is_title, range(len(cells))))
-    if header is None and numeric.any():
-        header = bool(named) or _is_numeric_header(cells[top:], bool(strays[top]))
+    head = _Head(cells)
+    named = head.rows_of_names()
+    top = max(named, key=head.rank) if named else next(dropwhile(head.is_title, range(len(cells))))
+    if header is None and head.numeric.any():
+        header = bool(named) or _is_numeric_header(cells[top:], bool(head.strays[top]))
     elif header is None:
         header = _recurring_share(cells[top:]) <= 0.5
     if header:
         return cells[top, : len(rows[top])].tolist(), top + 1
-    return [], top if words[:top].any() else 0  # a title has words
+    has_title = head.words[:top].any()
+    return [], top if has_title else 0
 
 
 def _is_numeric_header(cells: np.ndarray, word_over_numbers: bool) -> bool:
@@ -120,11 +145,10 @@ def _lines(data: Bytes) -> Iterable[str]:
     return io.TextIOWrapper(pa.BufferReader(data), "utf-8", newline="")
 
 
-def _reader(lines: Iterable[str], separator: str, quote: str = '"') -> Any:
+def _reader(lines: Iterable[str], separator: str) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     lines = map(str.strip, lines) if separator == " " else lines
-    escape = "\\" if quote == "'" else None  # as in ARFF
-    return csv.reader(lines, delimiter=separator, quotechar=quote, escapechar=escape, skipinitialspace=True)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
 def _find_separator(lines: list[str]) -> str:
@@ -150,10 +174,30 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
     if bytes(data[:400]).count(0) > 40:
         raise InputError("It is not text, or is UTF-16 without its mark.", {"encoding": "utf-16-le"})
     separator = _find_separator(lines)
-    reader = _reader(lines, separator)
+    readable = list(_lines(_without_stray_quotes("".join(lines).encode(), separator)))
+    reader = _reader(readable, separator)
     head, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
     names, start = find_header(head, header)
     body = [row for row in head[start:] if any(row)]
+    _require_names_for_all(names, body, separator)
+    width = len(names) or _usual_width(body, ragged)
+    columns = _column_texts(body, width)
+    decimal = "." if separator == "," else _decimal_mark(columns)
+    with_spaces = list(csv.reader(readable, delimiter=separator))
+    layout = Layout(
+        separator=separator,
+        padded=separator == " " or list(head[start:]) != with_spaces[start:],
+        decimal=decimal,
+        names=names or _numbered_names(width, columns, ragged),
+        header=bool(names),
+        ragged=ragged and not names,
+        plain=_plain_columns(columns, decimal),
+    )
+    above = lines[: ends[start - 1]] if start else []
+    return layout, len("".join(above).encode())
+
+
+def _require_names_for_all(names: list[str], body: list[list[str]], separator: str) -> None:
     longer = [row for row in body if "".join(row[len(names) :]).strip()]
     if names and 2 * len(longer) > len(body):
         raise ValueError(
@@ -161,29 +205,49 @@ def find_layout(data: Bytes, header: bool | None = None, ragged: bool = False) -
             f"{separator.join(longer[0])[:100]!r}. Name every column, and put cells that hold "
             f"{separator!r} in quotes."
         )
+
+
+def _usual_width(body: list[list[str]], ragged: bool) -> int:
     widths = Counter(map(len, body))
-    width = len(names) or max(widths, key=lambda width: width if ragged else widths[width])
+    return max(widths) if ragged else widths.most_common(1)[0][0]
+
+
+def _column_texts(body: list[list[str]], width: int) -> list[str]:
+    """Each column as one text with a line for each cell, so that one pattern can judge all of it."""
     even = [row for row in body if len(row) == width]
-    columns = ["\n".join(cells) + "\n" for cells in zip(*even, strict=True)]
+    return ["\n".join(cells) + "\n" for cells in zip(*even, strict=True)]
+
+
+def _decimal_mark(columns: list[str]) -> str | None:
     marks = set(re.findall(r"(?m)^-?\d+([.,])(?:\d\d?|\d{4,})$", "".join(columns)))  # not 1,234
-    decimal = "." if separator == "," else marks.pop() if len(marks) == 1 else None
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _plain_columns(columns: list[str], decimal: str | None) -> list[int]:
     fraction = rf"([{decimal}]\d+([eE][-+]?\d+)?)?" if decimal else ""
     number = rf"-?(0|[1-9]\d{{0,14}}){fraction}"  # not 007, nor a long id
     plain = re.compile(rf"(({number})?\n)+|(\d{{4}}-\d\d-\d\d[T ][\d:.]+\n)+")
-    unnamed = numbered(width)
-    if columns and not columns[-1].strip() and not ragged:  # each row ends in a separator
-        unnamed[-1] = ""
-    layout = Layout(
-        separator=separator,
-        quote='"',
-        padded=separator == " " or list(head[start:]) != list(csv.reader(lines, delimiter=separator))[start:],
-        decimal=decimal,
-        names=names or unnamed,
-        header=bool(names),
-        ragged=ragged and not names,
-        plain=[index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)],
-    )
-    return layout, len("".join(lines[: ends[start - 1]]).encode()) if start else 0
+    return [index for index, cells in enumerate(columns) if cells.strip() and plain.fullmatch(cells)]
+
+
+def _numbered_names(width: int, columns: list[str], ragged: bool) -> list[str]:
+    ends_in_separator = columns and not columns[-1].strip() and not ragged
+    return [*numbered(width - 1), ""] if ends_in_separator else numbered(width)
+
+
+def _without_stray_quotes(data: Bytes, separator: str) -> Bytes:
+    """Tab-separated text is often written with no quoting, so a quote that encloses no cell is a letter."""
+    if separator != "\t" or not _has_quotes(data):
+        return data
+
+    def quoted(cell: re.Match[bytes]) -> bytes:
+        return b'"%b"' % cell["stray"].replace(b'"', b'""') if cell["stray"] else cell[0]
+
+    return _OPENING_QUOTE.sub(quoted, data)
+
+
+def _has_quotes(data: Bytes) -> bool:
+    return any(b'"' in piece for piece in pieces(data))
 
 
 def whole_rows(data: bytes) -> int:
@@ -205,15 +269,15 @@ def pieces(data: Bytes) -> Iterator[bytes]:
 
 def parse(data: Bytes, layout: Layout, text: Callable[[str], bool]) -> tuple[pd.DataFrame, list[int]]:
     """The cells, and the indices of overlong rows. Columns for whose name `text` is true stay text."""
-    quotes = {b'"', layout["quote"].encode()}
-    padded_quotes = layout["padded"] and any(quote in piece for piece in pieces(data) for quote in quotes)
+    data = _without_stray_quotes(data, layout["separator"])
+    padded_quotes = layout["padded"] and _has_quotes(data)
     if not padded_quotes and layout["separator"] != " ":
         with suppress(pa.ArrowInvalid):
             return _read_with_arrow(data, layout, text, block_size=2**20), []
     # Arrow takes no rows of uneven length and no space before a quote, so the csv module rewrites them.
     width, even, too_long = len(layout["names"]), io.StringIO(), []
     writer = csv.writer(even, delimiter=layout["separator"])
-    rows = _reader(_lines(data), layout["separator"], layout["quote"])
+    rows = _reader(_lines(data), layout["separator"])
     for place, row in enumerate(row for row in rows if width == 1 or row[1:] or "".join(row).strip()):
         if "".join(row[width:]).strip() and not layout["ragged"]:
             too_long.append(place)
@@ -226,7 +290,7 @@ def _read_with_arrow(
 ) -> pd.DataFrame:
     keys = numbered(len(layout["names"]))
     converted = {keys[index] for index in layout["plain"] if not text(layout["names"][index])}
-    quoted = any(b'"' in piece for piece in pieces(data))
+    quoted = _has_quotes(data)
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(block_size=block_size, column_names=keys),
@@ -274,10 +338,63 @@ def unique_names(names: Iterable[object]) -> list[str]:
     return result
 
 
+def follow_headers(rows: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, list[int], list[int]]:
+    """Joined exports repeat their header, and may change the order of the columns with it.
+
+    Returns the rows with all their cells in the order of `names`, the places of the later headers, and where
+    each of the columns stands after the last one.
+    """
+    keys, order = unique_names(map(_header_key, names)), list(range(len(names)))
+    headers = _later_headers(rows, keys)
+    parts, start = [], 0
+    for place, cells in headers.items():
+        if set(cells) != set(keys):
+            raise ValueError(
+                f"A second header in it differs from the first by {listing(sorted(set(cells) ^ set(keys)))}. "
+                "Save each of the joined tables as a file of its own."
+            )
+        if (new_order := pd.Index(cells).get_indexer(keys).tolist()) != order:
+            parts.append(rows.iloc[start:place, order].set_axis(rows.columns, axis=1))
+            start, order = place, new_order
+    if parts:
+        rows = pd.concat([*parts, rows.iloc[start:, order].set_axis(rows.columns, axis=1)])
+    return rows, list(headers), order
+
+
+def _header_key(cell: object) -> str:
+    return "" if pd.isna(cell) else normalise(cell).strip('\ufeff"')
+
+
+def _later_headers(rows: pd.DataFrame, keys: list[str]) -> dict[int, list[str]]:
+    """The rows that hold most of the names and no number, by their place."""
+    named = [place for place, key in enumerate(keys) if not key.startswith("Unnamed: ")]
+    first_two = [rows.iloc[:, place] for place in named[:2]]
+    if not named or any(column.dtype.kind != "O" for column in first_two):  # a header makes them text
+        return {}
+    known, headers = set(keys), {}
+    suspects = [column.astype("str").str.strip().str.lower().isin(known) for column in first_two]
+    places = np.flatnonzero(np.logical_or.reduce(suspects))
+    if not len(places):
+        return {}
+    for place, row in zip(places.tolist(), rows.iloc[places].to_numpy(object), strict=True):
+        cells = unique_names(map(_header_key, row))
+        has_names = 2 * len(known.intersection(cells)) > len(keys)
+        if cells == keys or (has_names and not any(map(_is_value, set(cells) - known))):
+            headers[place] = cells
+    # Many such rows are records, whose categories are named like the columns.
+    return headers if len(headers) <= len(rows) / 3 + 1 and not _are_letters(rows, keys) else {}
+
+
+def _are_letters(rows: pd.DataFrame, keys: list[str]) -> bool:
+    """Whether names and cells are all single letters, so that a record may well look like a header."""
+    cells = map(_header_key, rows.iloc[:20].to_numpy(object).ravel())
+    return all(len(cell) <= 1 and not cell.isdecimal() for cell in chain(keys, cells))
+
+
 def mark_non_records(
-    rows: pd.DataFrame, names: list[str], too_long: Iterable[int] = (), top: bool = True, end: bool = True
+    rows: pd.DataFrame, names: list[str], known: dict[int, str], top: bool = True, end: bool = True
 ) -> pd.DataFrame:
-    """Name the columns, and say in SKIPPED which rows are no records.
+    """Name the columns, and say in SKIPPED which rows are no records, beside those that are `known`.
 
     `top` and `end` say whether this batch starts and ends the table, where units and totals may be.
     """
@@ -286,16 +403,22 @@ def mark_non_records(
         rows = rows.drop(columns=unused)
     if rows.empty:
         return rows
-    skipped = dict.fromkeys(too_long, TOO_LONG)
-    if all(dtype.kind == "O" for dtype in rows.dtypes):  # a repeated header makes every column text
-        alike = rows[rows.iloc[:, -1] == rows.columns[-1]].iloc[:, 1:]  # the first may have a byte order mark
-        if len(alike):
-            skipped |= dict.fromkeys(alike.index[(alike.to_numpy() == [*alike]).all(axis=1)], NOTE)
-    edges = [_units(rows.iloc[:20]) if top else [], _footer(rows.iloc[-20:]) if end else []]
-    skipped |= {place: NOTE for places in edges for place in places}
+    skipped = dict(known)
+    if top:
+        skipped |= dict.fromkeys(_units(rows.iloc[:20]), NOTE)
+    if end:
+        skipped |= dict.fromkeys(_footer(rows.iloc[-20:]), NOTE)
     if rows.iloc[:, 0].hasnans:
         skipped |= dict.fromkeys(np.flatnonzero(rows.isna().all(axis=1)).tolist(), EMPTY)
-    return rows.assign(**{SKIPPED: pd.Series(skipped, dtype="str")}) if skipped else rows
+    if not skipped:
+        return rows
+    return pd.concat([rows, pd.Series(skipped, dtype="str", name=SKIPPED).reindex(rows.index)], axis=1)
+
+
+def reordered(layout: Layout, order: list[int]) -> Layout:
+    """The layout of the rows after a header that has each column at its place in `order`."""
+    names = [layout["names"][index] for index in np.argsort(order)]
+    return layout | {"names": names, "plain": sorted(order[index] for index in layout["plain"])}
 
 
 def _filled_rows(rows: pd.DataFrame) -> tuple[list[int], np.ndarray]:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal, NamedTuple
 
@@ -26,13 +26,15 @@ import pyarrow as pa
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_memory
-from qlab.tables import delimited
+from qlab.tables import arff, delimited
 from qlab.tables.cells import cell_text, listing, sample, squash
-from qlab.tables.delimited import EMPTY, SKIPPED, Bytes, Layout, numbered, unique_names
+from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, TOO_LONG, Bytes, Layout, numbered, unique_names
+from qlab.tables.nested import flatten, one_type
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
+JSON_RECORDS = 5000  # parsed at a time, since Python's objects take many times the memory of their text
 NOTE_BYTES = 2**15  # a .txt or .json up to this size, beside a table in a zip, is taken for a read-me
 MOST_DAMAGED_LINES = 3  # more lines with bad bytes, and more than 1%, show that the encoding is another
 _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
@@ -58,7 +60,7 @@ _KDD_COLUMNS = """
     dst_host_serror_rate dst_host_srv_serror_rate dst_host_rerror_rate dst_host_srv_rerror_rate
     class difficulty
 """
-_ATTRIBUTE = r"""(?im)^\s*@attribute\s+(?:'(.+?)'|"(.+?)"|([^\s{]+))\s*(.*)"""
+EMBER_HISTOGRAM = [f"histogram.{byte}" for byte in range(256)]
 
 
 class _Options(NamedTuple):
@@ -126,7 +128,7 @@ def drop_skipped(rows: pd.DataFrame) -> pd.DataFrame:
         return rows
     records = rows[rows[SKIPPED].isna()].drop(columns=SKIPPED).reset_index(drop=True)
     reasons = Counter(rows[SKIPPED][rows[SKIPPED] != EMPTY].dropna())
-    records.attrs["dropped"] = dict(Counter(rows.attrs["dropped"]) + reasons)
+    records.attrs["dropped"] = dict(Counter(rows.attrs.get("dropped")) + reasons)
     return records
 
 
@@ -282,49 +284,40 @@ def _delimited(blocks: Iterator[Bytes], options: _Options) -> Iterator[pd.DataFr
         if len(layout["names"]) == 1 and not following:  # an empty line is an empty cell, except at the end
             block = bytes(block).rstrip()
         rows, too_long = delimited.parse(block[start:], layout, options.text)
-        rows = delimited.mark_non_records(rows, layout["names"], too_long, top=start > 0, end=not following)
-        rows.attrs = {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
-        yield rows if layout["header"] else _with_known_names(rows)
+        names, skipped = layout["names"], dict.fromkeys(too_long, TOO_LONG)
+        if layout["header"]:
+            rows, headers, order = delimited.follow_headers(rows, names)
+            skipped |= dict.fromkeys(headers, NOTE)
+            layout = delimited.reordered(layout, order)
+        rows = delimited.mark_non_records(rows, names, skipped, top=start > 0, end=not following)
+        rows = rows if layout["header"] else _with_kdd_names(rows)
+        rows.attrs |= {"decimal": layout["decimal"], "header": layout["header"], "layout": layout}
+        yield rows
 
 
-def _with_known_names(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_kdd_names(rows: pd.DataFrame) -> pd.DataFrame:
     """The columns of a file without a header, under their published names if it is one of the KDD files."""
     width = len(rows.columns.drop(SKIPPED, errors="ignore"))
     if not 41 <= width <= 43 or not sample(rows["column 2"]).isin(["tcp", "udp", "icmp"]).mean() > 0.9:
         return rows
     rows = rows.rename(columns=dict(zip(numbered(width), _KDD_COLUMNS.split(), strict=False)))
-    rows.attrs["not_features"] = {"difficulty": "NSL-KDD's score of earlier models"} if width == 43 else {}
+    rows.attrs["not_features"] = {"difficulty": "NSL-KDD's score of earlier models"}
+    return rows
+
+
+def _flat_records(records: pd.DataFrame) -> pd.DataFrame:
+    """Records of JSON or Parquet as a table, with what is known of EMBER's."""
+    rows = with_plain_columns(flatten(records))
+    rows.attrs = {"nested": True}
+    if {"sha256", "appeared", *EMBER_HISTOGRAM} <= set(rows.columns):
+        rows.attrs |= {"unlabelled": -1, "not_features": {"avclass": "another form of the label"}}
     return rows
 
 
 def _arff(blocks: Iterator[bytes], options: _Options) -> Iterator[pd.DataFrame]:
-    """An ARFF file's rows are CSV. SciPy's and liac-arff's readers both refuse NSL-KDD's."""
-    head, *data = re.split(rb"(?im)^\s*@data\b.*", next(blocks), maxsplit=1)
-    attributes = re.findall(_ATTRIBUTE, head.decode())
-    if not data or not attributes:
-        raise ValueError("An ARFF file has @attribute lines and then @data, but this one does not.")
-    # A sparse row, such as {1 3, 2 yes}, leaves out zeros and the first value of each nominal attribute.
-    kinds = [kind for *_, kind in attributes]
-    zeros = [re.split("[,}]", kind[1:])[0].strip().encode() if kind[:1] == "{" else b"0" for kind in kinds]
-
-    def dense(row: re.Match[bytes]) -> bytes:
-        cells = re.findall(rb"""(\d+)\s+('[^']*'|"[^"]*"|[^,]*)""", row[1])
-        return b",".join((dict(enumerate(zeros)) | {int(index): cell for index, cell in cells}).values())
-
-    def as_csv(block: bytes) -> bytes:
-        return re.sub(rb"(?m)^\{(.*)\}", dense, re.sub(rb"(?m)^%.*", b"", block))
-
-    layout = Layout(
-        separator=",",
-        quote='"' if re.search(rb'(?m)(^|,) *"', data[0]) else "'",
-        padded=True,
-        decimal=".",
-        names=["".join(spellings) for *spellings, _ in attributes],
-        header=True,
-        ragged=False,
-        plain=[index for index, kind in enumerate(kinds) if re.match("(?i)num|real|int", kind)],
-    )
-    return _delimited(map(as_csv, chain(data, blocks)), options._replace(layout=layout))
+    layout, defaults, first = arff.read_header(next(blocks))
+    as_csv = (arff.as_csv(block, defaults) for block in chain([first], blocks))
+    return _delimited(as_csv, options._replace(layout=layout))
 
 
 def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
@@ -339,8 +332,10 @@ def _parquet(stream: IO[bytes], batched: bool) -> Iterator[pd.DataFrame]:
     # Of the attrs that pandas saved with the table, only the mark of generated data is still true.
     saved = json.loads((file.schema_arrow.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
     for part in parts:
-        rows = with_plain_columns(part.to_pandas())
-        rows.attrs = {"origin": "generated"} if saved.get("origin") == "generated" else {}
+        records = part.to_pandas()
+        records.attrs = {}
+        rows = _flat_records(records)
+        rows.attrs["origin"] = "generated" if saved.get("origin") == "generated" else "real"
         yield rows
 
 
@@ -359,23 +354,27 @@ def _arrays(stream: IO[bytes]) -> Iterator[pd.DataFrame]:
 
 
 def _json(blocks: Iterator[bytes]) -> Iterator[pd.DataFrame]:
-    """JSON Lines of flat records, or one JSON array of them, which cannot be cut into batches."""
-    for block in blocks:
-        try:
-            if block.lstrip().startswith(b"["):
-                records = json.loads(b"".join([block, *blocks]))
-            else:
-                records = [json.loads(line) for line in block.splitlines() if line.strip()]
-        except json.JSONDecodeError as error:
-            raise ValueError(f"JSON Lines has one object a line, but {error.doc[:60]!r} is none.") from None
-        if not any(records) or not all(isinstance(record, dict) for record in records):
-            raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
-        rows = pd.DataFrame(records)
-        for name in rows.columns[rows.dtypes == np.dtype(object)]:
-            if any(isinstance(cell, dict | list) for cell in rows[name]):
-                raise ValueError(f"The records must be flat, but {name!r} holds a list or an object.")
-            rows[name] = _one_type(rows[name])
-        yield with_plain_columns(rows)
+    """JSON Lines, or one JSON array of records, which cannot be cut into batches."""
+    block = next(blocks)
+    if block.lstrip().startswith(b"["):
+        texts: Iterator[list[bytes]] = iter([[b"".join([block, *blocks])]])
+    else:
+        lines = (line for part in chain([block], blocks) for line in io.BytesIO(part) if line.strip())
+        texts = iter(lambda: list(islice(lines, JSON_RECORDS)), [])
+    for some in chain([next(texts, [])], texts):
+        yield _flat_records(pd.DataFrame(_json_records(some)))
+
+
+def _json_records(texts: list[bytes]) -> list[dict[str, Any]]:
+    try:
+        records = list(map(json.loads, texts))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"JSON Lines has one object a line, but {error.doc[:60]!r} is none.") from None
+    if len(records) == 1 and isinstance(records[0], list):
+        records = records[0]
+    if not any(records) or not all(isinstance(record, dict) for record in records):
+        raise ValueError("It holds no JSON records. Save the table as JSON Lines or as CSV.")
+    return records
 
 
 def _sheets(stream: IO[bytes], header: bool | None) -> dict[str, Iterator[pd.DataFrame]]:
@@ -393,48 +392,60 @@ def _sheet(cells: list[list[Any]], header: bool | None) -> Iterator[pd.DataFrame
     head = [list(map(cell_text, row)) for row in cells[: delimited.HEAD_ROWS]]
     (names, start), keys = delimited.find_header(head, header), numbered(len(head[0]))
     body = pd.DataFrame(cells[start:], columns=keys, dtype=object)
-    rows = delimited.mark_non_records(body.mask(body == ""), names or keys, top=bool(names))
+    body, headers = body.mask(body == ""), list[int]()
+    if names:
+        body, headers, _ = delimited.follow_headers(body, names)
+    rows = delimited.mark_non_records(body, names or keys, dict.fromkeys(headers, NOTE), top=bool(names))
     is_record = rows[SKIPPED].isna() if SKIPPED in rows else slice(None)
-    rows = rows.assign(**{name: _one_type(rows[name][is_record]) for name in rows if name != SKIPPED})
+    rows = rows.assign(**{name: one_type(rows[name][is_record]) for name in rows if name != SKIPPED})
     rows.attrs = {"header": bool(names)}
     yield rows
 
 
-def _one_type(column: pd.Series) -> pd.Series:
-    """Columns of numbers or of dates keep that type, and all others become text."""
-    kind = pd.api.types.infer_dtype(column)
-    if kind in ("floating", "integer", "mixed-integer-float"):
-        return column.astype(float)
-    if kind in ("date", "datetime"):  # midnight comes as a bare date
-        return pd.to_datetime(column)
-    return column.map(cell_text, na_action="ignore").astype("str")
-
-
 def _zip_tables(stream: IO[bytes], options: _Options) -> dict[str, Iterator[pd.DataFrame]]:
     archive = zipfile.ZipFile(stream)
-    names = {member: PurePath(member.filename) for member in archive.infolist() if member.file_size}
-    members = [member for member, name in names.items() if is_table(name) and name.suffix.lower() != ".zip"]
-    texts = [member for member in members if names[member].suffix.lower() in (".txt", ".json")]
-    if texts != members:
-        members = [member for member in members if member not in texts or member.file_size > NOTE_BYTES]
+    members = _table_members(archive)
     _check_size(0 if options.batched else sum(member.file_size for member in members))
     try:
-        return {member.filename: _tables(archive.open(member), names[member], options) for member in members}
+        return {m.filename: _tables(archive.open(m), PurePath(m.filename), options) for m in members}
     except RuntimeError as error:
         raise ValueError("It has a password or an unusual compression. Unpack it first.") from error
+
+
+def _table_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    """Beside other tables, a small .txt or .json file is a note."""
+    suffixes = {
+        member: PurePath(member.filename).suffix.lower()
+        for member in archive.infolist()
+        if member.file_size and is_table(PurePath(member.filename))
+    }
+    tables = [member for member in suffixes if suffixes[member] != ".zip"]
+    texts = [member for member in tables if suffixes[member] in (".txt", ".json")]
+    if texts == tables:
+        return tables
+    return [member for member in tables if member not in texts or member.file_size > NOTE_BYTES]
 
 
 def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFrame]:
     """Sheets or members with the same columns are one table. Much smaller ones are left out, and counted."""
     firsts = {name: next(batches) for name, batches in parts.items()}
-    if not firsts:
+    main = _main_parts(firsts)
+    first = firsts[main[0]]
+    others = {name: len(table) for name, table in firsts.items() if name not in main and len(table)}
+    first.attrs["dropped"] = {f"in {name!r}, which has other columns": rows for name, rows in others.items()}
+    for name in main:
+        yield from (_named_like(table, first) for table in chain([firsts[name]], parts[name]))
+
+
+def _main_parts(tables: dict[str, pd.DataFrame]) -> list[str]:
+    """The names of the largest table and of those with its columns."""
+    if not tables:
         raise ValueError("It holds no table.")
-    columns = {name: set(map(squash, table)) - {squash(SKIPPED)} for name, table in firsts.items()}
-    largest = max(firsts, key=lambda name: firsts[name].size)
-    main = [name for name in firsts if columns[name] == columns[largest]]
-    others = {name: table for name, table in firsts.items() if name not in main}
-    size = sum(firsts[name].size for name in main)
-    if rivals := [name for name, table in others.items() if 4 * table.size > size]:
+    columns = {name: set(map(squash, table)) - {squash(SKIPPED)} for name, table in tables.items()}
+    largest = max(tables, key=lambda name: tables[name].size)
+    main = [name for name in tables if columns[name] == columns[largest]]
+    size = sum(tables[name].size for name in main)
+    if rivals := [name for name, table in tables.items() if name not in main and 4 * table.size > size]:
         raise ValueError(
             f"It holds tables with different columns: {listing([largest, *rivals])}. "
             "Save each one that you need as a file of its own."
@@ -442,12 +453,7 @@ def _main_table(parts: dict[str, Iterator[pd.DataFrame]]) -> Iterator[pd.DataFra
     titles = " ".join(PurePath(name).name.lower() for name in main)
     if main[1:] and "train" in titles and "test" in titles:
         raise ValueError("It holds training and test data, which must not be joined. Save each by itself.")
-    first = firsts[main[0]]
-    first.attrs["dropped"] = {
-        f"in {name!r}, which has other columns": len(table) for name, table in others.items() if len(table)
-    }
-    for name in main:
-        yield from (_named_like(table, first) for table in chain([firsts[name]], parts[name]))
+    return main
 
 
 def _named_like(table: pd.DataFrame, model: pd.DataFrame) -> pd.DataFrame:

@@ -1,10 +1,12 @@
-"""Tables of features: whole with their labels, or in batches without."""
+"""A table of features with its labels, and the choice of the columns and rows to learn from."""
 
-import re
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from html import escape
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,50 +14,67 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError, spell
-from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab.tables import labels as labelling
 from qlab.tables.cells import (
-    NO_VALUE,
     cell_keys,
     decimal_mark,
     find_column,
     holds_numbers,
     listing,
-    number_share,
-    sample,
+    matching_columns,
     squash,
     to_numbers,
 )
 from qlab.tables.delimited import SKIPPED
-from qlab.tables.files import about_file, drop_skipped, read_row_batches, read_rows
+from qlab.tables.files import about_file, drop_skipped, read_rows
+from qlab.tables.identifiers import has_identifier_name, is_identifier
 from qlab.tables.times import holds_dates, read_times
-
-ROWS_AN_ID = 4  # an id may repeat this often on average, as where numbered tables were joined
-_MAYBE_IDENTIFIER = r"id|idx|index|indice|uid|row"  # also a CAN message's type, a measure or a user
-_IDENTIFIER = (
-    rf"{_MAYBE_IDENTIFIER}|unnamed\d*|level0|row(id|no|num|number|names?)|[ug]uid|file(name|path)"
-    r"|(file|sample|flow|record)(id|no|number)|(file|sample)?(md5|sha(1|256|512)?|hash)(hash|sum)?"
-)
-_ADDRESS = r"(src|source|dst|dest|destination)?ip(v4|v6)?(src|dst)?(addr|address)?|id(orig|resp)h"
+from qlab.tables.typed import absent_parts, is_date, typed_columns, types_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LabelledTable:
-    """Typed columns `X` and their labels `y`, with what was left out and why."""
+    """Typed columns and their labels, with what was left out and why. `read_table` makes one.
+
+    Parameters
+    ----------
+    X : pandas.DataFrame
+        The features, as numbers, dates or text, with NaN for empty cells.
+    y : pandas.Series
+        The label of each row.
+    name : str
+        The name of the file or data set.
+    origin : {"real", "generated"}
+        Where the data comes from.
+    sha256 : str
+        The hash of its source.
+    dropped : dict
+        How many rows were left out, by reason.
+    positive : object
+        The class to detect. It is None among more than two, and where the names do not tell.
+    dropped_columns : dict
+        The columns that were left out, each with its reason.
+    unreadable : dict
+        How many cells of each column could not be read as its type, and count as empty.
+    groups, times : numpy.ndarray, optional
+        Each row's group and time, for folds.
+    test : LabelledTable, optional
+        Separate rows to test on, with the same columns and classes.
+    """
 
     X: pd.DataFrame
     y: pd.Series
     name: str
     origin: str
     sha256: str
-    dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
-    positive: Any = None  # the class to detect; None among more than two
+    dropped: dict[str, int] = field(default_factory=dict)
+    positive: Any = None
     dropped_columns: dict[str, str] = field(default_factory=dict)
-    unreadable: dict[str, int] = field(default_factory=dict)  # cells of each column that became NaN
+    unreadable: dict[str, int] = field(default_factory=dict)
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
-    test: "LabelledTable | None" = None
+    test: LabelledTable | None = None
 
     def __post_init__(self) -> None:
         y = pd.Series(self.y).reset_index(drop=True)
@@ -65,8 +84,17 @@ class LabelledTable:
         y.attrs = {"positive": self.positive}  # so that `fit(table.X, table.y)` detects that class
         object.__setattr__(self, "y", y)
 
+    def __repr__(self) -> str:
+        size = f"{len(self.y):,} {self.origin} rows, {self.X.shape[1]:,} features"
+        return f"<LabelledTable {self.name!r}: {size}, classes {listing(self.classes, 4)}>"
+
+    def _repr_html_(self) -> str:
+        first_rows = pd.concat([self.y.head(), self.X.head()], axis=1).to_html(max_cols=10)
+        return f"<p>{escape(self.summary())} The data is {escape(self.origin)}.</p>{first_rows}"
+
     @property
     def label(self) -> str:
+        """The name of the label column."""
         return str(self.y.name)
 
     @property
@@ -76,16 +104,29 @@ class LabelledTable:
 
     @property
     def text_columns(self) -> list[str]:
+        """The names of the features that are categories or other text."""
         return [name for name, dtype in self.X.dtypes.items() if dtype.kind == "O"]
 
     def deduplicate(self) -> Self:
-        """Without the rows that repeat an earlier one in every feature and in the label."""
-        return self._keep(~pd.concat([self.X, self.y], axis=1).duplicated().to_numpy(), "duplicate")
+        """Return the table without the rows that repeat an earlier one in every feature and in the label."""
+        return self.without(pd.concat([self.X, self.y], axis=1).duplicated().to_numpy(), "duplicate")
 
     def relabel(
         self, positive: object = None, negative: object = None, unlabelled: object = None, like: Any = None
     ) -> Self:
-        """The rows that have a label, under these options of `read_table`."""
+        """Return the table with other classes, and without the rows that have no label.
+
+        Parameters
+        ----------
+        positive : object, optional
+            The class to detect. Among many classes, it is set against all the others.
+        negative : object, optional
+            The harmless class. All the others are to be detected.
+        unlabelled : object or list, optional
+            Labels that mean that a row has none.
+        like : LabelledTable, optional
+            A training table, whose classes this one is to share.
+        """
         classes = list(like.classes) if like else []
         y = labelling.clean_labels(self.y, unlabelled, classes)
         if y.nunique() < (1 if classes else 2):
@@ -97,23 +138,32 @@ class LabelledTable:
         y.attrs = self.y.attrs
         y = labelling.against_rest(y, positive, negative)
         detected = like.positive if like else labelling.positive_class(y)
-        table = replace(self._keep(self.y.index.isin(y.index), "no label"), y=y, positive=detected)
+        table = replace(self.without(~self.y.index.isin(y.index), "no label"), y=y, positive=detected)
         return replace(table, test=self.test.relabel(like=table)) if self.test else table
 
-    def _keep(self, kept: np.ndarray, reason: str) -> Self:
-        if kept.all():
+    def without(self, rows: np.ndarray, reason: str) -> Self:
+        """Return the table without some rows, which are counted in `dropped`.
+
+        Parameters
+        ----------
+        rows : numpy.ndarray of bool
+            True for each row to leave out.
+        reason : str
+            What the summary says of them.
+        """
+        if not rows.any():
             return self
         return replace(
             self,
-            X=self.X[kept].reset_index(drop=True),
-            y=self.y[kept],
-            dropped=dict(Counter(self.dropped) + Counter({reason: int((~kept).sum())})),
-            groups=None if self.groups is None else self.groups[kept],
-            times=None if self.times is None else self.times[kept],
+            X=self.X[~rows].reset_index(drop=True),
+            y=self.y[~rows],
+            dropped=dict(Counter(self.dropped) + Counter({reason: int(rows.sum())})),
+            groups=None if self.groups is None else self.groups[~rows],
+            times=None if self.times is None else self.times[~rows],
         )
 
     def summary(self) -> str:
-        """What was read, what was left out, and which columns give the label away, in plain text."""
+        """Say in plain text what was read, what was left out, and which columns give the label away."""
         classes, counts = self.classes, self.y.value_counts().to_dict()
         said = [f"{self.name}: {len(self.y):,} rows and {self.X.shape[1]:,} features."]
         if len(classes) > 1:
@@ -134,8 +184,8 @@ class LabelledTable:
 
 
 def unreadable_note(cells: dict[str, int]) -> str:
-    note = f"Cells that are no finite number count as empty: {sum(cells.values()):,} in {listing(cells, 6)}."
-    return note if cells else ""
+    counted = f"{sum(cells.values()):,} in {listing(cells, 6)}"
+    return f"Cells that are no finite number or date count as empty: {counted}." if cells else ""
 
 
 def read_table(
@@ -154,161 +204,147 @@ def read_table(
     encoding: str | None = None,
     header: bool | None = None,
 ) -> LabelledTable:
-    """The typed columns and the labels of a CSV, workbook, Parquet, ARFF, NPZ or JSON Lines file.
+    """Read a labelled table as it was saved, and leave out the columns that name or date its rows.
 
-    `label` names the label column, and `labels` a separate file that holds it. `positive` is the class to
-    detect, and `negative` the harmless one; among many classes, either is set against all the others. Rows
-    labelled `unlabelled` (a value or a list) are left out. `like` is a training table, whose label, classes,
-    columns and their types a test file then shares.
+    Parameters
+    ----------
+    path : str or Path
+        A CSV, workbook, Parquet, ARFF, NPZ or JSON Lines file, plain or compressed.
+    label : str, optional
+        The label column, where it is not evident.
+    positive : object, optional
+        The class to detect. Among many classes, it is set against all the others.
+    negative : object, optional
+        The harmless class. With `negative="normal"`, many classes become "normal" and "not normal".
+    unlabelled : object or list, optional
+        Labels that mean that a row has none, such as -1. Those rows are left out and counted.
+    labels : str or Path, optional
+        A separate file of labels. Its rows pair by a column of ids that both files have, or else by their
+        order. Its other columns can serve as `group` or `time`, and are never features.
+    like : LabelledTable, optional
+        A training table. This one then has its label, classes, columns and types.
+    group : str, optional
+        A column, such as a family, whose groups each stay on one side of a split. It becomes `groups`.
+    time : str, optional
+        A column of dates, months or numbers, for testing on later rows. It becomes `times`.
+    drop : sequence of str, optional
+        Columns to leave out.
+    keep : sequence of str, optional
+        Columns to keep although they are identifiers, dates or another form of the label.
+    encoding : str, optional
+        The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    header : bool, optional
+        Whether the first row holds names, where that is not evident.
 
-    The `group` and `time` columns are no features: they come back as `.groups` and `.times`, for folds.
-    Columns in `drop` are left out, and those in `keep` stay although they are identifiers or dates.
+    Returns
+    -------
+    LabelledTable
+        The features `X`, the labels `y`, and a `summary` of what was left out.
+
+    Raises
+    ------
+    InputError
+        If the file can be read in two ways. The message names the option that settles it.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> path = Path(folder.name, "files.csv")
+    >>> _ = path.write_text("id;entropy;class\\n1;7,5;malware\\n2;4,1;benign")
+    >>> table = read_table(path)
+    >>> folder.cleanup()
+    >>> table.X.to_dict("list"), table.positive
+    ({'entropy': [7.5, 4.1]}, 'malware')
     """
-    rows = read_rows(path, encoding=encoding, header=header, skipped="keep")
-    if labels:
-        rows = _with_labels(rows, labels, encoding)
-    rows = drop_skipped(rows)
-    about, decimal, rows.attrs = rows.attrs, decimal_mark(rows), {}
+    categories = set(map(squash, like.text_columns if like else ()))
+    rows = read_rows(
+        path, encoding=encoding, header=header, text=lambda name: squash(name) in categories, skipped="keep"
+    )
+    rows = drop_skipped(_with_labels(rows, labels, encoding) if labels else rows)
+    about, decimal = rows.attrs, decimal_mark(rows)
+    rows.attrs = {}  # pandas would copy them for each column that is looked at
     with about_file(about["name"]):
         if rows.empty:
             raise ValueError("It has a header but no rows.")
-        group, time = (find_column(rows, name) if name else None for name in (group, time))
-        asked = dict.fromkeys(_columns(rows, drop), "asked")
-        asked |= {name: "a key for folds" for name in (group, time) if name}
-        features = _matching(rows, like.X.columns) if like else []
-        label = label or about.get("label")
-        if like and not label and _matching(rows, [like.label]):
-            label = like.label
-        candidates = rows.drop(columns=[*asked, *features])
-        label = find_column(rows, label) if label else labelling.find_label(candidates)
-
-        unused = dict.fromkeys(rows, "unused in training") if like else _not_features(rows, rows[label])
-        unused |= about.get("not_features", {})
-        kept = {label, *features, *_columns(rows, keep)}
-        left_out = {name: why for name, why in unused.items() if name not in kept} | asked
-        text = like.text_columns if like else None
-        X = _typed_columns(rows.drop(columns=[label, *left_out]), decimal, text)
-        if X.columns.empty:
+        keys = {role: find_column(rows, name) for role, name in [("group", group), ("time", time)] if name}
+        asked = dict.fromkeys(_columns(rows, drop), "asked") | dict.fromkeys(keys.values(), "a key for folds")
+        label = _label_column(rows, label or about.get("label"), list(asked), like)
+        if like:
+            features = _training_columns(rows, like, about.get("nested", False))
+            left_out = {
+                name: "unused in training" for name in rows if name not in features and name != label
+            } | asked
+        else:
+            left_out = _not_features(rows, label, _columns(rows, keep), about.get("not_features", {})) | asked
+            features = {name: name for name in rows if name != label}
+        features = {name: feature for name, feature in features.items() if name not in left_out}
+        if not features:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
-        table = LabelledTable(
-            X,
-            rows[label],
-            about["name"],
-            about["origin"],
-            about["sha256"],
-            about["dropped"],
-            dropped_columns=left_out,
-            unreadable=X.attrs.pop("unreadable"),
-            groups=_read_groups(rows[group]) if group else None,
-            times=_read_time(rows[time]) if time else None,
+        chosen = rows.reindex(columns=list(features)).rename(columns=features)
+        X, unreadable = typed_columns(chosen, decimal, types_of(like.X) if like else {})
+        source = {key: about[key] for key in ("name", "origin", "sha256", "dropped")}
+        table = LabelledTable(X, rows[label], **source, dropped_columns=left_out, unreadable=unreadable)
+        table = _with_keys(table, rows, **keys)
+        return table.relabel(
+            positive, negative, about.get("unlabelled") if unlabelled is None else unlabelled, like
         )
-        if table.times is not None:
-            table = table._keep(~np.isnan(table.times), "no time")
-        return table.relabel(positive, negative, unlabelled, like)
-
-
-def read_batches(
-    path: str | Path,
-    columns: Sequence[str] | None = None,
-    text: Collection[str] | None = None,
-    *,
-    encoding: str | None = None,
-    header: bool | None = None,
-) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """A table of any length, with or without labels, a few megabytes at a time.
-
-    Each pair describes all the rows of a batch (`row`, counted from 1; identifiers; why it is `skipped`),
-    and then holds the typed features of those that are not skipped, under the same index. The features are
-    those of `columns` that the file has, in any spelling, or by default all but the identifiers. `text`
-    names those that a model takes as categories; without it, each batch's cells decide a column's type.
-    """
-    start, as_written = 0, set(map(squash, text or ()))
-
-    def stays_text(name: str) -> bool:
-        return squash(name) in as_written or bool(re.fullmatch(_IDENTIFIER, squash(name)))
-
-    for rows in read_row_batches(path, encoding=encoding, header=header, text=stays_text):
-        rows.index = pd.RangeIndex(start, start + len(rows))
-        skipped = rows.pop(SKIPPED).fillna("") if SKIPPED in rows else pd.Series("", rows.index)
-        if not start:  # JSON may leave a key out of a later batch
-            identifiers = [name for name in rows if _is_identifier(rows[name])]
-            found = list(rows.columns.drop(identifiers)) if columns is None else _matching(rows, columns)
-        with about_file(Path(path).name):
-            if not found:
-                raise ValueError(f"It has none of the columns that are needed, only {listing(rows)}.")
-            X = _typed_columns(rows.reindex(columns=found)[skipped == ""], decimal_mark(rows), text)
-        about = pd.DataFrame({"row": rows.index + 1}, rows.index)
-        yield about.assign(**rows.reindex(columns=identifiers).convert_dtypes(), skipped=skipped), X
-        start += len(rows)
-
-
-def _matching(rows: pd.DataFrame, names: Collection[str]) -> list[str]:
-    """The columns that have one of these names, in any spelling."""
-    wanted = set(map(squash, names))
-    return [name for name in rows if squash(name) in wanted]
-
-
-def _typed_columns(rows: pd.DataFrame, decimal: str | None, text: Collection[str] | None) -> pd.DataFrame:
-    """Numbers and dates out of their spellings. `attrs["unreadable"]` counts the cells that became NaN."""
-    X, infinite, unreadable = rows.copy(deep=False), np.isinf(rows.select_dtypes("floating")).any(), {}
-    untyped = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "iufMm" or infinite.get(name)]
-    categories = _matching(rows, text) if text else []
-    for name in progress(untyped, "Reading columns"):
-        X[name] = (
-            _stripped(rows[name]) if name in categories else _typed(rows[name], decimal, text is not None)
-        )
-        if X[name].dtype.kind == "f" and (lost := cell_keys(rows[name][X[name].isna()])[0] >= 0).any():
-            unreadable[name] = int(lost.sum())
-    X.attrs = {"unreadable": unreadable}
-    return X
-
-
-def _typed(column: pd.Series, decimal: str | None, expect_numbers: bool) -> pd.Series | np.ndarray:
-    if holds_numbers(column) or (expect_numbers and number_share(sample(column)) > 0):
-        numbers = to_numbers(column, decimal)
-        return np.where(np.isinf(numbers), np.nan, numbers)
-    if _is_date(column):
-        with suppress(ValueError):  # dates that do not show their order of day and month stay as written
-            return read_times(column)
-    return _stripped(column)
-
-
-def _stripped(column: pd.Series) -> pd.Series:
-    text = column.astype("str").str.strip()
-    return text.mask(text.str.lower().isin(NO_VALUE))
 
 
 def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
     return [find_column(rows, name) for name in ([names] if isinstance(names, str) else names)]
 
 
-def _is_identifier(column: pd.Series) -> bool:
-    """By its name, except for cells such as an `index` of 0.7, an `id` of few values or an `ip` of "v6"."""
-    name = squash(column.name)
-    if re.fullmatch(_ADDRESS, name):
-        return column.dtype.kind == "O" and sample(column).astype("str").str.contains("[.:].*[.:]").any()
-    if not re.fullmatch(_IDENTIFIER, name):
-        return False
-    if re.fullmatch(_MAYBE_IDENTIFIER, name) and column.nunique() < column.count() / ROWS_AN_ID:
-        return False
-    return not (holds_numbers(column) and (to_numbers(column, grouped=False) % 1 > 0).any())
+def _label_column(
+    rows: pd.DataFrame, label: str | None, others: list[str], like: LabelledTable | None
+) -> str:
+    if label:
+        return find_column(rows, label)
+    if like and matching_columns(rows, [like.label]):
+        return find_column(rows, like.label)
+    features = matching_columns(rows, like.X) if like else {}
+    return labelling.find_label(rows.drop(columns=[*others, *features]))
 
 
-def _is_date(column: pd.Series) -> bool:
-    return holds_dates(column) and "version" not in squash(column.name)  # such as 5.1.20
+def _training_columns(rows: pd.DataFrame, like: LabelledTable, is_nested: bool) -> dict[str, str]:
+    """The file's name of each training column, with its name in training."""
+    features = matching_columns(rows, like.X)
+    absent = like.X.drop(columns=list(features.values()))
+    features |= absent_parts(features.values(), types_of(absent)) if is_nested else {}
+    # Whether text is needed is the model's to say, since it may be a note that never repeats.
+    needed = absent.select_dtypes(["number", "datetime"]).dropna(axis=1, how="all")
+    if missing := [name for name in needed if name not in features]:
+        raise ValueError(f"Columns of the training data are missing: {listing(missing)}.")
+    return features
 
 
-def _not_features(rows: pd.DataFrame, y: pd.Series) -> dict[str, str]:
+def _not_features(rows: pd.DataFrame, label: str, keep: list[str], known: dict[str, str]) -> dict[str, str]:
     """Columns to leave out, and why. Tables are often sorted by class, so ids and dates leak the label."""
-    reasons = {}
+    reasons, y = {}, rows[label]
     for name, column in rows.items():
-        if _is_identifier(column):
+        if name == label or name in keep:
+            continue
+        if name in known:
+            reasons[name] = known[name]
+        elif is_identifier(column):
             reasons[name] = "an identifier"
-        elif _is_date(column):
+        elif is_date(column):
             reasons[name] = "a date"
-        elif name != y.name and labelling.is_other_label(column, y):
+        elif labelling.is_other_label(column, y):
             reasons[name] = "another form of the label"
     return reasons
+
+
+def _with_keys(
+    table: LabelledTable, rows: pd.DataFrame, group: str | None = None, time: str | None = None
+) -> LabelledTable:
+    """The table with its `groups` and `times`, and without the rows that have no time."""
+    if group:
+        table = replace(table, groups=_read_groups(rows[group]))
+    if time:
+        times = _read_time(rows[time])
+        table = replace(table, times=times).without(np.isnan(times), "no time")
+    return table
 
 
 def _with_labels(rows: pd.DataFrame, path: str | Path, encoding: str | None) -> pd.DataFrame:
@@ -330,8 +366,8 @@ def _with_labels(rows: pd.DataFrame, path: str | Path, encoding: str | None) -> 
 
 def _paired(rows: pd.DataFrame, labels: pd.DataFrame, file: str) -> pd.DataFrame:
     """A row of labels for each of the rows: by the ids that both have, or else by place."""
-    ids = [name for name in labels if re.fullmatch(_IDENTIFIER, squash(name))]
-    shared = [name for name in _matching(labels, rows) if name in ids or labels[name].is_unique]
+    ids = list(filter(has_identifier_name, labels))
+    shared = [name for name in matching_columns(labels, rows) if name in ids or labels[name].is_unique]
     if shared and labels.shape[1] > 1:
         key = max(shared, key=lambda name: name != "Unnamed: 0")  # pandas' index comes last
         labels = labels.dropna(subset=key).drop_duplicates()
@@ -340,7 +376,7 @@ def _paired(rows: pd.DataFrame, labels: pd.DataFrame, file: str) -> pd.DataFrame
         if len(set(theirs)) < len(theirs):
             raise ValueError(f"{file} has several different rows for one {key!r}.")
         return labels.drop(columns=shared).set_axis(theirs).reindex(ours)
-    if ids and any(re.fullmatch(_IDENTIFIER, squash(name)) for name in rows if name != "Unnamed: 0"):
+    if ids and any(has_identifier_name(name) for name in rows if name != "Unnamed: 0"):
         raise ValueError(f"It has ids, but not the {listing(ids)} of {file}. Name them alike.")
     if len(labels) != len(rows):
         raise ValueError(

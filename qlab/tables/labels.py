@@ -13,10 +13,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from qlab._base.advice import InputError, spell
-from qlab.tables.cells import cell_codes, cell_key, cell_keys, listing, squash, words
+from qlab.tables.cells import cell_codes, cell_key, cell_keys, listing, sample, squash, words
 
 MOST_CLASSES = 200
 GIVEAWAY_ACCURACY = 0.97
+LEAST_REPEATS = 0.25  # the share of rows whose text must repeat for a column to be judged on them alone
 FEWEST_ROWS = 20  # in fewer, a column may match the label by chance
 _HARMLESS = (
     r"benign[oa]?|goodware|good|legit(imate|im[oa])?|normal|clean|limpio|safe|whitelist(ed)?|ham|genuine"
@@ -168,20 +169,27 @@ def against_rest(y: ArrayLike, positive: object = None, negative: object = None)
 def clean_labels(column: pd.Series, unlabelled: Any = None, classes: Sequence[Any] = ()) -> pd.Series:
     """The labels of the rows that have one, each class in its commonest spelling or in that of `classes`."""
     codes, spellings = cell_codes(column)
-    keys, known = list(map(cell_key, spellings)), {cell_key(label): label for label in classes}
+    keys = list(map(cell_key, spellings))
     absent = set() if unlabelled is None else set(map(cell_key, np.atleast_1d(unlabelled).tolist()))
-    unknown = set(filter(means_no_class, keys))
-    if known or len(set(keys) - unknown - absent) > 1:  # beside one other word, "unknown" is a class
-        absent |= unknown - set(known)
+    unknown = set(filter(means_no_class, keys)) - set(map(cell_key, classes))
+    if classes or len(set(keys) - unknown - absent) > 1:  # beside one other word, "unknown" is a class
+        absent |= unknown
     kept = [code for code, key in enumerate(keys) if key not in absent]
     names = _typed_labels([spellings[code] for code in kept])
+    if classes and names:
+        names = _as_in_training(names, classes)
+    return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
+
+
+def _as_in_training(names: list[Any], classes: Sequence[Any]) -> list[Any]:
+    """A test file's classes as `classes` spell them. New ones join a class such as "not normal"."""
+    known = {cell_key(label): label for label in classes}
     rest = next((f"not {label}" for label in classes if f"not {label}" in classes), None)
     # A test file may hold only new kinds of attack, which are "not normal". It may not rename normal itself.
     all_attacks = rest and not any(harm_sign(name) < 0 or name == 0 for name in names)
-    if known and names and known.keys().isdisjoint(keys) and not all_attacks:
+    if known.keys().isdisjoint(map(cell_key, names)) and not all_attacks:
         raise ValueError(f"Its classes, {listing(names)}, are not the training data's, {listing(classes)}.")
-    names = [known.get(keys[code], rest or name) for code, name in zip(kept, names, strict=True)]
-    return pd.Series(codes, column.index, name=column.name)[np.isin(codes, kept)].map(pd.Series(names, kept))
+    return [known.get(cell_key(name), rest or name) for name in names]
 
 
 def _typed_labels(names: list[str]) -> list[Any]:
@@ -205,6 +213,11 @@ def most_classes(rows: int) -> int:
     return min(MOST_CLASSES, max(rows // 2, 10))
 
 
+def has_label_name(name: object) -> bool:
+    """Whether a column of this name is a label, or may be one."""
+    return bool(re.fullmatch(f"{_LABEL_NAME}|{_FLAG_NAME}|{_VAGUE_NAME}", squash(name)))
+
+
 def _is_evident(column: pd.Series) -> bool:
     """Whether it has a label's name, is a flag such as `is_attack`, or says "benign" and "malware"."""
     name = squash(column.name)
@@ -214,50 +227,105 @@ def _is_evident(column: pd.Series) -> bool:
         return column.nunique() <= 3
     if column.dtype.kind != "O" or len(values := column.unique()) > MOST_CLASSES:
         return False
-    return {-1, 1} <= {harm_sign(value) for value in values if not re.fullmatch(_MILD_WORD, squash(value))}
+    return {-1, 1} <= _clear_signs(values)
+
+
+def _clear_signs(values: Iterable[object]) -> set[int]:
+    return {harm_sign(value) for value in values if not re.fullmatch(_MILD_WORD, squash(value))}
 
 
 def find_label(rows: pd.DataFrame) -> str:
     """The one evident label, or a last column with a name such as `result`. None or several are an error."""
-    vague = [name for name in rows if re.fullmatch(_VAGUE_NAME, squash(name))]
-    vague = [name for name in vague if rows[name].nunique() <= most_classes(len(rows))]
-    found, last = [name for name in rows if _is_evident(rows[name])], rows.columns[-1]
-    if last in vague and last not in found:
-        found = [*found, last] if found else vague
+    found = _possible_labels(rows)
     if named := [name for name in found if re.fullmatch(_LABEL_NAME, squash(name))]:
         found = [name for name in found if name in named or not is_other_label(rows[name], rows[named[0]])]
-    if len(found) == 1:
-        return found[0]
-    if found:
+    if not found:
+        raise _no_evident_label(rows)
+    if len(found) > 1:
         raise InputError(f"Each of {listing(found)} could be the label.", *({"label": one} for one in found))
+    return found[0]
+
+
+def _possible_labels(rows: pd.DataFrame) -> list[str]:
+    vague = [name for name in rows if re.fullmatch(_VAGUE_NAME, squash(name))]
+    vague = [name for name in vague if rows[name].nunique() <= most_classes(len(rows))]
+    evident = [name for name, column in rows.items() if _is_evident(column)]
+    last = rows.columns[-1]
+    if last not in vague or last in evident:
+        return evident
+    return [*evident, last] if evident else vague
+
+
+def _no_evident_label(rows: pd.DataFrame) -> InputError:
     problem = f"The label column is not evident. The columns are {listing(rows.columns, 40)}."
     if "column 1" in rows:
         problem += f" If the first row holds their names, pass {spell(header=True)}."
     few_values = (name for name in rows.columns[::-1] if 1 < rows[name].nunique() <= len(rows) / 2 + 1)
-    raise InputError(problem, *({"label": name} for name in list(islice(few_values, 3)) or ["NAME"]))
+    return InputError(problem, *({"label": name} for name in list(islice(few_values, 3)) or ["NAME"]))
 
 
 def is_other_label(column: pd.Series, y: pd.Series) -> bool:
     """Whether a column with a label's name or words is a finer or coarser form of `y`, such as a family."""
-    if not (re.fullmatch(_VAGUE_NAME, squash(column.name)) or _is_evident(column)):
+    is_text = column.dtype.kind == "O"
+    says_benign = is_text and _clear_signs(sample(column).value_counts().index[:1]) == {-1}
+    if len(y) < FEWEST_ROWS or not (says_benign or has_label_name(column.name) or _is_evident(column)):
         return False
-    if len(y) < FEWEST_ROWS or y.nunique() < 2 or not 1 < column.nunique(dropna=False) <= len(y) / 2:
+    if not is_text and column.nunique(dropna=False) > len(y) / 2:
         return False
-    return _determines(column, y) or _determines(y, column)
+    values, classes = cell_keys(column)[0], cell_keys(y)[0]
+    views = _without_dilution(values) if is_text else [(values, slice(None))]
+    return _determines(classes, values) or any(_determines(seen[rows], classes[rows]) for seen, rows in views)
 
 
-def _determines(column: pd.Series, other: pd.Series) -> bool:
-    """Whether knowing `column` removes nearly all the errors of always guessing the commonest `other`."""
-    pairs = pd.DataFrame({"known": cell_keys(column)[0], "guessed": cell_keys(other)[0]})
+def _without_dilution(values: np.ndarray) -> list[tuple[np.ndarray, Any]]:
+    """Two ways to judge codes of which some occur once, each as the codes and the rows that count.
+
+    Such a code says nothing by itself. But it may be that only one class has them, as where each malware
+    sample has a name of its own; or that the codes which do repeat determine the class.
+    """
+    repeats = np.bincount(values + 1)[values + 1] > 1
+    views: list[tuple[np.ndarray, Any]] = [(np.where(repeats, values, -2), slice(None))]
+    if max(FEWEST_ROWS, LEAST_REPEATS * len(values)) <= repeats.sum() < len(values):
+        views.append((values, repeats))
+    return views
+
+
+def _determines(known: np.ndarray, guessed: np.ndarray) -> bool:
+    """Whether one column of codes removes nearly all the errors of always guessing the other's commonest."""
+    pairs = pd.DataFrame({"known": known, "guessed": guessed})
     errors = len(pairs) - pairs.value_counts().groupby("known").max().sum()
-    return bool(errors <= 0.02 * (len(pairs) - pairs["guessed"].value_counts().max()))
+    errors_without = len(pairs) - pairs["guessed"].value_counts().max()
+    return bool(errors_without and errors <= 0.02 * errors_without)
 
 
 def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000) -> pd.Series:
-    """How well each varying column predicts `y` alone, best first: balanced accuracy, leaving one row out.
+    """Measure how well each column alone predicts the label, to find leakage.
 
-    Each row is predicted from the other rows with its value or, if those are few, with the nearest values.
-    At most `rows` rows take part, with an equal share for each class.
+    Each row is left out in turn, and predicted from the other rows with its value or, for rare numbers, with
+    the nearest values. Text that occurs only once counts as one more value, or is left aside if that scores
+    higher and a quarter of the rows remain.
+
+    Parameters
+    ----------
+    X : pandas.DataFrame or array-like
+        The columns, of numbers or text.
+    y : array-like
+        The class of each row.
+    seed : int, default 0
+        Seeds the sample.
+    rows : int, default 5000
+        At most so many rows take part, with an equal share for each class.
+
+    Returns
+    -------
+    pandas.Series
+        The balanced accuracy of each column that varies, the best first.
+
+    Examples
+    --------
+    >>> X = pd.DataFrame({"folder": ["a", "a", "b", "b"], "size": [1, 2, 1, 2]})
+    >>> single_column_accuracy(X, [0, 0, 1, 1]).to_dict()
+    {'folder': 1.0, 'size': 0.5}
     """
     labels = pd.Series(pd.factorize(np.asarray(y))[0]).sample(frac=1, random_state=seed)
     labels = labels[(labels >= 0) & labels.duplicated(keep=False)]
@@ -272,8 +340,15 @@ def single_column_accuracy(X: Any, y: ArrayLike, seed: int = 0, rows: int = 5000
         # Empty cells are one value: infinity, which fmin takes in place of NaN.
         values = cell_keys(column)[0] if is_text else np.fmin(column.to_numpy(float), np.inf)
         if (values != values[0]).any():
-            scores[name] = _left_out_accuracy(values, members, 0 if is_text else reach)
+            scores[name] = (
+                _text_accuracy(values, members) if is_text else _left_out_accuracy(values, members, reach)
+            )
     return pd.Series(scores, dtype=float).sort_values(ascending=False, kind="stable")
+
+
+def _text_accuracy(codes: np.ndarray, members: np.ndarray) -> float:
+    views = [(values[rows], members[rows]) for values, rows in _without_dilution(codes)]
+    return max(_left_out_accuracy(values, part, 0) for values, part in views if part.sum(axis=0).min() > 1)
 
 
 def _left_out_accuracy(values: np.ndarray, members: np.ndarray, reach: int) -> float:
@@ -291,24 +366,53 @@ def _left_out_accuracy(values: np.ndarray, members: np.ndarray, reach: int) -> f
 
 
 def giveaways(X: Any, y: ArrayLike) -> dict[Any, float]:
-    """The columns that alone give the label away, each with its `single_column_accuracy`."""
+    """Find the columns that alone predict the label with a balanced accuracy of 97% or more.
+
+    Parameters
+    ----------
+    X : pandas.DataFrame or array-like
+        The columns, of numbers or text.
+    y : array-like
+        The class of each row.
+
+    Returns
+    -------
+    dict
+        Each such column with its `single_column_accuracy`. It is empty for fewer than 20 rows.
+    """
     sizes = pd.Series(np.asarray(y)).value_counts()
     if sizes.sum() < FEWEST_ROWS or (sizes > 1).sum() < 2:
         return {}
     frame, y = pd.DataFrame(X, copy=False), np.asarray(y)
     rough = single_column_accuracy(frame, y, rows=200)  # of thousands of pixels, most need no closer look
-    if not len(suspects := rough.index[rough >= 0.9]):
+    text = frame.columns[
+        [dtype.kind == "O" for dtype in frame.dtypes]
+    ]  # whose values repeat only in more rows
+    if not len(suspects := text.union(rough.index[rough >= 0.9], sort=False)):
         return {}
     # A row's own copies would predict its label. A table of a few flags, though, is nothing but copies.
     first = ~frame.iloc[:, :: frame.shape[1] // 100 + 1].duplicated().to_numpy()
     enough = first.sum() >= FEWEST_ROWS and (pd.Series(y[first]).value_counts() > 1).sum() > 1
-    frame, y = (frame[suspects][first], y[first]) if enough else (frame[suspects], y)
-    scores = single_column_accuracy(frame, y, rows=2000)
+    rows = first if enough else slice(None)
+    scores = single_column_accuracy(frame[suspects][rows], y[rows])
     return dict(scores[scores >= GIVEAWAY_ACCURACY].items())
 
 
 def giveaway_note(X: Any, y: ArrayLike) -> str:
-    """What to say beside a score that one column reaches by itself, or nothing."""
+    """Word the `giveaways` of a table as a warning to print beside a score.
+
+    Parameters
+    ----------
+    X : pandas.DataFrame or array-like
+        The columns, of numbers or text.
+    y : array-like
+        The class of each row.
+
+    Returns
+    -------
+    str
+        The warning, or "" if no column gives the label away.
+    """
     if not (found := giveaways(X, y)):
         return ""
     subject = f"Each of the columns {listing(found, 6)}" if len(found) > 1 else f"Column {listing(found)}"

@@ -350,7 +350,7 @@ def test_arff_with_comments_quotes_and_sparse_rows():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"a": 1, "b": {"c": 2}}\n', "flat, but 'b'"),
+        ("a.jsonl", b"\n", "no JSON records"),
         ("a.jsonl", b'{"a": 1}\n{"a": 2\n', "one object a line"),
         ("a.arff", b"a,b\n1,2\n", "@attribute"),
         ("a.npz", b"a,b\n1,2\n", "damaged"),
@@ -385,3 +385,66 @@ def test_training_and_test_files_in_one_zip_are_never_joined(tmp_path):
         archive.writestr("KDDTest+.txt", HEADER + BODY)
     with pytest.raises(ValueError, match="must not be joined"):
         read_rows(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("batch", [40, 2**22])
+def test_joined_exports_may_change_the_order_of_their_columns(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(files, "BATCH_BYTES", batch)
+    table = pd.DataFrame({"size": range(100, 130), "kind": ["tcp", "udp"] * 15, "rate": np.arange(30) + 0.5})
+    second = table[10:20][["rate", "kind", "size"]].rename(columns={"size": "SIZE"})
+    parts = [part.to_csv(index=False) for part in (table[:10], second, table[20:])]
+    (path := tmp_path / "a.csv").write_text("\ufeff".join(parts), encoding="utf-8")
+    for rows in read_rows(path), drop_skipped(stack(list(read_row_batches(path)))):
+        assert cells(rows) == cells(table) and rows.attrs["dropped"] == {delimited.NOTE: 2}
+    path.write_text(parts[0] + parts[1].replace("rate", "port"), encoding="utf-8")
+    with pytest.raises(ValueError, match=r"second header .* 'port', 'rate'"):
+        read_rows(path)
+
+
+def test_categories_that_are_named_like_the_columns_are_no_header():
+    assert len(read_rows("a.csv", content=b"a,b,c\nb,a,c\nx,y,z\nx,x,z\nz,y,z\n", header=True)) == 4
+    assert len(read_rows("a.csv", content=b"host,user,n\nuser,host,1\nx,y,2\nx,x,3\n")) == 3
+
+
+@pytest.mark.parametrize("below", ["fine", 'ends in a quote"', '"opens too'])
+def test_a_stray_quote_between_tabs_is_a_letter(below):
+    text = f'kind\ttext\nham\t"two\nlines"\nspam\t"Win now\nham\t{below}\nham\t"a\tb"\nspam\t"Hi" there\n'
+    rows = read_rows("a.tsv", content=text.encode())
+    assert rows["text"].tolist() == ["two\nlines", '"Win now', below, "a\tb", '"Hi" there']
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["5,'x, 9%',bad % note", '5,"x, 9%",bad,{2.5}', "5\t'x, 9%'\tbad", "5 'x, 9%' bad {3}",
+     "5,\t'x, 9%' , 'bad'", "  {0 5, 1 'x, 9%', 2 bad},{5} % it's sparse"],
+)  # fmt: skip
+def test_every_spelling_of_an_arff_row_gives_its_cells(row):
+    head = "@attribute a real\n@attribute s string\n@attribute class {'all good',bad} % two\n@data\n"
+    rows = read_rows("a.arff", content=f"{head}1,it's,bad\n  % a, note\n{row}\n{{1 y}}\n".encode())
+    assert cells(rows) == [["1", "it's", "bad"], ["5", "x, 9%", "bad"], ["0", "y", "all good"]]
+
+
+def test_nested_records_are_laid_out_flat_alike_in_json_and_parquet(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "JSON_RECORDS", 2)
+    records = pd.DataFrame(
+        {
+            "file": [{"size": 9, "os": {"name": "nt"}}, None, {"size": 7, "os": {"name": "dos"}}],
+            "ports": [[80, 443], [], [22]],
+            "exports": [["run", "stop"], [], None],
+            "imports": [{"a.dll": ["f", "g"], "b.dll": ["h"]}, {"a.dll": [], "b.dll": []}, None],
+        }
+    )
+    expected = {
+        "file.size": [9, None, 7],
+        "file.os.name": ["nt", None, "dos"],
+        "ports.0": [80, None, 22],
+        "ports.1": [443, None, None],
+        "exports.count": [2, 0, None],
+        "imports.count": [3, 0, None],
+    }
+    records.to_parquet(tmp_path / "a.parquet")
+    records.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for path in tmp_path.iterdir():
+        rows = read_rows(path).dropna(axis=1, how="all")
+        assert list(rows) == list(expected) and cells(rows) == cells(pd.DataFrame(expected))
+    assert cells(read_rows("a.jsonl", content=b'{"a": 1}\n{"a": [2]}\n')) == [["1", ""], ["", "2"]]

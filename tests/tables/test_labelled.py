@@ -318,3 +318,35 @@ def test_batches_account_for_every_row(tmp_path, monkeypatch):
         50: "more cells than the header",
     }
     assert_frame_equal(features, X.drop([40, 50]), check_dtype=False)
+
+
+@pytest.mark.parametrize("harmful_share", [0.2, 0.5, 0.8])
+@pytest.mark.parametrize("name", ["Category", "detail"])
+def test_a_name_for_each_malware_sample_is_another_form_of_the_label(read, name, harmful_share):
+    harmful = np.arange(ROWS) < harmful_share * ROWS
+    names = np.where(harmful, [f"Spyware-Gator-{row}.raw" for row in range(ROWS)], "Benign")
+    table = read(X.assign(**{name: names}, Class=np.where(harmful, "Malware", "Benign")))
+    assert table.dropped_columns == {name: "another form of the label"}
+    assert "Category" in read(X.assign(Category=[f"c{row}" for row in range(ROWS)], label=Y)).X
+
+
+def test_rows_that_say_they_have_no_label_are_left_out_and_neutral_names_decide_nothing(read):
+    table = read(X.assign(Label=["BENIGN", "DDoS", "No Label"] * 20))
+    assert (table.classes, table.positive, table.dropped) == (("BENIGN", "DDoS"), "DDoS", {"no label": 20})
+    neutral = read(X.assign(label=["up", "down"] * 30))
+    assert neutral.positive is None and read(X.assign(label="up"), like=neutral).positive is None
+
+
+def test_a_test_file_that_lacks_a_column_or_breaks_its_type_is_refused(read):
+    training = read(X.assign(label=Y))
+    with pytest.raises(ValueError, match="missing: 'entropy'"):
+        read(X[["size"]].assign(label=Y), like=training)
+    with pytest.raises(ValueError, match="'entropy' held numbers"):
+        read(X.assign(entropy="error", label=Y), like=training)
+
+
+def test_a_table_displays_briefly_and_its_text_stays_text(read):
+    table = read(X.assign(**{"<i>": "<b>"}, label=np.where(Y, "<script>", "benign")))
+    assert repr(table).startswith("<LabelledTable 'table.csv': 60 real rows, 3 features, classes 'benign'")
+    assert "&lt;script&gt;" in (page := table._repr_html_())
+    assert not any(tag in page for tag in ("<script>", "<b>", "<i>"))

@@ -64,6 +64,25 @@ def test_single_columns_score_as_their_best_rule_does():
     assert list(giveaways(X[["noise", "leak"]].to_numpy(), y)) == [1]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "once", [(0, 1), (1, 0), (0.6, 0.6)], ids=["in one class", "in the other", "in both"]
+)
+def test_text_that_occurs_once_does_not_hide_a_giveaway(seed, once):
+    random = np.random.default_rng(seed)
+    y = random.integers(2, size=2000)
+    is_single, own = random.random(2000) < np.take(once, y), [f"sample {row}" for row in range(2000)]
+    family = random.integers(100, size=2000)
+    X = pd.DataFrame(
+        {
+            "leak": np.where(is_single, own, [f"family {number}" for number in 2 * family + y]),
+            "noise": np.where(random.random(2000) < 0.6, own, [f"host {number}" for number in family]),
+            "size": random.random(2000),
+        }
+    )
+    assert list(giveaways(X, y)) == ["leak"]
+
+
 def test_too_few_rows_give_nothing_away():
     assert giveaways(np.eye(6), [0, 1] * 3) == {}
     with pytest.raises(ValueError, match="at least 2 rows of each class"):

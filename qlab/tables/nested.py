@@ -1,0 +1,88 @@
+"""Records with objects and lists in them, as JSON and Parquet have, laid out in flat columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qlab._base.checks import require_memory
+from qlab.tables.cells import cell_text
+
+MOST_COLUMNS = 100_000
+_LISTS = (list, np.ndarray)
+
+
+def flatten(rows: pd.DataFrame) -> pd.DataFrame:
+    """A column for each key of an object and each place in a list of numbers. Other lists give their length.
+
+    >>> flatten(pd.DataFrame([{"file": {"size": 9, "bytes": [4, 5]}, "exports": ["run"]}])).to_dict("records")
+    [{'file.size': 9.0, 'file.bytes.0': 4.0, 'file.bytes.1': 5.0, 'exports.count': 1.0}]
+    """
+    if np.dtype(object) not in rows.dtypes.tolist():
+        return rows
+    names, columns = [], []
+    for name, column in rows.items():
+        parts = _columns(name, column.tolist()) if column.dtype == object else [(name, column)]
+        for part, cells in parts:
+            names.append(part)
+            columns.append(cells)
+            if len(names) > MOST_COLUMNS:
+                raise ValueError(f"With {name!r} laid out flat, it has more than {MOST_COLUMNS:,} columns.")
+    return pd.DataFrame(dict(enumerate(columns)), rows.index, copy=False).set_axis(names, axis=1)
+
+
+def one_type(column: pd.Series) -> pd.Series:
+    """Columns of numbers or of dates keep that type, and all others become text."""
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("floating", "integer", "mixed-integer-float", "decimal"):
+        return column.astype(float)
+    if kind in ("date", "datetime"):  # midnight comes as a bare date
+        return pd.to_datetime(column)
+    return column.map(cell_text, na_action="ignore").astype("str")
+
+
+def _columns(name: str, cells: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Each cell goes by its own kind, so a key that holds a list in only some records loses nothing."""
+    plain = pd.Series([None if isinstance(cell, (dict, *_LISTS)) else cell for cell in cells], dtype=object)
+    objects = {row: cell for row, cell in enumerate(cells) if isinstance(cell, dict)}
+    lists = {row: cell for row, cell in enumerate(cells) if isinstance(cell, _LISTS)}
+    if plain.notna().any() or not (objects or lists):
+        yield name, one_type(plain).array
+    if objects:
+        yield from _object_columns(name, objects, len(cells))
+    if lists:
+        yield from _list_columns(name, lists, len(cells))
+
+
+def _object_columns(name: str, objects: dict[int, dict], rows: int) -> Iterator[tuple[str, Any]]:
+    values = [value for cell in objects.values() for value in cell.values()]
+    if all(isinstance(value, _LISTS) and not _is_numbers(value) for value in values):
+        # An index of names, such as the functions from each DLL. Its keys differ from record to record.
+        yield _counts(name, {row: sum(map(len, cell.values())) for row, cell in objects.items()}, rows)
+        return
+    for key in dict.fromkeys(key for cell in objects.values() for key in cell):
+        yield from _columns(f"{name}.{key}", [objects.get(row, {}).get(key) for row in range(rows)])
+
+
+def _list_columns(name: str, lists: dict[int, Any], rows: int) -> Iterator[tuple[str, Any]]:
+    lengths = {row: len(cell) for row, cell in lists.items()}
+    if not any(lengths.values()) or not all(_is_numbers(cell) for cell in lists.values() if len(cell)):
+        yield _counts(name, lengths, rows)
+        return
+    width = max(lengths.values())
+    require_memory(8 * width * rows, f"Laying out the lists of {name!r}")
+    places = np.full((width, rows), np.nan)
+    for row, cell in lists.items():
+        places[: len(cell), row] = np.asarray(cell, float)
+    yield from ((f"{name}.{place}", column) for place, column in enumerate(places))
+
+
+def _counts(name: str, counts: dict[int, int], rows: int) -> tuple[str, np.ndarray]:
+    return f"{name}.count", np.array([counts.get(row) for row in range(rows)], float)
+
+
+def _is_numbers(cell: Any) -> bool:
+    if isinstance(cell, np.ndarray):
+        return len(cell) > 0 and cell.dtype.kind in "biuf"
+    return len(cell) > 0 and set(map(type, cell)) <= {int, float, bool, type(None)}
