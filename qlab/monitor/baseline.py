@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import repeat
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,13 @@ BREAK = 3 * DAY  # a longer silence is a break between two exports
 STEP_SIZES = (0.0, 0.15, 0.5, 1.5)
 LOG_BAYES_FACTOR = 20  # by which a larger step size must win
 SURGE_SLOTS = (1, 5, 17)  # widths of the windows in which surges are looked for
+# Between them, these zones have the clock changes of nearly all who change their clocks.
+COMMON_ZONES = (
+    *("America/New_York", "America/Havana", "America/Santiago", "Africa/Cairo", "Asia/Beirut"),
+    *("Asia/Jerusalem", "Australia/Sydney", "Europe/Athens", "Europe/London", "Europe/Madrid"),
+    "Pacific/Auckland",
+)
+Bound = Literal["fewest", "likely", "most"]
 
 # The Kalman filter's variances are relative to the level.
 PRIOR_VARIANCE, NEW_FEED_VARIANCE = 0.2**2, 0.125**2  # with no earlier calls, and straight after the history
@@ -68,25 +75,29 @@ class Rhythm:
     rates: np.ndarray  # calls in each half hour, from Monday 00:00
     timezone: str | None = None
 
-    def cumulative(self, time: np.ndarray) -> np.ndarray:
-        """Calls expected up to each time, from an arbitrary origin: only differences have meaning."""
-        weekly = _cumulative(time, self.rates)
-        return weekly if self._clock_changes is None else weekly + np.interp(time, *self._clock_changes)
+    def cumulative(self, time: np.ndarray, bound: Bound = "likely") -> np.ndarray:
+        """Calls expected up to each time, from an arbitrary origin: only differences have meaning.
 
-    def between(self, start: Any, end: Any) -> Any:
+        The `bound` matters only at clock changes: see `_clock_changes`.
+        """
+        weekly, corrections = _cumulative(time, self.rates), self._corrections[bound]
+        return weekly + np.interp(time, *corrections) if len(corrections[0]) else weekly
+
+    def between(self, start: Any, end: Any, bound: Bound = "likely") -> Any:
         """Calls expected between two times, or between two arrays of times."""
-        calls = self.cumulative(np.atleast_1d(end)) - self.cumulative(np.atleast_1d(start))
+        calls = self.cumulative(np.atleast_1d(end), bound) - self.cumulative(np.atleast_1d(start), bound)
         return calls if np.ndim(start) else float(calls[0])
 
     @cached_property
-    def _clock_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Daylight saving's correction to `cumulative`: a repeated hour counts twice, a skipped one never."""
-        starts, extra = _clock_change_slots(self.timezone) if is_place(self.timezone) else np.empty((2, 0))
-        if not len(starts):
-            return None
-        gained = extra * self.rates[_slot_of_week(starts)]
-        after = np.cumsum(gained)
-        return np.c_[starts, starts + SLOT - 1].ravel(), np.c_[after - gained, after].ravel()
+    def _corrections(self) -> dict[str, np.ndarray]:
+        """For each bound, the times and values of the polyline that clock changes add to `cumulative`."""
+        corrections = {}
+        for bound, (starts, extra) in _clock_changes(self.timezone).items():
+            gained = extra * self.rates[_slot_of_week(starts)]
+            after = np.cumsum(gained)
+            times = np.c_[starts, starts + SLOT - 1].ravel()
+            corrections[bound] = np.array([times, np.c_[after - gained, after].ravel()])
+        return corrections
 
 
 @dataclass(frozen=True)
@@ -153,7 +164,8 @@ def _filter(
         cusum = min(max(cusum + excess / noise - 0.5, 0), CUSUM_LIMIT)
         if residual == -LARGEST_RESIDUAL:  # a large fall gives an alarm too, as the feed may be failing
             cusum = CUSUM_LIMIT
-        alarm = max(alarm, cusum == CUSUM_LIMIT)
+        if cusum == CUSUM_LIMIT:
+            alarm = 1.0
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
 
         # Update, if the held hours gave no alarm, were a mild rise, or have lasted long enough.
@@ -183,8 +195,11 @@ class SlotCounts:
     step_size: float  # one of STEP_SIZES
 
     @classmethod
-    def of(cls, time: np.ndarray, timezone: str | None) -> "SlotCounts":
-        """A robust fit: fit the baseline, mark outages and surges against it, and refit without them."""
+    def of(cls, time: np.ndarray, timezone: str | None, left_out: np.ndarray) -> "SlotCounts":
+        """A robust fit: fit the baseline, mark outages and surges against it, and refit without them.
+
+        `left_out` are the periods, as rows of start and end, whose calls were taken out of the history.
+        """
         days = time[runs(time // DAY)[0]] // DAY * DAY
         after = np.where(np.diff(days) > BREAK, days[:-1] + DAY, days[1:])  # a centre may close for a day
         days = np.concatenate([*map(np.arange, days, after, repeat(DAY)), days[-1:]])
@@ -195,6 +210,7 @@ class SlotCounts:
         # Between the last call before a break and the first after it, nothing was recorded.
         inside = _outside_gaps(np.flatnonzero(np.diff(time) > BREAK), slot_of_call, len(flat))
         inside[: slot_of_call[0]] = inside[slot_of_call[-1] + 1 :] = False
+        inside &= ~within(flat, left_out - np.array([SLOT - 1, 1]))
         covered, calm, step_size = inside, inside, 0.0
         for _ in range(3):
             if not counts[calm].any():
@@ -311,7 +327,23 @@ def _cumulative(time: np.ndarray, rates: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _clock_change_slots(timezone: str) -> tuple[np.ndarray, np.ndarray]:
+def _clock_changes(timezone: str | None) -> dict[str, np.ndarray]:
+    """For each bound, the starts of the half hours that count twice (+1) or not at all (-1).
+
+    Rises are judged against the most calls, and falls against the fewest, which also suit a live feed that
+    is still in the first of two equal hours. An unknown zone may be any of the common ones.
+    """
+    known = is_place(timezone) or timezone == "UTC"
+    zones = [timezone] if known else COMMON_ZONES
+    changes = np.unique(np.hstack([_clock_change_slots(zone) for zone in zones]), axis=1)
+    return {
+        "fewest": changes[:, changes[1] < 0],
+        "likely": changes if known else changes[:, :0],
+        "most": changes if known else changes[:, changes[1] > 0],
+    }
+
+
+def _clock_change_slots(timezone: str | None) -> tuple[np.ndarray, np.ndarray]:
     """The half hours that the zone's clock repeats (+1) or skips (-1), from 1990 to 2070."""
     days = pd.date_range("1990", "2070", freq="D", tz="UTC", unit="us")
     offsets = days.tz_convert(timezone).tz_localize(None).asi8 - days.asi8

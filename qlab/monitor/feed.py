@@ -12,6 +12,8 @@ DAY = 24 * HOUR
 WEEK = 7 * DAY
 # Fewer calls than this cannot move the clock on, so a mistyped year does not blind the monitor.
 STRAY_CALLS = 10
+LONGEST_CALL = 8 * HOUR  # a longer call holds its line for this long
+MEASURES = ("lon", "lat", "duration", "wait")
 HASHED = ("number", "prefix")  # personal data, hashed with a secret key
 LINE_DIGITS = 4  # a prefix is a number without its last digits
 
@@ -21,9 +23,10 @@ class Feed:
     """One array a column. A DataFrame would take longer to slice than a small batch takes to score."""
 
     time: np.ndarray
-    lon: np.ndarray  # NaN, like `lat` and `duration`, where it is unknown
+    lon: np.ndarray  # NaN, like the next three, where it is unknown
     lat: np.ndarray
     duration: np.ndarray
+    wait: np.ndarray
     abandoned: np.ndarray
     number: np.ndarray  # a hash, like the next three, or 0 where it is unknown
     prefix: np.ndarray
@@ -34,7 +37,7 @@ class Feed:
     @classmethod
     def of(cls, time: Any = (), **known: Any) -> "Feed":
         """Columns that are not given are unknown, and take no memory."""
-        blanks = {name: np.nan if name in ("lon", "lat", "duration") else 0 for name in cls.__annotations__}
+        blanks = {name: np.nan if name in MEASURES else 0 for name in cls.__annotations__}
         columns = {name: np.broadcast_to(blank, len(time)) for name, blank in blanks.items()}
         given = {"time": time, **known}
         return cls(**columns | {name: np.array(given[name], columns[name].dtype) for name in given})
@@ -45,7 +48,13 @@ class Feed:
     def __getitem__(self, rows: Any) -> "Feed":
         return Feed(*(column[rows] for column in vars(self).values()))
 
+    def ends(self) -> np.ndarray:
+        """When each call was over. One of unknown duration is over at once."""
+        lengths = np.minimum(np.nan_to_num(self.duration) * 1e6, LONGEST_CALL)
+        return self.time + lengths.astype(np.int64)
+
     def known(self) -> dict[str, np.ndarray]:
+        """The columns that hold anything."""
         return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}
 
     def merged(self, other: "Feed") -> "Feed":
@@ -72,7 +81,7 @@ class Feed:
 
 def to_feed(calls: pd.DataFrame, key: str) -> Feed:
     """`calls` have been through `check_calls`."""
-    columns = {name: calls[name] for name in ("lon", "lat", "duration", "abandoned") if name in calls}
+    columns = {name: calls[name] for name in (*MEASURES, "abandoned") if name in calls}
     named = [kind for kind in (*HASHED, "trunk", "id") if kind.replace("prefix", "number") in calls]
     columns |= {kind: hashed(calls, kind, key) for kind in named}
     return Feed.of(to_ticks(calls["time"]), **columns).in_order()

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,35 +17,45 @@ from scipy.ndimage import maximum_filter1d
 from qlab._base.checks import require_memory
 from qlab._base.workers import check_stop
 from qlab.monitor import baseline
-from qlab.monitor import signals as family
 from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, SlotCounts, level_state
 from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, runs, within
-from qlab.monitor.signals import RECENT, SPANS, Forecast, Signal, log_likelihood_ratio
-from qlab.tdos.region import middle, to_metres
+from qlab.monitor.signals import (
+    CLASSES,
+    LEAST_CALLS,
+    LEAST_ECHO,
+    LONGEST_SPAN,
+    RECENT,
+    REPEAT,
+    SHORT_SPAN,
+    AllLinesBusy,
+    Forecast,
+    LinesInUse,
+    Signal,
+    ThinFeed,
+    Volume,
+)
+from qlab.monitor.windows import find_repeats
 
-LEAST_DAYS, LEAST_CALLS = 7, 200
+LEAST_DAYS = 7
 BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6  # of days, in the cross-validation
-SHORT_SHARE = 0.1  # the shortest tenth of the history's calls define "short"
-HEADROOM, MOST_HEADROOM = 10, 0.15  # the mean is raised by 10 times the level's variance, at most 15%
-TREND_SHARE = 0.5  # damping of the linear trend that `step_up` extrapolates
-# A known event may begin at this multiple of the usual rate, an allowance that fades to 0 over this time.
-EVENT_START, EVENT_SETTLING = 7, 100 * US_A_MINUTE
-EVENT_THRESHOLD = 0.6  # events are rare and noisy, so their 15-minute threshold is lowered to this share
 LEAST_FALSE_SHARE, MOST_FALSE_SHARE = 0.45, 0.9  # of the budget, for false alarms and not real surges
 
 PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # how many of the highest peaks the tail is fitted to
 LEAST_RANK = 20  # the peaks above this rank are too noisy to locate the tail
 SURGE_WEEKS = 20  # a day is a real surge if its peak's return period is longer
 SURGE_SHARE = 0.2  # of days, at most, are set aside
-LEAST_THRESHOLD, LEAST_SUBSET_THRESHOLD = 1.0, 4.5
 LARGEST_PERSISTENCE = 0.5  # more would let a slow attack raise its own baseline
 SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
 SAFETY_MARGIN = 2.5  # scales a margin on the log of the false-alarm rate
 
+Forecasts = dict[tuple[int, bool], Forecast]  # by a signal's `minutes` and `falls`
+
 
 @dataclass(frozen=True)
 class Model:
+    """All that was learnt from a history."""
+
     rhythm: Rhythm  # the seasonal baseline
     signals: tuple[Signal, ...]  # shortest span first
     last_calls: Feed  # so that the first spans of a feed that follows on are full
@@ -58,62 +69,79 @@ class Model:
     # The user's settings that take effect without a new fit.
     budget: float = 1.0
     events: np.ndarray = field(default_factory=partial(np.empty, (0, 2), np.int64))  # rows of start and end
-    excluded_places: Sequence[Sequence[float]] = ()
+    excluded_places: list[list[float]] = field(default_factory=list)
+    lines: int | None = None
 
     def threshold(self, signal: Signal) -> float:
         """The score at which a signal fires. Real surges alert too, so their rate comes off the budget."""
         share = np.clip(1.2 - self.surges_per_week / self.budget, LEAST_FALSE_SHARE, MOST_FALSE_SHARE)
         shape, location = signal.tail_shape, signal.tail_location
         score = np.expm1(shape * (location - np.log(self.budget * share))) / shape
-        return max(float(score), LEAST_THRESHOLD if signal.kind == "volume" else LEAST_SUBSET_THRESHOLD)
+        return max(float(score), signal.least_threshold)
 
-    def strengths(self, feed: Feed, first: int, levels: Levels, exact: bool = False) -> np.ndarray:
+    def strengths(
+        self, feed: Feed, first: int, levels: Levels, started: int, exact: bool = False
+    ) -> np.ndarray:
         """Score over threshold, by signal and by call from `first` on. This rewrites those calls' flags.
 
-        Unless `exact`, strengths below 1 may be given as 0.
+        No call can be missing before `started`. Unless `exact`, strengths below 1 may be given as 0.
         """
         time, flags = feed.time[first:], feed.flags[first:]
-        flags[:] = family.flag_repeats(feed.time, feed.lon, feed.lat, first)
-        forecasts = forecast(time, self.signals, self, levels)
-        ratio, strengths = recent_ratio(feed, forecasts[RECENT]), np.empty((len(self.signals), len(time)))
-        in_event = np.flatnonzero(within(time, self.events + np.array([0, RECENT * US_A_MINUTE])))
-        flags[in_event] |= family.VOLUME
+        flags[:] = REPEAT * find_repeats(feed.time, feed.lon, feed.lat, first)
+        breaks = np.flatnonzero(np.diff(feed.time) > baseline.BREAK)
+        unrecorded = np.r_[[[0, max(started, feed.time[0])]], np.c_[feed.time[breaks], feed.time[breaks + 1]]]
+        forecasts = self.forecasts(time, self.signals, levels, np.r_[unrecorded, self.events])
+        pace = recent_pace(feed, forecasts)
+        strengths = np.empty((len(self.signals), len(time)))
         for signal, strength in zip(self.signals, strengths, strict=True):
-            threshold, predicted = self.threshold(signal), forecasts[signal.minutes]
-            count, usual = signal.measure(self.seen_by(signal, feed), predicted)
-            scores = score(signal, count, usual, predicted, ratio, floor=0.0 if exact else threshold)
+            threshold, forecast = self.threshold(signal), forecasts[signal.minutes, signal.falls]
+            count, usual = signal.measure(signal.view(feed, self.excluded_places), forecast)
+            scores = signal.score(count, usual, forecast, pace, floor=0.0 if exact else threshold)
+            if len(self.events):
+                signal.allow_for_events(scores, feed, self.rhythm, self.events)
             np.divide(scores, threshold, out=strength)
-            if signal.kind == "volume" and len(in_event):  # more calls are expected, but no sudden step
-                step = self.step_up(signal, feed, first + in_event) if signal.minutes <= RECENT else 0
-                strength[in_event] = np.minimum(strength[in_event], step)
-            if signal.minutes <= family.SHORT_SPAN:
+            if signal.minutes <= SHORT_SPAN:
                 flags[strength > 1] |= signal.bit
         return strengths
 
-    def step_up(self, signal: Signal, feed: Feed, rows: np.ndarray) -> np.ndarray:
-        """A volume signal's strength against the rate in the 15 and 45 minutes before its span.
+    def forecasts(
+        self, time: np.ndarray, signals: Sequence[Signal], levels: Levels, unrecorded: np.ndarray
+    ) -> Forecasts:
+        """A forecast at each time for each span of these signals.
 
-        This finds a sudden step within an event or a surge, when the baseline says little.
+        A span that looks for falls gets NaN where it touches an `unrecorded` period, a row of start and end.
         """
-        now, start = feed.time[rows], feed.time[rows] - signal.span
-        first = np.searchsorted(feed.time, start, side="right")
+        age = np.maximum(time - self.last_calls.time[-1], 0) / WEEK
+        staleness = age / (age + self.weeks) * np.clip(SEASON_WEEKS / self.weeks - 1, 0, 1.5)
+        until_now = {bound: self.rhythm.cumulative(time, bound) for bound in ("fewest", "most")}
+        forecasts = {}
+        for minutes, falls in {(signal.minutes, signal.falls) for signal in signals} | {(RECENT, False)}:
+            span = minutes * US_A_MINUTE
+            start = time - span
+            bound: baseline.Bound = "fewest" if falls else "most"
+            calls = levels.at(start) * (until_now[bound] - self.rhythm.cumulative(start, bound))
+            if falls:
+                calls[within(time, unrecorded + np.array([0, span]))] = np.nan
+            residual, variance = levels.at(start, "residual"), levels.at(start, "variance")
+            forecasts[minutes, falls] = Forecast(calls, residual, variance, staleness)
+        return forecasts
 
-        def ratio_before(minutes: int) -> np.ndarray:
-            earlier = start - minutes * US_A_MINUTE
-            calls = first - np.searchsorted(feed.time, earlier, side="right")
-            return (calls + 1) / (self.rhythm.between(earlier, start) + 1e-9)
+    def steps_up(self, feed: Feed, rows: np.ndarray) -> np.ndarray:
+        """Whether the volume of the last minutes, at each of these calls, is far above that just before."""
+        for signal in self.signals:
+            if isinstance(signal, Volume) and signal.minutes == RECENT:
+                return signal.step_up(feed, rows, self.rhythm, self.events) > self.threshold(signal)
+        return np.zeros(len(rows), bool)
 
-        latest, longer = ratio_before(15), ratio_before(45)
-        rise = (latest - longer) * (signal.minutes + 15) / 30  # on a straight line to the middle of the span
-        ratio = np.maximum(longer, latest + TREND_SHARE * rise)
-        for begins in self.events[:, 0]:
-            ratio = np.maximum(ratio, np.interp(now - begins, [0, EVENT_SETTLING], [EVENT_START, 0], left=0))
-        mean = ratio * self.rhythm.between(start, now) + signal.echo
-        # The reference count adds its own noise, but shares much of the drift.
-        extra = (1 + signal.clumping) * (1 + signal.minutes / 30) - 1 + signal.drift * mean / 2
-        lowered = np.where(within(now, self.events) & (signal.minutes == RECENT), EVENT_THRESHOLD, 1)
-        scores = log_likelihood_ratio((rows - first).astype(float), mean, extra, 0.0)
-        return scores / (self.threshold(signal) * lowered)
+    def all_lines_busy(self) -> AllLinesBusy:
+        """The signal for the stated number of `lines`, with the history's usual use of them."""
+        usual = [signal.shares for signal in self.signals if signal.kind == LinesInUse.kind]
+        return AllLinesBusy(AllLinesBusy.plain_minutes, shares=np.ravel(usual))
+
+    def signal_named(self, name: str) -> Signal:
+        """The signal of an alert. A feed alert, and one of a signal that has gone, count all calls."""
+        signals = (*self.signals, self.all_lines_busy())
+        return next((signal for signal in signals if signal.name == name), Volume(RECENT))
 
     def warm_up(self, start: int) -> tuple[Feed, np.ndarray]:
         """For a feed that begins at `start`: the history's calls before it, and the filter's first state."""
@@ -132,63 +160,39 @@ class Model:
         surges = max(self.surges_per_week, old.surges_per_week)
         return replace(self, signals=tuple(signals), surges_per_week=surges)
 
-    def seen_by(self, signal: Signal, feed: Feed) -> Feed:
-        """The feed as `signal` sees it: to a local one, calls from excluded places have no position."""
-        for lon, lat, metres in self.excluded_places if signal.kind == "local" else ():
-            excluded = np.hypot(*to_metres(feed.lon, feed.lat, (lon, lat)).T) <= metres
-            feed = replace(feed, lon=np.where(excluded, np.nan, feed.lon))
-        return feed
-
-
-def forecast(
-    time: np.ndarray, signals: Sequence[Signal], model: Model, levels: Levels
-) -> dict[int, Forecast]:
-    """A forecast at each time for each span of these signals, keyed by the span's minutes."""
-    age = np.maximum(time - model.last_calls.time[-1], 0) / WEEK
-    staleness = age / (age + model.weeks) * np.clip(SEASON_WEEKS / model.weeks - 1, 0, 1.5)
-    forecasts, until_now = {}, model.rhythm.cumulative(time)
-    for minutes in {signal.minutes for signal in signals} | {RECENT}:
-        start = time - minutes * US_A_MINUTE
-        level, residual, variance = (levels.at(start, name) for name in ("level", "residual", "variance"))
-        calls = level * (until_now - model.rhythm.cumulative(start))
-        forecasts[minutes] = Forecast(calls, residual, variance, staleness)
-    return forecasts
-
 
 def hourly_volume(signals: Sequence[Signal]) -> Signal:
     """The signal whose overdispersion stands for that of hourly counts, or else a Poisson one."""
-    return next((each for each in signals if each.name == "volume 45 min"), Signal("volume", 45))
+    return next((each for each in signals if each.name == "volume 45 min"), Volume(45))
 
 
-def score(
-    signal: Signal, count: np.ndarray, usual: np.ndarray, predicted: Forecast, ratio: np.ndarray, floor: float
-) -> np.ndarray:
-    """The signal's log-likelihood ratio at each call. `ratio` is from `recent_ratio`."""
-    # Traffic grows more often than it falls, so an uncertain level is taken to be a little higher.
-    mean = signal.mean(usual, predicted) * (1 + np.minimum(HEADROOM * predicted.variance, MOST_HEADROOM))
-    drift = signal.drift * (1 + predicted.staleness) + predicted.variance
-    scores = log_likelihood_ratio(count, mean, signal.clumping + drift * mean, floor)
-    if signal.kind == "volume" and signal.minutes > RECENT:
-        scores[ratio * usual < count] = 0  # a long span counts only while the excess goes on
-    return scores
+def learn(
+    history: Feed,
+    kernel: str,
+    kinds: Collection[str],
+    settings: dict,
+    timezone: str | None,
+    alerted: Any = (),
+) -> Model:
+    """Fit a model with these `kinds` of signal, without the known events and the `alerted` periods.
 
-
-def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, timezone: str | None) -> Model:
-    """Fit a model with these `kinds` of signal. `settings` are its budget, events and excluded places."""
-    history = history[~within(history.time, settings["events"])] if len(settings["events"]) else history
+    `settings` are those of the model's fields that take effect without a new fit.
+    """
+    left_out = np.r_[settings["events"], np.array(alerted, np.int64).reshape(-1, 2)]
+    history = history[~within(history.time, left_out)] if len(left_out) else history
     _require(len(history), covered_time(history.time) / DAY + 1)
     # Leave out a few calls dated long after the rest, such as a mistyped year.
     history = history[: np.searchsorted(history.time, history.time[-STRAY_CALLS] + DAY)]
     time = history.time
     _check_clock(time)
     require_memory(BYTES_A_CALL * len(history), f"Learning from {len(history):,} calls", "Use fewer weeks.")
-    history = replace(history, flags=family.flag_repeats(time, history.lon, history.lat, 0))
-    slots = SlotCounts.of(time, timezone)
+    history = replace(history, flags=REPEAT * find_repeats(time, history.lon, history.lat, 0))
+    slots = SlotCounts.of(time, timezone, left_out)
     _require(slots.counts[slots.covered].sum(), slots.covered.sum() / SLOTS_A_DAY)
     rhythm, calm = slots.rhythm(), slots.calm.ravel()[slots.slot_of_call]
     levels = Levels.of(time, rhythm, level_state(time[0]), history=True)
-    flags = np.where(calm, history.flags, ~family.REPEAT)  # a surge's calls count as having had their alert
-    last_calls = replace(history, flags=flags).since(time[-1] - family.LONGEST_SPAN)
+    flags = np.where(calm, history.flags, ~REPEAT)  # a surge's calls count as having had their alert
+    last_calls = replace(history, flags=flags).since(time[-1] - LONGEST_SPAN)
     gaps = np.diff(rhythm.cumulative(time)) * levels.at(time[:-1])
     model = Model(
         rhythm,
@@ -202,9 +206,10 @@ def learn(history: Feed, kernel: str, kinds: Collection[str], settings: dict, ti
         equal_rows=has_equal_rows(history[-100_000:]),
         **settings,
     )
+    calm_calls = history[calm]
     signals = [
-        replace(signal, **signal.learn_subsets(model.seen_by(signal, history[calm])))
-        for signal in _choose_signals(history[calm], kernel, kinds)
+        signal.with_subsets(signal.view(calm_calls, model.excluded_places))
+        for signal in _choose_signals(calm_calls, kernel, kinds)
     ]
     return _calibrate(model, *_score_history(model, signals, history, slots, levels), slots)
 
@@ -245,27 +250,31 @@ def _check_clock(time: np.ndarray) -> None:
 
 
 def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Signal]:
-    """The wanted signals that the history has the columns for."""
-    placed, durations = calm[np.isfinite(calm.lon)], calm.duration[np.isfinite(calm.duration)]
-    short = float(np.quantile(durations, SHORT_SHARE, method="lower")) if len(durations) else 0.0
-    usable = {name: getattr(calm, name).any() for name in ("number", "prefix", "abandoned")} | {
-        "trunk": len(pd.unique(calm.trunk)) > 1,
-        "local": len(placed) >= LEAST_CALLS,
-        "unlocated": len(placed) > len(calm) / 2,
-        "short calls": len(durations) >= LEAST_CALLS and np.mean(durations <= short) < 0.5,
-        "volume": True,
-    }
-    signals = []
-    for kind in [kind for kind in SPANS if kind in kinds and usable[kind]]:
-        if kind == "local":
-            origin, table = np.array(middle(placed.lon, placed.lat)), family.stencil(kernel)
-            signals += [Signal(kind, RECENT, radius, origin, table) for radius in family.RADII]
-            signals.append(Signal(kind, max(SPANS[kind]), family.CELL_RADIUS, origin))
-        else:
-            signals += [Signal(kind, minutes, short * (kind == "short calls")) for minutes in SPANS[kind]]
+    """The wanted signals that the history has the columns for, and those of missing calls."""
+    signals = [signal for kind in CLASSES if kind in kinds for signal in CLASSES[kind].choose(calm, kernel)]
     if not signals:
         raise ValueError(f"The history has too few positions or other values for the signals {list(kinds)}.")
-    return sorted(signals, key=lambda signal: signal.minutes)
+    return sorted([*signals, *ThinFeed.choose(calm, kernel)], key=lambda signal: signal.minutes)
+
+
+def _held_out_forecasts(
+    model: Model, signals: list[Signal], time: np.ndarray, slots: SlotCounts, levels: Levels
+) -> Forecasts:
+    """Cross-validation: each day's calls are forecast by a baseline that was fitted without that day."""
+    starts = slots.starts[slots.covered]
+    gaps = np.flatnonzero(np.diff(starts, prepend=0) != SLOT)
+    unrecorded = np.c_[np.r_[0, starts + SLOT][gaps], starts[gaps]]
+    unrecorded = np.r_[unrecorded, [[starts[-1] + SLOT, time[-1] + SLOT]]]
+    forecasts = model.forecasts(time, signals, levels, unrecorded)
+    folds = np.arange(len(slots.counts)) % FOLDS
+    for fold in range(FOLDS):
+        rates, seen = slots.rhythm(without=folds == fold).rates, model.rhythm.rates
+        # Stay near the full fit: the held-out day may be the history's only closed day.
+        held_out = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
+        rows = folds[slots.slot_of_call // SLOTS_A_DAY] == fold
+        for key, part in held_out.forecasts(time[rows], signals, levels, unrecorded).items():
+            forecasts[key].calls[rows] = part.calls
+    return forecasts
 
 
 def _score_history(
@@ -273,31 +282,23 @@ def _score_history(
 ) -> tuple[list[Signal], np.ndarray]:
     """The signals with their dispersion, and the highest score of each in each half hour."""
     time, slot_of_call, calm = history.time, slots.slot_of_call, slots.calm.ravel()
-    forecasts = forecast(time, signals, model, levels)
-    folds = np.arange(len(slots.counts)) % FOLDS
-    for fold in range(FOLDS):  # cross-validation: each day is scored by a baseline fitted without it
-        rates, seen = slots.rhythm(without=folds == fold).rates, model.rhythm.rates
-        # Stay near the full fit: the held-out day may be the history's only closed day.
-        held_out = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
-        rows = folds[slot_of_call // SLOTS_A_DAY] == fold
-        for minutes, part in forecast(time[rows], signals, held_out, levels).items():
-            forecasts[minutes].calls[rows] = part.calls
+    forecasts = _held_out_forecasts(model, signals, time, slots, levels)
     # Spans that reach into a gap or a surge would pass for overdispersion.
     unsettled = baseline.moving_sum(~calm | (np.diff(slots.starts.ravel(), prepend=0) != SLOT), 5) > 0
     numbers = np.arange(len(calm))
     settled_for = (numbers - np.maximum.accumulate(numbers * unsettled))[slot_of_call] * SLOT
 
     signals, highest = signals.copy(), np.zeros((len(signals), len(calm)))
-    firsts, ratio = runs(slot_of_call)[0], recent_ratio(history, forecasts[RECENT])
+    firsts, pace = runs(slot_of_call)[0], recent_pace(history, forecasts)
     for index, signal in enumerate(signals):
         check_stop()
-        predicted = forecasts[signal.minutes]
-        count, usual = signal.measure(model.seen_by(signal, history), predicted)
+        predicted = forecasts[signal.minutes, signal.falls]
+        count, usual = signal.measure(signal.view(history, model.excluded_places), predicted)
         rows = (settled_for > signal.span) & np.isfinite(usual)
         shortest = next(each for each in signals if each.kind == signal.kind)
         settled = Forecast(*(column[rows] for column in predicted))
         signal = _with_dispersion(signal, count[rows], usual[rows], settled, shortest)
-        scores = score(signal, count, usual, predicted, ratio, 0.0)
+        scores = signal.score(count, usual, predicted, pace, 0.0)
         highest[index, slot_of_call[firsts]] = np.maximum.reduceat(scores, firsts)
         signals[index] = signal
     return signals, highest
@@ -305,7 +306,7 @@ def _score_history(
 
 def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: SlotCounts) -> Model:
     """Set aside the days of real surges, and fit each signal's tail to its highest scores on the others."""
-    volumes = [signal.kind == "volume" for signal in signals]
+    volumes = [isinstance(signal, Volume) for signal in signals]
     surge = np.zeros(len(slots.counts), bool)
     for _ in range(4):
         set_aside, kept, weeks = surge, np.repeat(~surge, SLOTS_A_DAY), slots.covered[~surge].sum() / SLOTS
@@ -315,7 +316,7 @@ def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: 
         surge = daily > max(np.log(SURGE_WEEKS * len(signals)), np.quantile(daily, 1 - SURGE_SHARE))
 
     # Multiple testing: signals are correlated, so calibrate their maximum, weighted by their budget shares.
-    shares = np.log([SPANS[signal.kind][signal.minutes] for signal in signals])
+    shares = np.log([signal.spans[signal.minutes] for signal in signals])
     joint = (log_period + shares[:, None]).max(axis=0)[kept]
     joint_location = _tail_location(_declustered_peaks(joint, 120, weeks), weeks)
     # Add a safety margin, which is larger for overdispersed traffic and for a short history.
@@ -330,9 +331,10 @@ def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: 
     )
 
 
-def recent_ratio(feed: Feed, recent: Forecast) -> np.ndarray:
-    """Observed over expected calls in the last `RECENT` minutes, at each call of the forecast."""
-    observed = Signal("volume", RECENT, shares=np.ones(1)).measure(feed, recent)[0]
+def recent_pace(feed: Feed, forecasts: Forecasts) -> np.ndarray:
+    """Observed over expected calls in the last `RECENT` minutes, at each call of the forecasts."""
+    recent = forecasts[RECENT, False]
+    observed, _ = Volume(RECENT, shares=np.ones(1)).measure(feed, recent)
     return observed / np.maximum(recent.calls, 1e-9)
 
 
@@ -342,10 +344,11 @@ def _with_dispersion(
     """Fit the mean's corrections and the overdispersion, by moments. `shortest` is of the same kind."""
     if len(count) < LEAST_PEAKS:
         return signal
-    residual, weights = usual * predicted.residual * (signal.kind == "volume"), 1 / (1 + usual) ** 2
+    residual = signal.trend(usual, predicted)
+    weights = 1 / (1 + usual) ** 2
     slope = (weights * residual) @ (count - usual) / ((weights * residual) @ residual + 1e-9)
     persistence = float(np.clip(slope, 0, LARGEST_PERSISTENCE))
-    echo = max(float(np.average(count - usual - persistence * residual, weights=weights)), family.LEAST_ECHO)
+    echo = max(float(np.average(count - usual - persistence * residual, weights=weights)), LEAST_ECHO)
     signal = replace(signal, echo=echo, persistence=persistence)
     mean = signal.mean(usual, predicted)
     extra = (count - mean) ** 2 / mean - 1 - predicted.variance * mean
@@ -362,11 +365,10 @@ def _with_tail(signal: Signal, scores: np.ndarray, weeks: float) -> Signal:
     """Peaks over threshold: a few weeks hold too few alarms to count, so extrapolate from smaller peaks.
 
     In theory a log-likelihood ratio has an exponential tail. Where the peaks reject that, take the lightest
-    generalised Pareto tail that they accept. Volume stays exponential, since its highest peaks are storms,
-    which would raise its threshold too far.
+    generalised Pareto tail that they accept, if the kind of signal allows one.
     """
     peaks = _declustered_peaks(scores, signal.minutes, weeks)
-    for tail_shape in (1e-6, *np.geomspace(0.003, 1, 0 if signal.kind == "volume" else 40)):
+    for tail_shape in (1e-6, *np.geomspace(0.003, 1, 40 if signal.heavy_tail else 0)):
         signal = replace(signal, tail_shape=tail_shape, tail_location=0.0)
         log_period = _log_return_period(signal, peaks)
         # If the tail fits, spacings times their rank have mean 1. The top 5% may be attacks, so skip them.

@@ -1,57 +1,33 @@
-"""The monitor's signals. Each is a sliding-window count of some subset of calls, with a model of that count.
+"""The monitor's signals, one class for each kind.
 
-At every call, a signal counts the earlier calls of the same subset (one number, one place, all calls...)
-within its span, which is the window's length. The count is modelled as negative binomial.
+At every call, a signal counts something within its span, which is the length of its sliding window: most
+often the earlier calls of the same subset, such as one number or one place. The count is modelled as
+negative binomial. A new kind is one subclass here, with its place in `KINDS`.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from qlab._base.compiled import compiled
-from qlab.monitor.feed import DAY, HASHED, US_A_MINUTE, Feed
-from qlab.tdos.region import to_metres
+from qlab.monitor import windows
+from qlab.monitor.baseline import Rhythm
+from qlab.monitor.feed import DAY, LONGEST_CALL, US_A_MINUTE, Feed, within
+from qlab.monitor.windows import MAX_NEIGHBOURS, ORIGIN_CELL, REACH, ROW, log_likelihood_ratio
+from qlab.tdos.region import middle, to_metres
 
-# For each kind of subset: its spans in minutes, and each span's share of the false-alarm budget.
-SPANS = {
-    "number": {30: 0.04, 720: 0.01},
-    "prefix": {30: 0.02, 720: 0.01},
-    "local": {15: 0.03, 360: 0.005},
-    "trunk": {15: 0.02, 360: 0.01},
-    "short calls": {15: 0.04, 360: 0.01},
-    "abandoned": {15: 0.02, 360: 0.01},
-    "unlocated": {15: 0.02, 360: 0.01},
-    "volume": {3: 0.15, 15: 0.12, 45: 0.18, 120: 0.27, 360: 0.25, 720: 0.02},
-}
-KINDS = tuple(SPANS)
-VOLUME = 1 << KINDS.index("volume")  # its bit in a call's flags
-SOURCES = ("number", "prefix", "trunk")
-KEYED = (*SOURCES, "local")  # kinds with a subset for each source or place; the others have only one
 RECENT = 15  # minutes over which the current rate is measured
 SHORT_SPAN = 30  # minutes; longer spans skip the calls at which one of up to this length fired
 LONGEST_SPAN = 720 * US_A_MINUTE
+LEAST_CALLS = 200  # of the history, that have what a signal needs
 LEAST_ECHO = 0.02
 LEAST_SUBSET_MEAN = 0.5  # even where the history had no call, one incident may bring a few
 LEAST_SHARE = 0.05  # of calls that may be abandoned or unlocated, even if none of the history was
-PEAK_MARGIN = 1.5  # a regular caller may exceed its usual peak by this factor
-REGULAR_CALLS, REGULAR_DAYS = 10, 3  # a regular source has this many calls; its peak, this many days
-
-KERNELS = ("gaussian", "harmonic", "quantum")
-RADII, CELL_RADIUS = (750, 1500), 3000  # metres, of the kernels and of the plain grid of the long span
-CELLS_A_RADIUS = 2  # affinity falls to a half at one radius
-REACH = 2 * CELLS_A_RADIUS  # in cells; the periodic kernels would rise again farther out
-HALF_MINUTES = 30  # the time lag at which affinity would fall to a half
-ROW, ORIGIN_CELL = 2**24, 2**52  # a cell is one integer, ORIGIN_CELL + east * ROW + north
-MAX_NEIGHBOURS = 256  # keeps the work in a flood linear in its size
-REPEAT_WEIGHT = 0.5  # a call from the very same point is often the same incident, logged again
-# One accident brings police, fire and ambulance. So the volume signals skip repeats, the second and third
-# call from one point within minutes, if these are a small share of the history.
-REPEAT = 1 << len(KINDS)  # their bit in a call's flags
-REPEAT_SPAN, REPEATS, MOST_REPEAT_SHARE = 10 * US_A_MINUTE, 2, 0.15
+EXTREME_SHARE = 0.1  # the history's shortest or longest tenth defines "short" or "long"
+HEADROOM, MOST_HEADROOM = 10, 0.15  # the mean is raised by 10 times the level's variance, at most 15%
+REPEAT = 1 << 8  # the bit, in a call's flags, of the second and third call from one point within minutes
 
 
 class Forecast(NamedTuple):
@@ -68,11 +44,19 @@ _nothing = partial(np.empty, 0, np.int64)
 
 @dataclass(frozen=True)
 class Signal:
-    """One kind of subset over one span, with the parameters that were fitted to it."""
+    """A subset of the calls over one span, with the parameters that were fitted to it."""
 
-    kind: str
+    kind: ClassVar[str]
+    spans: ClassVar[dict[int, float]]  # in minutes, each with its weight in the false-alarm budget
+    bit: ClassVar[int] = 0  # set in a call's flags if a short span fired there. Saved states hold these.
+    falls: ClassVar[bool] = False  # whether it looks for too few, and not too many
+    least_threshold: ClassVar[float] = 4.5
+    heavy_tail: ClassVar[bool] = True  # whether its scores may have a heavier tail than the exponential
+    source: ClassVar[bool] = False  # whether its alerts name a number, a prefix or a trunk
+    plain_minutes: ClassVar[int] = 0  # the span that is named by the kind alone
+
     minutes: int
-    limit: float = 0.0  # the seconds of a short call, or the radius of a local signal
+    limit: float = 0.0  # the seconds that make a call short or long, a radius, or a number of lines
     origin: np.ndarray = field(default_factory=_nothing)  # of the grid of places
     stencil: np.ndarray = field(default_factory=_nothing)  # the kernel's weights, by lag and cell
     keys: np.ndarray = field(default_factory=_nothing)  # of the subsets in the history
@@ -93,216 +77,541 @@ class Signal:
 
     @cached_property
     def name(self) -> str:
-        if len(self.stencil):
-            return f"local {self.limit:g} m"
-        plain = (self.kind, self.minutes) == ("short calls", RECENT)
-        return self.kind if plain else f"{self.kind} {self.minutes} min"
+        return self.kind if self.minutes == self.plain_minutes else f"{self.kind} {self.minutes} min"
 
     @cached_property
     def span(self) -> int:
         return self.minutes * US_A_MINUTE
 
-    @property
-    def bit(self) -> int:
-        return 1 << KINDS.index(self.kind)
+    @classmethod
+    def choose(cls, calm: Feed, kernel: str) -> list[Self]:
+        """The signals of this kind for a history's calls outside surges: none if it lacks the column."""
+        limit = cls.limit_for(calm)
+        return [] if limit is None else [cls(minutes, limit) for minutes in cls.spans]
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        """The field `limit`, or None if the history is of no use to this kind."""
+        return 0.0
 
     def key_of(self, feed: Feed) -> np.ndarray:
         """Calls with equal keys are in one subset, and those with the key 0 in none."""
-        if self.kind in SOURCES:
-            return np.asarray(getattr(feed, self.kind))
-        if self.kind == "local":
-            east, north = self._grid(feed)
-            return np.nan_to_num(ORIGIN_CELL + east * ROW + north).astype(np.int64)
-        if self.kind == "short calls":
-            return (feed.duration <= self.limit).astype(np.int64)
-        if self.kind == "unlocated":
-            return np.isnan(feed.lon).astype(np.int64)
-        return feed.abandoned if self.kind == "abandoned" else np.ones(len(feed), np.int64)
+        return np.ones(len(feed), np.int64)
 
-    def learn_subsets(self, calm: Feed) -> dict[str, Any]:
-        """The fields `keys`, `shares` and `usual_peaks`, from the history's calls outside surges."""
-        key = self.key_of(calm)
-        if self.kind == "volume":
-            # Where repeats are common, a point is a tower or a district, and no sign of one incident.
-            repeats = np.mean(calm.flags & REPEAT > 0)
-            return {"keys": np.array([1]), "shares": np.array([1 - repeats * (repeats < MOST_REPEAT_SHARE)])}
-        if self.kind not in KEYED:
-            return {"keys": np.array([1]), "shares": np.array([max(key.mean(), LEAST_SHARE)])}
-        counts = pd.Series(key[key != 0]).value_counts().sort_index()
-        shares = counts[counts >= (1 if len(self.stencil) else REGULAR_CALLS)] / len(calm)
-        learnt = {"keys": shares.index.to_numpy(), "shares": shares.to_numpy()}
-        if self.kind in HASHED:
-            # A regular caller, such as an alarm company, rings in bursts that total volume does not predict.
-            regular = np.isin(key, shares.index)
-            counted = pd.Series(self._count(calm, key, 0)[0])[regular]
-            peaks = counted.groupby([key[regular], calm.time[regular] // DAY]).max()
-            usual = peaks.sort_values(ascending=False).groupby(level=0).nth(REGULAR_DAYS - 1).droplevel(1)
-            learnt["usual_peaks"] = usual.reindex(shares.index, fill_value=0).to_numpy()
-        return learnt
+    def subject(self, feed: Feed, row: int) -> str:
+        """What fires at this call. A new subject raises its own alert within an open one."""
+        return self.kind
 
-    def without_regulars(self) -> "Signal":
-        """For a lost hash key: regular callers are unknown, so any number may ring as often as they did."""
-        echo = self.echo + PEAK_MARGIN * self.usual_peaks.max(initial=0)
-        return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), usual_peaks=_nothing())
+    def view(self, feed: Feed, excluded_places: list[list[float]]) -> Feed:
+        """The feed as this signal sees it."""
+        return feed
+
+    def with_subsets(self, calm: Feed) -> Self:
+        """With the `keys` and `shares` of the history's calls outside surges."""
+        return replace(
+            self, keys=np.array([1]), shares=np.array([max(self.key_of(calm).mean(), LEAST_SHARE)])
+        )
 
     def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
         """The count and the usual count (NaN outside the subset) at the last calls, those of `forecast`."""
-        start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - self.span))
-        feed, volume = feed[start:], forecast.calls
-        key, first = self.key_of(feed), len(feed) - len(volume)
+        feed, first = _with_context(feed, forecast, self.span)
+        key = self.key_of(feed)
         if not key.any():
-            return np.zeros(len(volume)), np.full(len(volume), np.nan)
+            return np.zeros(len(forecast.calls)), np.full(len(forecast.calls), np.nan)
         count, earlier = self._count(feed, key, first)
-        if self.kind == "volume":
-            skipped = feed.flags[first:] & self._repeats
-            return count, np.where(skipped, np.nan, self.shares * volume)
-        known, shares = self._share_table
-        found = known.get_indexer(key[first:]) if self.kind in KEYED else 0
-        share = shares[found]
-        if len(self.stencil):
-            earlier, volume = np.minimum(earlier, MAX_NEIGHBOURS), np.minimum(volume, MAX_NEIGHBOURS)
-        # In a general surge every subset grows with the rest: that is for the volume signals to report.
-        usual = share * np.maximum(volume, (earlier - count) / np.maximum(1 - share, 0.1))
-        if len(self.usual_peaks):
-            usual = np.maximum(usual, PEAK_MARGIN * np.r_[self.usual_peaks, 0][found])
+        usual = self._usual(key[first:], count, earlier, forecast.calls)
         return count, np.where(key[first:] != 0, usual, np.nan)
+
+    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        """The calls that the hours before would add to the usual count, if their residual lasted."""
+        return np.zeros(len(usual))
 
     def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
         """The negative binomial's mean."""
-        if self.kind == "volume":
-            return usual * (1 + self.persistence * forecast.residual) + self.echo
         return np.maximum(usual + self.echo, LEAST_SUBSET_MEAN)
+
+    def score(
+        self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float
+    ) -> np.ndarray:
+        """The log-likelihood ratio at each call. `pace` is observed over expected calls, of late."""
+        mean = self.mean(usual, forecast)
+        if not self.falls:  # traffic grows more often than it falls, so an uncertain level is rounded up
+            mean = mean * (1 + np.minimum(HEADROOM * forecast.variance, MOST_HEADROOM))
+        drift = self.drift * (1 + forecast.staleness) + forecast.variance
+        return log_likelihood_ratio(count, mean, self.clumping + drift * mean, floor, self.falls)
+
+    def allow_for_events(self, scores: np.ndarray, feed: Feed, rhythm: Rhythm, events: np.ndarray) -> None:
+        """Lower the scores of the feed's last calls, where a known event explains them."""
 
     def members(self, feed: Feed, anchor: Feed) -> tuple[np.ndarray, float]:
         """Which calls are in the subset of the one call `anchor`, and the history's share of such calls."""
         key = self.key_of(anchor)
-        if not len(self.stencil):
-            return self.key_of(feed) == key, max(self.shares[self.keys == key].sum(), self.kind == "volume")
-        east, north = np.nonzero(self.stencil[0])
-        reached = key + (east - REACH) * ROW + north - REACH
-        return np.isin(self.key_of(feed), reached), float(self.shares[np.isin(self.keys, reached)].sum())
+        return self.key_of(feed) == key, float(self.shares[self.keys == key].sum())
+
+    def observe(self, feed: Feed, now: int) -> tuple[Feed, int, float]:
+        """For an alert at `now`, which follows the feed's last call: its calls, its count and their share."""
+        span = feed[np.searchsorted(feed.time, now - self.span, side="right") :]
+        members, share = self.members(span, span[-1:])
+        return span[members], int(members.sum()), share
+
+    def counts(self, feed: Feed, alert: Feed) -> np.ndarray:
+        """Which calls an alert counts. `alert` is one call, with the alert's `since` and its place."""
+        return (feed.time > alert.time) & (self.key_of(feed) > 0)
 
     def _count(self, feed: Feed, key: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-        if len(self.stencil):
-            return _sum_affinity(feed.time, key, feed.lon + 1j * feed.lat, first, self.span, self.stencil)
-        # A long span would go on firing for hours after a flood, so it skips calls that have had an alert.
-        alerted = self.bit | VOLUME if self.minutes > SHORT_SPAN else 0
-        counted = feed.flags & (alerted | self._repeats) == 0
-        codes = pd.factorize(key)[0] if self.kind in KEYED else key
-        return _count_equal(feed.time, codes, counted, first, self.span)
+        """For each call from `first` on, the calls in the span before it: with its key, and all."""
+        return windows.count_equal(feed.time, key, feed.flags & self._skipped == 0, first, self.span)
 
     @property
-    def _repeats(self) -> int:
-        return REPEAT if self.kind == "volume" and self.shares[0] < 1 else 0
+    def _skipped(self) -> int:
+        """A long span would go on firing for hours after a flood, so it skips calls that had an alert."""
+        return self.bit | Volume.bit if self.minutes > SHORT_SPAN else 0
 
-    def _grid(self, feed: Feed) -> np.ndarray:
-        return np.rint(to_metres(feed.lon, feed.lat, tuple(self.origin)).T * (CELLS_A_RADIUS / self.limit))
+    def _usual(
+        self, key: np.ndarray, count: np.ndarray, earlier: np.ndarray, calls: np.ndarray
+    ) -> np.ndarray:
+        """In a general surge every subset grows with the rest: that is for the volume signals to report."""
+        share = self._share_of(key)
+        return share * np.maximum(calls, (earlier - count) / np.maximum(1 - share, 0.1))
+
+    def _share_of(self, key: np.ndarray) -> np.ndarray:
+        return self.shares
+
+
+class Volume(Signal):
+    """All calls.
+
+    One accident brings police, fire and ambulance. So repeats, the second and third call from one point
+    within minutes, are skipped if they are a small share of the history.
+    """
+
+    kind, bit = "volume", 1 << 7
+    spans: ClassVar = {3: 0.15, 15: 0.12, 45: 0.18, 120: 0.27, 360: 0.25, 720: 0.02}
+    least_threshold = 1.0
+    heavy_tail = False  # its highest peaks are storms, which would raise its threshold too far
+
+    MOST_REPEAT_SHARE = 0.15  # above this, a point is a tower or a district, and no sign of one incident
+    TREND_SHARE = 0.5  # damping of the linear trend that `step_up` extrapolates
+    # A known event may begin at this multiple of the usual rate, an allowance that fades over this time.
+    EVENT_START, EVENT_SETTLING = 7, 100 * US_A_MINUTE
+    EVENT_THRESHOLD = 0.6  # events are rare and noisy, so their 15-minute threshold is lowered to this share
+
+    def with_subsets(self, calm: Feed) -> Self:
+        repeats = np.mean(calm.flags & REPEAT > 0)
+        share = 1 - repeats if repeats < self.MOST_REPEAT_SHARE else 1.0
+        return replace(self, keys=np.array([1]), shares=np.array([share]))
+
+    def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
+        feed, first = _with_context(feed, forecast, self.span)
+        count, _ = self._count(feed, self.key_of(feed), first)
+        is_repeat = feed.flags[first:] & self._skipped & REPEAT
+        return count, np.where(is_repeat, np.nan, self.shares * forecast.calls)
+
+    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual * forecast.residual
+
+    def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual + self.persistence * self.trend(usual, forecast) + self.echo
+
+    def score(
+        self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float
+    ) -> np.ndarray:
+        scores = super().score(count, usual, forecast, pace, floor)
+        if self.minutes > RECENT:
+            scores[pace * usual < count] = 0  # a long span counts only while the excess goes on
+        return scores
+
+    def allow_for_events(self, scores: np.ndarray, feed: Feed, rhythm: Rhythm, events: np.ndarray) -> None:
+        """More calls are expected, but no sudden step."""
+        first = len(feed) - len(scores)
+        rows = np.flatnonzero(within(feed.time[first:], events + np.array([0, RECENT * US_A_MINUTE])))
+        feed.flags[first + rows] |= self.bit
+        steps = self.step_up(feed, first + rows, rhythm, events) if self.minutes <= RECENT else 0
+        scores[rows] = np.minimum(scores[rows], steps)
+
+    def step_up(self, feed: Feed, rows: np.ndarray, rhythm: Rhythm, events: np.ndarray) -> np.ndarray:
+        """The score at these calls against the rate in the 15 and 45 minutes before the span.
+
+        This finds a sudden step within an event or a surge, when the baseline says little.
+        """
+        now = feed.time[rows]
+        start = now - self.span
+        first = np.searchsorted(feed.time, start, side="right")
+
+        def ratio_before(minutes: int) -> np.ndarray:
+            earlier = start - minutes * US_A_MINUTE
+            calls = first - np.searchsorted(feed.time, earlier, side="right")
+            return (calls + 1) / (rhythm.between(earlier, start) + 1e-9)
+
+        latest, longer = ratio_before(15), ratio_before(45)
+        rise = (latest - longer) * (self.minutes + 15) / 30  # on a straight line to the middle of the span
+        ratio = np.maximum(longer, latest + self.TREND_SHARE * rise)
+        for begins in events[:, 0]:
+            allowance = np.interp(now - begins, [0, self.EVENT_SETTLING], [self.EVENT_START, 0], left=0)
+            ratio = np.maximum(ratio, allowance)
+        mean = ratio * rhythm.between(start, now, "most") + self.echo
+        # The reference count adds its own noise, but shares much of the drift.
+        extra = (1 + self.clumping) * (1 + self.minutes / 30) - 1 + self.drift * mean / 2
+        lowered = np.where(within(now, events) & (self.minutes == RECENT), self.EVENT_THRESHOLD, 1)
+        return log_likelihood_ratio((rows - first).astype(float), mean, extra, 0.0, False) / lowered
+
+    def members(self, feed: Feed, anchor: Feed) -> tuple[np.ndarray, float]:
+        return np.ones(len(feed), bool), 1.0
+
+    @property
+    def _skipped(self) -> int:
+        return super()._skipped | (REPEAT if self.shares[0] < 1 else 0)
+
+
+class ThinFeed(Signal):
+    """Too few calls: genuine callers do not get through, or the log loses them.
+
+    Most logs get a row at hang-up, so only calls that are over are counted, and a live feed shows no fall
+    that the finished log would not. `limit` is the calls' mean duration.
+    """
+
+    kind, falls, plain_minutes = "thin feed", True, 120
+    spans: ClassVar = {45: 0.02, 120: 0.15, 360: 0.02}
+    heavy_tail = False
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float:
+        return float(np.mean(calm.ends() - calm.time)) / 1e6
+
+    def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
+        feed, first = _with_context(feed, forecast, self.span + LONGEST_CALL)
+        ends = np.sort(feed.ends(), kind="stable")
+        now = feed.time[first:]
+        count = np.searchsorted(ends, now) - np.searchsorted(feed.time, now - self.span)
+        over = max(1 - self.limit * 1e6 / self.span, 0)
+        return np.maximum(count, 0.0), forecast.calls * over
+
+    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual * forecast.residual
+
+    def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual + self.persistence * self.trend(usual, forecast) + LEAST_ECHO
+
+
+class ShortCalls(Signal):
+    """Calls as short as the history's shortest tenth."""
+
+    kind, bit, plain_minutes = "short calls", 1 << 4, 15
+    spans: ClassVar = {15: 0.04, 360: 0.01}
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        limit = _quantile(calm.duration, EXTREME_SHARE)
+        is_usual = limit is None or 2 * np.sum(calm.duration <= limit) >= np.isfinite(calm.duration).sum()
+        return None if is_usual else limit
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        return (feed.duration <= self.limit).astype(np.int64)
+
+
+class LongWaits(Signal):
+    """Calls that waited longer than nine in ten of the history's."""
+
+    kind, bit, plain_minutes = "long waits", 1 << 9, 15
+    spans: ClassVar = {15: 0.02, 120: 0.02}
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return _quantile(calm.wait, 1 - EXTREME_SHARE)
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        return (feed.wait > self.limit).astype(np.int64)
+
+
+class Abandoned(Signal):
+    """Callers who hung up before an answer."""
+
+    kind, bit = "abandoned", 1 << 5
+    spans: ClassVar = {15: 0.02, 360: 0.01}
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return 0.0 if calm.abandoned.any() else None
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        return feed.abandoned
+
+
+class Unlocated(Signal):
+    """Calls without a position, where most have one."""
+
+    kind, bit = "unlocated", 1 << 6
+    spans: ClassVar = {15: 0.02, 360: 0.01}
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return 0.0 if np.isfinite(calm.lon).mean() > 0.5 else None
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        return np.isnan(feed.lon).astype(np.int64)
+
+
+class LinesInUse(Signal):
+    """The mean number of calls in progress, each counted once it has lasted `limit` seconds.
+
+    By Little's law, this is usually the rate of calls times their mean duration. `shares` holds that
+    duration as a share of the span.
+    """
+
+    kind, plain_minutes = "lines in use", 10
+    spans: ClassVar = {10: 0.03}
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return 0.0 if _quantile(calm.duration, 1) else None
+
+    def with_subsets(self, calm: Feed) -> Self:
+        starts, ends = self._intervals(calm)
+        return replace(self, shares=np.array([np.mean(ends - starts) / self.span]))
+
+    def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
+        feed, first = _with_context(feed, forecast, self.span + LONGEST_CALL)
+        arrivals, _ = self._count(feed, self.key_of(feed), first)  # a general surge is for volume to report
+        return self.in_use(feed, feed.time[first:]), self.shares * np.maximum(forecast.calls, arrivals)
+
+    def in_use(self, feed: Feed, moments: np.ndarray) -> np.ndarray:
+        """The mean over the span before each moment."""
+        return windows.mean_in_progress(*self._intervals(feed), moments, self.span)
+
+    def observe(self, feed: Feed, now: int) -> tuple[Feed, int, float]:
+        calls = feed[self.counts(feed, Feed.of([now - self.span]))]
+        return calls, round(self.in_use(feed, np.array([now]))[0]), float(self.shares.sum())
+
+    def counts(self, feed: Feed, alert: Feed) -> np.ndarray:
+        starts, ends = self._intervals(feed)
+        return ends > np.maximum(starts, alert.time)
+
+    def _intervals(self, feed: Feed) -> tuple[np.ndarray, np.ndarray]:
+        starts = feed.time + round(self.limit * 1e6)
+        return starts, np.maximum(feed.ends(), starts)
+
+
+class HeldLines(LinesInUse):
+    """Lines held for longer than nine in ten of the history's calls. A few stand out in a busy centre too."""
+
+    kind = "held lines"
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return _quantile(calm.duration, 1 - EXTREME_SHARE) or None
+
+
+class AllLinesBusy(LinesInUse):
+    """Lines in use against the number that the user stated. It is not fitted, and is outside the budget."""
+
+    kind = "all lines busy"
+    FULL = 0.9  # of the lines, on average: one that is freed takes a moment to be seized again
+
+    def moments(self, feed: Feed, first: int, until: int, lines: float) -> np.ndarray:
+        """When the lines were full: at the calls from `first` on, and at each minute of the gaps before them.
+
+        No call is logged while every line is busy, which is why the gaps count. The last ends at `until`.
+        """
+        time = np.r_[feed.time[max(first - 1, 0) :], until]
+        minutes = np.clip(np.diff(time), 0, LONGEST_CALL) // US_A_MINUTE
+        into_gap = 1 + np.arange(minutes.sum()) - np.repeat(np.cumsum(minutes) - minutes, minutes)
+        moments = np.union1d(feed.time[first:], np.repeat(time[:-1], minutes) + into_gap * US_A_MINUTE)
+        return moments[self.in_use(feed, moments) >= self.FULL * lines]
+
+
+class Keyed(Signal):
+    """A kind with a subset for each source or place. A source is the feed's column of the kind's name."""
+
+    source = True
+    REGULAR_CALLS = 10  # a source with fewer calls in the history is as a new one
+
+    @classmethod
+    def limit_for(cls, calm: Feed) -> float | None:
+        return 0.0 if len(pd.unique(getattr(calm, cls.kind))) > 1 else None
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        return np.asarray(getattr(feed, self.kind))
+
+    def with_subsets(self, calm: Feed) -> Self:
+        key = self.key_of(calm)
+        counts = pd.Series(key[key != 0]).value_counts().sort_index()
+        shares = counts[counts >= self._least_calls] / len(calm)
+        return replace(self, keys=shares.index.to_numpy(), shares=shares.to_numpy())
+
+    @property
+    def _least_calls(self) -> int:
+        return self.REGULAR_CALLS
+
+    def _count(self, feed: Feed, key: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
+        return super()._count(feed, pd.factorize(key)[0], first)
+
+    def _share_of(self, key: np.ndarray) -> np.ndarray:
+        known, shares = self._share_table
+        return shares[known.get_indexer(key)]
 
     @cached_property
     def _share_table(self) -> tuple[pd.Index, np.ndarray]:
-        """Keys and their shares, smoothed by the kernel if there is one. Unknown keys get the final 0."""
+        """Keys and their shares. Unknown keys get the final 0."""
+        return pd.Index(self.keys), np.r_[self.shares, 0]
+
+
+class Trunk(Keyed):
+    """Calls on one trunk or tower."""
+
+    kind, bit = "trunk", 1 << 3
+    spans: ClassVar = {15: 0.02, 360: 0.01}
+
+
+class Caller(Keyed):
+    """A regular caller, such as an alarm company, rings in bursts, and so has a usual peak of its own."""
+
+    PEAK_DAYS = 3  # a usual peak was reached on this many days
+    PEAK_MARGIN = 1.5  # by which it may be exceeded
+
+    def with_subsets(self, calm: Feed) -> Self:
+        signal, key = super().with_subsets(calm), self.key_of(calm)
+        regular = np.isin(key, signal.keys)
+        counted = pd.Series(self._count(calm, key, 0)[0])[regular]
+        peaks = counted.groupby([key[regular], calm.time[regular] // DAY]).max()
+        usual = peaks.sort_values(ascending=False).groupby(level=0).nth(self.PEAK_DAYS - 1).droplevel(1)
+        return replace(signal, usual_peaks=usual.reindex(signal.keys, fill_value=0).to_numpy())
+
+    def without_regulars(self) -> Self:
+        """For a lost hash key: regular callers are unknown, so any number may ring as often as they did."""
+        echo = self.echo + self.PEAK_MARGIN * self.usual_peaks.max(initial=0)
+        return replace(self, echo=echo, keys=_nothing(), shares=_nothing(), usual_peaks=_nothing())
+
+    def _usual(
+        self, key: np.ndarray, count: np.ndarray, earlier: np.ndarray, calls: np.ndarray
+    ) -> np.ndarray:
+        peaks = np.r_[self.usual_peaks, 0][self._share_table[0].get_indexer(key)]
+        return np.maximum(super()._usual(key, count, earlier, calls), self.PEAK_MARGIN * peaks)
+
+
+class Prefix(Caller):
+    """Calls from numbers that differ only in their last four digits."""
+
+    kind, bit = "prefix", 1 << 1
+    spans: ClassVar = {30: 0.02, 720: 0.01}
+
+
+class Number(Caller):
+    """Calls from one number."""
+
+    kind, bit = "number", 1 << 0
+    spans: ClassVar = {30: 0.04, 720: 0.01}
+
+    def subject(self, feed: Feed, row: int) -> str:
+        return f"number {feed.number[row]}"
+
+
+class Local(Keyed):
+    """Calls near one another: weighted by a kernel's `stencil` or, over the long span, in one cell of a grid."""
+
+    kind, bit, source = "local", 1 << 2, False
+    spans: ClassVar = {windows.KERNEL_MINUTES: 0.03, 360: 0.005}
+    RADII, CELL_RADIUS = (750, 1500), 3000  # metres, of the kernels and of the plain grid
+
+    @cached_property
+    def name(self) -> str:
+        return f"local {self.limit:g} m" if len(self.stencil) else super().name
+
+    @classmethod
+    def choose(cls, calm: Feed, kernel: str) -> list[Self]:
+        placed = calm[np.isfinite(calm.lon)]
+        if len(placed) < LEAST_CALLS:
+            return []
+        origin, stencil = np.array(middle(placed.lon, placed.lat)), windows.stencil(kernel)
+        short, long = cls.spans
+        return [
+            *(cls(short, radius, origin, stencil) for radius in cls.RADII),
+            cls(long, cls.CELL_RADIUS, origin),
+        ]
+
+    def key_of(self, feed: Feed) -> np.ndarray:
+        metres = to_metres(feed.lon, feed.lat, tuple(self.origin))
+        east, north = np.rint(metres.T * (windows.CELLS_A_RADIUS / self.limit))
+        return np.nan_to_num(ORIGIN_CELL + east * ROW + north).astype(np.int64)
+
+    def view(self, feed: Feed, excluded_places: list[list[float]]) -> Feed:
+        """Calls from excluded places have no position."""
+        for lon, lat, metres in excluded_places:
+            excluded = np.hypot(*to_metres(feed.lon, feed.lat, (lon, lat)).T) <= metres
+            feed = replace(feed, lon=np.where(excluded, np.nan, feed.lon))
+        return feed
+
+    def members(self, feed: Feed, anchor: Feed) -> tuple[np.ndarray, float]:
+        reached = self.key_of(anchor) + self._neighbours[0]
+        return np.isin(self.key_of(feed), reached), float(self.shares[np.isin(self.keys, reached)].sum())
+
+    def observe(self, feed: Feed, now: int) -> tuple[Feed, int, float]:
+        """Counted round the middle of the calls, so that the alert's own position says which they are."""
+        near = super().observe(feed, now)[0]
+        lon, lat = middle(near.lon, near.lat)
+        span = feed[np.searchsorted(feed.time, now - self.span, side="right") :]
+        members, share = self.members(span, Feed.of([now], lon=[lon], lat=[lat]))
+        return near, int(members.sum()), share
+
+    def counts(self, feed: Feed, alert: Feed) -> np.ndarray:
+        return (feed.time > alert.time) & self.members(feed, alert)[0]
+
+    @property
+    def _least_calls(self) -> int:
+        return 1 if len(self.stencil) else self.REGULAR_CALLS
+
+    def _count(self, feed: Feed, key: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
         if not len(self.stencil):
-            return pd.Index(self.keys), np.r_[self.shares, 0]
-        east, north = np.nonzero(flat := self.stencil.mean(axis=0))
-        cell, known = pd.factorize((self.keys - ((east - REACH) * ROW + north - REACH)[:, None]).ravel())
-        weights = np.outer(flat[east, north], self.shares).ravel()
-        return pd.Index(known), np.bincount(cell, weights, len(known) + 1)
+            return super()._count(feed, key, first)
+        return windows.sum_affinity(feed.time, key, feed.lon + 1j * feed.lat, first, self.span, self.stencil)
+
+    def _usual(
+        self, key: np.ndarray, count: np.ndarray, earlier: np.ndarray, calls: np.ndarray
+    ) -> np.ndarray:
+        if len(self.stencil):
+            earlier, calls = np.minimum(earlier, MAX_NEIGHBOURS), np.minimum(calls, MAX_NEIGHBOURS)
+        return super()._usual(key, count, earlier, calls)
+
+    @cached_property
+    def _neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """What takes a cell's key to those that the kernel reaches, and the mean weight of each."""
+        if not len(self.stencil):
+            return np.zeros(1, np.int64), np.ones(1)
+        east, north = np.nonzero(weights := self.stencil.mean(axis=0))
+        return (east - REACH) * ROW + north - REACH, weights[east, north]
+
+    @cached_property
+    def _share_table(self) -> tuple[pd.Index, np.ndarray]:
+        """The shares are smoothed by the kernel."""
+        offsets, weights = self._neighbours
+        cell, known = pd.factorize((self.keys - offsets[:, None]).ravel())
+        return pd.Index(known), np.bincount(cell, np.outer(weights, self.shares).ravel(), len(known) + 1)
 
 
-@compiled()
-def _count_equal(
-    time: np.ndarray, code: np.ndarray, counted: np.ndarray, first: int, span: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each call from `first` on, the `counted` calls in the span before it: with its code, and all."""
-    equal, earlier = np.empty(len(time)), np.empty(len(time))
-    inside, total, start = np.zeros(code.max() + 1, np.int64), 0, 0
-    for row in range(len(time)):
-        while time[start] <= time[row] - span:
-            inside[code[start]] -= counted[start]
-            total -= counted[start]
-            start += 1
-        equal[row], earlier[row] = inside[code[row]], total
-        inside[code[row]] += counted[row]
-        total += counted[row]
-    return equal[first:], earlier[first:]
+# Among signals of one span that fire at the same call, the first of these names the alert.
+_CHOICES = (
+    Number,
+    Prefix,
+    Local,
+    Trunk,
+    ShortCalls,
+    Abandoned,
+    Unlocated,
+    Volume,
+    LongWaits,
+    LinesInUse,
+    HeldLines,
+)
+KINDS = tuple(each.kind for each in _CHOICES)  # that a user can choose among
+CLASSES: dict[str, type[Signal]] = {each.kind: each for each in (*_CHOICES, ThinFeed, AllLinesBusy)}
 
 
-@compiled()
-def _sum_affinity(
-    time: np.ndarray, cell: np.ndarray, point: np.ndarray, first: int, span: int, stencil: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """As `_count_equal`, but weighted by the kernel, and over the last `MAX_NEIGHBOURS` located calls."""
-    sums, earlier = np.zeros(len(time)), np.zeros(len(time))
-    placed, start = np.flatnonzero(cell), 0
-    east, north = (cell[placed] + ROW // 2) // ROW, (cell[placed] + ROW // 2) % ROW
-    for own in range(np.searchsorted(placed, first), len(placed)):
-        row = placed[own]
-        while time[placed[start]] <= time[row] - span:
-            start += 1
-        earlier[row] = own - start
-        for other in range(max(start, own - MAX_NEIGHBOURS), own):
-            across, up = east[other] - east[own], north[other] - north[own]
-            if max(abs(across), abs(up)) <= REACH:
-                lag = (time[row] - time[placed[other]]) // US_A_MINUTE
-                same = point[placed[other]] == point[row]
-                sums[row] += stencil[lag, across + REACH, up + REACH] * (REPEAT_WEIGHT if same else 1)
-    return sums[first:], earlier[first:]
+def _with_context(feed: Feed, forecast: Forecast, before: int) -> tuple[Feed, int]:
+    """The calls of the forecast with those of some time before them, and the index of the first of them."""
+    start = int(np.searchsorted(feed.time, feed.time[-len(forecast.calls)] - before))
+    return feed[start:], len(feed) - start - len(forecast.calls)
 
 
-@compiled()
-def flag_repeats(time: np.ndarray, lon: np.ndarray, lat: np.ndarray, first: int) -> np.ndarray:
-    """The `REPEAT` bit of each call from `first` on."""
-    flags = np.zeros(len(time), np.int64)
-    for row in range(first, len(time)):
-        same, other = 0, row - 1
-        while other >= max(row - MAX_NEIGHBOURS, 0) and time[row] - time[other] < REPEAT_SPAN:
-            same += lon[other] == lon[row] and lat[other] == lat[row]
-            other -= 1
-        flags[row] = REPEAT * (0 < same <= REPEATS)
-    return flags[first:]
-
-
-@compiled()
-def log_likelihood_ratio(count: np.ndarray, mean: np.ndarray, extra: np.ndarray, floor: float) -> np.ndarray:
-    """Of "the mean is `count`" against "it is `mean`", for a negative binomial; negative for a fall.
-
-    The variance is mean × (1 + extra). To save time, scores that cannot pass `floor` are left at 0.
-    Falls are scored only if `floor` is negative.
-    """
-    scores = np.zeros(len(count))
-    for row in range(len(count)):
-        seen, usual = count[row], mean[row]
-        # The Gaussian score of a rise is an upper bound, and spares nearly all the logarithms.
-        if floor < 0 or (seen > usual and (seen - usual) ** 2 > 2 * floor * usual * (1 + extra[row])):
-            size = usual / max(extra[row], 1e-6)
-            rise = (seen - usual) / (usual + size)
-            score = seen * math.log(seen / usual) - (seen + size) * math.log1p(rise)
-            scores[row] = math.copysign(score, seen - usual)
-    return scores
-
-
-def stencil(kernel: str) -> np.ndarray:
-    """A kernel's affinity by (lag, east, north). All get the same widths, so only their shapes differ."""
-    steps = np.arange(-REACH, REACH + 1) / CELLS_A_RADIUS
-    lag, east, north = np.meshgrid(np.arange(RECENT) / HALF_MINUTES, steps, steps, indexing="ij")
-    offsets = np.stack([east, north, -lag], axis=-1)
-    if kernel == "gaussian":
-        table = 0.5 ** (offsets**2).sum(axis=-1)
-    else:
-        table = _affinity(offsets * _half_widths(kernel), kernel)
-    return np.where(np.hypot(east, north) <= REACH / CELLS_A_RADIUS, table, 0)
-
-
-def _affinity(offsets: np.ndarray, kernel: str) -> np.ndarray:
-    """The paper's kernel between the middle of its three angle ranges and points at offsets from it."""
-    from qlab.tdos.qknn import QKNN, harmonic_states, quantum_states
-
-    encode = quantum_states if kernel == "quantum" else harmonic_states
-    states = encode(np.pi + np.r_[np.zeros((1, 3)), offsets.reshape(-1, 3)])
-    return (np.abs(states[1:] @ states[0].conj()) ** (2 * QKNN(kernel).exponent)).reshape(offsets.shape[:-1])
-
-
-def _half_widths(kernel: str) -> np.ndarray:
-    """The angle along each axis at which affinity first falls to a half."""
-    angles = np.geomspace(0.005, np.pi, 300)
-    return angles[np.argmax(_affinity(-angles[:, None, None] * np.eye(3), kernel) <= 0.5, axis=0)]
+def _quantile(seconds: np.ndarray, share: float) -> float | None:
+    """A quantile of the known values, or None if they are too few."""
+    known = seconds[np.isfinite(seconds)]
+    return float(np.quantile(known, share, method="lower")) if len(known) >= LEAST_CALLS else None

@@ -1,65 +1,37 @@
-"""From batches of calls to alerts. An episode, a run of firings without a long pause, is one alert."""
+"""From batches of calls to firings: which rows to use, and what the signals say at each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from qlab._base.advice import InputError
 from qlab._base.workers import blocks, check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
-from qlab.monitor.feed import (
-    DAY,
-    HOUR,
-    STRAY_CALLS,
-    US_A_MINUTE,
-    WEEK,
-    Feed,
-    among,
-    covered_time,
-    masked,
-    to_times,
-    within,
-)
-from qlab.monitor.model import Model, has_equal_rows, hourly_volume
-from qlab.monitor.signals import LONGEST_SPAN, RECENT, Signal, log_likelihood_ratio
+from qlab.monitor.episodes import HIGH, NOWHERE, SILENT_FEED, Alert, Episodes, Event, Firing
+from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, among, covered_time, within
+from qlab.monitor.model import Model, has_equal_rows
+from qlab.monitor.signals import LONGEST_SPAN, Signal, ThinFeed
+from qlab.monitor.windows import log_likelihood_ratio
 from qlab.tdos.region import middle, to_metres
 
-MAX_LATENESS = 3 * HOUR  # later rows are dropped; this covers the hour that the clock repeats in autumn
-QUIET = 30 * US_A_MINUTE  # an episode ends when no signal has fired for this long
-LONGEST_QUIET = 3 * HOUR  # long spans and long episodes wait up to this long for their end
-THIN_CALLS, THIN_SCORE = 30, 12  # a thin feed: 30 calls where over 60 were expected, with this score
-KEPT_ALERTS = 1000
+MAX_LATENESS = 3 * HOUR  # of a row, after its call's end; this covers the hour that autumn repeats
+STILL_THIN = 3  # the score, of the calls since a feed alert last fired, that prolongs it
+CONTEXT = LONGEST_SPAN + 2 * HOUR  # before a call, that its scores depend on
 BLOCK = 2**15  # calls scored at once: their arrays stay in the processor's cache
 COUNTERS = ("calls", "late", "too late", "sent again", "misdated", "no time", "no position")
-NOWHERE = (np.nan, np.nan, np.nan)
 
 
-@dataclass
-class Alert:
-    kind: str  # "surge" or "feed"
-    signal: str
+class Silence(NamedTuple):
+    """A gap that should have held many calls."""
+
+    time: int  # when that became so
+    row: int  # of the call before it, in `Stream.recent`
     since: int
-    raised: int
-    observed: int
-    expected: float
-    level: float  # of the Kalman filter, at `since`
-    first_call: int  # counted from the start of the feed
-    last_call: int = 0
-    ended: int = 0  # so far
-    open_until: int = 0
-    total_expected: float = 0.0
-    strength: float = 1.0  # the highest score so far, over its threshold
-    signals: list[str] = field(default_factory=list)
-    place: Sequence[float] = NOWHERE
-    key: int = 0  # of the signal's subset
-    source: str = ""
-
-    def masked(self) -> "Alert":
-        private = self.source and not self.signal.startswith("trunk")
-        return replace(self, source=masked(self.source)) if private else self
+    until: int
+    missed: float
 
 
 @dataclass
@@ -70,32 +42,34 @@ class Stream:
     level: np.ndarray = field(default_factory=lambda: level_state(0))  # the Kalman filter's, at their start
     skipped: int = 0  # calls that came before `recent`
     started: int = 0
-    now: int = 0  # the latest present time that the caller gave
     covered_time: int = 0  # microseconds since the start, without long gaps
-    surges: int = 0  # surge alerts in that time
     polling: bool = True  # whether the last batch repeated rows
     before_jump: int = 0  # calls that came after a jump in the dates, and are dated before it
-    last_fired: dict[str, int] = field(default_factory=dict)  # by kind of signal, and by number
-    alerts: list[Alert] = field(default_factory=list)
+    jump: tuple[int, int] = (0, 0)  # the last gap of over half a day
+    behind: Feed = field(default_factory=Feed.of)  # rows that were too late, but may be on a corrected clock
+    episodes: Episodes = field(default_factory=Episodes)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
+    learnt_at: int = 0  # from when `Monitor.follow` counts the days to its next relearning
+    archived: int = 0  # calls given to its archive
     checkpoint: dict[str, Any] = field(default_factory=dict)  # of `qlab watch`, saved in the same write
 
-    def take(self, model: Model, calls: Feed, overlap: bool | None, now: int = 0) -> list[Alert]:
-        """Score a batch that is sorted by time, and return the alerts that it raises."""
+    def take(self, model: Model, calls: Feed, overlap: bool | None, now: int = 0) -> list[Event]:
+        """Score a batch that is sorted by time, and return what has become of the alerts."""
         calls = self._admit(model, calls, overlap)
+        newest = int(calls.time[-1]) if len(calls) else 0
         self.started = self.started or (int(calls.time[0]) if len(calls) else now)
-        known = len(self.alerts)
         for block in blocks(len(calls), BLOCK):
             check_stop()
             self._score_block(model, calls[block])
         if now:
-            self.now, time = now, self.trusted_times(model) if len(self.recent) else np.array([self.started])
-            levels = Levels.of(time, model.rhythm, self.level)
-            self._find_outages(model, np.r_[time, now], len(time), levels, live=True)
-        raised = sorted(self.alerts[known:], key=lambda alert: alert.raised)
-        self.surges += sum(alert.kind == "surge" for alert in raised)
-        self.alerts = sorted(self.alerts, key=lambda alert: alert.raised)[-KEPT_ALERTS:]
-        return raised
+            self._wait_until(model, now)
+        return self.episodes.events(max(newest, now))
+
+    def summary(self) -> dict[str, Any]:
+        """The counts of rows, the weeks that the feed has covered, and its rate of alerts."""
+        weeks = self.covered_time / WEEK
+        rate = self.episodes.budgeted / weeks if weeks else np.nan
+        return {"counts": dict(self.counts), "weeks": weeks, "alerts_per_week": rate}
 
     def trusted_times(self, model: Model) -> np.ndarray:
         """The recent times, without those after a jump of over a day, which may be a mistyped date.
@@ -106,42 +80,6 @@ class Stream:
         start = max(len(time) - STRAY_CALLS - int(model.rhythm.rates.sum() / 7), 0)
         jumps = np.flatnonzero(np.diff(time[start:]) > DAY)
         return time[: start + jumps[0] + 1] if len(jumps) else time
-
-    def table(self, alerts: Sequence[Alert], show_numbers: bool) -> pd.DataFrame:
-        alerts = alerts if show_numbers else [alert.masked() for alert in alerts]
-
-        def column(name: str, dtype: type = np.int64) -> np.ndarray:
-            return np.array([getattr(alert, name) for alert in alerts], dtype)
-
-        clock = self.recent.time.max(initial=self.now)
-        latest = [alert.raised for alert in map(self._latest, ("surge", "feed")) if alert]
-        is_open = np.isin(column("raised"), latest) & (column("open_until") >= clock)
-        lon, lat, spread = column("place", float).reshape(-1, 3).T
-        severity = np.array(["low", "medium", "high"])[np.digitize(column("strength", float), [2, 4])]
-        columns = {
-            "raised": to_times(column("raised")),
-            "ended": np.where(is_open, np.datetime64("NaT", "us"), to_times(column("ended"))),
-            "signal": column("signal", str),
-            "observed": column("observed"),
-            "expected": column("expected", float).round(2),
-            "lon": lon,
-            "lat": lat,
-            "spread_m": spread.round(),
-            "total_observed": column("last_call") - column("first_call") + 1,
-            "total_expected": column("total_expected", float).round(1),
-            "signals": np.array([", ".join(alert.signals) for alert in alerts], str),
-            "kind": column("kind", str),
-            "severity": severity,
-            "source": column("source", str),
-            "since": to_times(column("since")),
-        }
-        table, weeks = pd.DataFrame(columns), self.covered_time / WEEK
-        rate = self.surges / weeks if weeks else np.nan
-        table.attrs.update(counts=dict(self.counts), weeks=weeks, alerts_per_week=rate)
-        return table
-
-    def _latest(self, kind: str) -> Alert | None:
-        return next((alert for alert in reversed(self.alerts) if alert.kind == kind), None)
 
     def _admit(self, model: Model, calls: Feed, overlap: bool | None) -> Feed:
         """Drop and count the rows that come too late or repeat known calls, and return the rest."""
@@ -155,10 +93,8 @@ class Stream:
                     {"overlap": False},
                 )
         self._undo_wrong_date(model, calls)
-        if len(self.recent) >= STRAY_CALLS:
-            too_late = int(np.searchsorted(calls.time, self.recent.time[-STRAY_CALLS] - MAX_LATENESS))
-            self.counts["too late"] += too_late
-            calls = calls[too_late:]
+        if len(self.recent) >= STRAY_CALLS and len(calls):
+            calls = self._in_time(calls, overlap)
         if not len(calls):
             return calls
         self._forget_after(int(calls.time[-1]) + DAY)
@@ -172,6 +108,34 @@ class Stream:
         self.counts["calls"] += len(calls)
         self.counts["no position"] += int(np.isnan(calls.lon).sum())
         return calls
+
+    def _in_time(self, calls: Feed, overlap: bool | None) -> Feed:
+        """Without the rows that are too late, unless enough of them show that the clock was put back.
+
+        Only a row that is known to be new shows that: one that falls among the recent calls and is none of
+        them, or one that falls into the last jump.
+        """
+        horizon = self.recent.time[-STRAY_CALLS] - MAX_LATENESS
+        clock_goes_on = calls.time[-1] >= self.recent.time[-1]
+        if clock_goes_on and len(self.behind):
+            self.behind = Feed.of()
+        if calls.time[0] >= horizon:
+            return calls
+        forgotten = calls.time < self.recent.time[0]
+        too_late = (calls.ends() < horizon) | (forgotten & (calls.time < horizon))
+        in_jump = (self.jump[0] < calls.time) & (calls.time < self.jump[1])
+        new = calls[too_late & (in_jump | ~forgotten) & ~self._known(calls)]
+        if overlap is not False:
+            new = new[~among(new.fingerprints(), self.behind.fingerprints())]
+        self.behind, calls = self.behind.merged(new), calls[~too_late]
+        self.counts["too late"] += int(too_late.sum())
+        if len(self.behind) < STRAY_CALLS:
+            return calls
+        behind, self.behind = self.behind, Feed.of()
+        self.counts["too late"] -= len(behind)
+        if not clock_goes_on or behind.time[0] < self.recent.time[0]:  # else they are merely late
+            self._forget_after(int(behind.time[0]))
+        return behind.merged(calls)
 
     def _sent_again(self, calls: Feed, overlap: bool | None) -> np.ndarray:
         """Which rows are duplicates of known calls.
@@ -211,133 +175,162 @@ class Stream:
             self.before_jump = 0
 
     def _forget_after(self, moment: int) -> None:
+        """Take back the calls from `moment` on, as misdated."""
         kept = int(np.searchsorted(self.recent.time, moment))
         if misdated := len(self.recent) - kept:
             self.counts["misdated"] += misdated
-            self.counts["calls"] -= misdated
+            self.counts["calls"] -= min(misdated, self.counts["calls"])
             self.recent = self.recent[:kept]
-            self.surges -= sum(alert.kind == "surge" and alert.raised >= moment for alert in self.alerts)
-            self.alerts = [alert for alert in self.alerts if alert.raised < moment]
-            self.last_fired = {name: when for name, when in self.last_fired.items() if when < moment}
+            self.started, self.learnt_at = min(self.started, moment), min(self.learnt_at, moment + 28 * DAY)
+            self.episodes.take_back(moment)
 
     def _score_block(self, model: Model, calls: Feed) -> None:
-        if current := self._latest("surge"):  # late rows shift the indices of the current alert's calls
-            current.first_call += int(np.searchsorted(calls.time, current.since, side="right"))
-            current.last_call += int(np.searchsorted(calls.time, current.ended))
-        first = int(np.searchsorted(self.recent.time, calls.time[0], side="right"))
-        newest = max(len(self.recent) - 1, 0)
-        self.recent = feed = self.recent.merged(calls)
-        self.covered_time += covered_time(np.maximum(feed.time[newest:], self.started))
+        first = self._merge(calls)
+        feed = self.recent
         levels = Levels.of(feed.time, model.rhythm, self.level)
-        self._find_surges(model, first, levels)
-        self._find_outages(model, feed.time, first, levels)
+        strengths = model.strengths(feed, first, levels, self.started)
+        rises = [
+            *self._firings(model, strengths, falls=False),
+            *self._full_lines(model, first, feed.time[-1]),
+        ]
+        self._raise_surges(model, rises, levels)
+        silences = self._silences(model, feed.time, first, levels)
+        self._raise_outages(model, [*silences, *self._firings(model, strengths, falls=True)], levels)
 
-        # Keep enough calls to fill the longest span of the oldest row that could still arrive.
+        # Keep enough calls to score the oldest row that could still arrive, and the one before them.
         too_late = self.trusted_times(model)[-STRAY_CALLS:][0] - MAX_LATENESS
-        oldest = feed.time[max(np.searchsorted(feed.time, too_late) - THIN_CALLS - 1, 0)]
-        self.recent = feed.since(min(too_late - LONGEST_SPAN, oldest))
+        oldest = max(np.searchsorted(feed.time, too_late - CONTEXT) - 1, 0)
+        self.recent = feed.since(feed.time[oldest])
         self.level = levels.state_at(self.recent.time[0])
         self.skipped += len(feed) - len(self.recent)
 
-    def _find_surges(self, model: Model, first: int, levels: Levels) -> None:
-        """Go through the calls from `first` on at which a signal fires, and raise or extend alerts."""
-        feed, alert = self.recent, self._latest("surge")
-        strengths = model.strengths(feed, first, levels)
-        rows = first + np.flatnonzero((strengths > 1).any(axis=0))
-        rows = rows[feed.time[rows] >= (alert.ended if alert else 0)]  # a late row rescores earlier firings
-        if not len(rows):
-            return
-        volume = next((each for each in model.signals if each.name == f"volume {RECENT} min"), None)
-        steps = model.step_up(volume, feed, rows) > 1 if volume else np.zeros(len(rows), bool)
-        touched = {}
-        for row, now, step, strength in zip(
-            rows.tolist(), feed.time[rows].tolist(), steps, strengths[:, rows - first].T.tolist(), strict=True
+    def _merge(self, calls: Feed) -> int:
+        """Put the calls in their places among the recent ones, and return the index of the first."""
+        for alert in self.episodes.alerts:
+            if alert.ended > calls.time[0] and not alert.misdated:  # late rows shift its calls' indices
+                alert.first_call += int(np.searchsorted(calls.time, alert.since, side="right"))
+                alert.last_call += int(np.searchsorted(calls.time, alert.ended))
+        first = int(np.searchsorted(self.recent.time, calls.time[0], side="right"))
+        newest = max(len(self.recent) - 1, 0)
+        self.recent = self.recent.merged(calls)
+        time = self.recent.time[newest:]
+        self.covered_time += covered_time(np.maximum(time, self.started))
+        for gap in np.flatnonzero(np.diff(time) > LONGEST_SPAN)[-1:]:
+            self.jump = int(time[gap]), int(time[gap + 1])
+        return first
+
+    def _wait_until(self, model: Model, now: int) -> None:
+        """Raise what shows without a further call: a silent feed, and lines that stay busy."""
+        time = self.trusted_times(model) if len(self.recent) else np.array([self.started])
+        levels = Levels.of(time, model.rhythm, self.level)
+        self._raise_surges(model, self._full_lines(model, len(self.recent), now), levels)
+        self._raise_outages(
+            model, self._silences(model, np.r_[time, now], len(time), levels, live=True), levels
+        )
+
+    def _firings(self, model: Model, strengths: np.ndarray, falls: bool) -> Iterator[Firing]:
+        """The firings of the signals that look for falls, or of the others, at the last of the calls."""
+        feed, chosen = self.recent, [signal.falls == falls for signal in model.signals]
+        signals = [signal for signal in model.signals if signal.falls == falls]
+        columns = np.flatnonzero((strengths > 1)[chosen].any(axis=0))
+        rows = len(feed) - strengths.shape[1] + columns
+        steps = model.steps_up(feed, rows) if len(rows) else []
+        for row, step, each in zip(
+            rows.tolist(), steps, strengths[:, columns][chosen].T.tolist(), strict=True
         ):
-            firing = [signal for signal, each in zip(model.signals, strength, strict=True) if each > 1]
-            subjects = [f"number {feed.number[row]}" if s.kind == "number" else s.kind for s in firing]
-            if alert and now <= alert.open_until:
-                # An attack must not hide in an open episode. A step up in volume raises a new alert, and so
-                # does a kind of signal or a number that has not fired lately.
-                causes = [
-                    signal
-                    for signal, subject in zip(firing, subjects, strict=True)
-                    if now - alert.raised >= max(signal.span, QUIET)
-                    and ((step and signal is volume) or now - self.last_fired.get(subject, 0) > LONGEST_QUIET)
-                ]
-            elif alert and now - firing[0].span < alert.ended:
-                continue  # these calls have had their alert
-            else:
-                causes = firing
-            if causes or not alert:
-                self.alerts.append(alert := self._surge_alert(model, causes[0], row, levels))
-            quiet = min(max(QUIET, firing[-1].span // 4, (now - alert.raised) // 3), LONGEST_QUIET)
-            alert.ended, alert.open_until = now, max(alert.open_until, now + quiet)
-            alert.last_call, alert.strength = self.skipped + row, max(alert.strength, *strength)
-            alert.signals += [signal.name for signal in firing if signal.name not in alert.signals]
-            self.last_fired.update(dict.fromkeys(subjects, now))
-            touched[id(alert)] = alert
-        for alert in touched.values():
-            alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
-        self.last_fired = {name: when for name, when in self.last_fired.items() if when > now - DAY}
+            firing = [signal for signal, strength in zip(signals, each, strict=True) if strength > 1]
+            subjects = [signal.subject(feed, row) for signal in firing]
+            yield Firing(int(feed.time[row]), self.skipped + row, firing, max(each), subjects, step)
 
-    def _surge_alert(self, model: Model, signal: Signal, row: int, levels: Levels) -> Alert:
-        now = int(self.recent.time[row])
-        since = now - signal.span
-        start = int(np.searchsorted(self.recent.time, since, side="right"))
-        span = model.seen_by(signal, self.recent[start : row + 1])
-        members, share = signal.members(span, span[-1:])
-        lon, lat, _ = place = _place(span[members])
-        if signal.kind == "local":  # so that the alert's own position says which calls it counts
-            members, share = signal.members(span, Feed.of([now], lon=[lon], lat=[lat]))
+    def _full_lines(self, model: Model, first: int, until: int) -> list[Firing]:
+        """The firings of "all lines busy". It is the denial of service itself, so its severity is high."""
+        if not model.lines or not len(self.recent):
+            return []
+        signal = model.all_lines_busy()
+        moments = signal.moments(self.recent, first, until, model.lines)
+        rows = self.skipped + np.searchsorted(self.recent.time, moments, side="right") - 1
+        pairs = zip(moments.tolist(), rows.tolist(), strict=True)
+        return [Firing(moment, row, [signal], HIGH, [signal.kind]) for moment, row in pairs]
+
+    def _raise_surges(self, model: Model, firings: list[Firing], levels: Levels) -> None:
+        new_alert = partial(self._new_alert, model, levels)
+        alerts = (
+            self.episodes.add_surge(each, new_alert) for each in sorted(firings, key=lambda each: each.time)
+        )
+        for alert in {id(alert): alert for alert in alerts if alert}.values():
+            alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
+
+    def _new_alert(self, model: Model, levels: Levels, signal: Signal, firing: Firing) -> Alert:
+        now, since = firing.time, firing.time - signal.span
+        feed = signal.view(self.recent[: firing.row - self.skipped + 1], model.excluded_places)
+        calls, observed, share = signal.observe(feed, now)
         level = float(levels.at(np.array([since]))[0])
-        observed, expected = int(members.sum()), share * level * model.rhythm.between(since, now)
+        expected = share * level * model.rhythm.between(since, now)
+        first_call = self.skipped + int(np.searchsorted(feed.time, since, side="right"))
+        if signal.falls:
+            return Alert("feed", signal.kind, since, now, observed, expected, level, first_call)
+        alert = Alert("surge", signal.name, since, now, observed, expected, level, first_call)
         # If the extra calls are mostly unlocated, the positions that remain are those of ordinary callers.
-        if np.isnan(span.lon[members]).sum() - model.unlocated * expected > max(observed - expected, 0) / 2:
-            place = NOWHERE
-        alert = Alert("surge", signal.name, since, now, observed, expected, level, self.skipped + start)
-        return replace(alert, place=place, key=int(signal.key_of(span[-1:])[0]))
+        unlocated = np.isnan(calls.lon).sum() - model.unlocated * expected > max(observed - expected, 0) / 2
+        return replace(
+            alert, place=NOWHERE if unlocated else _place(calls), key=int(signal.key_of(feed[-1:])[0])
+        )
 
-    def _find_outages(
+    def _silences(
         self, model: Model, time: np.ndarray, first: int, levels: Levels, live: bool = False
-    ) -> None:
-        """Raise or extend alerts for a silent or thin feed, from the gaps before the calls from `first` on.
-
-        If `live`, the last entry of `time` is the present, and not a call.
-        """
-        start = max(first - THIN_CALLS, 0)
-        time, first_gap = np.maximum(time[start:], self.started), max(first - start - 1, 0)
+    ) -> list[Silence]:
+        """The silences before the calls from `first` on. If `live`, the last time is the present."""
+        start = max(first - 1, 0)
+        time = np.maximum(time[start:], self.started)
         level = levels.at(time[:-1])
-        missed = level * np.diff(model.rhythm.cumulative(time)) * (live | (np.diff(time) <= BREAK))
-        found = []  # when each is raised, its signal, its first gap, and its observed and expected calls
-        for gap in (first_gap + np.flatnonzero(missed[first_gap:] > model.silence)).tolist():
-            minutes = np.arange(time[gap], min(time[gap + 1], time[gap] + BREAK), US_A_MINUTE)
-            due = level[gap] * np.diff(model.rhythm.cumulative(minutes)) * ~within(minutes[1:], model.events)
-            if len(overdue := minutes[1:][np.cumsum(due) > model.silence]):
-                found.append((int(overdue[0]), "silent feed", gap, 0, model.silence))
-        if not live:
-            # Cap each gap, so that one silence is not a thin feed. Integer sums do not depend on batching.
-            counted = np.minimum(missed, model.silence) * ~within(time[1:], model.events)
-            sums = np.r_[0, np.cumsum((1000 * counted).astype(np.int64))]
-            due = (sums[THIN_CALLS:] - sums[:-THIN_CALLS]) / 1000
-            gaps, volume = np.flatnonzero(due > 2 * THIN_CALLS), hourly_volume(model.signals)
-            extra = volume.clumping + (volume.drift + levels.at(time[gaps], "variance")) * due[gaps]
-            thin = (
-                -log_likelihood_ratio(np.full(len(gaps), float(THIN_CALLS)), due[gaps], extra, -1.0)
-                > THIN_SCORE
-            )
-            for gap in gaps[thin & (gaps + THIN_CALLS > first_gap)].tolist():
-                found.append((int(time[gap + THIN_CALLS]), "thin feed", gap, THIN_CALLS, due[gap]))
+        missed = level * np.diff(model.rhythm.cumulative(time, "fewest")) * (live | (np.diff(time) <= BREAK))
+        silences = []
+        for gap in np.flatnonzero(missed > model.silence).tolist():
+            since, until = time[gap : gap + 2].tolist()
+            minutes = np.arange(since, min(until, since + BREAK), US_A_MINUTE)
+            due = level[gap] * np.diff(model.rhythm.cumulative(minutes, "fewest"))
+            overdue = minutes[1:][np.cumsum(due * ~within(minutes[1:], model.events)) > model.silence]
+            if len(overdue):
+                silences.append(Silence(int(overdue[0]), start + gap, since, until, float(missed[gap])))
+        return silences
 
-        for raised, name, gap, observed, expected in sorted(found):
-            since, end, before = int(time[gap]), int(time[gap + max(observed, 1)]), self.skipped + start + gap
-            if not (alert := self._latest("feed")) or since > alert.open_until:
-                alert = Alert("feed", name, since, raised, observed, expected, level[gap], before + 1)
-                self.alerts.append(alert)
-            if end >= alert.ended:
-                alert.ended, alert.open_until, alert.last_call = end, end + QUIET, before + observed
-            alert.signals += [name] * (name not in alert.signals)
-            alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
-            alert.strength = alert.total_expected / max(expected, model.silence)
+    def _raise_outages(self, model: Model, found: Sequence[Silence | Firing], levels: Levels) -> None:
+        for each in sorted(found, key=lambda each: each.time):
+            if isinstance(each, Silence):
+                alert: Alert | None = self._add_silence(model, each, levels)
+            else:
+                alert = self._add_thinning(model, each, levels)
+            if alert:
+                alert.total_expected = alert.level * model.rhythm.between(alert.since, alert.ended)
+
+    def _add_silence(self, model: Model, silence: Silence, levels: Levels) -> Alert:
+        alert, before = self.episodes.at("feed", silence.time), self.skipped + silence.row
+        if not alert or silence.since > alert.open_until:
+            level = float(levels.at(np.array([silence.since]))[0])
+            alert = Alert(
+                "feed", SILENT_FEED, silence.since, silence.time, 0, model.silence, level, before + 1
+            )
+            self.episodes.add(alert)
+        alert.strengthen(silence.until, silence.missed / model.silence, [SILENT_FEED])
+        alert.prolong(silence.until, before)
+        return alert
+
+    def _add_thinning(self, model: Model, firing: Firing, levels: Levels) -> Alert | None:
+        """A span goes on firing after the calls are back, so only a fall since the last firing prolongs."""
+        now, alert = firing.time, self.episodes.at("feed", firing.time)
+        if alert and now <= alert.open_until:
+            calls = np.array([firing.row - alert.last_call], float)
+            due = alert.level * model.rhythm.between([alert.ended], [now], "fewest")
+            goes_on = log_likelihood_ratio(calls, due, np.zeros(1), 0.0, True)[0] > STILL_THIN
+        elif alert and now - firing.signals[0].span < alert.ended:
+            return None  # these calls have had their alert
+        else:
+            alert = self.episodes.add(self._new_alert(model, levels, firing.signals[0], firing))
+            goes_on = True
+        alert.strengthen(now, firing.strength, [ThinFeed.kind])
+        if goes_on:
+            alert.prolong(now, firing.row, 2 * firing.signals[-1].span)
+        return alert
 
 
 def _place(calls: Feed) -> tuple[float, float, float]:

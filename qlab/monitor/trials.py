@@ -10,9 +10,9 @@ import pandas as pd
 from qlab._base.checks import require_choice, require_count
 from qlab._base.metrics import wilson
 from qlab._base.progress import progress
+from qlab.monitor.episodes import QUIET
 from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, covered_time, to_ticks, to_times
 from qlab.monitor.monitor import Monitor
-from qlab.monitor.stream import QUIET
 from qlab.tables.calls import check_calls, zone_of
 from qlab.tdos.region import region_from_calls, shift
 from qlab.tdos.scenarios import SCENARIOS, make_episode

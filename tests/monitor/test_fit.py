@@ -5,7 +5,7 @@ from monitor.traffic import at, burst, during, hourly_rate, mix, traffic
 from scipy.stats import nbinom, poisson
 
 import qlab
-from qlab.monitor.signals import REACH, _half_widths, log_likelihood_ratio, stencil
+from qlab.monitor.windows import REACH, _half_widths, log_likelihood_ratio, stencil
 
 
 def thresholds(monitor):

@@ -212,7 +212,7 @@ def test_a_console_with_a_wrong_clock_does_not_blind_it(live, week, wrong_in_eac
 def test_memory_does_not_grow_with_the_feed(live, monkeypatch):
     live.update(traffic(14, 28))
     early = len(pickle.dumps(live.stream_))
-    monkeypatch.setattr("qlab.monitor.stream.KEPT_ALERTS", 10)
+    monkeypatch.setattr("qlab.monitor.episodes.KEPT_ALERTS", 10)
     live.update(traffic(350, 42))
     assert len(live.alerts) == 10
     assert len(pickle.dumps(live.stream_)) < 1.5 * early

@@ -1,0 +1,69 @@
+"""The last weeks of a feed's calls, which the monitor learns from again."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from qlab._base.storage import atomic_path
+from qlab.monitor.feed import DAY, Feed, to_ticks
+
+KEPT_DAYS = 56
+VERSION = 1  # of the files. They hold the columns of a `Feed`, and one that a file lacks is unknown.
+FILES = "[0-9]*.parquet"
+
+
+class Archive:
+    """Calls with hashes for their numbers: in `folder`, as one Parquet file a day, or else in memory.
+
+    Calls are numbered, and the monitor's state says how many it has given, so a crash cannot store one twice.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self.unsaved: list[pd.DataFrame] = []
+        self.oldest = 0
+
+    def clear(self) -> None:
+        self.unsaved = []
+        for path in self._files():
+            path.unlink()
+
+    def keep(self, calls: Feed, first_id: int, newest: int) -> None:
+        """Add calls. `newest` is the feed's latest trusted time, from which the kept days are counted."""
+        self.oldest = (newest // DAY - KEPT_DAYS) * DAY
+        if len(calls):
+            self.unsaved.append(pd.DataFrame(vars(calls) | {"id": first_id + np.arange(len(calls))}))
+
+    def store(self) -> None:
+        """Write the new calls to their days' files, and delete the days that are too old."""
+        if not self.unsaved:
+            return
+        calls = pd.concat(self.unsaved)
+        first_id, calls = calls["id"].min(), calls[calls["time"] >= self.oldest]
+        if self.folder is None:
+            self.unsaved = [calls]
+            return
+        for day, rows in calls.groupby(calls["time"].to_numpy() // DAY):
+            if (path := self.folder / f"{np.datetime64(int(day), 'D')}.parquet").exists():
+                stored = pd.read_parquet(path)
+                rows = pd.concat([stored[stored["id"] < first_id], rows])
+            rows.attrs = {"format_version": VERSION}
+            with atomic_path(path, private=True) as scratch:
+                rows.to_parquet(scratch, index=False)
+        self.unsaved = []
+        for path in self._files():
+            if to_ticks(path.stem) < self.oldest:
+                path.unlink()
+
+    def read(self, count: int, newest: int) -> Feed:
+        """Those of the first `count` calls that are kept, and are not dated after `newest`."""
+        self.store()
+        days = [*map(pd.read_parquet, self._files()), *self.unsaved]
+        if not days:
+            return Feed.of()
+        calls = pd.concat(days)
+        return Feed.of(**calls[(calls["id"] < count) & (calls["time"] <= newest)]).in_order()
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob(FILES)) if self.folder else []
