@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.storage import atomic_path
-from qlab.monitor.feed import DAY, Feed, to_ticks
+from qlab.monitor.feed import DAY, Feed, among, to_ticks
 
 KEPT_DAYS = 56
-VERSION = 1  # of the files. They hold the columns of a `Feed`, and one that a file lacks is unknown.
+VERSION = 2  # of the files, which hold the columns of a `Feed`. Version 1 had no waits and no withdrawals.
+WITHDRAWN = -1  # the flags of a row that cancels an equal call
 FILES = "[0-9]*.parquet"
 
 
@@ -63,7 +64,10 @@ class Archive:
         if not days:
             return Feed.of()
         calls = pd.concat(days)
-        return Feed.of(**calls[(calls["id"] < count) & (calls["time"] <= newest)]).in_order()
+        calls = calls[(calls["id"] < count) & (calls["time"] <= newest)]
+        rows = Feed.of(**calls.drop(columns="id")).in_order()
+        kept, withdrawn = rows[rows.flags != WITHDRAWN], rows[rows.flags == WITHDRAWN]
+        return kept[~among(kept.fingerprints(), withdrawn.fingerprints())] if len(withdrawn) else kept
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob(FILES)) if self.folder else []

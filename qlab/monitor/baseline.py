@@ -5,7 +5,7 @@ near 1, and is tracked by a Kalman filter on hourly counts.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import repeat
 from typing import Any, Literal
@@ -30,10 +30,11 @@ STEP_SIZES = (0.0, 0.15, 0.5, 1.5)
 LOG_BAYES_FACTOR = 20  # by which a larger step size must win
 SURGE_SLOTS = (1, 5, 17)  # widths of the windows in which surges are looked for
 # Between them, these zones have the clock changes of nearly all who change their clocks.
+LARGEST_ZONES = ("America/New_York", "Europe/Madrid", "Australia/Sydney")
 COMMON_ZONES = (
-    *("America/New_York", "America/Havana", "America/Santiago", "Africa/Cairo", "Asia/Beirut"),
-    *("Asia/Jerusalem", "Australia/Sydney", "Europe/Athens", "Europe/London", "Europe/Madrid"),
-    "Pacific/Auckland",
+    *LARGEST_ZONES,
+    *("Africa/Cairo", "America/Havana", "America/Santiago", "Asia/Beirut", "Asia/Jerusalem"),
+    *("Europe/Athens", "Europe/London", "Pacific/Auckland"),
 )
 Bound = Literal["fewest", "likely", "most"]
 
@@ -74,19 +75,36 @@ class Rhythm:
 
     rates: np.ndarray  # calls in each half hour, from Monday 00:00
     timezone: str | None = None
+    # In a log that is kept in UTC, the callers' day moves by an hour when their own clocks change. This is
+    # the first such change that most of the history has not seen, or 0.
+    may_move: int = 0
 
     def cumulative(self, time: np.ndarray, bound: Bound = "likely") -> np.ndarray:
-        """Calls expected up to each time, from an arbitrary origin: only differences have meaning.
-
-        The `bound` matters only at clock changes: see `_clock_changes`.
-        """
+        """Calls expected up to each time, from an arbitrary origin: only differences have meaning."""
         weekly, corrections = _cumulative(time, self.rates), self._corrections[bound]
         return weekly + np.interp(time, *corrections) if len(corrections[0]) else weekly
 
     def between(self, start: Any, end: Any, bound: Bound = "likely") -> Any:
-        """Calls expected between two times, or between two arrays of times."""
-        calls = self.cumulative(np.atleast_1d(end), bound) - self.cumulative(np.atleast_1d(start), bound)
+        """Calls expected between two times, or between two arrays of times.
+
+        The `bound` matters only where a clock may have changed: see `_clock_changes` and `may_move`.
+        """
+        starts, ends = np.atleast_1d(start), np.atleast_1d(end)
+        calls = self.cumulative(ends, bound) - self.cumulative(starts, bound)
+        if self.may_move and bound != "likely":
+            extreme = np.maximum if bound == "most" else np.minimum
+            for shift in (-HOUR, HOUR):
+                moved = self.cumulative(ends + shift) - self.cumulative(starts + shift)
+                extreme(calls, moved, out=calls, where=ends > self.may_move)
         return calls if np.ndim(start) else float(calls[0])
+
+    def after(self, history: np.ndarray) -> "Rhythm":
+        """For the time after a history, given its times: if they are in UTC, with `may_move` set."""
+        if self.timezone != "UTC":
+            return self
+        changes = np.sort(np.concatenate([_clock_change_slots(zone)[0] for zone in LARGEST_ZONES])) - DAY // 2
+        later = changes[changes > history[len(history) // 2]]
+        return replace(self, may_move=int(later[0]) if len(later) else 0)
 
     @cached_property
     def _corrections(self) -> dict[str, np.ndarray]:
@@ -343,6 +361,7 @@ def _clock_changes(timezone: str | None) -> dict[str, np.ndarray]:
     }
 
 
+@cache
 def _clock_change_slots(timezone: str | None) -> tuple[np.ndarray, np.ndarray]:
     """The half hours that the zone's clock repeats (+1) or skips (-1), from 1990 to 2070."""
     days = pd.date_range("1990", "2070", freq="D", tz="UTC", unit="us")

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -149,6 +149,15 @@ class Episodes:
             if firing.time - alert.raised >= max(signal.span, QUIET) and (is_step or is_new):
                 return signal
         return None
+
+    def renumber(self, times: np.ndarray, sign: int) -> None:
+        """Shift the alerts' indices of calls, as calls at these times are put in (+1) or taken out (-1)."""
+        for alert in self.alerts if len(times) else ():
+            if alert.ended >= times[0] and not alert.misdated:
+                alert.first_call += sign * int(np.searchsorted(times, alert.since, side="right"))
+                # A new call goes after those of its time, and so after the alert's last.
+                side: Literal["left", "right"] = "left" if sign > 0 else "right"
+                alert.last_call += sign * int(np.searchsorted(times, alert.ended, side))
 
     def take_back(self, moment: int) -> None:
         """End the alerts that reach `moment`, since the calls from then on were misdated."""

@@ -82,8 +82,9 @@ class Feed:
 def to_feed(calls: pd.DataFrame, key: str) -> Feed:
     """`calls` have been through `check_calls`."""
     columns = {name: calls[name] for name in (*MEASURES, "abandoned") if name in calls}
-    named = [kind for kind in (*HASHED, "trunk", "id") if kind.replace("prefix", "number") in calls]
-    columns |= {kind: hashed(calls, kind, key) for kind in named}
+    for kind in (*HASHED, "trunk", "id"):
+        if kind.replace("prefix", "number") in calls or f"{kind} hash" in calls:
+            columns[kind] = hashed(calls, kind, key)
     return Feed.of(to_ticks(calls["time"]), **columns).in_order()
 
 
@@ -96,7 +97,12 @@ def sources(calls: pd.DataFrame, kind: str) -> pd.Series:
 
 
 def hashed(calls: pd.DataFrame, kind: str, key: str) -> np.ndarray:
-    """SipHash of `sources`. Numbers need the secret `key`, or trying them all would undo the hash."""
+    """SipHash of `sources`. Numbers need the secret `key`, or trying them all would undo the hash.
+
+    Calls that were stored without their numbers bring their hashes, in a column such as "number hash".
+    """
+    if f"{kind} hash" in calls:
+        return calls[f"{kind} hash"].to_numpy(np.int64)
     codes, distinct = pd.factorize(sources(calls, kind))
     key = key if kind in HASHED else "0" * len(key)
     hashes = pd.util.hash_array(np.asarray(distinct, object), hash_key=key, categorize=False)

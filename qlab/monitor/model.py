@@ -113,13 +113,11 @@ class Model:
         """
         age = np.maximum(time - self.last_calls.time[-1], 0) / WEEK
         staleness = age / (age + self.weeks) * np.clip(SEASON_WEEKS / self.weeks - 1, 0, 1.5)
-        until_now = {bound: self.rhythm.cumulative(time, bound) for bound in ("fewest", "most")}
         forecasts = {}
         for minutes, falls in {(signal.minutes, signal.falls) for signal in signals} | {(RECENT, False)}:
             span = minutes * US_A_MINUTE
             start = time - span
-            bound: baseline.Bound = "fewest" if falls else "most"
-            calls = levels.at(start) * (until_now[bound] - self.rhythm.cumulative(start, bound))
+            calls = levels.at(start) * self.rhythm.between(start, time, "fewest" if falls else "most")
             if falls:
                 calls[within(time, unrecorded + np.array([0, span]))] = np.nan
             residual, variance = levels.at(start, "residual"), levels.at(start, "variance")
@@ -211,7 +209,8 @@ def learn(
         signal.with_subsets(signal.view(calm_calls, model.excluded_places))
         for signal in _choose_signals(calm_calls, kernel, kinds)
     ]
-    return _calibrate(model, *_score_history(model, signals, history, slots, levels), slots)
+    model = _calibrate(model, *_score_history(model, signals, history, slots, levels), slots)
+    return replace(model, rhythm=rhythm.after(time))
 
 
 def has_equal_rows(feed: Feed, first_batch: bool = False) -> bool:

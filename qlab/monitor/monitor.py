@@ -21,7 +21,7 @@ from qlab._base.checks import require_choice, require_count, require_number
 from qlab._base.progress import progress
 from qlab.monitor import feed as feeds
 from qlab.monitor import saving
-from qlab.monitor.archive import Archive
+from qlab.monitor.archive import WITHDRAWN, Archive
 from qlab.monitor.baseline import Levels, rescaled
 from qlab.monitor.episodes import QUIET, Alert, Event, table
 from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, Feed, masked, sources, to_feed, to_ticks, to_times
@@ -218,6 +218,7 @@ class Monitor(BaseEstimator):
         relearn_days: int = 7,
         now: Any = None,
         ended: bool = False,
+        withdrawn: pd.DataFrame | None = None,
     ) -> pd.DataFrame:
         """Update, keep the calls, and relearn from the last 56 days when that is due, as `qlab watch` does.
 
@@ -232,15 +233,21 @@ class Monitor(BaseEstimator):
             many as the history had.
         now, ended
             As for `update`.
+        withdrawn : DataFrame, optional
+            Calls, exactly as they were given before, that `calls` revise. They are taken back first.
 
         Returns
         -------
         DataFrame
-            As for `update`. Its ``attrs["notes"]`` are sentences on relearning and on rows that were not used.
+            As for `update`. ``attrs["notes"]`` has sentences on relearning and on rows not used.
         """
         with _LIVE:
             notes: list[str] = []
             before = self.counts
+            if withdrawn is not None and len(withdrawn):
+                revised = self._feed(withdrawn)
+                self.stream_.withdraw(revised)
+                self._keep(archive, replace(revised, flags=np.full(len(revised), WITHDRAWN)))
             events = self._events(self._follow(calls, archive, relearn_days, notes, now), ended)
             events.attrs["notes"] = notes + _notes_on_rows(before, self.counts, "too late", "misdated")
         return events
@@ -286,7 +293,7 @@ class Monitor(BaseEstimator):
 
     @property
     def alerts(self) -> pd.DataFrame:
-        """The live feed's latest thousand alerts as they stand now, with the columns and `attrs` of `scan`."""
+        """The live feed's latest thousand alerts as they stand now, in the form that `scan` gives."""
         self._model()
         with _LIVE:
             return self._alerts(self.stream_, self.stream_.episodes.alerts)
@@ -303,7 +310,7 @@ class Monitor(BaseEstimator):
 
     @property
     def signals(self) -> pd.DataFrame:
-        """For each signal: its span, the calls that come with each call, variance over mean, and threshold."""
+        """For each signal: its span, the calls that each call brings, variance over mean, and threshold."""
         model = self._model()
         rows = {s.name: (s.minutes, s.echo, s.dispersion, model.threshold(s)) for s in model.signals}
         columns = ["minutes", "echo", "dispersion", "threshold"]

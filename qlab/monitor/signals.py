@@ -156,7 +156,7 @@ class Signal:
 
     def counts(self, feed: Feed, alert: Feed) -> np.ndarray:
         """Which calls an alert counts. `alert` is one call, with the alert's `since` and its place."""
-        return (feed.time > alert.time) & (self.key_of(feed) > 0)
+        return (feed.time > alert.time) & (self.key_of(feed) != 0)
 
     def _count(self, feed: Feed, key: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
         """For each call from `first` on, the calls in the span before it: with its key, and all."""
@@ -506,7 +506,7 @@ class Number(Caller):
 
 
 class Local(Keyed):
-    """Calls near one another: weighted by a kernel's `stencil` or, over the long span, in one cell of a grid."""
+    """Calls near one another: weighted by a kernel's `stencil` or, over the long span, in one grid cell."""
 
     kind, bit, source = "local", 1 << 2, False
     spans: ClassVar = {windows.KERNEL_MINUTES: 0.03, 360: 0.005}

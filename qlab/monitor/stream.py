@@ -65,6 +65,13 @@ class Stream:
             self._wait_until(model, now)
         return self.episodes.events(max(newest, now))
 
+    def withdraw(self, calls: Feed) -> None:
+        """Take back recent calls that are about to come again in a revised form."""
+        gone = among(self.recent.fingerprints(), calls.fingerprints())
+        self.episodes.renumber(self.recent.time[gone], -1)
+        self.counts["calls"] -= min(int(gone.sum()), self.counts["calls"])
+        self.recent = self.recent[~gone]
+
     def summary(self) -> dict[str, Any]:
         """The counts of rows, the weeks that the feed has covered, and its rate of alerts."""
         weeks = self.covered_time / WEEK
@@ -121,8 +128,8 @@ class Stream:
             self.behind = Feed.of()
         if calls.time[0] >= horizon:
             return calls
-        forgotten = calls.time < self.recent.time[0]
-        too_late = (calls.ends() < horizon) | (forgotten & (calls.time < horizon))
+        forgotten = calls.time < horizon - CONTEXT
+        too_late = forgotten | (calls.ends() < horizon)
         in_jump = (self.jump[0] < calls.time) & (calls.time < self.jump[1])
         new = calls[too_late & (in_jump | ~forgotten) & ~self._known(calls)]
         if overlap is not False:
@@ -133,7 +140,7 @@ class Stream:
             return calls
         behind, self.behind = self.behind, Feed.of()
         self.counts["too late"] -= len(behind)
-        if not clock_goes_on or behind.time[0] < self.recent.time[0]:  # else they are merely late
+        if not clock_goes_on or behind.time[0] < horizon - CONTEXT:  # else they are merely late
             self._forget_after(int(behind.time[0]))
         return behind.merged(calls)
 
@@ -206,15 +213,12 @@ class Stream:
 
     def _merge(self, calls: Feed) -> int:
         """Put the calls in their places among the recent ones, and return the index of the first."""
-        for alert in self.episodes.alerts:
-            if alert.ended > calls.time[0] and not alert.misdated:  # late rows shift its calls' indices
-                alert.first_call += int(np.searchsorted(calls.time, alert.since, side="right"))
-                alert.last_call += int(np.searchsorted(calls.time, alert.ended))
+        self.episodes.renumber(calls.time, +1)
         first = int(np.searchsorted(self.recent.time, calls.time[0], side="right"))
         newest = max(len(self.recent) - 1, 0)
         self.recent = self.recent.merged(calls)
-        time = self.recent.time[newest:]
-        self.covered_time += covered_time(np.maximum(time, self.started))
+        time = np.maximum(self.recent.time[newest:], self.started)
+        self.covered_time += covered_time(time)
         for gap in np.flatnonzero(np.diff(time) > LONGEST_SPAN)[-1:]:
             self.jump = int(time[gap]), int(time[gap + 1])
         return first
@@ -283,12 +287,14 @@ class Stream:
         start = max(first - 1, 0)
         time = np.maximum(time[start:], self.started)
         level = levels.at(time[:-1])
-        missed = level * np.diff(model.rhythm.cumulative(time, "fewest")) * (live | (np.diff(time) <= BREAK))
+        missed = (
+            level * model.rhythm.between(time[:-1], time[1:], "fewest") * (live | (np.diff(time) <= BREAK))
+        )
         silences = []
         for gap in np.flatnonzero(missed > model.silence).tolist():
             since, until = time[gap : gap + 2].tolist()
             minutes = np.arange(since, min(until, since + BREAK), US_A_MINUTE)
-            due = level[gap] * np.diff(model.rhythm.cumulative(minutes, "fewest"))
+            due = level[gap] * model.rhythm.between(minutes[:-1], minutes[1:], "fewest")
             overdue = minutes[1:][np.cumsum(due * ~within(minutes[1:], model.events)) > model.silence]
             if len(overdue):
                 silences.append(Silence(int(overdue[0]), start + gap, since, until, float(missed[gap])))
@@ -319,7 +325,7 @@ class Stream:
         """A span goes on firing after the calls are back, so only a fall since the last firing prolongs."""
         now, alert = firing.time, self.episodes.at("feed", firing.time)
         if alert and now <= alert.open_until:
-            calls = np.array([firing.row - alert.last_call], float)
+            calls = np.array([max(firing.row - alert.last_call - 1, 0)], float)
             due = alert.level * model.rhythm.between([alert.ended], [now], "fewest")
             goes_on = log_likelihood_ratio(calls, due, np.zeros(1), 0.0, True)[0] > STILL_THIN
         elif alert and now - firing.signals[0].span < alert.ended:

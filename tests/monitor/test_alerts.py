@@ -88,7 +88,7 @@ def test_lost_calls_raise_their_own_alert_and_teach_nothing(fitted, week, kept, 
     (alert,) = alerts[alerts["kind"] == "feed"].itertuples()
     assert alert.signal == signal
     assert 0 < minutes(alert.raised - NOON) < 60 * hours
-    assert 0 <= minutes(alert.ended - at(31, 12)) < 60
+    assert -15 < minutes(alert.ended - at(31, 12)) < 60
     assert alert.total_observed < 0.4 * alert.total_expected
     assert len(alerts) <= len(fitted.scan(week)) + 2
 

@@ -121,7 +121,7 @@ def test_the_repeated_hour_of_autumn_raises_nothing():
     def that_night(monitor, log):
         return len(during(monitor.fit(log[past]).scan(log[~past]), at(244, 2), 60))
 
-    assert that_night(qlab.Monitor(), naive) == 1
+    assert that_night(qlab.Monitor(), naive) == 0
     assert that_night(qlab.Monitor(timezone="Europe/Madrid"), naive) == 0
     assert that_night(qlab.Monitor(), aware) == 0
 
@@ -159,9 +159,9 @@ def test_the_least_history_works(days, per_day):
 
 def test_signals_follow_the_columns(history):
     def kinds(calls):
-        return {name.split()[0] for name in qlab.Monitor().fit(calls).signals.index}
+        return {name.split()[0] for name in qlab.Monitor().fit(calls).signals.index} - {"thin"}
 
-    assert kinds(history) == {"volume", "local", "short", "unlocated"}
+    assert kinds(history) == {"volume", "local", "short", "unlocated", "lines", "held"}
     assert kinds(history.assign(duration=0)) == {"volume", "local", "unlocated"}
     assert kinds(history[["time"]]) == {"volume"}
     with pytest.raises(ValueError, match="too few positions"):

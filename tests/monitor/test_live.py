@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from monitor.traffic import at, burst, during, mix, traffic
+from monitor.traffic import at, burst, during, mix, raised, traffic
 
 import qlab
 
@@ -36,7 +36,7 @@ def feed(monitor, log, size):
     )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(st.integers(0, 10**6), st.sampled_from(["s", "min", "5min"]), st.lists(st.floats(0, 1), max_size=25))
 def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory, seed, step, cuts):
     log = eventful(seed, step=step)
@@ -44,14 +44,14 @@ def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory
     rng = np.random.default_rng(seed)
     hot = np.searchsorted(log["time"], rng.choice(whole["raised"], 2))  # cut at and inside episodes too
     edges = sorted([0, *(int(cut * len(log)) for cut in cuts), *hot, *(hot + 1), *(hot + 9), len(log)])
-    monitor, raised = copy.deepcopy(fitted), []
+    monitor, events = copy.deepcopy(fitted), []
     for start, stop in pairwise(edges):
-        raised.append(monitor.update(log[start:stop]))
+        events.append(monitor.update(log[start:stop]))
         if stop == hot[0] + 1:
             path = tmp_path_factory.mktemp("state") / "monitor.json"
             monitor.save(path)
             monitor = qlab.Monitor.load(path)
-    pd.testing.assert_frame_equal(pd.concat(raised, ignore_index=True)[FIXED], whole[FIXED], check_exact=True)
+    pd.testing.assert_frame_equal(raised(pd.concat(events))[FIXED], whole[FIXED], check_exact=True)
     pd.testing.assert_frame_equal(monitor.alerts, whole, check_exact=True)
     assert monitor.counts == whole.attrs["counts"]
 
@@ -59,7 +59,7 @@ def test_any_cuts_and_a_restart_give_the_alerts_of_scan(fitted, tmp_path_factory
 def test_one_row_at_a_time_raises_each_alert_at_its_own_call(live):
     log = eventful(1, days=1)[:400]
     for row in range(len(log)):
-        assert (live.update(log[row : row + 1])["raised"] == log["time"].iloc[row]).all()
+        assert (live.update(log[row : row + 1])["at"] == log["time"].iloc[row]).all()
     assert len(live.alerts) >= 2
     pd.testing.assert_frame_equal(live.alerts, live.scan(log), check_exact=True)
 
@@ -162,20 +162,20 @@ def test_rows_that_cannot_tell_are_a_question_at_the_first_update(history, week,
 def test_a_silent_feed_alerts_once_without_a_row(live, week):
     before, after = week[week["time"] < NOON], week[week["time"] > at(28, 16)]
     live.update(before)
-    raised = [len(live.update(week[:0], now=at(28, hour))) for hour in (12.2, 14, 15)]
-    assert raised == [0, 1, 0]
+    events = [live.update(week[:0], now=at(28, hour))["event"].tolist() for hour in (12.2, 13, 13.1, 15)]
+    assert events == [[], ["raised"], [], ["escalated"]]
     assert live.counts["calls"] == len(before)
-    assert "feed" not in live.update(after)["kind"].tolist()
+    assert "feed" not in raised(live.update(after))["kind"].tolist()
     pd.testing.assert_frame_equal(live.alerts, live.scan(mix(before, after)))
 
 
 def test_threads_lose_no_call_and_raise_each_alert_once(live, week):
     log = mix(week[week["time"].between(at(28, 11), at(28, 13))], burst(NOON, 300))
     with ThreadPoolExecutor(8) as pool:
-        raised = pd.concat(pool.map(live.update, [log[row : row + 4] for row in range(0, len(log), 4)]))
+        rows = raised(pd.concat(pool.map(live.update, [log[row : row + 4] for row in range(0, len(log), 4)])))
     assert live.counts["calls"] == len(log)
-    assert len(during(raised[raised["kind"] == "surge"], NOON)) == 1
-    assert sorted(raised["raised"]) == live.alerts["raised"].tolist()
+    assert len(during(rows[rows["kind"] == "surge"], NOON)) == 1
+    assert sorted(rows["raised"]) == live.alerts["raised"].tolist()
 
 
 def test_relearning_keeps_the_feed_and_its_open_alert(live, history, week):

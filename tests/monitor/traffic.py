@@ -33,7 +33,12 @@ def mix(*parts):
     return pd.concat(parts).sort_values("time", kind="stable", ignore_index=True)
 
 
+def raised(events):
+    return events[events["event"] == "raised"].reset_index(drop=True)
+
+
 def during(alerts, start, minutes=20):
+    alerts = raised(alerts) if "event" in alerts else alerts
     return alerts[alerts["raised"].between(start, start + pd.Timedelta(minutes=minutes))]
 
 
