@@ -5,7 +5,7 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
-        "classifier": ["load", "make_classifier"],
+        "classifier": ["QuantumClassifier", "load", "make_classifier"],
         "columns": ["ColumnEncoder"],
         "encoding": ["TableEncoder"],
         "folds": ["copy_groups"],

@@ -187,6 +187,10 @@ class Splitter:
         groups = None if self.groups is None else self.groups[rows]
         return stratified_folds(self.codes[rows], count, self.seed, groups)
 
+    def group_size(self, rows: np.ndarray) -> float:
+        """The size of the group of a typical one of `rows`. So many rows may tell no more than one."""
+        return 1.0 if self.groups is None else float(np.bincount(self.groups[rows])[self.groups[rows]].mean())
+
     def for_tuning(self, rows: np.ndarray, learns: bool) -> tuple[np.ndarray, list[Fold], np.ndarray]:
         """A sample of `rows` to tune on, its folds, and the part of it that no fold tests.
 

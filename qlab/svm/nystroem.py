@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import cho_solve, solve
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -42,14 +41,6 @@ def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarr
     if len(rows) > count:
         rows = rows[kmeans_plusplus(points[rows], count, random_state=seed)[1]]
     return np.unique(rows)
-
-
-def hard_landmarks(X: np.ndarray, errors: np.ndarray, count: int, seed: int | None) -> np.ndarray:
-    """At most `count` distinct rows, drawn with chances in proportion to a first model's `errors`."""
-    # Sorting by these keys is weighted sampling without replacement.
-    keys = np.random.default_rng(seed).exponential(size=len(X)) / (errors + 1e-9)
-    drawn = np.argsort(keys)[: 4 * count]
-    return np.sort(drawn[~pd.DataFrame(X[drawn]).duplicated()][:count])
 
 
 def whitening(among_landmarks: np.ndarray) -> np.ndarray:

@@ -1,10 +1,12 @@
 """A support vector classifier on a quantum kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -15,25 +17,31 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from qlab._base.checks import require_choice, require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.workers import blocks
-from qlab.quantum.kernel import FidelityKernel, Kernel
+from qlab.quantum.kernel import Kernel
 from qlab.quantum.repair import nearest_psd
 from qlab.quantum.resolve import Description, data_width, has_weights, resolve_kernel
-from qlab.quantum.resolve import require_named_weights as require_named_weights
-from qlab.quantum.training import Weights, train_kernel
+from qlab.quantum.trainable import Weights
+from qlab.quantum.training import train_kernel
 from qlab.svm import tuning
+from qlab.svm.expansion import Expansion, state_blocks
 from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
-from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, hard_landmarks, whitening
+from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening
 from qlab.svm.saving import save, storable
-from qlab.svm.solvers import Loss, Solution, class_targets, fit_svm, winners
-from qlab.svm.tuning import TuningSet
+from qlab.svm.solvers import Loss, Solution, fit_svm, hard_rows, winners
 from qlab.tables.labels import positive_class
 
-BLOCK_ENTRIES = 2**23
-FEW_ROWS = 8
-
 Grid = float | Sequence[float] | Literal["auto"]
-Encode = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Encoded(NamedTuple):
+    """A kernel, and some rows in the form in which it takes them."""
+
+    kernel: Any
+    inputs: np.ndarray
+
+
+# Gives some rows, with an encoder and a kernel that have learnt from the labels of a part of them alone.
+Encode = Callable[[np.ndarray, np.ndarray], Encoded]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -50,12 +58,20 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
     seed: int | None = 0
 
     def save(self, path: str | Path, origin: Mapping[str, Any] | str | Path | None = None) -> None:
-        """Store the model for `qlab.load`. `origin` says where its data came from, and becomes `origin_`."""
+        """Store the model for `qlab.load`, in a file that only its owner can read.
+
+        Parameters
+        ----------
+        path : str or Path
+            The file, under any name. It holds arrays and JSON, and no pickle.
+        origin : dict, str or Path, optional
+            Where the training data came from. It comes back as `origin_`.
+        """
         check_is_fitted(self, "origin_")
-        if origin is not None:
-            self.origin_: dict[str, Any] = (
-                dict(origin) if isinstance(origin, Mapping) else {"name": str(origin)}
-            )
+        if isinstance(origin, Mapping):
+            self.origin_ = dict(origin)
+        elif origin is not None:
+            self.origin_ = {"name": str(origin)}
         save(self, path)
 
 
@@ -64,21 +80,55 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
 class QSVM(KernelClassifier):
     """An SVM whose columns are a circuit's angles. For raw columns, use `make_classifier`.
 
-    feature_map: a name that `qlab.feature_map` knows, "projected" (on the ZZ map), "rbf" (the classical
-        twin), any parameterised circuit, or a kernel, whose shots and bandwidth are kept if it has any.
-    weights: those parameters of the circuit that take no data, or their names. `train_kernel` trains them on
-        the training rows, from `initial` and for at most `steps` gradients.
-    bandwidth, C: a number, a list to choose from, or "auto". The choice is made by three-fold
+    Parameters
+    ----------
+    feature_map : str, circuit, path, function or kernel
+        A name that `qlab.feature_map` knows, "projected" (on the ZZ map), "rbf" (the classical twin), any
+        parameterised circuit or a file of one, a function of the number of qubits, or a kernel. A kernel
+        keeps its own shots, and its bandwidth unless that is 1.
+    reps, entanglement : optional
+        Of a named map, as in `qlab.feature_map`.
+    weights : parameters or their names, optional
+        Those parameters of the circuit that take no data. Each `fit` trains them on its own training rows.
+    initial : array-like, optional
+        The weights' starting values.
+    steps : int
+        The most gradients that their training may take.
+    bandwidth, C : float, list of float or "auto"
+        The factor on the angles, and the penalty on errors. A list or "auto" is searched by three-fold
         cross-validation on at most 2,000 training rows. The malware paper fixes both at 1.
-    loss: "hinge" as in `SVC`, or "squared" for a least-squares SVM, which keeps every training row and is
-        tuned by one less the Brier score.
-    shots: None for an exact kernel.
-    landmarks: None for the full kernel, or m for Nyström's approximation from N·m entries.
-    class_weight: as in `SVC`, or "auto" to lift rare classes. It also weights the accuracy that is tuned.
-    positive: the class to detect, if its name does not say so.
+    loss : {"hinge", "squared_hinge", "squared"}
+        That of `SVC`, that of `LinearSVC`, or least squares, which keeps every row as a support vector.
+        The first is tuned by accuracy, and the others by the Brier score.
+    shots : int, optional
+        Sample each kernel entry so many times. By default the kernel is exact.
+    landmarks : int, optional
+        Use Nyström's approximation, from each row's entries with so many landmarks.
+    max_rows : int, optional
+        Train on at most so many rows, which are drawn where a first, smaller model errs or is unsure.
+    class_weight : dict, "balanced" or "auto", optional
+        As in `SVC`. "auto" lifts a class that is outnumbered r to 1 by √(r/3), if r exceeds 3.
+    positive : object, optional
+        The class to detect, if its name does not say so.
+    seed : int, optional
+        For folds, samples, shots and the weights' starting values.
 
-    After `fit`: `bandwidth_`, `C_`, `class_weight_`, `positive_`, `kernel_`, `trials_` (the accuracy of each
-    setting tried) and `support_` (the training rows that a prediction is compared with).
+    Attributes
+    ----------
+    kernel_ : Kernel
+        The kernel, with the chosen bandwidth and the trained weights.
+    bandwidth_, C_, class_weight_
+        The settings in use.
+    trials_ : DataFrame
+        The held-out score of each bandwidth and C.
+    support_ : ndarray
+        The training rows that a new row is compared with.
+
+    Examples
+    --------
+    >>> angles = [[0.1, 0.2], [0.2, 0.1], [0.9, 1.0], [1.0, 0.8]]
+    >>> QSVM("zz", bandwidth=0.3, C=10).fit(angles, ["a", "a", "b", "b"]).predict([[0.9, 0.9]]).tolist()
+    ['b']
     """
 
     feature_map: Description = "zz"
@@ -87,74 +137,65 @@ class QSVM(KernelClassifier):
     entanglement: Any = None
     loss: Loss = "hinge"
     landmarks: int | None = None
+    max_rows: int | None = None
     class_weight: ClassWeight = None
 
-    def fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-        *,
-        splitter: Splitter | None = None,
-        encode: Encode | None = None,
-    ) -> Self:
-        """`sample_weight` scales each row's C, as in `SVC`, and its part in the accuracy that is tuned.
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train the weights, choose the bandwidth and C, and train the SVM.
 
-        `make_classifier` passes the other two, since its angles were learnt from `y`. `splitter` makes the
-        tuning folds, and `encode(rows, learning)` encodes `rows` again, learning from `rows[learning]` alone.
+        Parameters
+        ----------
+        X : array-like
+            A row of angles for each sample.
+        y : array-like
+            Their classes.
+        sample_weight : array-like, optional
+            Scales each row's C, as in `SVC`, and its part in the score that is tuned.
         """
-        require_choice("loss", self.loss, tuning.PENALTIES)
-        if self.landmarks is not None:
-            require_count("The number of landmarks", self.landmarks)
         angles = validate_data(self, X, dtype=[float, np.float32])
         classes, codes = encode_labels(y, len(angles))
-        by_class = class_weights(self.class_weight, classes, codes)
-        weights = by_class[codes] * _checked_weights(sample_weight, len(codes))
-        if weights.min() < 0:
-            raise ValueError("sample_weight and class_weight must hold no negative weight.")
-        if len(np.unique(codes[weights > 0])) < 2:
-            raise ValueError("At most 1 class has rows with a weight above zero; a classifier needs two.")
+        weights = self._begin(classes, codes, sample_weight)
         rows = np.flatnonzero(weights)
-        training = angles if weights.all() else angles[rows]
-        kernel = self._kernel(training, codes[rows])
+        kernel = self._kernel(angles[rows], codes[rows])
 
-        def tuning_set() -> tuple[Any, TuningSet]:
-            folding = splitter or Splitter.of(angles, codes, None, None, self.seed)
-            tuned, folds, learning = folding.for_tuning(rows, bool(encode) or has_weights(self.weights))
-            again = encode(tuned, learning) if encode else angles[tuned]
-            sample = TuningSet(again, codes[tuned], folds, weights[tuned])
-            return self._kernel(again[learning], sample.codes[learning]) if len(learning) else kernel, sample
+        def encode(tuned: np.ndarray, learning: np.ndarray) -> Encoded:
+            if not has_weights(self.weights) or not len(learning):
+                return Encoded(kernel, angles[tuned])
+            return Encoded(self._kernel(angles[tuned[learning]], codes[tuned[learning]]), angles[tuned])
 
-        self._tune(kernel, training, tuning_set)
-        self.kernel_ = kernel.replace(bandwidth=self.bandwidth_)
-        solution = self._solve(training, codes[rows], self.C_ * weights[rows])
-        self.expansion_ = Expansion(self.kernel_, training[solution.support], solution)
-        self.classes_, self.support_ = classes, rows[solution.support]
-        self.class_weight_ = dict(zip(classes.tolist(), by_class.tolist(), strict=True))
+        def folds() -> Any:
+            splitter = Splitter.of(angles, codes, None, None, self.seed)
+            return splitter.for_tuning(rows, has_weights(self.weights))
+
+        training = Encoded(kernel, angles[rows])
+        self._tune(training, folds, encode, codes, weights)
+        self.expansion_ = self._solve(training, codes[rows], weights[rows])
+        self.kernel_, self.support_ = self.expansion_.kernel, rows[self.expansion_.solution.support]
         # Finding the class to detect costs as much as a small fit, so `positive_` does it later if it can.
-        named = isinstance(y, pd.Series) or self.positive is not None
-        self._positive = positive_class(y, self.positive) if named else None
-        self.weighted_ = sample_weight is not None
-        self.origin_ = {}
+        if isinstance(y, pd.Series) or self.positive is not None:
+            self._positive = positive_class(y, self.positive)
         return self
-
-    @staticmethod
-    def _upgrade(attributes: dict[str, Any], version: int) -> dict[str, Any]:
-        return attributes | {"weighted_": False}
 
     @property
     def positive_(self) -> Any:
-        """The class to detect. Among more than two there is none, unless `positive` names it."""
+        """The class to detect, or None if neither `positive` nor the names of two classes tell."""
         return positive_class(self.classes_, self._positive)
 
     @property
     def trials_(self) -> pd.DataFrame:
+        """The held-out score of each bandwidth (rows) and C (columns). It is empty if both were given."""
         scores, bandwidths, penalties = self._trials
         index, columns = pd.Index(bandwidths, name="bandwidth"), pd.Index(penalties, name="C")
         return pd.DataFrame(scores, index, columns).sort_index()
 
     def angles(self, X: Any) -> np.ndarray:
-        """The rows as `kernel_` takes them."""
+        """The rows as `kernel_` takes them.
+
+        Parameters
+        ----------
+        X : array-like
+            Rows of angles.
+        """
         # scikit-learn's checks take longer than one row's prediction; the kernel checks plain arrays itself.
         plain = type(X) is np.ndarray and X.size and X.dtype.kind == "f"
         if plain and hasattr(self, "expansion_") and X.shape[1:] == (self.n_features_in_,):
@@ -163,149 +204,161 @@ class QSVM(KernelClassifier):
         return validate_data(self, X, dtype=float, reset=False)
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """Above 0 for `classes_[1]` with two classes; one column a class with more."""
+        """With two classes, a number that is above 0 for `classes_[1]`. With more, a column for each class.
+
+        Parameters
+        ----------
+        X : array-like
+            Rows of angles.
+        """
         angles = self.angles(X)
         return self.expansion_.solution.decisions(self.expansion_.outputs(angles), len(self.classes_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """The class of each row.
+
+        Parameters
+        ----------
+        X : array-like
+            Rows of angles.
+        """
         codes = winners(self.decision_function(X))
         return self.classes_[codes]
 
-    def _try_out(self) -> np.ndarray:
-        names = getattr(self, "feature_names_in_", None)
-        return self.decision_function(pd.DataFrame(self.expansion_.anchors[:1], columns=names))
+    # `make_classifier` runs the next four steps itself, since its angles are learnt from the labels too.
+
+    def _begin(self, classes: np.ndarray, codes: np.ndarray, sample_weight: ArrayLike | None) -> np.ndarray:
+        """Check the settings, note the classes, and give each row's weight."""
+        require_choice("loss", self.loss, tuning.PENALTIES)
+        if self.landmarks is not None:
+            require_count("The number of landmarks", self.landmarks)
+        if self.max_rows is not None:
+            require_count("max_rows", self.max_rows, 10 * len(classes))
+        by_class = class_weights(self.class_weight, classes, codes)
+        weights = by_class[codes] * _checked_weights(sample_weight, len(codes))
+        if weights.min() < 0:
+            raise ValueError("sample_weight and class_weight must hold no negative weight.")
+        if len(np.unique(codes[weights > 0])) < 2:
+            raise ValueError("At most 1 class has rows with a weight above zero; a classifier needs two.")
+        self.classes_, self.weighted_ = classes, sample_weight is not None
+        self.class_weight_ = dict(zip(classes.tolist(), by_class.tolist(), strict=True))
+        self._positive, self.origin_ = None, {}
+        return weights
 
     def _kernel(self, angles: np.ndarray, codes: np.ndarray) -> Any:
         """The kernel for these rows, with its weights trained on them."""
-        rows, columns = angles.shape
+        columns = angles.shape[1]
         kernel = resolve_kernel(
             self.feature_map, columns=columns, reps=self.reps, entanglement=self.entanglement
         )
         if isinstance(kernel, Kernel):
-            kernel = kernel.replace(
-                shots=kernel.shots if self.shots is None else self.shots,
-                seed=self.seed if kernel.seed is None else kernel.seed,
-            )
+            shots = kernel.shots if self.shots is None else self.shots
+            kernel = kernel.replace(shots=shots, seed=self.seed if kernel.seed is None else kernel.seed)
         elif self.shots is not None:
             raise ValueError("The RBF kernel is classical, so it takes no shots.")
         if columns != (width := data_width(kernel, self.weights)):
-            hint = (
-                "" if isinstance(self.feature_map, str) else " Those that take no data belong in `weights`."
-            )
-            raise ValueError(
-                f"X has {columns} columns, but the circuit has {width} parameters for data.{hint}"
-            )
-        held = rows if self.landmarks is None else min(rows, TUNING_ROWS + self.landmarks)
-        matrices = 8 * held**2 * (2 if self.loss == "squared" else 1)
-        try:
-            require_memory(matrices + kernel.state_bytes(held), f"{rows:,} rows of {columns} angles", "")
-        except MemoryError as error:
-            remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
-            raise MemoryError(f"{str(error).strip()} {remedy}") from None
+            problem = f"X has {columns} columns, but the circuit has {width} parameters for data."
+            if not isinstance(self.feature_map, str):
+                problem += " Those that take no data belong in `weights`."
+            raise ValueError(problem)
         if not has_weights(self.weights):
             return kernel
         bandwidth = float(np.median(_candidates(self.bandwidth, "bandwidth") or [kernel.bandwidth]))
-        train = partial(train_kernel, steps=self.steps, initial=self.initial, seed=self.seed)
-        trained: Any = train(kernel.circuit, self.weights, angles, codes, bandwidth=bandwidth)
-        bound = kernel.replace(circuit=trained.circuit)
-        vars(bound).update(weights_=trained.weights_, history_=trained.history_)
-        return bound
+        settings: dict[str, Any] = {"steps": self.steps, "initial": self.initial, "seed": self.seed}
+        trained = train_kernel(kernel, self.weights, angles, codes, bandwidth=bandwidth, **settings)
+        return trained.replace(bandwidth=kernel.bandwidth)
 
-    def _tune(self, kernel: Any, angles: np.ndarray, tuning_set: Callable[[], tuple[Any, TuningSet]]) -> None:
+    def _tune(
+        self,
+        training: Encoded,
+        folds: Callable[[], Any],
+        encode: Encode,
+        codes: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:
+        """Choose `bandwidth_` and `C_`. `folds()` gives what `Splitter.for_tuning` does, if it is needed."""
+        self._require_memory(training)
         penalties = _candidates(self.C, "C") or tuning.PENALTIES[self.loss]
-        given = _candidates(self.bandwidth, "bandwidth")
-        if not given and kernel.bandwidth != 1:  # the user's kernel has one of its own
-            given = [kernel.bandwidth]
-
-        def grid(kernel: Any, rows: np.ndarray) -> list[float]:
-            return given or [*tuning.bandwidth_grid(kernel.replace(shots=None), rows, self.loss), 1.0]
-
-        bandwidths = grid(kernel, angles)
-        scores = np.full((len(bandwidths), len(penalties)), np.nan)
-        if scores.size > 1:
-            kernel, sample = tuning_set()
+        bandwidths = self._bandwidths(training)
+        found = tuning.Search(np.full((1, 1), np.nan), 0, penalties[0], np.nan)
+        if len(bandwidths) * len(penalties) > 1:
+            tuned, inner_folds, learning = folds()
+            kernel, inputs = again = encode(tuned, learning)
             landmarks = None
-            if self.landmarks is not None and self.landmarks < len(sample.codes):
-                landmarks = choose_landmarks(sample.angles, self.landmarks, self.seed)
+            if self.landmarks is not None and self.landmarks < len(tuned):
+                landmarks = choose_landmarks(inputs, self.landmarks, self.seed)
             # The tuning angles have a scale of their own, so what carries over is the place in the grid.
-            kernels = [kernel.replace(bandwidth=each) for each in grid(kernel, sample.angles)]
+            kernels = [kernel.replace(bandwidth=each).with_scale(inputs) for each in self._bandwidths(again)]
             grams = [partial(self._gram, each, landmarks=landmarks) for each in kernels]
-            scores = tuning.search(grams, sample, self.loss, penalties).scores
-        row, column = tuning.best_trial(scores) if scores.size > 1 else (0, 0)
-        self.bandwidth_, self.C_ = bandwidths[row], penalties[column]
-        self._trials = scores, bandwidths, penalties
+            sample = tuning.TuningSet(inputs, codes[tuned], inner_folds, weights[tuned])
+            found = tuning.search(grams, sample, self.loss, penalties)
+        self.bandwidth_, self.C_ = bandwidths[found.kernel], found.C
+        self._trials = found.scores, bandwidths, penalties
 
-    def _gram(self, kernel: Any, angles: np.ndarray, landmarks: np.ndarray | None = None) -> np.ndarray:
+    def _solve(self, training: Encoded, codes: np.ndarray, weights: np.ndarray) -> Expansion:
+        """Train with the chosen bandwidth and C. It changes nothing, so folds can share it."""
+        inputs, penalties = training.inputs, self.C_ * weights
+        kernel = training.kernel.replace(bandwidth=self.bandwidth_).with_scale(inputs)
+
+        def train(rows: np.ndarray, factors: np.ndarray | float = 1.0) -> Expansion:
+            solution = self._fit_rows(kernel, inputs[rows], codes[rows], penalties[rows] * factors)
+            support = rows[solution.support]
+            return Expansion(kernel, inputs[support], replace(solution, support=support))
+
+        if self.max_rows is None or len(codes) <= self.max_rows:
+            return train(np.arange(len(codes)))
+        model = train(stratified_sample(codes, self.max_rows // 3, self.seed))
+        for count in self.max_rows // 2, self.max_rows:
+            scores = model.solution.class_scores(model.outputs(inputs), len(self.classes_))
+            model = train(*hard_rows(scores, codes, count, self.seed))
+        return model
+
+    def _require_memory(self, training: Encoded) -> None:
+        rows, columns = training.inputs.shape
+        held = min(rows, self.max_rows or rows, TUNING_ROWS + (self.landmarks or rows))
+        matrices = 8 * held**2 * (2 if self.loss == "squared" else 1)
+        try:
+            require_memory(
+                matrices + training.kernel.state_bytes(held), f"{rows:,} rows of {columns} angles", ""
+            )
+        except MemoryError as error:  # also that of a circuit that is too entangled to simulate
+            remedy = "`landmarks=500` copes with many rows, and `make_classifier` with many columns."
+            raise MemoryError(f"{str(error).strip()} {remedy}") from None
+
+    def _bandwidths(self, encoded: Encoded) -> list[float]:
+        kernel, inputs = encoded
+        if given := _candidates(self.bandwidth, "bandwidth"):
+            return given
+        if kernel.bandwidth != 1:  # the kernel has one of its own
+            return [kernel.bandwidth]
+        return [*tuning.bandwidth_grid(kernel.replace(shots=None), inputs, self.loss), 1.0]
+
+    def _gram(self, kernel: Any, inputs: np.ndarray, landmarks: np.ndarray | None = None) -> np.ndarray:
         if landmarks is not None:
-            features = kernel(angles, angles[landmarks]) @ whitening(kernel(angles[landmarks]))
+            features = kernel(inputs, inputs[landmarks]) @ whitening(kernel(inputs[landmarks]))
             return features @ features.T
-        # libsvm bears the negative eigenvalues of shot noise, but least squares would magnify them.
-        return nearest_psd(kernel(angles)) if kernel.shots and self.loss == "squared" else kernel(angles)
+        # The hinge loss bears the negative eigenvalues of shot noise, but a squared loss would magnify them.
+        return nearest_psd(kernel(inputs)) if kernel.shots and self.loss != "hinge" else kernel(inputs)
 
-    def _solve(self, angles: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
-        kernel = self.kernel_
+    def _fit_rows(
+        self, kernel: Any, inputs: np.ndarray, codes: np.ndarray, penalties: np.ndarray
+    ) -> Solution:
         if self.landmarks is None:
-            return fit_svm(self._gram(kernel, angles), codes, penalties, self.loss)
-        if self.loss == "hinge":
-            landmarks = choose_landmarks(angles, self.landmarks, self.seed)
-        else:  # least squares gains from landmarks where a model of a small sample errs
-            sample = stratified_sample(codes, self.landmarks // 2 + 2, self.seed)
-            first = fit_svm(self._gram(kernel, angles[sample]), codes[sample], penalties[sample], "squared")
-            errors = Expansion(kernel, angles[sample], first).outputs(angles) - class_targets(codes)[1]
-            landmarks = hard_landmarks(angles, np.abs(errors).sum(axis=1), self.landmarks, self.seed)
-        anchors = kernel.states(angles[landmarks])
-        parts = progress(_state_blocks(anchors, len(angles), len(landmarks)), "Comparing with landmarks")
-        entries = (kernel.from_states(kernel.states(angles[rows]), anchors) for rows in parts)
+            return fit_svm(self._gram(kernel, inputs), codes, penalties, self.loss)
+        landmarks = choose_landmarks(inputs, self.landmarks, self.seed)
+        anchors = kernel.states(inputs[landmarks])
+        parts = progress(state_blocks(anchors, len(inputs), len(landmarks)), "Comparing with landmarks")
+        entries = (kernel.from_states(kernel.states(inputs[rows]), anchors) for rows in parts)
         solution = fit_on_landmarks(entries, kernel.from_states(anchors), codes, penalties, self.loss)
         return replace(solution, support=landmarks)
 
+    @staticmethod
+    def _upgrade(attributes: dict[str, Any], version: int) -> dict[str, Any]:
+        return attributes | {"weighted_": False}
 
-@storable
-@dataclass
-class Expansion:
-    """Scores new rows: a weighted sum of their kernel entries with `anchors`, the support vectors' angles."""
-
-    kernel: Any
-    anchors: np.ndarray
-    solution: Solution
-
-    @cached_property
-    def _states(self) -> Any:
-        return self.kernel.states(self.anchors)
-
-    @cached_property
-    def observables(self) -> np.ndarray | None:
-        """For each output, Σ w |a⟩⟨a| over the anchors, whose expectation is the weighted sum of fidelities.
-
-        None if the kernel is of another kind, or if comparing with each anchor is cheaper.
-        """
-        states, weights = self._states, self.solution.weights
-        vectors = isinstance(self.kernel, FidelityKernel) and isinstance(states, np.ndarray)
-        if not vectors or self.kernel.shots or states.shape[1] * weights.shape[1] >= len(states):
-            return None
-        return np.stack([(states.conj().T * column) @ states for column in weights.T])
-
-    def outputs(self, angles: np.ndarray) -> np.ndarray:
-        # The factor 32 keeps blocks small enough for their products with the observables to stay in cache.
-        width = len(self.anchors) if self.observables is None else 32 * self.observables[:, 0].size
-        if len(angles) <= FEW_ROWS or len(parts := _state_blocks(self._states, len(angles), width)) == 1:
-            return self._outputs(angles)
-        return np.vstack([self._outputs(angles[rows]) for rows in progress(parts, "Predicting")])
-
-    def _outputs(self, angles: np.ndarray) -> np.ndarray:
-        states = self.kernel.states(angles)
-        if self.observables is None:
-            return self.solution.outputs(self.kernel.from_states(states, self._states))
-        if len(states) < FEW_ROWS:  # a matrix product would wake BLAS threads, which can take milliseconds
-            images = np.vecdot(self.observables[:, None], states[:, None])
-        else:
-            images = states @ self.observables
-        return np.vecdot(images.view(float), states.view(float)).T + self.solution.intercept
-
-
-def _state_blocks(like: Any, rows: int, width: int) -> list[slice]:
-    """Slices small enough to hold, for each row, a state like those in `like` or `width` kernel entries."""
-    return blocks(rows, BLOCK_ENTRIES // max(width, like.nbytes // (16 * len(like))))
+    def _try_out(self) -> np.ndarray:
+        names = getattr(self, "feature_names_in_", None)
+        return self.decision_function(pd.DataFrame(self.expansion_.anchors[:1], columns=names))
 
 
 def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

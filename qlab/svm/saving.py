@@ -21,9 +21,10 @@ import qlab
 from qlab._base.checks import require_count
 from qlab._base.storage import read_arrays, write_arrays
 from qlab.quantum.kernel import FidelityKernel, Kernel
+from qlab.quantum.maps import plain_name
 from qlab.quantum.projected import ProjectedKernel
-from qlab.quantum.resolve import RBFKernel, has_weights
-from qlab.quantum.training import TrainableFidelityKernel
+from qlab.quantum.resolve import KERNEL_NAMES, RBFKernel, has_weights
+from qlab.quantum.trainable import TrainableFidelityKernel
 from qlab.svm.columns import Categories, ColumnEncoder
 from qlab.svm.solvers import Solution
 
@@ -113,14 +114,28 @@ def _to_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 def _attributes(part: Any) -> dict[str, Any]:
     if isinstance(part, Kernel):
-        settings = part.get_params().items()  # which simulator ran does not change an exact kernel
-        return {name: item for name, item in settings if item is not None and name != "simulator"}
+        # Which simulator ran does not change an exact kernel.
+        settings = part.get_params() | {"simulator": None, "weights_": part.weights_}
+        return {name: item for name, item in settings.items() if item is not None}
     if not isinstance(part, BaseEstimator):
         return {field.name: getattr(part, field.name) for field in fields(part)}
     attributes = {name: item for name, item in vars(part).items() if not name.startswith(("_sk", "_meta"))}
-    if has_weights(attributes.get("weights")):  # the circuit is stored as trained
-        attributes |= {"feature_map": part.kernel_.replace(bandwidth=1.0), "weights": None, "initial": None}
+    if "feature_map" in attributes and not _describes_itself(part):
+        kernel = part.kernel_.replace(circuit=part.kernel_.circuit, bandwidth=1.0)
+        attributes |= {"feature_map": kernel, "weights": None, "initial": None}
+        attributes |= {"entanglement": None} if "entanglement" in attributes else {}
     return attributes
+
+
+def _describes_itself(model: Any) -> bool:
+    """Whether a model's settings can be stored as they are. If not, the kernel that they gave stands in.
+
+    Weights are stored as trained. A function or a file would be run or read by whoever fits the model again.
+    """
+    source, layout = model.feature_map, getattr(model, "entanglement", None)
+    is_name = isinstance(source, str) and plain_name(source) in ("auto", *KERNEL_NAMES)
+    is_plain = is_name or isinstance(source, QuantumCircuit | Kernel | RBFKernel)
+    return is_plain and isinstance(layout, str | list | None) and not has_weights(model.weights)
 
 
 def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -137,9 +152,18 @@ def _from_json(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return dict(_from_json(content, arrays))
     if kind == "circuit":
         return _circuit_from_json(content)
-    part, attributes = PARTS[kind], {name: _from_json(item, arrays) for name, item in content.items()}
-    if (version := int(arrays["format_version"])) < VERSION and hasattr(part, "_upgrade"):
+    attributes = {name: _from_json(item, arrays) for name, item in content.items()}
+    return _build(PARTS[kind], attributes, int(arrays["format_version"]))
+
+
+def _build(part: Any, attributes: dict[str, Any], version: int) -> Any:
+    if version < VERSION and hasattr(part, "_upgrade"):
         attributes = part._upgrade(attributes, version)
+    if issubclass(part, Kernel):
+        weights = attributes.pop("weights_", None)
+        kernel = part(**attributes)
+        kernel.weights_ = weights
+        return kernel
     if not issubclass(part, BaseEstimator):
         return part(**attributes)
     if any(callable(getattr(part, name, None)) for name in attributes):

@@ -1,8 +1,7 @@
-"""Train an SVM on a Gram matrix, with the hinge loss of `SVC` or the squared loss of a least-squares SVM."""
+"""Train an SVM on a Gram matrix, with the hinge loss, the squared hinge or least squares."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal
@@ -15,12 +14,13 @@ from sklearn.svm import SVC
 from qlab._base.compiled import compiled
 from qlab._base.workers import blocks, check_stop
 
-Loss = Literal["hinge", "squared"]
+Loss = Literal["hinge", "squared_hinge", "squared"]
 
 NEVER = -1e30  # the score of a class that was not trained on
 STEPS_PER_ROW = 300  # uncapped, a solver can take minutes over a setting that is hopeless anyway
 TOLERANCE = 1e-3  # that of `SVC`
-ROOM = 1e-11  # a dual weight closer to its bound is at it, but for rounding
+UNLIMITED = 1e30
+MARGIN_OF_DOUBT = 1.2  # a row just beyond one model's margin of 1 may lie within the next one's
 CHOLESKY_ROWS = 512
 
 
@@ -38,7 +38,7 @@ class Solution:
     pairwise: bool = False
 
     def outputs(self, entries: np.ndarray) -> np.ndarray:
-        return entries @ self.weights + self.intercept
+        return entries @ self.weights.astype(np.result_type(entries, np.float32), copy=False) + self.intercept
 
     def class_scores(self, outputs: np.ndarray, count: int) -> np.ndarray:
         """A column for each of `count` class codes, the largest being the prediction."""
@@ -66,16 +66,15 @@ def winners(decisions: np.ndarray) -> np.ndarray:
 def fit_svm(
     gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: Loss = "hinge", capped: bool = False
 ) -> Solution:
-    """`penalties` is each row's C, above zero. The squared loss gives a least-squares SVM (kernel ridge).
+    """Train on a Gram matrix. `penalties` is each row's C, above zero.
 
     If `capped`, `SVC` stops after `STEPS_PER_ROW` iterations a row, with a `ConvergenceWarning`.
     """
     check_stop()
     if loss == "squared":
-        classes, targets = class_targets(codes)
-        mean = np.average(targets, axis=0, weights=penalties)
-        weights = cho_solve((cholesky(gram, 1 / penalties).T, False), targets - mean, check_finite=False)
-        return Solution(np.arange(len(codes)), weights, mean, classes)
+        return _least_squares(gram, codes, penalties)
+    if loss == "squared_hinge":
+        return _squared_hinge(gram, codes, penalties)
     # Filling a larger cache, or checking the matrix, would cost as much as the fit.
     svc = SVC(kernel="precomputed", cache_size=10, max_iter=STEPS_PER_ROW * len(codes) if capped else -1)
     with config_context(assume_finite=True, skip_parameter_validation=True):
@@ -87,97 +86,91 @@ def fit_svm(
     return Solution(svc.support_, weights, svc.intercept_, svc.classes_, pairwise=True)
 
 
-def fit_each_penalty(
-    gram: np.ndarray,
-    rows: np.ndarray,
-    codes: np.ndarray,
-    weights: np.ndarray,
-    penalties: Sequence[float],
-    loss: Loss,
-) -> list[Solution]:
-    """`fit_svm` on some `rows` of a matrix, for each C. All of those rows count as the support.
-
-    A search makes thousands of small fits. For those, the hinge loss has a solver of its own, which starts
-    each C from the last one's solution and is several times as fast as `SVC`.
-    """
-    codes, weights = codes[rows], weights[rows]
-    if loss == "squared":
-        among_rows = gram[np.ix_(rows, rows)]
-        return [fit_svm(among_rows, codes, C * weights, loss) for C in penalties]
-    classes = np.unique(codes)
+def fit_trial(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: Loss) -> Solution:
+    """`fit_svm` for a search, whose thousands of small fits would take over three times as long by `SVC`."""
+    if loss != "hinge":
+        return fit_svm(gram, codes, penalties, loss)
+    classes, kernel = np.unique(codes), np.ascontiguousarray(gram, np.float32)
     pairs = [classes[::-1]] if len(classes) == 2 else list(combinations(classes, 2))
-    duals = np.zeros((len(penalties), len(rows), len(pairs)))
-    intercepts = np.zeros((len(penalties), len(pairs)))
+    weights, intercept = np.zeros((len(codes), len(pairs))), np.zeros(len(pairs))
     for output, (first, second) in enumerate(pairs):
         check_stop()
-        pair = np.flatnonzero((codes == first) | (codes == second))
-        signed = np.where(codes == first, weights, -weights)[pair]
-        path = _hinge_path(gram, rows[pair], signed, np.array(penalties, float))
-        duals[:, pair, output] = path[:, :-1]
-        intercepts[:, output] = path[:, -1]
-    support = np.arange(len(rows))
-    return [Solution(support, *each, classes, pairwise=True) for each in zip(duals, intercepts, strict=True)]
+        rows = np.flatnonzero((codes == first) | (codes == second))
+        among_rows = kernel if len(pairs) == 1 else submatrix(kernel, rows, rows)
+        limits = np.where(codes == first, penalties, -penalties)[rows]
+        weights[rows, output], intercept[output] = _optimise(among_rows, limits, np.zeros(len(rows)))
+    return Solution(np.arange(len(codes)), weights, intercept, classes, pairwise=True)
+
+
+def _least_squares(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
+    """Kernel ridge regression on labels of ±1. Every row is a support vector."""
+    classes, targets = class_targets(codes)
+    mean = np.average(targets, axis=0, weights=penalties)
+    factor = cholesky(np.asarray(gram, float), 1 / penalties)
+    weights = cho_solve((factor.T, False), targets - mean, check_finite=False)
+    return Solution(np.arange(len(codes)), weights, mean, classes)
+
+
+def _squared_hinge(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
+    """The loss of `LinearSVC`. Its dual is the hinge's, with a ridge in place of the limit on each weight."""
+    classes, targets = class_targets(codes)
+    kernel = np.ascontiguousarray(gram, np.float32)
+    weights, intercept = np.zeros(targets.shape), np.zeros(targets.shape[1])
+    for output, signs in enumerate(targets.T):
+        check_stop()
+        weights[:, output], intercept[output] = _optimise(kernel, UNLIMITED * signs, 0.5 / penalties)
+    support = np.flatnonzero(weights.any(axis=1))
+    return Solution(support, weights[support], intercept, classes)
 
 
 @compiled()
-def _hinge_path(
-    gram: np.ndarray, rows: np.ndarray, signed_weights: np.ndarray, penalties: np.ndarray
-) -> np.ndarray:
-    """For each C, the rows' dual weights and then the intercept. A row's class is the sign of its weight."""
-    count = len(rows)
-    kernel = np.empty((count, count), np.float32)  # libsvm also keeps its entries in 32 bits
-    for i in range(count):
-        for j in range(count):
-            kernel[i, j] = gram[rows[i], rows[j]]
-    path, residuals = np.zeros((len(penalties), count + 1)), np.zeros(count)
-    low, high = np.empty(count), np.empty(count)
-    for k, C in enumerate(penalties):
-        growth = C / penalties[k - 1] if k else 0.0
-        for i, weight in enumerate(signed_weights):
-            low[i], high[i] = min(C * weight, 0), max(C * weight, 0)
-            path[k, i] = growth * path[k - 1, i]
-            residuals[i] = growth * residuals[i] + (1 - growth) * np.sign(weight)
-        path[k, count] = _minimal_optimisation(kernel, low, high, path[k, :count], residuals)
-    return path
+def submatrix(gram: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`gram[np.ix_(rows, columns)]` in 32 bits, in which libsvm also keeps a kernel's entries."""
+    part = np.empty((len(rows), len(columns)), np.float32)
+    for i, row in enumerate(rows):
+        for j, column in enumerate(columns):
+            part[i, j] = gram[row, column]
+    return part
 
 
 @compiled(fastmath=True, error_model="numpy")
-def _minimal_optimisation(
-    kernel: np.ndarray, low: np.ndarray, high: np.ndarray, duals: np.ndarray, residuals: np.ndarray
-) -> float:
-    """Sequential minimal optimisation (Fan, Chen and Lin 2005), in place. Returns the intercept.
+def _optimise(kernel: np.ndarray, limits: np.ndarray, ridges: np.ndarray) -> tuple[np.ndarray, float]:
+    """The dual weights and the intercept, by sequential minimal optimisation (Fan, Chen and Lin 2005).
 
-    Each step moves weight to the row with the highest residual that has room, from the row where that gains
-    most. The residuals are the labels less the outputs, and the duals stay between `low` and `high`.
+    A row's weight lies between 0 and its limit, whose sign is its class. Each step moves weight to the row
+    with the highest residual (label less output) that has room, from the row where that gains most.
     """
-    count = len(duals)
-    merits, diagonal = np.empty(count, np.float32), np.empty(count, np.float32)
-    for t in range(count):
-        diagonal[t] = kernel[t, t]
+    count = len(limits)
+    residuals, room_up, room_down = np.empty(count), np.empty(count), np.empty(count)
+    weights, merits, diagonal = np.zeros(count), np.empty(count, np.float32), np.empty(count, np.float32)
+    for t, limit in enumerate(limits):
+        residuals[t], diagonal[t] = np.sign(limit), kernel[t, t] + ridges[t]
+        room_up[t], room_down[t] = max(limit, 0), max(-limit, 0)
     for _ in range(STEPS_PER_ROW * count):
         for t in range(count):
-            merits[t] = residuals[t] if high[t] - duals[t] > ROOM else NEVER
+            merits[t] = residuals[t] if room_up[t] > 0 else NEVER
         i = _argmax(merits)
-        top, violations, row_i = residuals[i], 0, kernel[i]
+        top, row_i, violations = residuals[i], kernel[i], 0
         for t in range(count):
-            gap = np.float32(top - residuals[t] if duals[t] - low[t] > ROOM else 0.0)
+            gap = np.float32(top - residuals[t] if room_down[t] > 0 else 0.0)
             curvature = max(diagonal[i] + diagonal[t] - row_i[t] - row_i[t], np.float32(1e-12))
             merits[t] = gap * abs(gap) / curvature
             violations += gap > TOLERANCE
         if not violations:
             break
         j = _argmax(merits)
-        step = min(merits[j] / (top - residuals[j]), min(high[i] - duals[i], duals[j] - low[j]))
-        duals[i] += step
-        duals[j] -= step
+        step = min(merits[j] / (top - residuals[j]), min(room_up[i], room_down[j]))
+        for t, change in (i, step), (j, -step):
+            weights[t] += change
+            room_up[t] -= change
+            room_down[t] += change
+            residuals[t] -= change * ridges[t]
         row_j = kernel[j]
         for t in range(count):
             residuals[t] -= step * (np.float64(row_i[t]) - row_j[t])
-    bottom = -NEVER
     for t in range(count):
-        if duals[t] - low[t] > ROOM:
-            bottom = min(bottom, residuals[t])
-    return (top + bottom) / 2
+        merits[t] = -residuals[t] if room_down[t] > 0 else NEVER
+    return weights, (top + residuals[_argmax(merits)]) / 2
 
 
 @compiled()
@@ -188,6 +181,26 @@ def _argmax(values: np.ndarray) -> int:
         in_order = bits[place] ^ ((bits[place] >> 31) & 0x7FFFFFFF)  # negative floats count downwards
         best = max(best, (in_order << 32) | place)
     return best & 0xFFFFFFFF
+
+
+def hard_rows(
+    scores: np.ndarray, codes: np.ndarray, count: int, seed: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """At most `count` rows to train on in place of all, and the factors on their penalties.
+
+    A row well beyond the margin adds nothing to the loss. So each is drawn with a chance that grows with its
+    shortfall under a first model's class `scores`, and stands for as many rows as that chance is small.
+    """
+    is_own = codes[:, None] == np.arange(scores.shape[1])
+    margins = np.where(is_own, scores, -scores).min(axis=1)
+    sizes = np.clip(MARGIN_OF_DOUBT - margins, 0, 3) ** 2 + 1e-3
+    sizes *= np.maximum(1, 0.05 * sizes.sum() / scores.shape[1] / np.bincount(codes, sizes)[codes])
+    count = min(count, int(1.2 * np.sum(margins < MARGIN_OF_DOUBT)) + count // 10)
+    # Priority sampling (Duffield, Lund and Thorup 2007) draws exactly `count`, and its weights are unbiased.
+    priorities = sizes / (1 - np.random.default_rng(seed).random(len(codes)))
+    order = np.argsort(-priorities)
+    rows = np.sort(order[:count])
+    return rows, np.maximum(priorities[order[count]] / sizes[rows], 1)
 
 
 def class_targets(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,20 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from qlab._base.workers import run_in_threads
+from qlab.quantum.projected import ProjectedKernel
 from qlab.svm.folds import Fold
-from qlab.svm.solvers import NEVER as NEVER
-from qlab.svm.solvers import Loss as Loss
+from qlab.svm.solvers import Loss, fit_trial, submatrix
 from qlab.svm.solvers import Solution as Solution
-from qlab.svm.solvers import fit_each_penalty
 from qlab.svm.solvers import fit_svm as fit_svm
 from qlab.svm.solvers import winners as winners
 
 Gram = Callable[[np.ndarray], np.ndarray]
 
-PENALTIES = {"hinge": (1.0, 10.0, 100.0), "squared": (5.0, 15.0, 50.0)}
+PENALTIES = {"hinge": (1.0, 10.0, 100.0), "squared_hinge": (1.0, 3.0, 10.0), "squared": (5.0, 15.0, 50.0)}
 # Multiples of the natural bandwidth: from a nearly linear kernel to one that sees only close neighbours.
-# Least squares is stable, and gains more from fine steps than from a wide range.
-WIDTH_STEPS = {"hinge": (0.5, 1.0, 1.8, 3.0, 5.0, 8.0), "squared": (0.9, 1.2, 1.6, 2.0, 2.5, 3.2)}
+# The squared losses are stable, and gain more from fine steps than from a wide range.
+WIDTH_STEPS = {
+    "hinge": (0.5, 1.0, 1.8, 3.0, 5.0, 8.0),
+    "squared_hinge": (1.0, 1.5, 2.0, 2.5, 3.0, 3.6),
+    "squared": (0.9, 1.2, 1.6, 2.0, 2.5, 3.2),
+}
 NATURAL_SIMILARITY = 0.7
 PROBE_ROWS = 48
 SECONDS_PER_TRIAL_ENTRY = 1e-8
@@ -32,6 +35,8 @@ def natural_bandwidth(gram: Gram, X: np.ndarray) -> float:
 
     Maps differ tenfold in how fast they separate rows, so a fixed grid would suit some and starve others.
     """
+    if isinstance(gram, ProjectedKernel) and gram.gamma == "scale":  # which would undo every change of scale
+        gram = gram.replace(gamma=1.0)
     distinct = np.unique(X[:: len(X) // (20 * PROBE_ROWS) + 1], axis=0)
     if len(distinct) < 2:
         return 1.0
@@ -83,7 +88,7 @@ def search(
 ) -> Search:
     """Try each kernel with each C on the folds of `sample`. One Gram matrix serves every C and fold.
 
-    The score is the accuracy. With the squared loss it is 1 − the Brier score, which is less noisy.
+    The score is the accuracy. With a squared loss it is 1 − the Brier score, which is less noisy.
     If `trials` is less than the size of the grid, its first settings are not counted.
     """
     penalties = penalties or PENALTIES[loss]
@@ -93,12 +98,13 @@ def search(
         gram = kernels[row](sample.angles)
 
         def class_scores(train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
-            entries = gram[test][:, train]
-            for svm in fit_each_penalty(gram, train, sample.codes, sample.weights, penalties, loss):
-                yield svm.class_scores(svm.outputs(entries), sample.codes.max() + 1)
+            among_train, entries = submatrix(gram, train, train), submatrix(gram, test, train)
+            for C in penalties:
+                svm = fit_trial(among_train, sample.codes[train], C * sample.weights[train], loss)
+                yield svm.class_scores(svm.outputs(entries[:, svm.support]), sample.codes.max() + 1)
 
         accuracies[row], brier = np.resize(cross_validate(class_scores, sample, _credit), (2, len(penalties)))
-        scores[row] = brier if loss == "squared" else accuracies[row]
+        scores[row] = accuracies[row] if loss == "hinge" else brier
 
     seconds = SECONDS_PER_TRIAL_ENTRY * scores.size * len(sample.codes) ** 2
     run_in_threads(try_kernel, range(len(kernels)), seconds, "Tuning")
@@ -137,9 +143,3 @@ def best_trial(scores: np.ndarray) -> tuple[int, int]:
     tied = np.argwhere(scores >= scores.max() - 1e-12)
     row, column = tied[len(tied) // 2]
     return int(row), int(column)
-
-
-def score_grid(
-    kernels: Sequence[Gram], sample: TuningSet, penalties: Sequence[float], loss: Loss, capped: bool = True
-) -> np.ndarray:
-    return search(kernels, sample, loss, penalties).scores

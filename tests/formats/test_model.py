@@ -10,6 +10,7 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter, ParameterVector
 from qiskit.circuit.library import HamiltonianGate, PauliEvolutionGate, zz_feature_map
 from qiskit.quantum_info import SparsePauliOp, random_unitary
+from qiskit.transpiler import CouplingMap
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -69,7 +70,6 @@ def with_weights():
         {"feature_map": formulas()},
         {"feature_map": composite()},
         with_weights(),
-        {"feature_map": qlab.quantum.TrainableFidelityKernel(formulas(), "b", initial=0.4)},
     ],
 )
 def test_a_loaded_model_scores_alike(settings, tmp_path):
@@ -90,6 +90,7 @@ def test_a_loaded_model_scores_alike(settings, tmp_path):
     [
         ({"reps": 1, "entanglement": "linear"}, 3),
         ({"feature_map": "projected", "shots": 100, "landmarks": 10}, 2),
+        ({"feature_map": qlab.quantum.TrainableFidelityKernel(formulas(), "b", initial=0.4)}, 1),
         (with_weights() | {"weights": np.array(["w"])}, 12),
     ],
 )
@@ -125,6 +126,27 @@ def test_version_1_still_gives_its_scores(name):
         30,
         "generated",
     )
+
+
+@pytest.mark.parametrize("qubits", [3, "all"])
+def test_a_file_holds_no_value_of_a_training_row(qubits, tmp_path):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"pay": random.lognormal(10, 1, 201).round(2), "weight": random.normal(70, 9, 201)})
+    qlab.make_classifier(qubits, bandwidth=2, C=1).fit(X, X["pay"] > 3e4).save(tmp_path / "model")
+    with np.load(tmp_path / "model") as stored:
+        numbers = np.concatenate([stored[name].ravel() for name in stored if stored[name].dtype.kind == "f"])
+    assert not np.isclose(numbers[:, None], X.to_numpy().ravel(), rtol=1e-7, atol=0).any()
+    references = qlab.load(tmp_path / "model").familiarity_.references
+    assert len(np.unique(references[:, 0])) < 20
+
+
+def test_a_function_or_a_coupling_map_is_stored_as_the_kernel_that_it_gave(tmp_path):
+    X = np.random.default_rng(0).random((20, 3))
+    for settings in {"feature_map": lambda n: zz_feature_map(n)}, {"entanglement": CouplingMap.from_line(3)}:
+        model = qlab.QSVM(bandwidth=0.5, C=1, **settings).fit(X, np.arange(20) % 2)
+        model.save(tmp_path / "model")
+        again = clone(qlab.load(tmp_path / "model")).fit(X, np.arange(20) % 2)
+        np.testing.assert_allclose(again.decision_function(X), model.decision_function(X), atol=1e-6)
 
 
 def rewritten(path, old="", new="", **arrays):

@@ -4,6 +4,7 @@ import pytest
 from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import Statevector
+from sklearn.base import clone
 from sklearn.datasets import load_wine
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import recall_score
@@ -99,24 +100,31 @@ def test_tuning_scores_on_noise_are_at_chance_although_the_encoder_reads_labels(
     [
         ([[0.0], [1.0]], np.array([0, 1], object)),
         ([[0], [1], [2], [9], [20]], list("aaabc")),
-        ([[1, 1]] * 4, [1, 1, 1, 0]),
+        ([[1, 1]] * 4 + [[1, 2]], [1, 1, 1, 1, 0]),
     ],
 )
 @both_kinds
-def test_tiny_and_constant_tables(X, y, qubits):
+def test_tiny_tables(X, y, qubits):
     assert qlab.make_classifier(qubits).fit(X, y).predict(X[:1]) == y[:1]
+
+
+def test_a_table_of_constants_and_free_text_is_refused():
+    X = pd.DataFrame({"version": 4, "note": [f"seen on day {day}" for day in range(20)]})
+    with pytest.raises(ValueError, match=r"constant.*'version'.*free text.*'note'"):
+        qlab.make_classifier("all").fit(X, np.arange(20) % 2)
 
 
 @both_kinds
 def test_long_tables_use_samples_blocks_and_landmarks(monkeypatch, qubits):
     monkeypatch.setattr(classifier, "FULL_KERNEL_ROWS", 100)
-    monkeypatch.setattr(classifier, "AUTO_LANDMARKS", {"hinge": 40, "squared": 40})
+    monkeypatch.setattr(classifier, "AUTO_LANDMARKS", {"hinge": 60})
+    monkeypatch.setattr(classifier, "MOST_ROWS", 60)
     monkeypatch.setattr(encoding, "LEARNING_ROWS", 80)
     monkeypatch.setattr(encoding, "BLOCK_ROWS", 32)
     monkeypatch.setattr(classifier, "BLOCK_ROWS", 32)
     model = qlab.make_classifier(qubits)
     assert held_out(model, *load_wine(return_X_y=True)) > 0.93
-    assert len(model.svm_.support_) == 40
+    assert 30 < len(model.svm_.support_) <= 60
 
 
 def test_grid_search_over_maps():
@@ -155,6 +163,18 @@ def test_a_table_of_a_few_flags_keeps_its_frequencies(qubits):
     assert held_out(qlab.make_classifier(qubits), X, y) > 0.91
 
 
+def test_the_closed_form_trains_the_model_that_the_simulator_would():
+    X, y = load_wine(return_X_y=True)
+    X[::9, 0] = np.nan
+    model = qlab.make_classifier("all").fit(X[::2], y[::2])
+    simulated = (
+        clone(model.svm_).set_params(bandwidth=model.svm_.bandwidth_).fit(model.angles(X[::2]), y[::2])
+    )
+    expected = simulated.decision_function(model.angles(X))
+    np.testing.assert_allclose(model.decision_function(X), expected, atol=5e-3)
+    np.testing.assert_allclose(model.svm_.decision_function(model.angles(X)), model.decision_function(X))
+
+
 def test_the_wide_model_is_its_circuit():
     X = np.random.default_rng(0).integers(4, size=(60, 3))
     model = qlab.make_classifier("all", bandwidth=1.5, C=10).fit(X, X.sum(axis=1) > 4)
@@ -162,7 +182,7 @@ def test_the_wide_model_is_its_circuit():
     bound = (model.kernel_.circuit.assign_parameters(1.5 * row) for row in model.angles(X).astype(float))
     states = np.array([Statevector(circuit).data for circuit in bound])
     solution = model.svm_.expansion_.solution
-    expected = np.abs(states.conj() @ states.T) ** 2 @ solution.weights + solution.intercept
+    expected = np.abs(states.conj() @ states[solution.support].T) ** 2 @ solution.weights + solution.intercept
     np.testing.assert_allclose(model.decision_function(X), expected[:, 0], atol=1e-9)
 
 

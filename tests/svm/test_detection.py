@@ -2,9 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.multiclass import OneVsRestClassifier
 
 import qlab
-from qlab.svm.classifier import QuantumClassifier, choose_threshold
+from qlab.svm.detection import HeldOut, choose_threshold, describe
+from qlab.svm.solvers import winners
 
 SETTINGS = {"bandwidth": 1.5, "C": 10}
 
@@ -39,22 +41,74 @@ def test_fresh_benign_rows_are_flagged_at_the_chosen_rate(model):
 
 
 @pytest.mark.parametrize("order", ["copies", "groups", "times"])
-def test_the_threshold_comes_from_rows_that_their_model_never_saw(order, monkeypatch):
-    X, y = flows(100)
-    X, y, seen = pd.concat([X, X], ignore_index=True), np.tile(y, 2), []
-    decide = QuantumClassifier.decision_function
+@pytest.mark.parametrize("qubits", [3, "all"])
+def test_held_out_rows_are_new_to_both_the_encoder_and_the_svm(order, qubits):
+    random = np.random.default_rng(0)
+    sample = np.repeat(np.arange(100), 2)  # the labels are noise, so only a leak could predict them
+    X, y = random.normal(size=(100, 60))[sample], sample % 2
+    given = {} if order == "copies" else {order: sample}
+    X = X + bool(given) * random.normal(0, 0.01, X.shape)
+    model = qlab.make_classifier(qubits, false_positive_rate=0.1, **SETTINGS).fit(X, y, **given)
+    assert model.held_out_.auc < 0.65
+    assert model.score(X, y) > 0.5
+    assert "near chance" in model.summary()
 
-    def watched(self, rows):
-        seen.append((rows.index % 100, self.svm_.expansion_.anchors, self.angles(rows)))
-        return decide(self, rows)
 
-    monkeypatch.setattr(QuantumClassifier, "decision_function", watched)
-    given = {} if order == "copies" else {order: np.arange(200) % 100}
-    qlab.make_classifier(3, false_positive_rate=0.1, loss="squared", **SETTINGS).fit(X, y, **given)
-    assert len(seen) == (5 if order == "times" else 10)
-    for rows, trained_on, angles in seen:
-        assert set(y[rows]) == {"normal"}
-        assert np.abs(angles[:, None] - trained_on).sum(axis=2).min() > 1e-6
+@pytest.mark.parametrize(("benign", "rate", "copies"), [(1000, 0.001, 1), (300, 0.01, 1), (300, 0.05, 4)])
+def test_the_interval_of_the_detection_covers(benign, rate, copies):
+    random, truth, covered = np.random.default_rng(0), stats.norm.sf(stats.norm.isf(rate) - 3), []
+    for _ in range(150):
+        scores = (np.repeat(random.normal(mean, 1, benign), copies) for mean in (0, 3))
+        figures = HeldOut.measure(*scores, None, copies).figures
+        _, _, low, high = figures[figures[:, 0] == rate][0]
+        covered.append(low <= truth <= high)
+    assert 0.9 <= np.mean(covered) < 1
+
+
+def test_the_summary_gives_what_the_rows_allow_and_is_stored(model, tmp_path):
+    X, y = flows(6000, seed=1)
+    scores, found = model.detect(X)["score"], model.detection_
+    assert found.index.tolist() == [0.01, 0.05]
+    for rate, _, low, high in found.itertuples():
+        assert low < np.mean(scores[y == "attack"] > scores[y == "normal"].quantile(1 - rate)) < high
+    assert "At 0.1% false positives: not known, since it takes 1,000 benign rows" in model.summary()
+    assert f"At 5% false positives: {found.loc[0.05, 'detected']:.1%} detected" in model.summary()
+    assert "Warning" not in model.summary()
+    model.save(tmp_path / "model")
+    assert qlab.load(tmp_path / "model").summary() == model.summary()
+
+
+@pytest.mark.parametrize(
+    ("top", "warning"), [(20, "only 2.0%, which is near chance"), (300, "only 30.0%, so most")]
+)
+def test_a_model_that_ranks_well_but_detects_little_is_said_to(top, warning):
+    benign, harmful = np.linspace(0, 1, 500), np.where(np.arange(1000) < top, 2, 0.9)
+    threshold, calibration = choose_threshold(benign, 0.01, "held-out rows")
+    report = describe("it", threshold, calibration, HeldOut.measure(benign, harmful, 0.01, 1))
+    assert warning in report
+    assert "few benign rows" in report
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("normal", "attack"), ("normal", "dos", "probe")])
+def test_the_decision_function_carries_the_threshold(names):
+    X, y = flows(600, names=names)
+    model = qlab.make_classifier("all", false_positive_rate=0.3).fit(X, y)
+    flagged, decisions = model.detect(X)["flagged"], model.decision_function(X)
+    assert flagged[y == names[0]].mean() > 0.15
+    assert ((model.classes_[winners(decisions)] != names[0]) == flagged).all()
+    assert ((model.predict(X) != names[0]) == flagged).all()
+    if names == (0, 1):
+        assert (OneVsRestClassifier(model).fit(X, y).predict(X) == flagged).all()
+
+
+def test_the_alphabet_never_chooses_the_class_to_flag():
+    X, y = flows(100, names=("cat", "dog"))
+    model = qlab.make_classifier("all").fit(X, y)
+    assert model.score(X, y) > 0.9
+    assert "flags nothing" in model.summary()
+    for detect in model.detect, model.calibrate, lambda X: model.set_params(cross_validate=True).fit(X, y):
+        with pytest.raises(qlab.InputError, match="positive="):
+            detect(X)
 
 
 def test_known_good_rows_set_the_threshold():
@@ -101,7 +155,8 @@ def test_several_classes(qubits):
     families = np.char.replace(y, "normal", "worm")
     with pytest.raises(qlab.InputError, match="positive="):
         model.set_params(positive=None).fit(X, families)
-    assert not model.set_params(false_positive_rate=None).fit(X, families).detect(X)["flagged"].any()
+    with pytest.warns(UserWarning, match="flags nothing"):
+        assert not model.set_params(false_positive_rate=None).fit(X, families).detect(X)["flagged"].any()
 
 
 def test_few_fresh_rows_are_unfamiliar(model):

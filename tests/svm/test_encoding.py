@@ -12,7 +12,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
 from qlab.svm import ColumnEncoder, TableEncoder
-from qlab.svm.encoding import Scaler, encode_views
+from qlab.svm.encoding import encode_views
+from qlab.svm.projection import Scaler
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -75,11 +76,11 @@ def test_unusable_columns_are_named(week):
         encoder.transform(pd.concat([week, week["port"]], axis=1))
 
 
-def test_single_precision_arrays_pass_through_and_infinity_becomes_the_extreme():
+def test_single_precision_arrays_pass_through_and_infinity_counts_as_empty():
     X = np.random.default_rng(0).random((9, 3), np.float32)
     encoder = ColumnEncoder()
     assert np.shares_memory(encoder.fit_transform(X), X)
-    assert encoder.transform([[np.inf, -np.inf, 2]]).tolist() == [[X[:, 0].max(), X[:, 1].min(), 2]]
+    np.testing.assert_array_equal(encoder.transform([[np.inf, -np.inf, 2]]), [[np.nan, np.nan, 2]])
 
 
 @pytest.mark.parametrize("components", [4, "all"])
@@ -116,8 +117,8 @@ def test_a_thermometer_gives_each_column_its_own_qubits_and_most_weight_to_the_s
     X = np.random.default_rng(0).random((400, 5))
     code = TableEncoder("all").fit(X, X[:, 2] > 0.3).to_angles_
     assert set(code.columns) == set(range(5))
-    heaviest = code.angles.argmax()
-    assert (code.columns[heaviest], code.thresholds[heaviest]) == (2, pytest.approx(0.3, abs=0.01))
+    at_the_step = (code.columns == 2) & (np.abs(code.thresholds - 0.3) < 0.1)
+    assert np.sum(code.angles[at_the_step] ** 2) > 0.3 * np.sum(code.angles**2)  # an even share is 0.04
     moved = X.copy()
     moved[:, 0] = 2
     assert set(code.columns[(code(moved) != code(X)).any(axis=0)]) == {0}

@@ -68,14 +68,6 @@ def test_matrices_of_the_wrong_shape_are_named():
         LandmarkSVC().fit(np.ones((4, 3)), [0, 1, 0, 1], np.eye(2))
 
 
-def test_least_squares_puts_its_landmarks_near_the_boundary():
-    X = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
-    model = qlab.QSVM("z", reps=1, bandwidth=1, C=10, loss="squared", landmarks=100).fit(X, X[:, 0] > 0)
-    assert len(model.support_) == 100
-    assert np.mean(np.abs(X[model.support_]) < 0.1) > 0.2  # twice their share
-    assert model.score(X, X[:, 0] > 0) > 0.97
-
-
 @pytest.mark.parametrize("noise", [0, 0.05])
 def test_least_squares_is_ridge_regression_on_the_whitened_features(noise):
     X, y = make_blobs(200, centers=2, random_state=0)

@@ -12,7 +12,7 @@ from sklearn.datasets import make_blobs
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import qlab
@@ -61,10 +61,10 @@ def test_both_hinge_solvers_give_svcs_solution(classes):
     X, y = blobs(classes, 200, spread=6)
     gram, codes = rbf_kernel(X, gamma=3), 2 * y  # a fold may lack some classes
     weights, rows = np.random.default_rng(0).uniform(0.1, 3, 200), np.arange(20, 200)
-    penalties, entries = [0.001, 1, 30, 5], gram[:, rows]
-    path = solvers.fit_each_penalty(gram, rows, codes, weights, penalties, "hinge")
-    for C, searched in zip(penalties, path, strict=True):
+    entries = gram[:, rows]
+    for C in 0.001, 1, 30:
         training = entries[rows], codes[rows], C * weights[rows]
+        searched = solvers.fit_trial(*training, "hinge")
         reference = SVC(kernel="precomputed", decision_function_shape="ovo").fit(*training)
         expected, final = reference.decision_function(entries), solvers.fit_svm(*training)
         outputs = final.outputs(entries[:, final.support])
@@ -72,6 +72,47 @@ def test_both_hinge_solvers_give_svcs_solution(classes):
         np.testing.assert_allclose(searched.outputs(entries).squeeze(), expected, atol=0.02)
         reference.set_params(decision_function_shape="ovr", break_ties=True)
         assert (final.class_scores(outputs, 2 * classes).argmax(axis=1) == reference.predict(entries)).all()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_squared_hinge_is_linear_svcs_on_a_linear_kernel(classes):
+    X, y = blobs(classes, spread=6)
+    weights = np.linspace(0.5, 2, 90)
+    solution = solvers.fit_svm(X @ X.T, y, 3 * weights, "squared_hinge")
+    # With so large a scaling, `LinearSVC` hardly penalises its intercept.
+    reference = LinearSVC(C=3, intercept_scaling=300, tol=1e-9, dual=False).fit(X, y, weights)
+    found = solution.decisions(solution.outputs(X @ X[solution.support].T), classes)
+    np.testing.assert_allclose(found, reference.decision_function(X), atol=5e-3)
+
+
+def test_hard_rows_stand_in_for_a_long_table():
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, (3000, 2))
+    y = np.hypot(*X.T) + random.normal(0, 0.03, 3000) > 0.8
+    model = qlab.QSVM("rbf", bandwidth=2, C=3, loss="squared_hinge")
+    full = model.fit(X, y).predict(X)
+    assert len(model.set_params(max_rows=500).fit(X, y).support_) <= 500
+    assert np.mean(model.predict(X) == full) > 0.99
+    np.testing.assert_array_equal(model.expansion_.anchors, X[model.support_])
+
+
+def test_a_projected_kernel_is_trained_as_one_and_takes_its_scale_from_the_training_rows(tmp_path):
+    X, y = blobs(columns=2, spread=4)
+    x, w, circuit = ParameterVector("x", 2), ParameterVector("w", 2), QuantumCircuit(2)
+    for qubit in range(2):
+        circuit.ry(w[qubit] * x[qubit], qubit)
+    circuit.cx(0, 1)
+    kernel = qlab.ProjectedKernel(circuit, gamma="scale")
+    model = qlab.QSVM(kernel, weights=w, steps=3, bandwidth=1, C=1).fit(X, y)
+    expected = qlab.quantum.train_kernel(kernel, w, X, y, steps=3).with_scale(X)
+    np.testing.assert_allclose(model.kernel_(X[:9]), expected(X[:9]), atol=1e-12)
+    model.save(tmp_path / "model")
+    loaded = qlab.load(tmp_path / "model")
+    assert loaded.kernel_.gamma == pytest.approx(expected.gamma)
+    np.testing.assert_array_equal(loaded.kernel_.weights_, expected.weights_)
+    np.testing.assert_allclose(loaded.decision_function(X[:1]), model.decision_function(X)[:1], atol=1e-9)
+    with pytest.raises(ValueError, match="trained on other columns"):
+        qlab.make_classifier(feature_map=loaded.kernel_).fit(X, y)
 
 
 def test_tuning_equals_a_grid_search_and_builds_each_matrix_once(monkeypatch):
