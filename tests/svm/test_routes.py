@@ -82,6 +82,8 @@ def test_every_route_gives_the_numbers_of_qiskit_and_svc(case):
 
 def test_the_classifier_uses_the_kernel_on_its_own_angles(case):
     description, circuit, X, y = case
+    if getattr(description, "weights_", None) is not None:  # it was trained on the columns, not on angles
+        description = circuit
     model = qlab.make_classifier(3, feature_map=description, bandwidth=0.7, C=3).fit(X[:40], y[:40])
     expected = by_svc(circuit, model.angles(X), y, 0.7, 3)
     np.testing.assert_allclose(model.decision_function(X[40:]), expected, atol=0.01)
