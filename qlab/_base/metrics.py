@@ -1,6 +1,7 @@
 """Scores and intervals."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +28,13 @@ def half_width(values: ArrayLike, overlap: float = 0.0) -> float:
     if len(sample) < 2:
         return float("nan")
     return float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) * np.sqrt(1 / len(sample) + overlap))
+
+
+def mean_scores(scores: Any, keys: list[str], metric: str) -> Any:
+    """The `mean` and `half_width` of each group of a DataFrame's rows, which may have an `overlap` column."""
+    overlap = scores.get("overlap", 0 * scores[metric])
+    groups = scores.groupby(keys, sort=False)[metric]
+    return groups.agg(mean="mean", half_width=lambda values: half_width(values, overlap[values.index].mean()))
 
 
 def regression_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
@@ -89,8 +97,8 @@ def cross_validation_interval(
 
     The variance is that of sampling the rows. A row or a group counts once, however often it is tested. As
     each row also trains the other folds, the variance is multiplied by 1 + 2 × test rows/training rows.
-    The interval is at least Student's over the folds, with Nadeau and Bengio's correction (2003) unless the
-    rows are `independent`.
+    Unless the rows are `independent`, whole folds may differ, and the interval is at least Nadeau and
+    Bengio's (2003) over the folds.
     """
     shares = [weight / weight.sum() for weight in weights]
     means = np.array([share @ value for share, value in zip(shares, values, strict=True)])
@@ -104,6 +112,6 @@ def cross_validation_interval(
     floor = 2 * np.sum(np.bincount(tested, share) ** 2) ** 2
     effective_units = max(1 / np.sum(np.bincount(units, share) ** 2), 2)
     half = stdtrit(effective_units - 1, 0.975) * np.sqrt((1 + 2 * overlap) * np.sum(deviations**2) + floor)
-    if count > 1:
-        half = max(half, half_width(means, 0.0 if independent else overlap))
+    if count > 1 and not independent:
+        half = max(half, half_width(means, overlap))
     return mean, mean - float(half), mean + float(half)

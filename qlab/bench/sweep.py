@@ -1,4 +1,4 @@
-"""The malware paper's whole grid, against the same grid on `FidelityStatevectorKernel`, and shared work."""
+"""The malware paper's whole grid, against the same grid on `FidelityStatevectorKernel`, and `compare`."""
 
 import itertools
 import os
@@ -9,6 +9,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from sklearn.datasets import make_classification
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
 from qlab.bench.kernels import same_kernel
 from qlab.bench.peers import statevector_kernel
@@ -17,6 +22,7 @@ from qlab.datasets import generate_table
 from qlab.pe import load_corpus
 from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import MAP_NAMES, feature_map
+from qlab.svm.comparison import compare
 from qlab.svm.paper import KERNELS, PAPER_QUBITS, PAPER_SIZES, paper_encoder
 from qlab.svm.sweep import sweep
 
@@ -25,6 +31,7 @@ SHARED: dict[str, list[Any]] = {"shots": [100, 1000, None], "C": [0.1, 1, 10]}
 SHARED_CELL = {"quick": (60, 4), "usual": (2000, 10)}  # training rows and qubits
 # Sizes, qubits, and the rows of the peer's smaller cells. The paper's grid has no tenfold version.
 GRIDS = {"quick": ([(200, 40)], [3], 30), "usual": (PAPER_SIZES, PAPER_QUBITS, 120)}
+COMPARED = {"quick": [], "usual": [(400, 3, 2, 270), (500, 20, 9, 216)]}  # rows, columns, classes, trials
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
@@ -69,7 +76,31 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         row | {"qlab_megabytes": max(peaks)}
         for row in time_peers("simulator grid", case, ours, peer, agree, 1)
     ]
-    return grid + _shared_work(*SHARED_CELL[scale])
+    compared = [row for case in COMPARED[scale] for row in _compare(*case)]
+    return grid + _shared_work(*SHARED_CELL[scale]) + compared
+
+
+def _compare(rows: int, columns: int, classes: int, trials: int) -> list[dict[str, Any]]:
+    """The peer is scikit-learn's nested search for one RBF kernel, scaled to as many trials as ours.
+
+    It is charged nothing for circuits, encoders or trees, so the ratio is a floor.
+    """
+    shape = {"n_informative": min(columns, 8), "n_redundant": 0, "n_clusters_per_class": 1}
+    X, y = make_classification(rows, columns, n_classes=classes, flip_y=0.2, random_state=0, **shape)
+    grid = {"svc__gamma": np.geomspace(0.05, 12, 6) / columns, "svc__C": [1, 10, 100]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), SVC()), grid, cv=3)
+
+    def ours() -> float:
+        table = compare(X, y).table
+        if table.loc[["quantum", "classical"], "trials"].sum() != trials:
+            raise AssertionError(f"The peer is charged for {trials} trials, and compare made another number.")
+        return float(table.loc["classical", "accuracy"])
+
+    def agree(accuracy: float, by_fold: np.ndarray) -> bool:
+        return bool(accuracy > by_fold.mean() - 0.05)
+
+    peer = {"GridSearchCV": Extrapolated(partial(cross_val_score, search, X, y), trials / 18)}
+    return time_peers("compare", f"{rows} rows, {columns} columns, {classes} classes", ours, peer, agree, 1)
 
 
 def _shared_work(rows: int, qubits: int) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ def compare(
     also: Annotated[list[str] | None, Option(help="Add a .qpy or .qasm file, or module:name.")] = None,
     metric: Annotated[str, Option(help="auto, accuracy or balanced_accuracy.")] = "auto",
     folds: Annotated[int, Option(min=2, help="Outer folds.")] = 5,
-    repeats: Annotated[int, Option(min=1, help="How often the rows are dealt into folds.")] = 2,
+    repeats: Annotated[int, Option(min=1, help="How often the rows are dealt into folds.")] = 1,
     max_rows: Annotated[int, Option(min=20, help="Of a longer table, a sample is used.")] = 5000,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(dir_okay=False, help="Save the table in this new CSV file.")] = None,

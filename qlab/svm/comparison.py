@@ -208,14 +208,14 @@ class Comparison:
     def _about_the_stored_model(self) -> str:
         mean, low, high = self.contrast(STORED, CEILING)
         sentence = (
-            f"The model that `qlab train` stores scores {self.table.loc[STORED, self.metric]:.3f}, which is "
+            f"The model that qlab train would store scores {self.table.loc[STORED, self.metric]:.3f}, which is "
             f"{mean:+.3f} against boosted {CEILING} (95% interval {low:+.3f} to {high:+.3f})."
         )
         classes = self.problem.data.classes
         if len(classes) > 2 and (harmless := harmless_class(classes)) is not None:
             sentence += (
                 f" Here it tells all classes apart; the command sets them together against {harmless!r}, "
-                f"which `qlab compare --negative` judges."
+                "which qlab compare judges if you name it with --negative."
             )
         return sentence
 
@@ -305,7 +305,7 @@ def compare(
     metric: str = "auto",
     false_positive_rate: float | None = None,
     folds: int = 5,
-    repeats: int = 2,
+    repeats: int = 1,
     quantum: Any = None,
     classical: Any = None,
     also: Any = (),
@@ -346,7 +346,8 @@ def compare(
     folds : int
         The number of outer folds.
     repeats : int
-        How often the rows are dealt into folds. Groups and times are dealt once.
+        How often the rows are dealt into folds. Two take twice as long, and narrow the intervals by a tenth
+        to a quarter. Groups and times are dealt once.
     quantum, classical : list or dict, optional
         Each side's models, in place of the built-in ones: names, whatever `resolve_kernel` takes, or
         scikit-learn classifiers and searches. A dict names them. The side with fewer gets finer grids.

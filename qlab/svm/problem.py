@@ -8,7 +8,7 @@ import pandas as pd
 
 from qlab._base.advice import spell
 from qlab.quantum.states import check_angles
-from qlab.svm.columns import ColumnEncoder, as_frame
+from qlab.svm.columns import ColumnEncoder, as_frame, require_usable_column
 from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample
 from qlab.tables.cells import find_column
 from qlab.tables.labels import against_rest, positive_class, sorted_classes
@@ -134,9 +134,8 @@ def without_copies(folds: list[Fold], copies: np.ndarray | None, notes: list[str
 
 def count_columns(frame: pd.DataFrame) -> int:
     """Those that vary, once text has become numbers."""
-    if count := ColumnEncoder().fit_transform(frame).shape[1]:
-        return count
-    raise ValueError("No column tells rows apart: each is constant, empty or text that never repeats.")
+    require_usable_column(frame)
+    return max(int(ColumnEncoder().fit_transform(frame).shape[1]), 1)
 
 
 def make_problem(

@@ -18,7 +18,7 @@ from qiskit.transpiler import CouplingMap
 from qlab import hardware
 from qlab._base.checks import require_choice, require_count, require_memory, require_number
 from qlab._base.display import as_html
-from qlab._base.metrics import half_width
+from qlab._base.metrics import mean_scores
 from qlab._base.storage import content_hash
 from qlab._base.workers import map_tasks
 from qlab.quantum import Kernel, RBFKernel
@@ -131,15 +131,6 @@ class Sweep:
 
     def _repr_html_(self) -> str:
         return as_html(self.table(), self._sentences())
-
-
-def mean_scores(scores: pd.DataFrame, keys: list[str], metric: str) -> pd.DataFrame:
-    """The mean of each group of splits, and half its 95% interval, which allows for their `overlap`."""
-
-    def margin(values: pd.Series) -> float:
-        return half_width(values, scores.loc[values.index, "overlap"].mean())
-
-    return scores.groupby(keys, sort=False)[metric].agg(mean="mean", half_width=margin)
 
 
 def sweep(

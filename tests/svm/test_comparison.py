@@ -269,7 +269,7 @@ def test_the_model_that_train_stores_takes_part():
     for (train, test), outcome in zip(result.folds, result.outcomes[STORED], strict=True):
         model = qlab.make_classifier("all", seed=3).fit(X[train], y[train], groups[train])
         np.testing.assert_allclose(outcome.scores[:, 1], -model.decision_function(X[test]), atol=1e-6)
-    assert f"`qlab train` stores scores {result.table.loc[STORED, 'accuracy']:.3f}" in result.summary()
+    assert f"qlab train would store scores {result.table.loc[STORED, 'accuracy']:.3f}" in result.summary()
 
 
 def test_a_trained_kernel_gets_its_own_columns_and_a_rival_on_them():
