@@ -1,6 +1,7 @@
 """Figures of sweeps, comparisons and benchmarks."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -111,7 +112,7 @@ def speed_ratios(timings: pd.DataFrame) -> Figure:
     ax.set(xscale="log", xlabel="Fastest peer's time ÷ qlab's time", ylim=(len(timings) - 0.4, -0.6))
     ax.xaxis.set_major_formatter("{x:g}×")
     ax.xaxis.set_minor_formatter("")
-    keys = {
+    keys: dict[str, Any] = {
         f"At least {GOAL}× as fast": ("C0", "full"),
         f"Under {GOAL}×": ("C1", "full"),
         "Peer's time extrapolated": ("grey", "none"),

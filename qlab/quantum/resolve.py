@@ -29,6 +29,7 @@ from qlab.tables.cells import listing
 
 QUANTUM_NAMES = (*MAPS, "projected")
 KERNEL_NAMES = (*QUANTUM_NAMES, "rbf")
+USUAL_REPS = 2
 CIRCUIT_FILES = (".qpy", ".qasm", ".qasm3")
 
 
@@ -143,7 +144,8 @@ def resolve_kernel(
     qubits : int, optional
         The width of a name or a function.
     reps, entanglement : optional
-        As in `feature_map`. A function gets them if it has arguments of these names.
+        As in `feature_map`. A function gets them if it has arguments of these names. If none is called
+        `reps`, its second argument takes the repetitions.
 
     Returns
     -------
@@ -178,37 +180,40 @@ def is_function(description: object) -> bool:
 
 def settings_taken(description: Any, reps: int | None, entanglement: Any) -> dict[str, Any]:
     """Those of `reps` and `entanglement` that shape a loaded description, with its defaults filled in."""
+    settings: dict[str, Any] = {}
     if isinstance(description, str):
         entry = MAPS.get(description, MAPS["zz"])
-        defaults = {"reps": entry.reps, "entanglement": entry.entanglement}
-        takes = [name for name, default in defaults.items() if default]
+        settings["reps"] = reps or entry.reps
+        if entry.entanglement:
+            settings["entanglement"] = entanglement or entry.entanglement
     elif is_function(description):
-        arguments = signature(description).parameters
-        defaults = {"reps": 2, "entanglement": None}
-        takes = [name for name in defaults if name in arguments]
-        if _second_argument_is_reps(arguments):
-            takes.insert(0, "reps")
-    else:
-        return {}
-    given = {"reps": reps, "entanglement": entanglement}
-    settings = {name: defaults[name] if given[name] is None else given[name] for name in takes}
-    return {name: value for name, value in settings.items() if value is not None}
+        if _reps_argument(description, reps):
+            settings["reps"] = reps or USUAL_REPS
+        if entanglement is not None and "entanglement" in signature(description).parameters:
+            settings["entanglement"] = entanglement
+    return settings
 
 
-def _second_argument_is_reps(arguments: Any) -> bool:
-    """As in `lambda n, layers: ...`."""
-    positional = [name for name, each in arguments.items() if each.kind <= each.VAR_POSITIONAL]
-    return "reps" not in arguments and len(positional) > 1 and positional[1] != "entanglement"
+def _reps_argument(function: Any, reps: int | None) -> str | None:
+    """The argument called "reps", or else the second, as in `lambda n, layers`, if it needs a value."""
+    arguments = signature(function).parameters
+    if "reps" in arguments:
+        return "reps"
+    for second in list(arguments.values())[1:2]:
+        if second.name != "entanglement" and (reps or second.default is second.empty):
+            return second.name
+    return None
 
 
 def _call(function: Any, name: str, qubits: int, reps: int | None, entanglement: Any) -> Any:
     settings = settings_taken(function, reps, entanglement)
-    positional = [settings.pop("reps")] if _second_argument_is_reps(signature(function).parameters) else []
+    if argument := _reps_argument(function, reps):
+        settings[argument] = settings.pop("reps")
     try:
-        signature(function).bind(qubits, *positional, **settings)
+        signature(function).bind(qubits, **settings)
     except TypeError as error:
         raise ValueError(f"{name} must take (qubits) or (qubits, reps): {error}.") from None
-    return function(qubits, *positional, **settings)
+    return function(qubits, **settings)
 
 
 def _named_kernel(

@@ -16,7 +16,7 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import threadpool_limits
 
 from qlab._base.workers import check_stop
-from qlab.quantum import FidelityKernel, Kernel, ProjectedKernel, RBFKernel, diagnostics
+from qlab.quantum import Kernel, ProjectedKernel, RBFKernel, diagnostics
 from qlab.svm import tuning
 from qlab.svm.classifier import make_classifier
 from qlab.svm.folds import Fold
@@ -251,7 +251,8 @@ def _by_class(known: np.ndarray, codes: np.ndarray, classes: int) -> np.ndarray:
 
 def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Widths:
     widths: Widths = []
-    natural = tuning.natural_bandwidth(FidelityKernel(kernel.circuit), X)
+    # At γ = 0.5 it falls off as the fidelity does, for nearby rows without entanglement.
+    natural = tuning.natural_bandwidth(kernel.replace(bandwidth=1.0, gamma=0.5), X)
     for bandwidth in *np.geomspace(natural, 3 * natural, (count - 1) // 2), kernel.bandwidth:
         scaled = kernel.replace(bandwidth=bandwidth)
         distances = pdist(scaled.features(X[shown_rows(len(X))]), "sqeuclidean")

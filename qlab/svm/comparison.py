@@ -208,8 +208,8 @@ class Comparison:
     def _about_the_stored_model(self) -> str:
         mean, low, high = self.contrast(STORED, CEILING)
         sentence = (
-            f"The model that qlab train would store scores {self.table.loc[STORED, self.metric]:.3f}, which is "
-            f"{mean:+.3f} against boosted {CEILING} (95% interval {low:+.3f} to {high:+.3f})."
+            f"The model that qlab train would store scores {self.table.loc[STORED, self.metric]:.3f}, "
+            f"which is {mean:+.3f} against boosted {CEILING} (95% interval {low:+.3f} to {high:+.3f})."
         )
         classes = self.problem.data.classes
         if len(classes) > 2 and (harmless := harmless_class(classes)) is not None:
@@ -369,7 +369,7 @@ def compare(
     Examples
     --------
     >>> X = np.random.default_rng(0).normal(size=(60, 2))
-    >>> compare(X, X[:, 0] > 0, encode=False, quantum="zz", classical="rbf", folds=2).verdict
+    >>> compare(X, X[:, 0] > X[:, 1], encode=False, quantum="zz", classical="rbf", folds=2).verdict
     'tie'
     """
     require_count("folds", folds, 2)

@@ -70,8 +70,9 @@ def read_labelled(
         regression = positive is None and labels.dtype.kind in "iuf" and _too_many_classes(labels)
     if X_test is not None or y_test is not None:
         frame, labels = _with_test_rows(frame, labels, X_test, y_test, regression)
+    classes: list[Any] = []
     if regression:
-        target, classes, positive = _amounts(labels), [], None
+        target, positive = _amounts(labels), None
         usable = np.flatnonzero(np.isfinite(target))
     else:
         target, classes, positive = _classes(labels, positive)

@@ -43,7 +43,11 @@ Splits = dict[tuple[int, int, int], Fold]  # by training rows, test rows and see
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """What `sweep` found. A *model* is a kernel with the settings that vary, such as "zz, reps 1, exact"."""
+    """What `sweep` found. A *model* is a kernel with the settings that vary, such as "zz, reps 1, exact".
+
+    Beside its settings and scores, a row of `scores` has `features` (the angles that it was fed), `encoded`
+    (whether those were principal components), `backend`, and the `overlap` that widens the intervals.
+    """
 
     scores: pd.DataFrame  # one row for each cell; a setting that its kernel does not take is empty
     not_run: pd.DataFrame  # the settings that could not run, with the reason
@@ -225,7 +229,7 @@ def sweep(
     Examples
     --------
     >>> X = np.random.default_rng(0).random((60, 2))
-    >>> y = X[:, 0] > 0.5
+    >>> y = X[:, 0] > X[:, 1]
     >>> split = {"X_test": X[40:], "y_test": y[40:]}
     >>> sweep(X[:40], y[:40], encode=False, kernels=["iqp", "rbf"], **split).scores[["kernel", "qubits"]]
       kernel  qubits
@@ -497,7 +501,9 @@ def _principal_components(
     numbers = encoder[0].fit_transform(train)
     encoder[1].qubits = min(most, *numbers.shape)
     # Rounding keeps a cell's key the same under another number of BLAS threads, in most cases.
-    return [encoder[1:].fit_transform(numbers).round(9), encoder.transform(test).round(9)]
+    return [
+        np.asarray(part).round(9) for part in (encoder[1:].fit_transform(numbers), encoder.transform(test))
+    ]
 
 
 def _too_wide(components: int) -> str:

@@ -84,6 +84,8 @@ def test_numbered_inputs_keep_their_columns_by_every_route(spelling, tmp_path):
 def test_a_function_gets_the_settings_that_it_takes():
     by_place = resolve_kernel(lambda n, layers: qlab.feature_map("iqp", n, layers), qubits=2, reps=3)
     assert len(pairs_of(by_place.circuit)) == 3
+    own_default = resolve_kernel(lambda n, layers=5: qlab.feature_map("iqp", n, layers), qubits=2)
+    assert len(pairs_of(own_default.circuit)) == 5
     assert resolve_kernel(lambda n: qlab.feature_map("z", n), columns=5, reps=3).num_features == 5
 
 

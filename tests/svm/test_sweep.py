@@ -396,6 +396,12 @@ def test_a_layout_may_be_a_list_of_pairs():
     assert result.scores["accuracy"].nunique() == 1
 
 
+def test_the_encoder_can_give_a_frame():
+    framed = paper_encoder(3).set_output(transform="pandas").fit(TABLE.X).transform(TABLE.X[5:9])
+    assert framed.index.tolist() == [5, 6, 7, 8]
+    np.testing.assert_allclose(framed, paper_encoder(3).fit(X).transform(X[5:9]))
+
+
 def test_the_encoder_leaves_its_input_unchanged():
     given = X.copy()
     paper_encoder(3, "none")[:2].fit(given)
