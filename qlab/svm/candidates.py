@@ -114,8 +114,8 @@ class KernelModel(Model):
 
     @property
     def loss(self) -> Loss:
-        """That of `make_classifier`, except that least squares needs a positive semidefinite kernel."""
-        return "squared" if self.view == "all" and self.source != "sigmoid" else "hinge"
+        """That of `make_classifier`, except that the squared hinge needs a positive semidefinite kernel."""
+        return "squared_hinge" if self.view == "all" and self.source != "sigmoid" else "hinge"
 
     def run(self, rows: Fold, views: dict[View, EncodedFold]) -> Outcome:
         budgets = self._budgets()

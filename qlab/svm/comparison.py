@@ -209,7 +209,8 @@ class Comparison:
         mean, low, high = self.contrast(STORED, CEILING)
         sentence = (
             f"The model that qlab train would store scores {self.table.loc[STORED, self.metric]:.3f}, "
-            f"which is {mean:+.3f} against boosted {CEILING} (95% interval {low:+.3f} to {high:+.3f})."
+            f"which is {mean:+.3f} against boosted {CEILING} "
+            f"(95% interval {low:+.3f} to {high:+.3f})."
         )
         classes = self.problem.data.classes
         if len(classes) > 2 and (harmless := harmless_class(classes)) is not None:

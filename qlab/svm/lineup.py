@@ -7,9 +7,10 @@ from qlab.quantum import Kernel, RBFKernel, feature_map
 from qlab.quantum.maps import MAP_NAMES
 from qlab.quantum.resolve import QUANTUM_NAMES, is_function, is_trained
 from qlab.svm.candidates import TRIALS, BoostedTrees, KernelModel, Model, StoredModel, UsersEstimator, View
-from qlab.svm.encoding import THERMOMETER_STEPS, Width
+from qlab.svm.encoding import Width
 from qlab.svm.listed import as_list, exact_kernel, is_estimator, read_listed
 from qlab.svm.problem import Problem, trained_columns
+from qlab.svm.thermometer import THERMOMETER_STEPS
 
 SIDES = ("quantum", "classical")
 CLASSICAL = ("rbf", "linear", "polynomial", "sigmoid", "trees", "rbf wide")
