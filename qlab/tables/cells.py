@@ -20,6 +20,7 @@ STRAY_SHARE = 0.1  # a column of numbers may have this share of words
 _TRUTH = {"true": "1", "yes": "1", "sí": "1", "verdadero": "1", "false": "0", "no": "0", "falso": "0"}
 FLAG_LETTERS = {"y": "1", "t": "1", "n": "0", "f": "0"}  # only in a column that is known to be a flag
 _PLAIN = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+_MAY_BE_NUMBER = re.compile(r"[\W_]*\d[\W\d_a-flx]*")  # a quick first test, which most text fails
 _TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"  # 1,234 is about one or about a thousand
 _WITH_MARK = {
     mark: rf"^[-+]?(\d*|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d+)?([eE][-+]?\d+)?$"
@@ -195,10 +196,10 @@ def to_numbers(column: pd.Series, decimal: str | None = ".", *, grouped: bool = 
 
 def _respell(cell: str) -> str | None:
     """A normalised cell in a spelling that `_PLAIN` matches, or None if it is no number."""
+    if not _MAY_BE_NUMBER.fullmatch(cell):
+        return _TRUTH.get(cell)
     if re.match(_PLAIN, cell, re.ASCII):
         return cell
-    if not re.search(r"\d", cell):
-        return _TRUTH.get(cell)
     cell = re.sub(r"(?<=\d)[ '’_](?=\d{3}(\D|$))", "", cell)
     cell = re.sub("[−–‐]", "-", cell).strip("'$€£% ")
     if re.fullmatch(r"-?0x[\da-f]{1,32}l?", cell):

@@ -14,7 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path, PurePath
@@ -36,8 +36,7 @@ MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
 JSON_RECORDS = 5000  # parsed at a time, since Python's objects take many times the memory of their text
 NOTE_BYTES = 2**15  # a .txt or .json up to this size, beside a table in a zip, is taken for a read-me
-MOST_DAMAGED_LINES = 3  # more lines with bad bytes, and more than 1%, show that the encoding is another
-_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
+MOST_DAMAGED_LINES = 3  # or 1% of the lines, if that is more
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TEXT, _JSON = (".csv", ".tsv", ".txt", ".data"), (".jsonl", ".ndjson", ".json")
 _PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -230,20 +229,27 @@ def _as_utf8(data: Bytes, encoding: str | None = None) -> Bytes:
     """The text as UTF-8, without a byte order mark and the NULs that a crash leaves before a line."""
     if not encoding and all(piece.isascii() and 0 not in piece for piece in delimited.pieces(data)):
         return data
-    data = bytes(data)
-    if not encoding and data.startswith(_UTF16_MARKS):
-        encoding = "utf-16"
-    text = data.decode(encoding or "utf-8", "replace")
-    if _UNREADABLE in text:
-        lines = text.split("\n") if encoding else list(map(_decoded_line, data.splitlines(keepends=True)))
-        damaged = sum(_UNREADABLE in line for line in lines)
-        if damaged > max(MOST_DAMAGED_LINES, len(lines) / 100) and _UNREADABLE.encode() not in data:
-            tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-            raise InputError(f"It is not {tried} text.", {"encoding": "NAME"})
-        text = text if encoding else "".join(lines)
+    text = _decoded(bytes(data), encoding)
     if "\0" in text:
         text = re.sub("(?m)^\0+", "", text)
     return text.removeprefix("\ufeff").encode()
+
+
+def _decoded(data: bytes, encoding: str | None) -> str:
+    """A few lines with a bad byte are damage, and are kept. Many show that the encoding is another."""
+    if not encoding and data.startswith(_UTF16_MARKS):
+        encoding = "utf-16"
+    with suppress(UnicodeError):
+        return data.decode(encoding or "utf-8")
+    if encoding:
+        lines = data.decode(encoding, "replace").splitlines(keepends=True)
+    else:
+        lines = list(map(_decoded_line, data.splitlines(keepends=True)))
+    damaged = sum("\N{REPLACEMENT CHARACTER}" in line for line in lines)
+    if damaged > max(MOST_DAMAGED_LINES, len(lines) / 100):
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise InputError(f"It is not {tried} text.", {"encoding": "NAME"})
+    return "".join(lines)
 
 
 def _decoded_line(line: bytes) -> str:

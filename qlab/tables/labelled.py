@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from html import escape
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError, spell
+from qlab._base.display import as_html
 from qlab._base.storage import content_hash
 from qlab.tables import labels as labelling
 from qlab.tables.cells import (
@@ -89,8 +89,8 @@ class LabelledTable:
         return f"<LabelledTable {self.name!r}: {size}, classes {listing(self.classes, 4)}>"
 
     def _repr_html_(self) -> str:
-        first_rows = pd.concat([self.y.head(), self.X.head()], axis=1).to_html(max_cols=10)
-        return f"<p>{escape(self.summary())} The data is {escape(self.origin)}.</p>{first_rows}"
+        first_rows = pd.concat([self.y.head(), self.X.iloc[:5, :8]], axis=1)
+        return as_html(first_rows, [self.summary(), f"The data is {self.origin}."])
 
     @property
     def label(self) -> str:
@@ -257,11 +257,7 @@ def read_table(
     >>> table.X.to_dict("list"), table.positive
     ({'entropy': [7.5, 4.1]}, 'malware')
     """
-    categories = set(map(squash, like.text_columns if like else ()))
-    rows = read_rows(
-        path, encoding=encoding, header=header, text=lambda name: squash(name) in categories, skipped="keep"
-    )
-    rows = drop_skipped(_with_labels(rows, labels, encoding) if labels else rows)
+    rows = _records(path, labels, like, encoding, header)
     about, decimal = rows.attrs, decimal_mark(rows)
     rows.attrs = {}  # pandas would copy them for each column that is looked at
     with about_file(about["name"]):
@@ -271,24 +267,34 @@ def read_table(
         asked = dict.fromkeys(_columns(rows, drop), "asked") | dict.fromkeys(keys.values(), "a key for folds")
         label = _label_column(rows, label or about.get("label"), list(asked), like)
         if like:
-            features = _training_columns(rows, like, about.get("nested", False))
-            left_out = {
-                name: "unused in training" for name in rows if name not in features and name != label
-            } | asked
+            chosen, left_out = _as_in_training(rows.drop(columns=[label, *asked]), like, about)
         else:
-            left_out = _not_features(rows, label, _columns(rows, keep), about.get("not_features", {})) | asked
-            features = {name: name for name in rows if name != label}
-        features = {name: feature for name, feature in features.items() if name not in left_out}
-        if not features:
+            left_out = _not_features(rows, label, _columns(rows, keep), about.get("not_features", {}))
+            chosen = rows.drop(columns=[label, *left_out, *asked])
+        left_out |= asked
+        if chosen.columns.empty:
             raise ValueError(f"No column is left to learn from, beside {listing([label, *left_out])}.")
-        chosen = rows.reindex(columns=list(features)).rename(columns=features)
         X, unreadable = typed_columns(chosen, decimal, types_of(like.X) if like else {})
         source = {key: about[key] for key in ("name", "origin", "sha256", "dropped")}
         table = LabelledTable(X, rows[label], **source, dropped_columns=left_out, unreadable=unreadable)
-        table = _with_keys(table, rows, **keys)
-        return table.relabel(
-            positive, negative, about.get("unlabelled") if unlabelled is None else unlabelled, like
-        )
+        if unlabelled is None:
+            unlabelled = about.get("unlabelled")
+        return _with_keys(table, rows, **keys).relabel(positive, negative, unlabelled, like)
+
+
+def _records(
+    path: str | Path,
+    labels: str | Path | None,
+    like: LabelledTable | None,
+    encoding: str | None,
+    header: bool | None,
+) -> pd.DataFrame:
+    """The file's records, beside their separate `labels`. What was text in training stays as written."""
+    categories = set(map(squash, like.text_columns if like else ()))
+    rows = read_rows(
+        path, encoding=encoding, header=header, text=lambda name: squash(name) in categories, skipped="keep"
+    )
+    return drop_skipped(_with_labels(rows, labels, encoding) if labels else rows)
 
 
 def _columns(rows: pd.DataFrame, names: Sequence[str]) -> list[str]:
@@ -306,16 +312,20 @@ def _label_column(
     return labelling.find_label(rows.drop(columns=[*others, *features]))
 
 
-def _training_columns(rows: pd.DataFrame, like: LabelledTable, is_nested: bool) -> dict[str, str]:
-    """The file's name of each training column, with its name in training."""
+def _as_in_training(
+    rows: pd.DataFrame, like: LabelledTable, about: dict[Any, Any]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The training columns under their names in training, and the file's others, which are left out."""
     features = matching_columns(rows, like.X)
     absent = like.X.drop(columns=list(features.values()))
-    features |= absent_parts(features.values(), types_of(absent)) if is_nested else {}
+    if about.get("nested"):
+        features |= absent_parts(features.values(), types_of(absent))
     # Whether text is needed is the model's to say, since it may be a note that never repeats.
     needed = absent.select_dtypes(["number", "datetime"]).dropna(axis=1, how="all")
     if missing := [name for name in needed if name not in features]:
         raise ValueError(f"Columns of the training data are missing: {listing(missing)}.")
-    return features
+    unused = dict.fromkeys(rows.columns.difference(list(features), sort=False), "unused in training")
+    return rows.reindex(columns=list(features)).rename(columns=features), unused
 
 
 def _not_features(rows: pd.DataFrame, label: str, keep: list[str], known: dict[str, str]) -> dict[str, str]:

@@ -101,7 +101,9 @@ def read_as(column: pd.Series, expected: ColumnType, decimal: str | None = ".") 
 def unreadable_cells(column: pd.Series, values: pd.Series) -> list[str]:
     """The cells that held something, and are empty in `values`."""
     lost = column[values.isna().to_numpy() & column.notna().to_numpy()]
-    codes, keys = cell_keys(lost) if len(lost) else ([], [])
+    if lost.empty:
+        return []
+    codes, keys = cell_keys(lost)
     return [keys[code] for code in codes if code >= 0]
 
 
