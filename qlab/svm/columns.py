@@ -125,8 +125,8 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
     values and with labels, it is target encoded too. Constant columns and text that never repeats are left
     out.
 
-    Later tables are matched by column name, if both have names. A few cells that do not fit their column's
-    type count as empty, with a warning, and a column that is mostly such cells is an error.
+    Later tables are matched by column name, if both have names. Cells that do not fit their column's type
+    count as empty, with a warning, and a column that is mostly such cells is an error.
 
     Parameters
     ----------
@@ -359,7 +359,7 @@ def _numbers(
 
 def _as_numbers(column: pd.Series, expected: ColumnType) -> pd.Series:
     values = read_as(column, expected)
-    if not expected.often_empty and (lost := unreadable_cells(column, values)):
+    if lost := unreadable_cells(column, values):
         problem = (
             f"Column {column.name!r} has cells that are no {expected.kind}s, such as {listing(lost[:1])}."
         )

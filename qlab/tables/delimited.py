@@ -309,7 +309,7 @@ def _read_with_arrow(
     )
     if quoted and np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(table):
         _check_quotes(table, layout["separator"])
-    rows = table.to_pandas(split_blocks=True, date_as_object=False)
+    rows = table.to_pandas(split_blocks=len(table) > len(keys), date_as_object=False)
     for key in rows.select_dtypes("str") if layout["padded"] else ():  # Arrow trims only numbers
         rows[key] = rows[key].str.lstrip().replace("", None)
     return rows

@@ -365,7 +365,7 @@ def _json(blocks: Iterator[bytes]) -> Iterator[pd.DataFrame]:
     if block.lstrip().startswith(b"["):
         texts: Iterator[list[bytes]] = iter([[b"".join([block, *blocks])]])
     else:
-        lines = (line for part in chain([block], blocks) for line in io.BytesIO(part) if line.strip())
+        lines = (line for part in chain([block], blocks) for line in part.splitlines() if line.strip())
         texts = iter(lambda: list(islice(lines, JSON_RECORDS)), [])
     for some in chain([next(texts, [])], texts):
         yield _flat_records(pd.DataFrame(_json_records(some)))

@@ -34,7 +34,11 @@ def test_scores_belong_to_their_files_and_agree_with_predict(folder):
 )
 @pytest.mark.parametrize(
     "make",
-    [lambda: SVC(C=100), lambda: RandomForestClassifier(10, random_state=0), lambda: qlab.make_classifier(2)],
+    [
+        lambda: SVC(C=100),
+        lambda: RandomForestClassifier(10, random_state=0),
+        lambda: qlab.make_classifier(2, bandwidth=1, C=10),
+    ],
     ids=["svm", "forest", "qlab"],
 )
 def test_flags_follow_the_class_to_detect_whatever_its_name(words, make):

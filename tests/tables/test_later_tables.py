@@ -29,7 +29,6 @@ RESPELT = {
     "compact dates": {"seen": WEEK["seen"].dt.strftime("%Y%m%d").astype(int)},
     "serial dates": {"seen": (WEEK["seen"] - pd.Timestamp("1899-12-30")).dt.days},
     "day first": {"seen": WEEK["seen"].dt.strftime("%d/%m/%Y")},
-    "a word for the usual gaps": {"delay": WEEK["delay"].astype(object).fillna("none")},
     "infinity": {"delay": WEEK["delay"].fillna(np.inf)},
 }
 
@@ -75,6 +74,13 @@ def test_a_few_unreadable_cells_are_never_silent(tmp_path, column):
     assert through_a_file(later, tmp_path)[1].attrs["unreadable"] == {column: 1}
     with pytest.warns(UserWarning, match=f"'{column}'.*'error'"):
         ENCODER.transform(later)
+
+
+def test_one_word_may_stand_for_the_usual_gaps(tmp_path):
+    later = WEEK.assign(delay="none")
+    assert through_a_file(later, tmp_path)[1].attrs["unreadable"] == {"delay": 40}
+    with pytest.warns(UserWarning, match=r"'delay'.*'none'"):
+        np.testing.assert_array_equal(ENCODER.transform(later), ENCODER.transform(WEEK.assign(delay=np.nan)))
 
 
 def test_what_names_the_rows_is_kept(tmp_path):
