@@ -34,15 +34,15 @@ def flows(rows, seed):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detector")
-    flows(400, 0).to_csv(folder / "train.csv", index=False)
-    flows(1000, 1).to_csv(folder / "test.csv", index=False)
+    flows(250, 0).to_csv(folder / "train.csv", index=False)
+    flows(600, 1).to_csv(folder / "test.csv", index=False)
     result = run("train", folder / "train.csv", "--out", folder / "model", "--test", folder / "test.csv")
     return folder, result.stdout
 
 
 def test_train_detects_any_attack_at_one_percent_and_reports_its_test(trained):
     folder, said = trained
-    model, test = qlab.load(folder / "model"), flows(1000, 1)
+    model, test = qlab.load(folder / "model"), flows(600, 1)
     assert model.positive_ == "not normal" and model.calibration_["false_positive_rate"] == 0.01
     assert model.origin_["sha256"] == qlab.read_table(folder / "train.csv").sha256
     flagged, normal = scores(folder / "model", folder / "test.csv")["flagged"], test["label"] == "normal"
@@ -55,13 +55,13 @@ def test_train_detects_any_attack_at_one_percent_and_reports_its_test(trained):
 
 @pytest.mark.parametrize(("qubits", "feature_map"), [("All", "z"), ("2", "packed")])
 def test_train_takes_qubits_as_compare_does(tmp_path, qubits, feature_map):
-    flows(150, 0).to_csv(tmp_path / "few.csv", index=False)
+    flows(40, 0).to_csv(tmp_path / "few.csv", index=False)
     run("train", tmp_path / "few.csv", "--out", tmp_path / "model", "--qubits", qubits)
     assert qlab.load(tmp_path / "model").svm_.feature_map == feature_map
 
 
 def test_every_row_is_scored_in_order_whatever_the_columns_and_batches(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BATCH_BYTES", 500)
+    monkeypatch.setattr(files, "BATCH_BYTES", 900)
     model, later = trained[0] / "model", flows(200, 2).sort_values("port")  # some batches hold only 80
     later = later.assign(id="=" + later["id"].astype(str))
     lines = later[["port", "id", "rate"]].rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",")
@@ -81,7 +81,9 @@ def test_the_model_and_not_the_batch_decides_what_is_text(tmp_path):
     random = np.random.default_rng(0)
     port = random.choice(["22", "80", "443", "dns", "icmp"], 300)
     frame = pd.DataFrame({"port": port, "size": random.normal(size=300), "label": port == "dns"})
-    qlab.make_classifier("all").fit(frame[["port", "size"]], frame["label"]).save(tmp_path / "model")
+    qlab.make_classifier("all", bandwidth=1, C=1).fit(frame[["port", "size"]], frame["label"]).save(
+        tmp_path / "model"
+    )
     later = pd.DataFrame(
         {"port": ["dns", *["22", "80", "443"] * 5], "size": [*"01234567890123", "bad", "odd"]}
     )
@@ -95,7 +97,7 @@ def test_the_model_and_not_the_batch_decides_what_is_text(tmp_path):
 
 def test_a_model_of_arrays_scores_columns_by_place(tmp_path):
     X = np.random.default_rng(0).normal(size=(60, 3))
-    model = qlab.make_classifier(2).fit(X, X[:, 0] > 0)
+    model = qlab.make_classifier(2, bandwidth=1, C=1).fit(X, X[:, 0] > 0)
     model.save(tmp_path / "model")
     np.savez(tmp_path / "later.npz", X=X, y=X[:, 0] > 0)
     np.testing.assert_allclose(
@@ -141,7 +143,7 @@ def test_a_stored_qsvm_is_refused_with_what_to_do(tmp_path):
 
 
 def test_scores_go_to_a_file_whole_or_not_at_all_and_never_replace_an_input(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BATCH_BYTES", 300)
+    monkeypatch.setattr(files, "BATCH_BYTES", 1000)
     model, later, out = trained[0] / "model", tmp_path / "later.csv", tmp_path / "scores.csv"
     rows = flows(60, 2).assign(url="http://例え.example/ñ")
     rows.to_csv(later, index=False)

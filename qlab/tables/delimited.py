@@ -26,10 +26,11 @@ _NUMBER_OR_DATE = re.compile(
     r"(?i)[-+−(\[$€£]*\.?\d[-+−\d\s.,:/()\]etz%]*([ap]m)?|0x[\da-f]+|point ?\(.*|-?inf(inity)?"
     r"|([a-z]{3,9}\.? \d\d?,? \d{4}|\d+[- ][a-z]{3,9}[- ]\d\d)[\d\s.,:apm]*"
 )
-_QUOTED_CELL = re.compile(rf'(?<![^{SEPARATORS} \r\n])"(?:[^"]++|"")*+"(?![^{SEPARATORS} \r\n])')
+_QUOTED_CELL = re.compile(rf'(?<![^{SEPARATORS} \r\n])"[^"]*(?:""[^"]*)*"(?![^{SEPARATORS} \r\n])')
 # Between tabs, a quoted cell may hold tabs or line breaks. One that would hold both has swallowed a row.
-_OPENING_QUOTE = re.compile(
-    rb'(?<![^\t\r\n])(?:"(?:(?:[^"\t]++|"")*+|(?:[^"\r\n]++|"")*+)"(?![^\t\r\n])|(?P<stray>"[^\t\r\n]*))'
+_QUOTED_BETWEEN_TABS = rb'"(?:[^"\t]*(?:""[^"\t]*)*|[^"\r\n]*(?:""[^"\r\n]*)*)"(?![^\t\r\n])'
+_SOUND_OR_STRAY = re.compile(  # sound text is taken in long runs, for speed
+    rb'(?:[^"]+|(?<=[^\t\r\n])"|%b){1,1000}|(?P<stray>"[^\t\r\n]*)' % _QUOTED_BETWEEN_TABS
 )
 _TOTAL = r"(?i)((grand |sub)?total(s|es)?( general| rows| records)?|average|promedio):?"
 _MAYBE_TOTAL = r"(?i)(suma?|mean):?"  # in a column of names, these may be names too
@@ -243,7 +244,7 @@ def _without_stray_quotes(data: Bytes, separator: str) -> Bytes:
     def quoted(cell: re.Match[bytes]) -> bytes:
         return b'"%b"' % cell["stray"].replace(b'"', b'""') if cell["stray"] else cell[0]
 
-    return _OPENING_QUOTE.sub(quoted, data)
+    return _SOUND_OR_STRAY.sub(quoted, data)
 
 
 def _has_quotes(data: Bytes) -> bool:
@@ -379,10 +380,10 @@ def _later_headers(rows: pd.DataFrame, keys: list[str]) -> dict[int, list[str]]:
     for place, row in zip(places.tolist(), rows.iloc[places].to_numpy(object), strict=True):
         cells = unique_names(map(_header_key, row))
         has_names = 2 * len(known.intersection(cells)) > len(keys)
-        if cells == keys or (has_names and not any(map(_is_value, set(cells) - known))):
+        has_numbers = any(map(_is_value, set(cells) - known))
+        if cells == keys or (has_names and not has_numbers and not _are_letters(rows, keys)):
             headers[place] = cells
-    # Many such rows are records, whose categories are named like the columns.
-    return headers if len(headers) <= len(rows) / 3 + 1 and not _are_letters(rows, keys) else {}
+    return headers
 
 
 def _are_letters(rows: pd.DataFrame, keys: list[str]) -> bool:

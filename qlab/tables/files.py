@@ -135,6 +135,10 @@ def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     """Tables with the same columns in any spelling, one under the other."""
     if len(tables) == 1:
         return tables[0]
+    width = len(
+        {squash(name) for name in set(chain.from_iterable(tables))}
+    )  # JSON records may differ in keys
+    require_memory(8 * width * sum(map(len, tables)), "Joining the parts of this table")
     rows = pd.concat([_named_like(table, tables[0]) for table in tables], ignore_index=True)
     dropped = sum((Counter(table.attrs.get("dropped", {})) for table in tables), Counter[str]())
     generated = any(table.attrs.get("origin") == "generated" for table in tables)
@@ -163,7 +167,7 @@ def about_file(name: str) -> Iterator[None]:
         raise error.about(name) from None
     except _DAMAGE as error:
         raise ValueError(f"{name} is damaged, cut short or not what its name says: {error}") from error
-    except ValueError as error:
+    except (ValueError, OverflowError, RecursionError) as error:  # JSON can be too large or deep for Python
         raise ValueError(f"{name}: {error}") from None
 
 

@@ -1,5 +1,6 @@
 """Records with objects and lists in them, as JSON and Parquet have, laid out in flat columns."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,8 @@ def flatten(rows: pd.DataFrame) -> pd.DataFrame:
         return rows
     names, columns = [], []
     for name, column in rows.items():
-        parts = _columns(name, column.tolist()) if column.dtype == object else [(name, column)]
+        is_nested = column.dtype == object
+        parts = _columns(name, dict(enumerate(column)), len(rows)) if is_nested else [(name, column)]
         for part, cells in parts:
             names.append(part)
             columns.append(cells)
@@ -42,27 +44,32 @@ def one_type(column: pd.Series) -> pd.Series:
     return column.map(cell_text, na_action="ignore").astype("str")
 
 
-def _columns(name: str, cells: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Each cell goes by its own kind, so a key that holds a list in only some records loses nothing."""
-    plain = pd.Series([None if isinstance(cell, (dict, *_LISTS)) else cell for cell in cells], dtype=object)
-    objects = {row: cell for row, cell in enumerate(cells) if isinstance(cell, dict)}
-    lists = {row: cell for row, cell in enumerate(cells) if isinstance(cell, _LISTS)}
-    if plain.notna().any() or not (objects or lists):
-        yield name, one_type(plain).array
+def _columns(name: str, cells: dict[int, Any], rows: int) -> Iterator[tuple[str, Any]]:
+    """Each cell, given by its row, goes by its own kind. So a key with only some lists loses nothing."""
+    objects = {row: cell for row, cell in cells.items() if isinstance(cell, dict)}
+    lists = {row: cell for row, cell in cells.items() if isinstance(cell, _LISTS)}
+    plain = {row: cell for row, cell in cells.items() if row not in objects and row not in lists}
+    if len(values := pd.Series(plain, dtype=object).dropna()) or not (objects or lists):
+        yield name, one_type(values).reindex(range(rows)).array
     if objects:
-        yield from _object_columns(name, objects, len(cells))
+        yield from _object_columns(name, objects, rows)
     if lists:
-        yield from _list_columns(name, lists, len(cells))
+        yield from _list_columns(name, lists, rows)
 
 
 def _object_columns(name: str, objects: dict[int, dict], rows: int) -> Iterator[tuple[str, Any]]:
-    values = [value for cell in objects.values() for value in cell.values()]
+    values = (value for cell in objects.values() for value in cell.values())
     if all(isinstance(value, _LISTS) and not _is_numbers(value) for value in values):
         # An index of names, such as the functions from each DLL. Its keys differ from record to record.
         yield _counts(name, {row: sum(map(len, cell.values())) for row, cell in objects.items()}, rows)
         return
-    for key in dict.fromkeys(key for cell in objects.values() for key in cell):
-        yield from _columns(f"{name}.{key}", [objects.get(row, {}).get(key) for row in range(rows)])
+    by_key: dict[str, dict[int, Any]] = defaultdict(dict)
+    for row, cell in objects.items():
+        for key, value in cell.items():
+            by_key[key][row] = value
+    require_memory(8 * len(by_key) * rows, f"A column for each key of {name!r}")
+    for key, cells in by_key.items():
+        yield from _columns(f"{name}.{key}", cells, rows)
 
 
 def _list_columns(name: str, lists: dict[int, Any], rows: int) -> Iterator[tuple[str, Any]]:
@@ -71,7 +78,7 @@ def _list_columns(name: str, lists: dict[int, Any], rows: int) -> Iterator[tuple
         yield _counts(name, lengths, rows)
         return
     width = max(lengths.values())
-    require_memory(8 * width * rows, f"Laying out the lists of {name!r}")
+    require_memory(8 * width * rows, f"A column for each place in the lists of {name!r}")
     places = np.full((width, rows), np.nan)
     for row, cell in lists.items():
         places[: len(cell), row] = np.asarray(cell, float)

@@ -82,13 +82,13 @@ def test_batches_give_every_file_in_order_with_its_features_or_its_reason(
 
 def test_batches_hold_no_features_of_earlier_ones(tmp_path, monkeypatch):
     monkeypatch.setattr("qlab.pe.corpus.BATCH_FILES", 10)
-    folder = write_corpus(tmp_path / "corpus", 300)
+    folder = write_corpus(tmp_path / "corpus", 100)
     held = []
     tracemalloc.start()
     for _ in feature_batches(folder, [f"pixel_{i}" for i in range(4096)]):
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert held[-1] - held[4] < 250 * 2000  # a file's features take 6,000 bytes
+    assert held[-1] - held[3] < 60 * 2000  # a file's features take 6,000 bytes
 
 
 def test_nothing_to_score_and_three_classes_are_named(folder, tmp_path):

@@ -401,6 +401,10 @@ def test_joined_exports_may_change_the_order_of_their_columns(tmp_path, monkeypa
         read_rows(path)
 
 
+def test_many_short_exports_may_be_joined():
+    assert cells(read_rows("a.csv", content=b",size,kind\n0,7,tcp\n" * 9)) == [["0", "7", "tcp"]] * 9
+
+
 def test_categories_that_are_named_like_the_columns_are_no_header():
     assert len(read_rows("a.csv", content=b"a,b,c\nb,a,c\nx,y,z\nx,x,z\nz,y,z\n", header=True)) == 4
     assert len(read_rows("a.csv", content=b"host,user,n\nuser,host,1\nx,y,2\nx,x,3\n")) == 3

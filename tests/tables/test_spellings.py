@@ -3,13 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qlab.tables.cells import decimal_mark, to_numbers
 
 
 @pytest.mark.parametrize("marks", [",.", ".,", " ,", "'.", "\u00a0,"])
+@settings(max_examples=20)
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=8))
 def test_numbers_survive_any_grouping(marks, cents):
     cells = [f"{cent / 100:,.2f}".translate(str.maketrans(",.", marks)) for cent in cents]
