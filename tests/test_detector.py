@@ -50,6 +50,7 @@ def test_train_detects_any_attack_at_one_percent_and_reports_its_test(trained):
     assert (
         f"False positives: {flagged[normal].mean():.1%} ({flagged[normal].sum()} of {normal.sum()};" in said
     )
+    assert model.summary() in said
     assert f"Detected: {flagged[~normal].mean():.1%}" in said
 
 
@@ -187,3 +188,13 @@ def test_a_model_holds_no_category_nor_extreme_value_and_no_known_good_row_train
     with np.load(tmp_path / "model") as stored:
         assert not any(b"example.org" in array.tobytes() for array in stored.values())
     assert qlab.load(tmp_path / "model").encoder_.columns_.high_.tolist() == [130]
+
+
+@pytest.mark.filterwarnings("error")
+def test_families_are_named_and_the_commands_say_once_that_nothing_is_flagged(tmp_path):
+    for name, seed in ("a.csv", 0), ("b.csv", 1):
+        flows(40, seed).replace("normal", "worm").to_csv(tmp_path / name, index=False)
+    said = run("train", tmp_path / "a.csv", "--out", tmp_path / "model", "--test", tmp_path / "b.csv").stdout
+    scored = run("score", tmp_path / "model", tmp_path / "b.csv")
+    assert said.count("flags nothing") == scored.stderr.count("flags nothing") == 1
+    assert "worm" in set(pd.read_csv(io.StringIO(scored.stdout))["predicted"])

@@ -1,9 +1,11 @@
 """`qlab train` and `qlab score`, and the options with which commands read labelled data."""
 
+import re
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 import qlab
-from qlab._base.advice import InputError, spell
+from qlab._base.advice import InputError
 from qlab._base.checks import require_not_an_input
 
 DEFAULT_RATE = 0.01
@@ -81,7 +83,6 @@ def train(
     _require_free(out, overwrite, *inputs)
     from qlab._base.provenance import source_phrase
     from qlab.sources import load_labelled, without_copies
-    from qlab.svm.columns import require_usable_column
     from qlab.tables.labels import giveaway_note
 
     table = load_labelled(data, features=features, rows=None, seed=seed, **given_options(reading))
@@ -90,13 +91,12 @@ def train(
         benign = _known_good_rows(known_good, table, reading["encoding"])
         table = without_copies(table, benign, "known-good")
     typer.echo(table.summary())
-    require_usable_column(table.X)
     model = qlab.make_classifier(parse_qubits(qubits), positive=table.positive, seed=seed)
     _fit(model, table, benign, false_positive_rate)
 
     about = {"name": table.name, "origin": table.origin, "sha256": table.sha256, "rows": len(table.y)}
     model.save(out, about | {"label": table.label, "giveaway": giveaway_note(table.X, table.y)})
-    typer.echo(f"\n{_what_it_flags(model)}")
+    typer.echo(f"\n{model.summary()}")
     if table.test:
         typer.echo(f"\n{table.test.summary()}\n{_test_scores(model, table.test)}")
     source = source_phrase(table.name, table.origin)
@@ -127,18 +127,17 @@ def score(
             f"{model} holds a QSVM on angles. Score it in Python, or store a make_classifier model."
         )
     batches = score_batches(detector, data, reasons, **reading)
-    with atomic_path(out) if out else nullcontext(sys.stdout) as target:
+    with atomic_path(out) if out else nullcontext(sys.stdout) as target, _without_repeated_summary(detector):
         for number, rows in enumerate(progress(batches, "Scoring batches")):
-            without_formulas(rows).to_csv(
-                target, mode="a", header=not number, index=False, lineterminator="\n"
-            )
+            safe = without_formulas(rows)
+            safe.to_csv(target, mode="a", header=number == 0, index=False, lineterminator="\n")
             counts["scored"] += rows["score"].count()
             counts.update(rows[["flagged", "unfamiliar"]].sum().to_dict(), skipped=rows["score"].isna().sum())
             unreadable.update(rows.attrs.get("unreadable", {}))
     tally = ", ".join(f"{count:,.0f} {what}" for what, count in counts.items())
     giveaway = detector.origin_.get("giveaway")
-    notes = [f"{tally}.", unreadable_note(unreadable), _what_it_flags(detector), giveaway]
-    typer.echo(" ".join(filter(None, notes)), err=True)
+    notes = [f"{tally}.", unreadable_note(unreadable), detector.summary(), giveaway]
+    typer.echo("\n".join(filter(None, notes)), err=True)
 
 
 def parse_qubits(text: str) -> Any:
@@ -180,9 +179,8 @@ def _known_good_rows(source: str, table: Any, encoding: str | None) -> Any:
     listed, parts = zip(*load_batches(source, types_of(table.X), encoding=encoding), strict=True)
     unreadable = sum((Counter(part.attrs.pop("unreadable", {})) for part in parts), Counter[str]())
     rows = pd.concat(parts)
-    typer.echo(
-        f"{source}: {len(rows):,} usable of {sum(map(len, listed)):,}. {unreadable_note(unreadable)}".strip()
-    )
+    usable = f"{source}: {len(rows):,} usable of {sum(map(len, listed)):,}."
+    typer.echo(f"{usable} {unreadable_note(unreadable)}".strip())
     return rows
 
 
@@ -204,34 +202,30 @@ def _fit(model: Any, table: Any, known_good: Any, rate: float | None) -> None:
 
 
 def _fit_for_rate(model: Any, table: Any, known_good: Any, rate: float) -> None:
-    from qlab.svm.classifier import require_benign_rows
+    from qlab.svm.detection import require_benign_rows
 
     if known_good is None:
         model.set_params(false_positive_rate=rate).fit(table.X, table.y, table.groups, table.times)
     else:
         require_benign_rows(len(known_good), rate)  # before the training, which may be long
-        model.fit(table.X, table.y, table.groups, table.times).calibrate(known_good, rate)
+        model.set_params(cross_validate=True).fit(table.X, table.y, table.groups, table.times)
+        model.calibrate(known_good, rate)
 
 
-def _what_it_flags(model: Any) -> str:
-    if not model.benign_.any():
-        ways = f"{spell(negative='CLASS')} or {spell(positive='CLASS')}"
-        return f"No class is benign, so the model names a class and flags nothing. To flag, pass {ways}."
-    benign = " and ".join(repr(str(label)) for label in model.classes_[model.benign_])
-    target = f"anything but {benign}" if model.positive_ is None else repr(str(model.positive_))
-    if not (found := model.calibration_):
-        return f"The model flags {target} at a score above 0, since no false-positive rate was chosen."
-    return (
-        f"The model flags {target} at a score above {model.threshold_:.3g}, set on {found['rows']:,} "
-        f"{found['source']} for {100 * found['false_positive_rate']:.3g}% false positives "
-        f"(95% interval {found['low']:.2%} to {found['high']:.2%})."
-    )
+@contextmanager
+def _without_repeated_summary(model: Any) -> Iterator[None]:
+    """A model that flags nothing warns of it at every call, but the commands print its summary anyway."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", re.escape(model.summary()))
+        yield
 
 
 def _test_scores(model: Any, test: Any) -> str:
     from qlab._base.metrics import wilson
 
-    found, benign = model.detect(test.X), test.y.isin(model.classes_[model.benign_])
+    with _without_repeated_summary(model):
+        found = model.detect(test.X)
+    benign = test.y.isin(model.classes_[model.benign_])
     if model.benign_.any():
         flagged = found["flagged"]
         shares = {

@@ -29,7 +29,7 @@ from qlab._base.checks import require_memory
 from qlab.tables import arff, delimited
 from qlab.tables.cells import cell_text, listing, sample, squash
 from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, TOO_LONG, Bytes, Layout, numbered, unique_names
-from qlab.tables.nested import flatten, one_type
+from qlab.tables.nested import FEWER_CELLS, flatten, one_type
 
 LARGEST_TABLE = 8 * 10**9  # bytes, unpacked
 MEMORY_PER_BYTE = 3
@@ -138,7 +138,7 @@ def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     width = len(
         {squash(name) for name in set(chain.from_iterable(tables))}
     )  # JSON records may differ in keys
-    require_memory(8 * width * sum(map(len, tables)), "Joining the parts of this table")
+    require_memory(8 * width * sum(map(len, tables)), "Joining the parts of this table", FEWER_CELLS)
     rows = pd.concat([_named_like(table, tables[0]) for table in tables], ignore_index=True)
     dropped = sum((Counter(table.attrs.get("dropped", {})) for table in tables), Counter[str]())
     generated = any(table.attrs.get("origin") == "generated" for table in tables)
@@ -187,8 +187,8 @@ def _file_bytes(path: Path) -> Any:
 
 def _check_size(size: int) -> None:
     if size > LARGEST_TABLE:
-        raise ValueError(f"It holds more than {LARGEST_TABLE / 1e9:g} GB. Export fewer rows or columns.")
-    require_memory(MEMORY_PER_BYTE * size, "Reading this table")
+        raise ValueError(f"It holds more than {LARGEST_TABLE / 1e9:g} GB. {FEWER_CELLS}")
+    require_memory(MEMORY_PER_BYTE * size, "Reading this table", FEWER_CELLS)
 
 
 def _read_all(stream: IO[bytes]) -> Bytes:

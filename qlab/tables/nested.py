@@ -11,6 +11,7 @@ from qlab._base.checks import require_memory
 from qlab.tables.cells import cell_text
 
 MOST_COLUMNS = 100_000
+FEWER_CELLS = "Export fewer rows or columns."
 _LISTS = (list, np.ndarray)
 
 
@@ -67,7 +68,7 @@ def _object_columns(name: str, objects: dict[int, dict], rows: int) -> Iterator[
     for row, cell in objects.items():
         for key, value in cell.items():
             by_key[key][row] = value
-    require_memory(8 * len(by_key) * rows, f"A column for each key of {name!r}")
+    require_memory(8 * len(by_key) * rows, f"A column for each key of {name!r}", FEWER_CELLS)
     for key, cells in by_key.items():
         yield from _columns(f"{name}.{key}", cells, rows)
 
@@ -78,7 +79,7 @@ def _list_columns(name: str, lists: dict[int, Any], rows: int) -> Iterator[tuple
         yield _counts(name, lengths, rows)
         return
     width = max(lengths.values())
-    require_memory(8 * width * rows, f"A column for each place in the lists of {name!r}")
+    require_memory(8 * width * rows, f"A column for each place in the lists of {name!r}", FEWER_CELLS)
     places = np.full((width, rows), np.nan)
     for row, cell in lists.items():
         places[: len(cell), row] = np.asarray(cell, float)
