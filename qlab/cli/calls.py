@@ -1,20 +1,26 @@
 """`qlab alerts` and `qlab watch`."""
 
+import json
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from qlab._base.advice import InputError
-from qlab._base.checks import require_new_csv
+from qlab._base.checks import require_new_csv, require_not_an_input
 from qlab.cli.labelled import Encoding
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from qlab.monitor import Monitor
+    from qlab.monitor.outbox import Pager
+    from qlab.monitor.watch import Watch
+    from qlab.tables.legs import Reading
 
 MOST_LEARNING_DAYS = 56
 SHOWN = ["raised", "ended", "severity", "signal", "source", "observed", "expected", "lon", "lat", "basis"]
@@ -22,7 +28,11 @@ SHOWN = ["raised", "ended", "severity", "signal", "source", "observed", "expecte
 History = Annotated[str | None, typer.Option(help="Earlier calls to learn from, instead of the log's start.")]
 Budget = Annotated[float | None, typer.Option(help="Alerts that chance alone may raise; by default 1.")]
 Columns = Annotated[list[str] | None, typer.Option(metavar="ROLE=NAME", help="Name a column: time=Received.")]
-Zone = Annotated[str | None, typer.Option(help="The centre's, such as Europe/Madrid.")]
+Zone = Annotated[str | None, typer.Option(help="The centre's time zone, for example Europe/Madrid.")]
+Where = Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Count only such rows.")]
+Without = Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Leave out such rows.")]
+Lines = Annotated[int | None, typer.Option(min=1, help="How many calls the centre can hold at once.")]
+Relearning = Annotated[int, typer.Option(min=0, help="Days between relearning; 0 for never.")]
 Events = Annotated[list[str] | None, typer.Option(metavar="DAY|START/END", help="A known busy period.")]
 Places = Annotated[list[str] | None, typer.Option(metavar="LON,LAT,METRES", help="A known busy place.")]
 Numbers = Annotated[bool, typer.Option("--show-numbers", help="Show callers' numbers in full.")]
@@ -37,8 +47,12 @@ def alerts(
     learn_days: Annotated[
         int | None, typer.Option(min=7, help="Days of FILES to learn from; by default half, at most 56.")
     ] = None,
+    relearn_days: Relearning = 7,
     false_alarms_per_week: Budget = None,
+    lines: Lines = None,
     column: Columns = None,
+    where: Where = None,
+    without: Without = None,
     timezone: Zone = None,
     encoding: Encoding = None,
     event: Events = None,
@@ -46,8 +60,11 @@ def alerts(
     show_numbers: Numbers = False,
     out: Annotated[Path | None, typer.Option(help="Also write every column to this new CSV file.")] = None,
     report: Annotated[Path | None, typer.Option(help="Also write a page with charts: FILE.html.")] = None,
+    exact_positions: Annotated[
+        bool, typer.Option("--exact-positions", help="Show callers' positions in full on the page.")
+    ] = False,
 ) -> None:
-    """List the surges in a call log: when, where, and how many calls against how many were expected."""
+    """Replay a call log, and list the alerts that qlab watch would have raised."""
     from qlab._base.storage import write_csv
     from qlab.monitor import Monitor
 
@@ -56,111 +73,201 @@ def alerts(
     if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
         raise ValueError(f"--report writes a web page, so name it {report.stem}.html.")
     require_new_csv(out)
-    monitor = Monitor(**_settings(false_alarms_per_week, timezone, event, excluded_place, show_numbers))
-    reading = {"columns": _columns(column), "timezone": timezone, "encoding": encoding}
+    require_not_an_input(report, *(each for each in [*files, history] if each and Path(each).is_file()))
+    settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
+    monitor = Monitor(**settings, show_numbers=show_numbers)
+    reading = _reading(column, timezone, encoding, where, without)
     calls = _read(files if files[1:] else files[0], reading)
     learnt = _read(history, reading) if history else _first_days(calls, learn_days)
     notes = [calls.attrs["summary"], *_fit(monitor, learnt)]
-    found = monitor.scan(calls)
-    hindsight = found["raised"] <= learnt["time"].iloc[-1]
-    found["basis"] = hindsight.map({True: "hindsight", False: "past only"})
+    found = monitor.replay(calls, learnt, relearn_days)
     if len(found):
         clock = {name: found[name].dt.strftime("%Y-%m-%d %H:%M").fillna("open") for name in SHOWN[:2]}
         typer.echo(found[SHOWN].assign(**clock).round(5).to_string(index=False, na_rep=""))
-    notes.append(
-        f"Alerts: {len(found)}, of which {hindsight.sum()} in hindsight (in the days learnt from). "
-        f"Surges raised {found.attrs['alerts_per_week']:.2g} a week, against a budget of "
-        f"{monitor.false_alarms_per_week:g}. An alert shows a surge, not its cause."
-    )
-    typer.echo(notes[-1], err=True)
+    notes.append(_summary(found, monitor.false_alarms_per_week))
+    typer.echo("\n".join([*found.attrs["notes"][-3:], notes[-1]]), err=True)
     if out:
         write_csv(out, found)
     if report:
         from qlab.plots.monitor import write_alert_page
 
-        write_alert_page(report, monitor, found, calls, notes=notes)
+        write_alert_page(report, monitor, found, calls, notes=notes, exact_positions=exact_positions)
 
 
 @app.command()
 def watch(
-    file: Annotated[str, typer.Argument(help="A call log that grows, or - for standard input.")],
-    state: Annotated[Path, typer.Option(help="The monitor's file. It is made at the first start.")],
+    file: Annotated[
+        str | None,
+        typer.Argument(help="A call log that grows, a folder or pattern, or - for standard input."),
+    ] = None,
+    state: Annotated[Path | None, typer.Option(help="The monitor's file, made at the first start.")] = None,
     history: History = None,
     once: Annotated[bool, typer.Option("--once", help="Stop at the end of the log, as for cron.")] = False,
     on_alert: Annotated[
         str, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
     ] = "",
-    relearn_days: Annotated[int, typer.Option(min=0, help="Days between relearning; 0 for never.")] = 7,
+    min_severity: Annotated[
+        Literal["low", "medium", "high"], typer.Option(help="The mildest alert that --on-alert gets.")
+    ] = "low",
+    ended: Annotated[bool, typer.Option("--ended", help="Also give a line when an alert ends.")] = False,
+    test_page: Annotated[bool, typer.Option("--test-page", help="Only send --on-alert a test line.")] = False,
+    status: Annotated[
+        bool, typer.Option("--status", help="Only say how the watch is doing, and fail unless all is well.")
+    ] = False,
+    relearn_days: Relearning = 7,
     false_alarms_per_week: Budget = None,
+    lines: Lines = None,
     column: Columns = None,
+    where: Where = None,
+    without: Without = None,
     timezone: Zone = None,
     encoding: Encoding = None,
     event: Events = None,
     excluded_place: Places = None,
     show_numbers: Numbers = False,
 ) -> None:
-    """Follow a live call log, and print each new alert once, as a line of JSON."""
-    from qlab.monitor import Monitor
-    from qlab.monitor.watch import Watch, locked
+    """Follow a live call log, and print a line of JSON when an alert is raised or grows worse."""
+    from qlab.monitor.outbox import Pager
+    from qlab.monitor.watch import Watch, locked, require_log
 
-    settings = _settings(false_alarms_per_week, timezone, event, excluded_place, show_numbers)
-    reading: dict[str, Any] = {"columns": _columns(column), "timezone": timezone, "encoding": encoding}
-    with locked(state):
-        if state.exists():
-            monitor, learnt = Monitor.load(state), None
-            if not monitor.timezone:  # the zone then only says how to read the log
-                settings.pop("timezone", None)
-            monitor.set_params(**settings)
-        elif file == "-" and not history:
-            raise InputError(
-                "A new monitor needs a week or more of calls to learn from.", {"history": "FILE"}
-            )
-        else:
-            learnt = _read(history, reading) if history else _first_days(_read(file, reading), None)
-            _fit(monitor := Monitor(**settings), learnt)
-        watcher = Watch(monitor, file, state, **reading, on_alert=on_alert.strip(), relearn_days=relearn_days)
-        signals = (signal.SIGINT, signal.SIGTERM)
-        handlers = [signal.signal(each, watcher.stop) for each in signals]
-        try:
-            watcher.run(learnt, once)
-        finally:
-            list(map(signal.signal, signals, handlers))
+    pager = Pager(on_alert.strip()) if on_alert.strip() else None
+    if test_page:
+        _send_test_page(pager)
+        return
+    if status and state:
+        _show_status(state)
+        return
+    if not (file and state):
+        raise ValueError("Give the log and a file for the state, as in: qlab watch LOG --state FILE.")
+    require_not_an_input(state, *(each for each in (file, history) if each and Path(each).is_file()))
+    if not state.exists():
+        require_log(file)
+    settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
+    reading = _reading(column, timezone, encoding, where, without)
+    with ExitStack() as afterwards, locked(state):
+        monitor, learnt = _monitor_for(
+            file, state, history, reading, settings | {"show_numbers": show_numbers}
+        )
+        reading.timezone = timezone or monitor.timezone
+        watcher = Watch(monitor, file, state, reading, pager, min_severity, ended, relearn_days)
+        afterwards.enter_context(_finishing(watcher))  # once the lock is free for the next run
+        watcher.run(learnt, once)
+
+
+@contextmanager
+def _finishing(watcher: "Watch") -> Iterator[None]:
+    """Let Ctrl-C and SIGTERM stop the watch in good order. Then wait for the pager, and fail on any fault."""
+    handlers = {each: signal.signal(each, watcher.stop) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        problems = watcher.finish()
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+    if problems:
+        raise RuntimeError(" ".join(problems))
+
+
+def _monitor_for(
+    file: str, state: Path, history: str | None, reading: "Reading", settings: dict[str, Any]
+) -> tuple["Monitor", "pd.DataFrame | None"]:
+    """The stored monitor, or else a new one and the calls that it has learnt from."""
+    from qlab.monitor import Monitor
+
+    if state.exists():
+        monitor = Monitor.load(state)
+        if not monitor.timezone:  # the zone then only says how to read the log
+            settings.pop("timezone", None)
+        return monitor.set_params(**settings), None
+    if file == "-" and not history:
+        raise InputError("A new monitor needs a week or more of calls to learn from.", {"history": "FILE"})
+    learnt = _read(history, reading) if history else _first_days(_read(file, reading), None)
+    _fit(monitor := Monitor(**settings), learnt)
+    return monitor, learnt
+
+
+def _send_test_page(pager: "Pager | None") -> None:
+    from qlab.monitor.watch import own_line
+
+    if not pager:
+        raise InputError("A test page needs the command to test.", {"on_alert": "COMMAND"})
+    pager(json.dumps(own_line("test", "test page", "This is a test of qlab watch. Nothing is wrong.")) + "\n")
+    typer.echo("The command took the test page.", err=True)
+
+
+def _show_status(state: Path) -> None:
+    from qlab.monitor.watch import read_status
+
+    typer.echo(json.dumps(status := read_status(state)))
+    if not status["healthy"]:
+        raise typer.Exit(1)
 
 
 def _settings(
-    budget: float | None, zone: str | None, events: list[str] | None, places: list[str] | None, numbers: bool
+    budget: float | None,
+    lines: int | None,
+    zone: str | None,
+    events: list[str] | None,
+    places: list[str] | None,
 ) -> dict[str, Any]:
     """The monitor's keywords for the options that were given."""
-    circles = [each.split(",") for each in places or []]
-    periods = [tuple(each.split("/")) if each.count("/") == 1 else each for each in events or []]
-    given = {"timezone": zone, "events": periods, "excluded_places": circles}
-    budgets = {} if budget is None else {"false_alarms_per_week": budget}
-    return budgets | {name: value for name, value in given.items() if value} | {"show_numbers": numbers}
+    settings = {
+        "false_alarms_per_week": budget,
+        "lines": lines,
+        "timezone": zone,
+        "events": events and [tuple(each.split("/")) if each.count("/") == 1 else each for each in events],
+        "excluded_places": places and [each.split(",") for each in places],
+    }
+    return {name: value for name, value in settings.items() if value not in (None, [], "")}
 
 
-def _columns(pairs: list[str] | None) -> dict[str, str]:
-    from qlab.tables.call_columns import check_columns
+def _reading(
+    columns: list[str] | None,
+    zone: str | None,
+    encoding: str | None,
+    where: list[str] | None,
+    without: list[str] | None,
+) -> "Reading":
+    from qlab.tables.legs import Reading
 
-    if bad := [pair for pair in pairs or [] if "=" not in pair]:
-        raise ValueError(f"--column takes ROLE=NAME, as in time=Received; got {bad[0]!r}.")
-    return check_columns(dict(pair.split("=", 1) for pair in pairs or []))
+    roles = _grouped(columns, "--column takes ROLE=NAME, for example time=Received")
+    kept = _grouped(where, "--where takes COLUMN=VALUE, for example direction=incoming")
+    dropped = _grouped(without, "--without takes COLUMN=VALUE, for example type=drill")
+    return Reading({role: names[-1] for role, names in roles.items()}, zone, encoding, kept, dropped)
 
 
-def _read(source: str | list[str], reading: dict[str, Any]) -> "pd.DataFrame":
+def _grouped(pairs: list[str] | None, usage: str) -> dict[str, list[str]]:
+    """The values that a repeated option gave for each name."""
+    values: dict[str, list[str]] = {}
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ValueError(f"{usage}; got {pair!r}.")
+        values.setdefault(name, []).append(value)
+    return values
+
+
+def _read(source: str | list[str], reading: "Reading") -> "pd.DataFrame":
     from qlab.datasets import load_calls
+    from qlab.tables.calls import describe_calls
 
-    calls = load_calls(source, **reading)
-    about = calls.attrs
-    dropped = ", ".join(f"{count:,} ({reason})" for reason, count in about["dropped"].items())
-    words = f"Read {len(calls):,} calls from {about['name']}. Rows dropped: {dropped or 'none'}."
-    if about["origin"] == "generated":
-        words += " The calls are generated."
-    if about.get("timezone"):
-        words += f" Times are in {about['timezone']}."
-    if unplaced := calls["lon"].isna().sum():
-        words += f" Calls without a usable position, which count for all but the local signals: {unplaced:,}."
-    typer.echo(about.setdefault("summary", words), err=True)
+    calls = load_calls(source, **vars(reading))
+    calls.attrs["summary"] = describe_calls(calls, calls.attrs["name"])
+    if calls.attrs.get("timezone") == "UTC" and not reading.timezone:
+        calls.attrs["summary"] += " Give --timezone to see the centre's own clock."
+    typer.echo(calls.attrs["summary"], err=True)
     return calls
+
+
+def _summary(found: "pd.DataFrame", budget: float) -> str:
+    hindsight, weeks = (found["basis"] == "hindsight").sum(), found.attrs["weeks"]
+    words = f"Alerts: {len(found)}, of which {hindsight} in hindsight (in the days learnt from)."
+    if weeks:
+        words += (
+            f" In the {weeks:.1f} weeks after those days there were {found.attrs['alerts_per_week']:.2g} a "
+            f"week, where chance alone may raise {budget:g}."
+        )
+    return f"{words} An alert shows that traffic was unusual, not why."
 
 
 def _fit(monitor: "Monitor", calls: "pd.DataFrame") -> list[str]:

@@ -1,247 +1,264 @@
-"""New calls from a live log: a file that grows and is rotated, or standard input."""
+"""The new bytes of a live log: a file that grows and is rotated, a folder or pattern, or standard input.
 
-import codecs
+A position is an offset and a hash of the bytes before it. Any file that has those bytes is read on from
+there, so a position outlives a rename, a copy and compression.
+"""
+
+import gzip
 import hashlib
+import io
 import os
 import re
+import stat
 import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Queue
 from threading import Thread
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-import pandas as pd
-
-from qlab.monitor.feed import among, to_ticks
-from qlab.monitor.stream import MAX_LATENESS
-from qlab.tables.calls import NO_TIME, check_calls, parse_calls
+from qlab.tables.call_files import is_plain_text, logs_at
 from qlab.tables.delimited import whole_rows
-from qlab.tables.files import is_table, read_rows
 
-BLOCK_BYTES, CONTEXT_BYTES = 2**22, 2**16  # the most that is read at once; how much is looked back at
+BATCH_BYTES = 2**25  # about the most that is read at once
+HEAD_BYTES = HASHED_BYTES = 2**16
 QUOTED_LINES = 5  # a live log cannot wait longer for a quote to be closed
-FEW_ROWS, MANY_ROWS = 3, 100
+KEPT_POSITIONS = 32  # of the latest files, which may come back under another name
+TRACKED_SECONDS = 86_400  # a file that has not changed for this long before the newest is done with
+SETTLING_SECONDS = 1  # for a file that can only be read whole, and may still be being written
 KEEP_OPEN = os.name != "nt"  # Windows would not let the writer rename an open file
+
+Files = dict[Path, os.stat_result]
 
 
 class Chunk(NamedTuple):
+    path: Path  # whose name tells the format
+    file: int  # files are numbered as they turn up
+    head: bytes  # the file's first lines, if they came before `data`
     data: bytes  # whole new rows
-    context: bytes  # what comes just before them; empty at the start of a file
 
 
-@dataclass
-class LogReader:
-    """Turns the chunks of `source`, a path or "-", into calls. It notes its progress in `checkpoint`."""
+class FileFollower:
+    """Follows `place`, and notes in `memory` how far it has come. It never reads the file `ignored`."""
 
-    source: str
-    columns: Mapping[str, str]
-    timezone: str | None
-    encoding: str | None
-    checkpoint: dict[str, Any]
+    ended = False  # a file may always grow
 
-    def new_calls(self, chunk: Chunk, known: np.ndarray, started: bool) -> pd.DataFrame:
-        """The chunk's calls, without those that a new file repeats from the history or the file before it.
+    def __init__(self, place: Path, memory: dict[str, Any], ignored: Path | None = None) -> None:
+        self.place, self.memory = place.absolute(), memory
+        self.ignored = ignored and ignored.absolute()
+        self.positions = memory.setdefault("positions", {})  # file number -> offset and hash
+        self.names = memory.setdefault("names", {})  # path -> file number, and signature if read to its end
+        self.is_single = not names_many(place)
+        self.held: BinaryIO | None = None  # an open file can be finished even if rotation deletes it
+        self.behind = False  # whether the last batch left bytes unread
+        self.missing = False
 
-        `known` are the times of the monitor's latest calls, and `started` says that some came from this log.
-        """
-        calls = self._parse(chunk, started)
-        times = to_ticks(calls["time"])
-        overlap = self.checkpoint["overlap"] if chunk.context else None
-        if overlap is None and len(times):
-            overlap = _overlap(times, known)
-        if overlap:
-            horizon, later = overlap[0], np.array(overlap[1:], np.int64)
-            if (seen := (times <= horizon) | among(times, later)).any():
-                note(f"Calls passed over, since the monitor has seen their time: {seen.sum():,}.")
-            calls, overlap = calls[~seen], [horizon, *later[~among(later, times)]]
-        self.checkpoint["overlap"] = overlap
-        return calls
+    def read(self) -> list[Chunk]:
+        """The rows that are new since the last call, the oldest file first."""
+        rotated = self.is_single and not self._continues()
+        files = self._with_rotated(rotated) if self.is_single else self._recent(logs_at(self.place))
+        self.missing = not files and not self.place.is_dir()
+        order = sorted(files, key=lambda path: (path == self.place, files[path].st_mtime_ns, path))
+        # A writer may go on with its file until the next has text. Only then is a last row whole as it is.
+        newest = next((path for path in reversed(order) if files[path].st_size), None)
+        chunks: list[Chunk] = []
+        if rotated and self.held and (number := self._number_of(self.held)):
+            chunks += self._read_on(self.held, self.place, number, finished=newest == self.place)
+        size = sum(len(chunk.data) for chunk in chunks)
+        for path in order:
+            if size >= BATCH_BYTES // 2:
+                break
+            with suppress(FileNotFoundError):  # it is being rotated, and will turn up under its next name
+                new = self._visit(path, files[path], finished=path != newest)
+                chunks += new
+                size += sum(len(chunk.data) for chunk in new)
+        self.behind = size >= BATCH_BYTES // 2
+        if not self.behind:
+            self._tidy(files)
+        return chunks
 
-    def remember_columns(self, calls: pd.DataFrame) -> None:
-        """Keep what many rows show and a few cannot: the order of dates, and the id and number columns."""
-        roles = calls.attrs.get("columns", {}) if len(calls) >= MANY_ROWS else {}
-        found = {"date_order": calls.attrs.get("date_order")} | {k: roles.get(k) for k in ("id", "number")}
-        self.checkpoint["columns"] |= {role: name for role, name in found.items() if name}
+    def close(self) -> None:
+        if self.held:
+            self.held.close()
 
-    def _parse(self, chunk: Chunk, started: bool) -> pd.DataFrame:
-        """With its context, since one row cannot show its columns, or that it belongs to an earlier call."""
-        is_start = len(chunk.context) < CONTEXT_BYTES
-        earlier = self._rows(chunk.context if is_start else chunk.context.partition(b"\n")[2], is_start)
-        if (rows := self._rows(chunk.data, not chunk.context.strip())).empty:
-            return check_calls(pd.DataFrame())
-        table = pd.concat([earlier, rows], ignore_index=True)
-        remembered = {
-            role: name
-            for role, name in self.checkpoint["columns"].items()
-            if role == "date_order" or (name in table and name not in self.columns.values())
+    def _recent(self, paths: Iterable[Path]) -> Files:
+        oldest = self.memory.get("newest change", 0) - TRACKED_SECONDS
+        files = {}
+        for path in paths:
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                is_recent = path == self.place or max(status.st_mtime, status.st_ctime) >= oldest
+                if is_recent and stat.S_ISREG(status.st_mode) and path != self.ignored:
+                    files[path] = status
+        return files
+
+    def _continues(self) -> bool:
+        """Whether the single file is still the one that was being read."""
+        entry = self.names.get(str(self.place), {})
+        with suppress(FileNotFoundError):
+            unchanged = entry.get("signature") == _signature(self.place.stat())
+            return unchanged or self._is_in(self.place, entry.get("number"))
+        return False
+
+    def _with_rotated(self, rotated: bool) -> Files:
+        """The single file, and those beside it that have held it: renamed or copied, numbered or dated."""
+        files = self._recent([self.place, *map(Path, self.names)])
+        if not rotated or "newest change" not in self.memory:
+            return files
+        beside = self._recent(path for path in self.place.parent.glob("*") if path != self.place)
+        stem, suffix = map(re.escape, (self.place.stem, self.place.suffix))
+        numbered = re.compile(rf"{stem}({suffix}[._-][\d_-]+|[._-][\d_-]+{suffix})(\.gz)?")
+        for path, status in beside.items():
+            if numbered.fullmatch(path.name) and status.st_mtime >= self.memory["newest change"]:
+                files[path] = status
+        if number := self.names.get(str(self.place), {}).get("number"):
+            latest_first = sorted(beside, key=lambda path: -beside[path].st_ctime)
+            if copy := next((path for path in latest_first if self._is_in(path, number)), None):
+                files[copy] = beside[copy]
+            elif not self.held and self.place.exists():
+                note(f"{self.place.name} was replaced, and no copy of the old file is beside it.")
+        return files
+
+    def _is_in(self, path: Path, number: str | None) -> bool:
+        with suppress(OSError), _open(path) as (file, _):
+            return number in self.positions and _matches(file, self.positions[number])
+        return False
+
+    def _number_of(self, file: BinaryIO, own: str | None = None) -> str | None:
+        """The furthest position that lies in this file."""
+        likely = {own, *list(self.positions)[-KEPT_POSITIONS:]} & self.positions.keys()
+        furthest_first = sorted(likely, key=lambda number: -self.positions[number]["offset"])
+        return next((number for number in furthest_first if _matches(file, self.positions[number])), None)
+
+    def _visit(self, path: Path, status: os.stat_result, finished: bool) -> list[Chunk]:
+        entry = self.names.get(str(path), {})
+        if entry.get("signature") == _signature(status):
+            return []
+        with _open(path) as (file, name):
+            if not is_plain_text(name, _read(file, 0, 2)) and not _has_settled(path, status):
+                return []
+            number = self._number_of(file, entry.get("number")) or str(self.memory.get("files", 0) + 1)
+            chunks = self._read_on(file, name, number, finished)
+            if number not in self.positions:  # it has no whole row yet
+                self.names.pop(str(path), None)
+                return []
+            at_end = self.positions[number]["offset"] == file.seek(0, os.SEEK_END)
+        self.names[str(path)] = {"number": number, "signature": _signature(status) if at_end else None}
+        return chunks
+
+    def _read_on(self, file: BinaryIO, name: Path, number: str, finished: bool) -> list[Chunk]:
+        offset = self.positions.get(number, {}).get("offset", 0)
+        data = _read(file, offset, offset + BATCH_BYTES)
+        if data and not is_plain_text(name, _read(file, 0, 2)):
+            offset, data = 0, _read(file, 0, file.seek(0, os.SEEK_END))
+            number = str(self.memory.get("files", 0) + 1)  # all its rows come again, as a new file's do
+        elif not finished or len(data) == BATCH_BYTES:
+            data = data[: _complete_length(data)]
+        if not data:
+            return []
+        self.memory["files"] = max(self.memory.get("files", 0), int(number))
+        before = _read(file, offset - HASHED_BYTES, offset)
+        self.positions[number] = {
+            "offset": offset + len(data),
+            "sha256": _digest(before + data[-HASHED_BYTES:]),
         }
-        try:
-            calls = parse_calls(table, {**remembered, **self.columns}, self.timezone)
-        except ValueError as error:
-            if len(table) > FEW_ROWS or not started:
-                raise  # the log is at fault, and not one line. The position is not saved.
-            note(f"Rows left out: {len(rows)}. {error}")
-            return check_calls(pd.DataFrame())
-        self.remember_columns(calls)
-        calls = calls[calls.index >= len(earlier)]
-        if lost := min(len(rows) - len(calls), calls.attrs["dropped"].get(NO_TIME, 0)):
-            note(f"Rows left out for want of a usable time: {lost:,}.")
-        return calls.sort_values("time", kind="stable")
+        return [Chunk(name, int(number), _head(_read(file, 0, min(offset, HEAD_BYTES))), data)]
 
-    def _rows(self, data: bytes, is_start: bool) -> pd.DataFrame:
-        if not data.strip():
-            return pd.DataFrame()
-        path = Path("standard input" if self.source == "-" else self.source)
-        content = _without_stray_quotes(data) if b'"' in data and _is_plain_text(path, data) else data
-        read = partial(read_rows, path, content=content, text=True, encoding=self.encoding, ragged=True)
-        # After a rotation or a restart, the writer may not repeat the header.
-        if is_start and ((rows := read()).attrs["header"] or not self.checkpoint["layout"]):
-            self.checkpoint["layout"] = rows.attrs["layout"]
-            return rows
-        return read(layout=self.checkpoint["layout"])
+    def _tidy(self, files: Files) -> None:
+        """Forget the files that are gone or done with, and hold the single file open."""
+        changes = [status.st_mtime for status in files.values()]
+        self.memory["newest change"] = min(max([self.memory.get("newest change", 0), *changes]), time.time())
+        for name in self.names.keys() - set(map(str, files)):
+            del self.names[name]
+        in_use = {entry["number"] for entry in self.names.values()}
+        for number in set(list(self.positions)[:-KEPT_POSITIONS]) - in_use:
+            del self.positions[number]
+        if KEEP_OPEN and self.place in files and files[self.place].st_size:
+            with suppress(FileNotFoundError):
+                previous, self.held = self.held, self.place.open("rb", buffering=0)
+                if previous:
+                    previous.close()
 
 
-def _overlap(times: np.ndarray, known: np.ndarray) -> list[int]:
-    """What a new file that starts with `times` repeats, or an empty list if it repeats nothing.
+class InputFollower:
+    """Follows standard input. A thread reads it, since Windows cannot wait for a pipe with a time limit."""
 
-    The first entry is a horizon, up to which every call is known. The rest are the known times after it.
-    """
-    horizon = known[-1] - MAX_LATENESS  # later calls may be written yet, as they end
-    start, end = times[0], min(times[-1], known[-1] - 1)  # the very latest time may have more calls
-    new, old = (each[(start <= each) & (each <= end)] for each in (times, known))
-    # Rows that are only late share few of their times with known calls.
-    repeats = start <= horizon or among(new, old).sum() > 0.75 * max(len(new), len(old))
-    return [horizon, *known[known > horizon]] if repeats else []
+    behind = missing = ended = False
 
+    def __init__(self, memory: dict[str, Any]) -> None:
+        self.file = memory["files"] = memory.get("files", 0) + 1
+        self.blocks: Queue[bytes] = Queue(BATCH_BYTES // HEAD_BYTES)
+        self.start = self.waiting = b""
+        stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        Thread(target=self._listen, args=[stream], daemon=True).start()
 
-def follow_file(path: Path, position: dict[str, Any]) -> Iterator[Chunk | None]:
-    """The rows after `position`, which is kept up to date; None while there are no new ones.
+    def _listen(self, stream: BinaryIO) -> None:
+        while block := stream.read(HEAD_BYTES):
+            self.blocks.put(block)
+        self.blocks.put(b"")
 
-    A position is an inode, an offset and a hash of the bytes before it, so it outlives a rename or a copy.
-    """
-    while True:
-        try:
-            with _find(path, position).open("rb", buffering=0) as file:
-                yield from _follow_open_file(file, path, position)
-        except FileNotFoundError:  # it is being rotated
-            yield None
+    def read(self) -> list[Chunk]:
+        """The rows that are new since the last call."""
+        arrived = [self.blocks.get() for _ in range(self.blocks.qsize())]
+        self.ended = b"" in arrived
+        text = self.waiting + b"".join(arrived)
+        end = len(text) if self.ended else _complete_length(text)
+        chunk = Chunk(Path("standard input"), self.file, _head(self.start), text[:end])
+        self.start = (self.start + chunk.data)[:HEAD_BYTES]
+        self.waiting = text[end:]
+        return [chunk] if end else []
 
-
-def _follow_open_file(file: BinaryIO, path: Path, position: dict[str, Any]) -> Iterator[Chunk | None]:
-    """Until it is truncated or has a successor. An open file can be finished even if rotation deletes it."""
-    position["inode"] = os.fstat(file.fileno()).st_ino
-    while not file.closed and _matches(file, position):
-        successor = _successor(file, path)  # looked for first, so that no row slips in before the switch
-        finished = successor is not None and not _path_matches(successor, position)
-        chunk = _read_on(file, path, position, finished)
-        if successor and not chunk:
-            if finished:
-                position.clear()
-            position["inode"] = successor.stat().st_ino
-            return
-        if not KEEP_OPEN:
-            file.close()
-        yield chunk
+    def close(self) -> None:
+        """Standard input is left open."""
 
 
-def _find(path: Path, position: dict[str, Any]) -> Path:
-    """The file that was being read, which may have been renamed or copied away, or else `path` anew."""
-    if not position:
-        return path
-    files = _files_beside(path)
-    same = [file for file, status in files.items() if status.st_ino == position.get("inode")]
-    if found := next((file for file in [*same, path, *files] if _path_matches(file, position)), None):
-        return found
-    if path.exists():
-        note(f"{path.name} was replaced, and no copy of the old file is beside it. Reading it anew.")
-        position.clear()
-    return path
+def names_many(place: Path) -> bool:
+    """Whether a path is a folder or a pattern."""
+    return place.is_dir() or (not place.exists() and bool(re.search(r"[*?\[]", str(place))))
 
 
-def _successor(file: BinaryIO, path: Path) -> Path | None:
-    """The next file, if this one was rotated. Its writer may go on with it until the new one has text."""
-    current = os.fstat(file.fileno())
-    with suppress(FileNotFoundError):
-        if not os.path.samestat(newest := path.stat(), current):
-            stem, suffix = map(re.escape, (path.stem, path.suffix))
-            rotated = re.compile(rf"{stem}({suffix}[._-][\d_-]+|[._-][\d_-]+{suffix})")
-            later = {
-                other: status.st_mtime_ns
-                for other, status in _files_beside(path).items()
-                if rotated.fullmatch(other.name)
-                and status.st_mtime_ns > current.st_mtime_ns
-                and status.st_ino != current.st_ino
-            }
-            return min(later, key=later.__getitem__, default=path if newest.st_size else None)
-    return None
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
+    """The file, unpacked if rotation compressed it, and a name that tells the format of its bytes."""
+    unpacked = None
+    if path.suffix == ".gz":
+        with suppress(EOFError, gzip.BadGzipFile, zlib.error):  # the reader will say that it is damaged
+            unpacked = gzip.decompress(path.read_bytes())
+    if unpacked is not None:
+        yield io.BytesIO(unpacked), path.with_suffix("")
+        return
+    with path.open("rb") as file:
+        yield file, path
 
 
-def _files_beside(path: Path) -> dict[Path, os.stat_result]:
-    files = {}
-    for file in path.parent.glob("*"):
-        with suppress(OSError):  # rotation may remove it meanwhile
-            if file.is_file():
-                files[file] = file.stat()
-    return files
+def _signature(status: os.stat_result) -> list[int]:
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _has_settled(path: Path, status: os.stat_result) -> bool:
+    time.sleep(min(max(status.st_mtime + SETTLING_SECONDS - time.time(), 0), SETTLING_SECONDS))
+    return _signature(path.stat()) == _signature(status)
 
 
 def _matches(file: BinaryIO, position: dict[str, Any]) -> bool:
-    """Whether `position` is a place in this file."""
-    if not (offset := position.get("offset")):
-        return os.fstat(file.fileno()).st_ino == position.get("inode")
-    return _digest(_read(file, offset - CONTEXT_BYTES, offset)) == position["sha256"]
-
-
-def _path_matches(path: Path, position: dict[str, Any]) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return _matches(file, position)
-    return False
-
-
-def _read_on(file: BinaryIO, path: Path, position: dict[str, Any], finished: bool) -> Chunk | None:
-    offset = position.get("offset", 0)
-    context, data = _read(file, offset - CONTEXT_BYTES, offset), _read(file, offset, offset + BLOCK_BYTES)
-    if data and not _is_plain_text(path, _read(file, 0, 2)):  # other formats can only be read whole
-        offset, context, data = 0, b"", _read(file, 0, os.fstat(file.fileno()).st_size)
-    elif (end := _complete_length(data)) or not finished:  # a finished file's last row needs no line end
-        data = data[:end]
-    if not data:
-        return None
-    position.update(offset=offset + len(data), sha256=_digest(context + data))
-    return Chunk(data, context)
+    offset = position["offset"]
+    return _digest(_read(file, offset - HASHED_BYTES, offset)) == position["sha256"]
 
 
 def _read(file: BinaryIO, start: int, end: int) -> bytes:
-    return file.read(end - file.seek(max(start, 0)))
+    end = min(end, file.seek(0, os.SEEK_END))
+    return file.read(max(end - file.seek(max(start, 0)), 0))
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.sha256(data[-CONTEXT_BYTES:]).hexdigest()
+    return hashlib.sha256(data[-HASHED_BYTES:]).hexdigest()
 
 
-def follow_input() -> Iterator[Chunk | None]:
-    """A thread reads standard input, since Windows cannot wait for a pipe with a time limit."""
-
-    def listen(stream: Any) -> None:
-        while block := stream.read(CONTEXT_BYTES):
-            blocks.put(block)
-        blocks.put(b"")
-
-    blocks: Queue[bytes] = Queue(BLOCK_BYTES // CONTEXT_BYTES)
-    Thread(target=listen, args=[getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)], daemon=True).start()
-    context, waiting, ended = b"", b"", False
-    while not ended:
-        arrived = [blocks.get() for _ in range(blocks.qsize())]
-        waiting, ended = waiting + b"".join(arrived), b"" in arrived
-        end = len(waiting) if ended else _complete_length(waiting)
-        yield Chunk(waiting[:end], context) if end else None
-        context, waiting = (context + waiting[:end])[-CONTEXT_BYTES:], waiting[end:]
+def _head(start: bytes) -> bytes:
+    return start[: _complete_length(start)]
 
 
 def _complete_length(data: bytes) -> int:
@@ -249,26 +266,10 @@ def _complete_length(data: bytes) -> int:
     end = whole_rows(data)
     if data.count(b"\n", end) > QUOTED_LINES:
         return data.rindex(b"\n") + 1
-    return end or (len(data) if len(data) >= BLOCK_BYTES else 0)
-
-
-def _is_plain_text(path: Path, start: bytes) -> bool:
-    packed = is_table(path) and path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
-    return not packed and not start.startswith((codecs.BOM_LE, codecs.BOM_BE))
-
-
-def _without_stray_quotes(data: bytes) -> bytes:
-    """A writer that died within a row leaves a quote open, which would swallow the rows after it."""
-    lines = data.splitlines(keepends=True)
-    odd = deque(index for index, line in enumerate(lines) if line.count(b'"') % 2)
-    while odd:
-        opening = odd.popleft()
-        if odd and odd[0] - opening <= QUOTED_LINES:
-            odd.popleft()
-        else:
-            lines[opening] = lines[opening].replace(b'"', b"")
-    return b"".join(lines)
+    return end or (len(data) if len(data) >= BATCH_BYTES else 0)
 
 
 def note(words: str) -> None:
-    print(words, file=sys.stderr, flush=True)
+    """Write to standard error. If that is a full disk, the watch must still go on."""
+    with suppress(OSError):
+        print(words, file=sys.stderr, flush=True)

@@ -1,96 +1,109 @@
 """`qlab watch`: a monitor on a live log.
 
-The monitor, the position in the log and the alerts not yet sent are saved in one atomic file, and an alert is
-saved before it is printed. After a crash, the rows since the last save are read again, to the same effect.
+The monitor, the position in the log and the newest alerts are saved in one atomic file before those alerts
+go to their outboxes. After a crash, the rows since the last save are read again, to the same effect.
 """
 
 import json
-import os
-import shlex
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from io import UnsupportedOperation
+from itertools import count
 from pathlib import Path
-from threading import Event, Thread
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from qlab._base.storage import atomic_path, write_text
-from qlab.monitor.feed import DAY, Feed, to_ticks, to_times
-from qlab.monitor.follow import LogReader, follow_file, follow_input, note
+from qlab._base.storage import read_json, write_json
+from qlab.monitor.archive import Archive
+from qlab.monitor.feed import to_times
+from qlab.monitor.follow import Chunk, FileFollower, InputFollower, names_many, note
+from qlab.monitor.live import LiveLog
 from qlab.monitor.monitor import Monitor
+from qlab.monitor.outbox import COMMAND_SECONDS, Outbox, Pager, overdue, print_once
+from qlab.monitor.stream import SEVERITIES
+from qlab.tables.call_files import logs_at
+from qlab.tables.legs import Reading
 
-POLL_SECONDS, SILENCE_SECONDS = 0.2, 10  # between looks at the log, and between checks for a silent feed
-COMMAND_SECONDS = 60  # the time limit of --on-alert
-LONGEST_BACKOFF, LAST_BACKOFF = 60, 2  # seconds between its retries: while watching, and at the log's end
-KEPT_DAYS, FIRST_RELEARNING_DAYS = 56, 28
-CALLS_VERSION = 1  # of the files that hold the kept days
-_PRINT_AND_RECORD = """import os, sys
-sys.stdout.buffer.write(open(sys.argv[1], "rb").read()); sys.stdout.flush(); os.replace(*sys.argv[1:])"""
+POLL_SECONDS, CHECK_SECONDS = 0.2, 10  # between looks at the log; between checks for silence, with a status
+STALE_SECONDS = 300  # a watch whose status is older has stopped
+BLIND_ROWS = 20  # this many unusable rows, with fewer usable ones among them, are a fault
+STATUS, STATUS_VERSION = "qlab watch status", 1
+SILENT = "silent feed"
+
+
+def watch_folder(state: Path) -> Path:
+    return Path(f"{state}.watch")
 
 
 @contextmanager
 def locked(state: Path) -> Iterator[None]:
-    (folder := Path(f"{state}.watch")).mkdir(0o700, parents=True, exist_ok=True)
+    watch_folder(state).mkdir(0o700, parents=True, exist_ok=True)
     try:
-        with FileLock(folder / "lock", timeout=1):
+        with FileLock(watch_folder(state) / "lock", timeout=1, mode=0o600):
             yield
     except Timeout:
         raise RuntimeError(f"Another qlab watch is using {state}.") from None
 
 
-class AlertCommand(Thread):
-    """Gives each line of `waiting` to the user's command, and removes it once that succeeds."""
+def require_log(source: str) -> None:
+    """Refuse a mistyped path."""
+    place = Path(source).expanduser()
+    if source != "-" and not (place.is_file() or place.is_dir() or logs_at(place)):
+        raise FileNotFoundError(f"There is no file {source}.")
 
-    def __init__(self, command: str, waiting: list[str]) -> None:
-        super().__init__(daemon=True)
-        try:
-            self.words = command if os.name == "nt" else shlex.split(command)  # Windows splits it itself
-        except ValueError as error:
-            raise ValueError(f"--on-alert cannot be split into words: {error}.") from None
-        self.waiting, self.wake, self.closing = waiting, Event(), False
 
-    def run(self) -> None:
-        """Retry with exponential back-off. A new alert sets `wake`, and so does not wait for it."""
-        # The command's output goes to standard error, so that standard output holds nothing but alerts.
-        run = partial(subprocess.run, self.words, stdout=2, timeout=COMMAND_SECONDS, check=True)
-        backoff = 1
-        while True:
-            self.wake.clear()
-            closing = self.closing  # read first, so that the last alerts get a try
-            for line in self.waiting.copy():  # one that the command cannot take holds up no other
-                try:
-                    run(input=f"{line}\n".encode())
-                    self.waiting.remove(line)
-                except (OSError, subprocess.SubprocessError) as error:
-                    note(f"--on-alert failed, and will be tried again: {error}")
-            if closing and (not self.waiting or backoff > LAST_BACKOFF):
-                return
-            self.wake.wait(backoff)
-            backoff = min(2 * backoff, LONGEST_BACKOFF) if self.waiting else 1
+def own_line(event: str, signal: str, message: str) -> dict[str, str]:
+    """A line about the watch itself, in the form of an alert. Its time is this machine's."""
+    now = time.strftime("%Y-%m-%dT%H:%M:%S")
+    about = {"kind": "watch", "severity": SEVERITIES[-1], "message": message}
+    return {"event": event, "at": now, "raised": now, "signal": signal, **about}
+
+
+def read_status(state: Path) -> dict[str, Any]:
+    """How the watch of `state` is doing. It is `healthy` if there are no `problems`."""
+    folder = watch_folder(state)
+    stored = read_json(folder / "status.json", STATUS, STATUS_VERSION)
+    problems, age = stored["faults"], round(time.time() - stored["checked"])
+    if stored["silent"]:
+        problems[SILENT] = "No calls are arriving."
+    if age > STALE_SECONDS:
+        problems["stopped"] = f"The log was last looked at {age:,} seconds ago."
+    for outbox in ("output", "pager"):
+        if overdue(folder / outbox):
+            problems[outbox] = f"Alerts are waiting for the {outbox}."
+    figures = {"seconds_since_check": age, "last_call": stored["last_call"], "counts": stored["counts"]}
+    return {"healthy": not problems, "problems": problems, **figures}
 
 
 @dataclass
 class Watch:
-    """Feeds a monitor from `source`, a path or "-", and keeps both in the file `state`."""
+    """Feeds a monitor from `source`, a path or "-", and keeps both in the file `state`.
+
+    `run` needs the state's lock. `finish` must follow without it, so that a slow pager blocks no later run.
+    """
 
     monitor: Monitor
     source: str
     state: Path
-    columns: Mapping[str, str]
-    timezone: str | None = None
-    encoding: str | None = None
-    on_alert: str = ""
+    reading: Reading
+    pager: Pager | None = None
+    min_severity: str = SEVERITIES[0]  # for paging
+    ended: bool = False  # whether an alert's end is an event too
     relearn_days: int = 7  # 0 for never
     stopping: bool = False
+
+    def __post_init__(self) -> None:
+        self.folder, self.checkpoint = watch_folder(self.state), self.monitor.stream_.checkpoint
+        self.archive = Archive(self.folder)
+        self.output = Outbox(self.folder / "output", print_once)
+        self.pages = Outbox(self.folder / "pager", self.pager or print_once)  # not started without a pager
+        self.serial, self.unsaved, self.saved_at = count(), False, 0.0
+        self.faults: dict[str, str] = {}  # each is raised once, however many runs it lasts
+        with suppress(OSError, ValueError):
+            self.faults = read_json(self.folder / "status.json", STATUS, STATUS_VERSION)["faults"]
 
     def stop(self, *_: object) -> None:
         """Finish the rows at hand, save, and let `run` return."""
@@ -98,160 +111,232 @@ class Watch:
 
     def run(self, history: pd.DataFrame | None = None, once: bool = False) -> None:
         """Follow the log until `stop` or, with `once`, to its end. `history` is what was just learnt."""
-        self.folder, self.checkpoint = Path(f"{self.state}.watch"), self.monitor.stream_.checkpoint
-        zone = self.timezone or self.monitor.timezone
-        self.reader = LogReader(self.source, self.columns, zone, self.encoding, self.checkpoint)
-        self.unsaved: list[pd.DataFrame] = []
-        if not self.checkpoint:
-            self._begin(history)
-        if self.source != "-" and not (self.checkpoint["position"] or Path(self.source).is_file()):
-            if once:
-                raise FileNotFoundError(f"There is no file {self.source}.")
-            note(f"There is no file {self.source} yet. Waiting for it.")
-        self.undelivered = self.checkpoint["undelivered"].copy()
-        self.command = AlertCommand(self.on_alert, self.undelivered)
+        self._open(history)
         self._publish()
-        if self.on_alert:
-            self.command.start()
-        self._follow(once)
-        self.command.closing = True
-        if not self.stopping:
-            self.command.wake.set()
-        while self.command.is_alive() and not self.stopping:
-            self.command.join(POLL_SECONDS)
-        self._save()
-        if self.undelivered:
-            note(f"Alerts that wait for --on-alert at the next start: {len(self.undelivered)}.")
+        self.output.start()
+        if self.pager:
+            self.pages.start()
+        try:
+            self._follow(once)
+        except Exception as error:
+            self.pages.put(self._to_page(self._fault("watch stopped", str(error))))
+            raise  # and nothing is saved, so the next start reads these rows again
+        finally:
+            self.follower.close()
+            self.output.close()
+            self.output.join(COMMAND_SECONDS)
+            self._check_output()
+            self._write_status()
 
-    def _begin(self, history: pd.DataFrame | None) -> None:
-        for stale in [*self.folder.glob("*.parquet"), *self.folder.glob("printed")]:
-            stale.unlink()
-        # The first relearning waits until the log is as long as the history, or long enough by itself.
-        first_days = min(round(7 * self.monitor.model_.weeks), FIRST_RELEARNING_DAYS)
-        self.checkpoint |= {
-            "position": {},
-            "layout": None,  # the log's separator, encoding and header
-            "columns": {},
-            "overlap": None,  # the times that the current file may still repeat; None before its first call
-            "last row at": time.time(),
-            "calls kept": 0,
-            "learnt at": self._times()[-1] + max(first_days - self.relearn_days, 0) * DAY,
-            "unprinted": [],
-            "undelivered": [],
-        }
+    def finish(self) -> list[str]:
+        """Give the pager its last tries, and return what is wrong."""
+        self.pages.close()
+        while self.pages.is_alive():
+            self.pages.join(POLL_SECONDS)
+            if self.stopping:
+                break
+        problems = list(self.faults.values())
+        if waiting := len(self.pages.waiting()):
+            words = f"Alerts that wait for --on-alert at the next start: {waiting}."
+            if not self.pager or self.stopping:
+                note(words)
+            else:
+                problems.append(words)
+        return problems
+
+    def _open(self, history: pd.DataFrame | None) -> None:
+        checkpoint, is_first = self.checkpoint, not self.checkpoint.keys() & {"position", "follower"}
+        place = Path(self.source).expanduser().absolute()
+        if checkpoint.get("source") != str(place):  # a known file may be missing while it is rotated
+            require_log(self.source)
+        if is_first:
+            self.monitor.begin(self.archive, history)
+            checkpoint |= _first_checkpoint(self.monitor)
+            self.faults = {}
+        elif "position" in checkpoint:
+            _upgrade(checkpoint, self.monitor, place, self.folder / "printed")
+        checkpoint["source"] = str(place)
+        self.log = LiveLog(self.monitor, self.reading, checkpoint["log"], names_many(place))
         if history is not None:
-            self.reader.remember_columns(history)
-            self._keep(history)
+            self.log.settle(history)
+        memory = checkpoint["follower"]
+        self.follower = (
+            InputFollower(memory) if self.source == "-" else FileFollower(place, memory, self.state)
+        )
 
     def _follow(self, once: bool) -> None:
-        piped, checked, checkpoint = self.source == "-", 0.0, self.checkpoint
+        piped, checked, done = self.source == "-", 0.0, False
         save_seconds = 1 if piped else 60  # only a file can be read again
-        for chunk in follow_input() if piped else follow_file(Path(self.source), checkpoint["position"]):
-            if chunk:
-                self._take(self.reader.new_calls(chunk, self._times(), self.monitor.counts["calls"] > 0))
-            elif time.time() - checked > SILENCE_SECONDS:
+        while not done:
+            start, files = time.monotonic(), self.checkpoint["log"]["file"]
+            chunks = self.follower.read()
+            pause = max(POLL_SECONDS, 10 * (time.monotonic() - start))  # a huge folder is listed more rarely
+            if chunks:
+                self._take(chunks)
+            done = self.stopping or self.follower.ended or (once and not piped and not chunks)
+            if done or time.time() - checked > CHECK_SECONDS:
                 checked = time.time()
-                # The last call's time plus the wait since then: this machine's clock may be in another zone.
-                now = self._times()[-1] + int(1e6 * max(checked - checkpoint["last row at"], 0))
-                self._update(pd.DataFrame(), now=to_times([now])[0])
-            new_file = chunk and not chunk.context  # the old one may be gone, and could not be read again
-            due = new_file or (self.unsaved and time.time() - self.saved_at > save_seconds)
-            if due or checkpoint["unprinted"] or self.undelivered != checkpoint["undelivered"]:
+                self._check(once, quiet=not chunks)
+            new_file = self.checkpoint["log"]["file"] > files  # the old one may be gone for good
+            if done or new_file or self._is_due(save_seconds):
                 self._publish()
-            if self.stopping or (once and not chunk and not piped):
-                break
-            time.sleep(0 if chunk else POLL_SECONDS)
+            if not (chunks or done):
+                time.sleep(min(pause, CHECK_SECONDS))
 
-    def _times(self) -> np.ndarray:
-        """The times of the calls that the monitor has seen in the last hours."""
-        model, stream = self.monitor.model_, self.monitor.stream_
-        return stream.trusted_times(model) if len(stream.recent) else model.last_calls.time
+    def _is_due(self, save_seconds: float) -> bool:
+        has_news = self.checkpoint["unprinted"] or self.checkpoint["undelivered"]
+        return bool(has_news) or (self.unsaved and time.time() - self.saved_at > save_seconds)
 
-    def _take(self, calls: pd.DataFrame) -> None:
-        """Give the calls to the monitor, stopping to relearn at each time that this is due."""
-        while len(calls):
-            due = self.checkpoint["learnt at"] + (self.relearn_days or np.inf) * DAY
-            end = np.searchsorted(to_ticks(calls["time"]), due) + 1
-            self._update(calls[:end])
-            self._keep(calls[:end])
-            calls, self.checkpoint["last row at"] = calls[end:], time.time()
-            if self._times()[-1] >= due:
-                self._relearn(self._times()[-1])
+    def _take(self, chunks: list[Chunk]) -> None:
+        batch = self.log.read(chunks, self.follower.behind)
+        before, checkpoint = self.monitor.counts, self.checkpoint
+        if len(batch.added) or len(batch.withdrawn):
+            self._update(batch.added, withdrawn=batch.withdrawn)
+        self.log.forget()
+        self.unsaved = True
+        if self.monitor.counts["calls"] > before["calls"]:
+            checkpoint["last row at"] = time.time() + batch.lag / 1e6
+        too_late = max(self.monitor.counts["too late"] - before["too late"], 0)
+        if batch.unreadable + too_late > batch.readable - too_late:
+            checkpoint["unusable rows"] += batch.unreadable + too_late
+        elif batch.readable:
+            checkpoint["unusable rows"] = 0
+        if self.log.failure or checkpoint["unusable rows"] >= BLIND_ROWS:
+            cause = self.log.failure or "Its latest rows have no usable time, or come hours too late."
+            self._queue(self._fault("unreadable log", f"Calls in {self.source} are being missed. {cause}"))
+        elif batch.readable:
+            self.faults.pop("unreadable log", None)
 
-    def _update(self, calls: pd.DataFrame, now: Any = None) -> None:
-        alerts = self.monitor.update(calls, overlap=False, now=now)
-        text = alerts.to_json(orient="records", date_format="iso", date_unit="s", double_precision=5)
-        self.checkpoint["unprinted"] += map(json.dumps, json.loads(text))
+    def _check(self, once: bool, quiet: bool) -> None:
+        """Look for what no row can show: silence, a missing log and a failing output."""
+        self.faults.pop("watch stopped", None)
+        if quiet:
+            # The last call's time plus the wait since then: this machine's clock may be in another zone.
+            waited = max(time.time() - self.checkpoint["last row at"], 0)
+            self._update(
+                pd.DataFrame(), now=to_times([self.monitor.recent_times()[-1] + int(1e6 * waited)])[0]
+            )
+        if self.follower.missing:  # which pages nobody until the silence is unusual, as rotation may do this
+            self.faults["missing log"] = f"There is no file {self.source}."
+        else:
+            self.faults.pop("missing log", None)
+        self._check_output()
+        if self.output.failure and not (self.pager or once):
+            raise OSError(self.output.failure)
+        self._write_status()
+
+    def _check_output(self) -> None:
+        if self.output.failure or (self.output.closing and self.output.waiting()):
+            cause = self.output.failure or "Alerts cannot be printed, since nothing reads standard output."
+            self.pages.put(self._to_page(self._fault("output", cause)))
+            self.pages.wake.set()
+        elif not self.output.waiting():
+            self.faults.pop("output", None)
+
+    def _update(self, calls: pd.DataFrame, **options: Any) -> None:
+        events = self.monitor.follow(
+            calls, self.archive, relearn_days=self.relearn_days, ended=self.ended, **options
+        )
+        for words in events.attrs["notes"]:
+            note(words)
+        text = events.to_json(orient="records", date_format="iso", date_unit="s", double_precision=5)
+        self._queue(json.loads(text))
+
+    def _fault(self, signal: str, message: str) -> list[dict[str, str]]:
+        """Record a fault of the watch itself, and return its line if it is new."""
+        is_new = signal not in self.faults
+        self.faults[signal] = message
+        return [own_line("raised", signal, message)] if is_new else []
+
+    def _queue(self, events: list[dict[str, Any]]) -> None:
+        if events:
+            self.checkpoint["unprinted"][self._name()] = "".join(map(_line, events))
+            self.checkpoint["undelivered"] |= self._to_page(events)
+
+    def _to_page(self, events: list[dict[str, Any]]) -> dict[str, str]:
+        """A silent feed is paged however mild it is, since the watch is then blind."""
+        paged = SEVERITIES[SEVERITIES.index(self.min_severity) :]
+        chosen = [event for event in events if event["severity"] in paged or event["signal"] == SILENT]
+        return {self._name(): _line(event) for event in chosen if self.pager}
+
+    def _name(self) -> str:
+        return f"{time.time_ns()}-{next(self.serial):09d}.json"
 
     def _publish(self) -> None:
-        """Save, print the new alerts, and pass them on to the command."""
+        """Save, and hand the new lines to their outboxes. They go out even if the state cannot be saved."""
         self._save()
-        if lines := self.checkpoint["unprinted"]:
-            _print_once(lines, self.folder / "printed")
-            self.checkpoint["unprinted"] = []
-            self.undelivered += lines if self.on_alert else []
+        checkpoint = self.checkpoint
+        if checkpoint["unprinted"] or checkpoint["undelivered"]:
+            self.output.put(checkpoint["unprinted"])
+            self.pages.put(checkpoint["undelivered"])
+            checkpoint.update(unprinted={}, undelivered={})
             self._save()
-            (self.folder / "printed").unlink(missing_ok=True)
-            self.command.wake.set()
+        self.output.wake.set()
+        self.pages.wake.set()
 
     def _save(self) -> None:
-        self._store_calls()
-        self.checkpoint["undelivered"] = self.undelivered.copy()
-        self.monitor.save(self.state)
         self.saved_at = time.time()
-
-    def _keep(self, calls: pd.DataFrame) -> None:
-        """Keep calls to relearn from. They are numbered, so that a crash cannot store one twice."""
-        kept = pd.DataFrame(vars(self.monitor._feed(calls)))
-        self.unsaved.append(kept.assign(id=self.checkpoint["calls kept"] + np.arange(len(kept))))
-        self.checkpoint["calls kept"] += len(kept)
-
-    def _store_calls(self) -> None:
-        """Write the kept calls to one file a day, and delete the days that are too old."""
-        if not self.unsaved:
-            return
-        calls, self.unsaved = pd.concat(self.unsaved), []
-        oldest = (self._times()[-1] // DAY - KEPT_DAYS) * DAY
-        calls, first_id = calls[calls["time"] >= oldest], calls["id"].min()
-        for day, rows in calls.groupby(calls["time"].to_numpy() // DAY):
-            if (path := self.folder / f"{np.datetime64(int(day), 'D')}.parquet").exists():
-                stored = pd.read_parquet(path)
-                rows = pd.concat([stored[stored["id"] < first_id], rows])
-            rows.attrs = {"format_version": CALLS_VERSION}
-            with atomic_path(path) as scratch:
-                rows.to_parquet(scratch, index=False)
-        for path in self.folder.glob("[0-9]*.parquet"):
-            if to_ticks(path.stem) < oldest:
-                path.unlink()
-
-    def _relearn(self, newest: int) -> None:
-        self._store_calls()
-        self.checkpoint["learnt at"] = newest
-        days = map(pd.read_parquet, sorted(self.folder.glob("[0-9]*.parquet")))
-        kept = (day[(day["id"] < self.checkpoint["calls kept"]) & (day["time"] <= newest)] for day in days)
-        calls = Feed.of(**pd.concat(kept)).in_order()
+        self.log.store()
         try:
-            self.monitor.relearn(calls)
-            note(f"Learnt again, from {len(calls):,} calls.")
-        except ValueError as error:
-            note(f"Keeping what was learnt before: {error}")
+            self.archive.store()
+            self.monitor.save(self.state)
+        except OSError as error:
+            self._queue(self._fault("state", f"{self.state} cannot be saved: {error}"))
+        else:
+            self.unsaved = False
+            self.faults.pop("state", None)
+
+    def _write_status(self) -> None:
+        alerts = self.monitor.alerts
+        status = {
+            "checked": time.time(),
+            "faults": self.faults,
+            "silent": bool((alerts["ended"].isna() & alerts["signals"].str.contains(SILENT)).any())
+            and time.time() - self.checkpoint["last row at"] > CHECK_SECONDS,
+            "last_call": str(to_times(self.monitor.recent_times()[-1:])[0].astype("M8[s]")),
+            "counts": self.monitor.counts,
+        }
+        with suppress(OSError):  # the status then grows stale, which is a problem too
+            write_json(self.folder / "status.json", STATUS, STATUS_VERSION, status)
 
 
-def _print_once(lines: list[str], receipt: Path) -> None:
-    """Print `lines`, unless `receipt` shows that they were printed before a crash.
+def _line(event: dict[str, Any]) -> str:
+    return json.dumps(event) + "\n"
 
-    Printing and recording it are two steps, and a kill between them would repeat or lose an alert. So a
-    small process of its own takes both, and finishes them even if this one is killed.
-    """
-    text = "".join(f"{line}\n" for line in lines)
-    if receipt.exists() and receipt.read_text() == text:
-        return
-    try:
-        output = sys.stdout.fileno()
-    except UnsupportedOperation:  # captured inside this process, so it ends with it
-        print(text, end="")
-        return
-    write_text(waiting := receipt.with_suffix(".waiting"), text)
-    program = [sys.executable, "-I", "-S", "-c", _PRINT_AND_RECORD, str(waiting), str(receipt)]
-    if subprocess.call(program, stdout=output, stderr=subprocess.DEVNULL, start_new_session=True):
-        raise OSError("Standard output is closed or full. The alerts will be printed at the next start.")
+
+def _first_checkpoint(monitor: Monitor) -> dict[str, Any]:
+    return {
+        "follower": {},
+        "log": LiveLog.first_memory(monitor),
+        "last row at": time.time(),  # or later, by the time until the next export is due
+        "unusable rows": 0,
+        "unprinted": {},  # by their names in the outboxes
+        "undelivered": {},
+    }
+
+
+def _upgrade(checkpoint: dict[str, Any], monitor: Monitor, place: Path, receipt: Path) -> None:
+    """Up to format 2, a watch followed one file, kept no legs, and held its waiting lines in the state."""
+    old = {key: checkpoint.pop(key) for key in ("position", "layout", "columns", "overlap")}
+    lines = {key: checkpoint[key] for key in ("unprinted", "undelivered")}
+    lines["undelivered"] += lines["unprinted"]
+    if receipt.exists() and receipt.read_text(encoding="utf-8").splitlines() == lines["unprinted"]:
+        lines["unprinted"] = []
+    checkpoint |= _first_checkpoint(monitor) | {"last row at": checkpoint["last row at"]}
+    for key, texts in lines.items():
+        events = [{"event": "raised", **json.loads(text)} for text in texts]
+        checkpoint[key] = {f"{time.time_ns()}-{n:09d}.json": _line(event) for n, event in enumerate(events)}
+
+    # That monitor learnt Asterisk's times as they were written, so it must go on getting them so.
+    log = checkpoint["log"]
+    log.update(settled=old["columns"] | {"clock": "local"}, accepted=monitor.counts["calls"] > 0)
+    log["layout"] = old["layout"] if old["layout"] and old["layout"]["header"] else None
+    checkpoint["follower"] = {"newest change": checkpoint["last row at"]}
+    if old["position"].get("offset"):
+        log["file"] = 1
+        position = {key: old["position"][key] for key in ("offset", "sha256")}
+        checkpoint["follower"] |= {
+            "files": 1,
+            "positions": {"1": position},
+            "names": {str(place): {"number": "1"}},
+        }

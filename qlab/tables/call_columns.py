@@ -1,14 +1,26 @@
-"""Which column of a call log is which: from a phone system's layout, or from English and Spanish names."""
+"""Which column of a call log is which: from its English or Spanish name, checked by its cells."""
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_choice, suggestion
-from qlab.tables.cells import as_text, find_column, listing, matches, sample, squash, without_blanks, words
+from qlab.tables.cells import (
+    SAMPLE_CELLS,
+    as_text,
+    find_column,
+    listing,
+    matches,
+    sample,
+    squash,
+    without_blanks,
+    words,
+)
 from qlab.tables.positions import PAIR_ROLES, holds_positions
 from qlab.tables.times import ANY_ORDER, ORDERS, read_clock, read_parts
 
@@ -46,8 +58,8 @@ _NAMES = {
     "operator": (f"{_NUMBER}?(de|del)?(operator|operadora?|calltaker|agente?|dispatcher){_NUMBER}?(name)?",),
 }
 _ANSWERED, _OUTCOME = "(is|was|call)?answered", "(call)?(outcome|disposition|status)"
-_SETTINGS = ("date_order", "date_format", "crs")  # the keys of `columns` that name no column
-_KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, *_SETTINGS)
+SETTINGS = ("date_order", "date_format", "clock", "crs")  # the keys of `columns` that name no column
+_KEYS = ("time", "date", "lon", "lat", *PAIR_ROLES, *_NAMES, *SETTINGS)
 YES, NO = r"(?i)^(y|yes|t|true|1|s|s[ií]|x)$", r"(?i)^(n|no|f|false|0)$"
 ABANDONED_WORDS = r"(?i)^\s*(aband|hang|hung|not?\W?answer|unanswered|missed|busy|failed|congestion|perdida)"
 
@@ -70,15 +82,16 @@ _LATER_NAMES = (
     r"|(?<!^call )arriv|llegada|call ?back|answer|hold|talk|durat|duraci|wait|espera|travel|total|elapsed"
     "|route|transport|hospital|availab"
 )
-_TIME_PARTS = {
-    "-": ("year|ano|anio", "month|mes", "day(ofmonth)?|dia"),
-    ":": ("hour|hora", "min(ute|uto)?", "sec(ond)?|segundo"),
-}
-_GIVE_A_FORMAT = {"columns": {"time": "NAME", "date_format": "%d%b%Y:%H:%M:%S"}}
-_ASTERISK_FIELDS = (
-    "accountcode src dst dcontext clid channel dstchannel lastapp lastdata start answer end duration billsec "
-    "disposition amaflags"
-)
+_GIVE_A_FORMAT = {"columns": {"time": "NAME", "date_format": "FORMAT"}}
+_FORMAT_EXAMPLE = "A format has the codes of strptime; for example, %d%b%Y:%H:%M:%S reads 18JAN2024:14:03:07."
+
+
+class _Spread(NamedTuple):
+    """How many of a sample's rows have a time, and over how many hours of the day and days they lie."""
+
+    filled: int
+    hours: int
+    days: int
 
 
 def check_columns(columns: Mapping[str, str] | None) -> Roles:
@@ -88,63 +101,22 @@ def check_columns(columns: Mapping[str, str] | None) -> Roles:
     for role in given.keys() - _KEYS:
         raise ValueError(f"{role!r} is no role of a column. {suggestion(role, _KEYS)}")
     require_choice("date_order", given.get("date_order", "dmy"), ORDERS)
+    require_choice("clock", given.get("clock", "local"), ("local", "utc"))
     if "date_format" in given and not ("%" in given["date_format"] and "time" in given):
-        raise InputError("A date format needs its column, and the codes of strptime.", _GIVE_A_FORMAT)
+        raise InputError(f"A date format needs its column. {_FORMAT_EXAMPLE}", _GIVE_A_FORMAT)
     return given
 
 
-def stays_text(given: Roles, name: str) -> bool:
+def stays_text(given: Mapping[str, str], name: str) -> bool:
     """Whether a column may have zeros that a number would lose, as telephone numbers do."""
-    names = "|".join([*_NAMES["number"], r"(unique|linked)id|column(2|1[7-9]|2\d)"])
+    names = "|".join([*_NAMES["number"], r"(unique|linked)id|column([23]|1[5-9]|2\d)"])
     formatted = ("time", "date") if "date_format" in given else ()
     return name in map(given.get, ("number", *formatted)) or bool(re.fullmatch(names, squash(name)))
 
 
-def recognise_export(rows: pd.DataFrame) -> tuple[pd.DataFrame, Roles]:
-    """The table with derived columns, such as a date from its parts, and a known phone system's roles."""
-    if {"column 6", "column 16"} <= set(rows) and _matching_share(rows["column 6"], r"^[A-Za-z]\w+/\S") > 0.5:
-        fields = enumerate(_ASTERISK_FIELDS.split(), 1)
-        rows = rows.rename(columns={f"column {place}": field for place, field in fields})
-    named = {squash(name): name for name in rows}
-    if named.keys() >= {"channel", "billsec", "disposition"}:
-        return _asterisk(rows, named)
-    if "datetimeorigination" in named:
-        return _cucm(rows, named)
-    if named.keys() & {"seizuredate", "seizuredatetime"}:  # ECaTS, whose other names explain themselves
-        return rows, {"date_order": "mdy"}
-    for between, patterns in _TIME_PARTS.items():
-        parts = _named(rows, *patterns)
-        if len(parts) >= (3 if between == "-" else 2) and not _matching_share(rows[parts[0]], ":"):
-            rows = rows.assign(**{between.join(parts): _joined(rows, parts, between)})
-    return rows, {}
-
-
-def _asterisk(rows: pd.DataFrame, named: dict[str, str]) -> tuple[pd.DataFrame, Roles]:
-    channel = rows[named["channel"]].astype("str")  # such as SIP/trunk-0000002a
-    trunk = channel.str.replace(r"^\w+/|-[\da-f]+(;\d)?$", "", regex=True)
-    call = channel.where(channel.str.contains(r"-[\da-f]{8}$"))
-    # The fields after the 16th depend on cdr.conf. Of uniqueid and linkedid, the later joins more legs.
-    for _, cells in rows.filter(regex=r"(?i)^(column (1[7-9]|2\d)|uniqueid|linkedid)$").astype("str").items():
-        call = cells.where(cells.str.contains(r"(?:^|-)\d+\.\d+$"), call)
-    fields = {"time": "start", "answer": "answer", "abandoned": "disposition"}
-    known = {role: named[field] for role, field in fields.items() if field in named}
-    return rows.assign(trunk=trunk, call=call), known | {"trunk": "trunk", "id": "call"}
-
-
-def _cucm(rows: pd.DataFrame, named: dict[str, str]) -> tuple[pd.DataFrame, Roles]:
-    fields = {"answer": "datetimeconnect", "end": "datetimedisconnect", "trunk": "origdevicename"}
-    known = {role: named[field] for role, field in fields.items() if field in named}
-    if "end" in known:
-        known["duration"] = ""  # CUCM's own leaves out the wait
-    if len(parts := _named(rows, "globalcallidcallmanagerid", "globalcallidcallid")) == 2:
-        rows, known["id"] = rows.assign(globalCallID=_joined(rows, parts, "-")), "globalCallID"
-    return rows, known | {"time": named["datetimeorigination"], "timezone": "UTC"}
-
-
 def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
     """The column of each role. With a "date", "time" is the time of day. An empty name turns a role off."""
-    settings = (*_SETTINGS, "timezone")
-    roles = {role: find_column(rows, name) for role, name in given.items() if name and role not in settings}
+    roles = {role: find_column(rows, name) for role, name in given.items() if name and role not in SETTINGS}
     if not given.keys() & {"lon", "lat", *PAIR_ROLES}:
         roles |= _find_position(rows, projected="crs" in given)
     if ("lon" in roles) != ("lat" in roles) or roles.get("lon", "") == roles.get("lat"):
@@ -153,28 +125,62 @@ def find_roles(rows: pd.DataFrame, given: Roles) -> Roles:
     if not roles.keys() >= {"time", "date"} and "date_format" not in given:
         chosen = roles.pop("time", None) or roles.pop("date", None)
         roles |= _find_time(rows.drop(columns=list(roles.values())), chosen)
-    for role, patterns in _NAMES.items():
+    return _with_other_roles(rows, roles, given)
+
+
+def _with_other_roles(rows: pd.DataFrame, roles: Roles, given: Roles) -> Roles:
+    for role in _NAMES:
         if role in given or (role == "incident" and "id" in given | roles):
             continue
         free = [name for name in rows if name not in roles.values()]
-        found = next(filter(None, (_named(free, pattern) for pattern in patterns)), [])
+        found = _likeliest_names(free, role)
         if role == "abandoned" and not found:
-            found = [
-                name for name in _named(free, _ANSWERED) if _matching_share(rows[name], f"{YES}|{NO}") == 1
-            ]
-            found = found or [
-                name for name in _named(free, _OUTCOME) if _matching_share(rows[name], ABANDONED_WORDS)
-            ]
-        if role in ("incident", "trunk", "operator"):  # any will do: a tower serves as well as its sector
-            found = found[:1]
-        roles |= _only_option(rows, [{role: name} for name in found], role)
+            found = _outcomes(rows, free)
+        roles = roles | _only_option(rows, [{role: name} for name in found], role)
     return roles
+
+
+def _likeliest_names(names: list[str], role: str) -> list[str]:
+    any_will_do = role in ("incident", "trunk", "operator")  # a tower serves as well as its sector
+    for pattern in _NAMES[role]:
+        if found := named(names, pattern):
+            return found[:1] if any_will_do else found
+    return []
+
+
+def _outcomes(rows: pd.DataFrame, names: list[str]) -> list[str]:
+    """The columns whose cells show that they say which calls were answered."""
+    flags = [name for name in named(names, _ANSWERED) if matching_share(rows[name], f"{YES}|{NO}") == 1]
+    return flags or [name for name in named(names, _OUTCOME) if matching_share(rows[name], ABANDONED_WORDS)]
+
+
+def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
+    """The columns of the call's arrival. If the user has `chosen` a date or a clock, find its other half."""
+    early = [name for name in rows if name == chosen or not re.search(_LATER_NAMES, _stem(name))]
+    kinds = {name: _time_kind(rows[name]) for name in early}
+    if chosen and kinds[chosen] in ("moment", None):
+        return {"time": chosen}
+    dates = [name for name in kinds if kinds[name] == "date"]
+    options = sorted(_time_options(kinds, chosen), key=_arrival_rank)
+    if not options:
+        if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
+            return {"time": dates[0]}
+        raise _no_time(rows)
+    best = _only_option(rows, [o for o in options if _arrival_rank(o) == _arrival_rank(options[0])], "time")
+    if not chosen:
+        _check_against_cells(rows, best, options[1:], dates)
+    return best
+
+
+def _stem(name: str) -> str:
+    """The words of a name that say which moment of the call it is."""
+    return " ".join(words(re.sub(_PLAIN_WORDS, "", " ".join(words(name)))))
 
 
 def _time_kind(column: pd.Series) -> str | None:
     """What a column holds: a "moment", a "date", a "clock" (a time of day), or none of them."""
     name, few = squash(column.name), without_blanks(sample(column))
-    spelt = few.dtype.kind in "OM" and _matching_share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
+    spelt = few.dtype.kind in "OM" and matching_share(few, r"\d:\d\d|\d[-/.]\w+[-/.]\d|\pL.* \d{4}\b")
     if few.empty or not (spelt or re.search(_TIME_WORDS, name)):
         return None
     day, clock, *_ = read_parts(few, ANY_ORDER)
@@ -184,41 +190,75 @@ def _time_kind(column: pd.Series) -> str | None:
         return "clock"
     if np.isnat(day).mean() >= 0.5:
         return "clock" if spelt and np.isnat(clock).mean() < 0.5 else None
-    # Dates are often saved with midnight, or with local midnight in UTC, which has two values a year.
+    return "date" if _is_midnight(clock, few) else "moment"
+
+
+def _is_midnight(clock: np.ndarray, cells: pd.Series) -> bool:
+    """Dates are often saved with midnight, or with local midnight in UTC, which has two values a year."""
     hours = np.unique(clock[~np.isnat(clock)]) / np.timedelta64(1, "h")
-    shifted_midnight = len(few) > 20 and len(hours) <= 2 and not (hours % 1).any() and few.nunique() > 2
-    return "moment" if hours.any() and not shifted_midnight else "date"
+    shifted = len(cells) > 20 and len(hours) <= 2 and not (hours % 1).any() and cells.nunique() > 2
+    return shifted or not hours.any()
 
 
-def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
-    """The columns of the call's arrival. If the user has `chosen` a date or a clock, find its other half."""
-    stem = {name: " ".join(words(re.sub(_PLAIN_WORDS, "", " ".join(words(name))))) for name in rows}
-    early = [name for name in rows if name == chosen or not re.search(_LATER_NAMES, stem[name])]
-    kinds = {name: _time_kind(rows[name]) for name in early}
-    if chosen and kinds[chosen] in ("moment", None):
-        return {"time": chosen}
-    moments, dates, clocks = (
-        [name for name in kinds if kinds[name] == kind] for kind in ("moment", "date", "clock")
-    )
+def _time_options(kinds: Mapping[str, str | None], chosen: str | None) -> list[Roles]:
+    """Each column of moments, and each date with its time of day."""
     pairs = [
-        {"date": date, "time": clock} for date in dates for clock in clocks if chosen in (None, date, clock)
+        {"date": date, "time": clock}
+        for date, clock in product(kinds, kinds)
+        if (kinds[date], kinds[clock]) == ("date", "clock") and chosen in (None, date, clock)
     ]
-    pairs = [pair for pair in pairs if stem[pair["date"]] == stem[pair["time"]]] or pairs
-    for pattern in _ARRIVAL_NAMES:
-        for options in ([{"time": name} for name in moments if not chosen], pairs):
-            if best := [option for option in options if re.search(pattern, stem[option["time"]])]:
-                # Of equal rank, "time" (qlab's own name for the arrival) wins, and then a local time.
-                own = [option for option in best if option["time"] == "time"]
-                local = [option for option in best if "utc" not in words(option["time"])]
-                return _only_option(rows, own or local or best, "time")
-    if dates and rows[dates[0]].nunique() == 1:  # calls at midnight
-        return {"time": dates[0]}
-    named = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
-    examples = [f" Column {few.name!r} holds {str(few.iloc[0])[:40]!r}." for few in named if len(few)]
-    raise InputError(
+    alike = [pair for pair in pairs if _stem(pair["date"]) == _stem(pair["time"])]
+    moments = [{"time": name} for name in kinds if kinds[name] == "moment" and not chosen]
+    return moments + (alike or pairs)
+
+
+def _arrival_rank(option: Roles) -> tuple[int, ...]:
+    """The lowest is the likeliest. After the name, one column wins, then "time", then a local time."""
+    name = option["time"]
+    by_name = next(rank for rank, pattern in enumerate(_ARRIVAL_NAMES) if re.search(pattern, _stem(name)))
+    return by_name, len(option), name != "time", "utc" in words(name)
+
+
+def _check_against_cells(rows: pd.DataFrame, best: Roles, rivals: list[Roles], dates: list[str]) -> None:
+    """Ask if the likeliest name is often empty where another is not, or is the stamp of a bulk load."""
+    witnesses = rivals + [{"date": name} for name in dates if name not in best.values()]
+    if not witnesses:
+        return
+    few = rows.iloc[:: max(len(rows) // SAMPLE_CELLS, 1)]
+    own = _spread(few, best)
+    for witness in witnesses:
+        other = _spread(few, witness)
+        if other.filled - own.filled >= max(len(few) / 10, 3):
+            doubt = f"has no time in {1 - own.filled / len(few):.0%} of the rows"
+        elif 4 * own.hours <= other.hours or (own.hours <= 2 and 4 * own.days <= other.days):
+            doubt = "crowds the calls into a few moments, as the stamp of a database's load does"
+        else:
+            continue
+        raise InputError(
+            f"By its name, {_spelt(best)!r} is the call's time, but unlike {_spelt(witness)!r} it {doubt}.",
+            {"columns": {"time": "NAME"} | witness},
+            {"columns": best},
+        )
+
+
+def _spread(few: pd.DataFrame, option: Roles) -> _Spread:
+    day, clock, *_ = read_parts(few[option.get("date") or option["time"]], ANY_ORDER)
+    days = pd.Series(day).nunique()
+    if "time" not in option:
+        return _Spread(0, 0, days)
+    if "date" in option:
+        clock = read_clock(few[option["time"]]).clock
+    moments = pd.Series(day + clock)
+    return _Spread(moments.count(), moments.dt.hour.nunique(), days)
+
+
+def _no_time(rows: pd.DataFrame) -> InputError:
+    likely = [sample(rows[name]) for name in rows if re.search(_TIME_WORDS, squash(name))]
+    cells = [f" Column {few.name!r} holds {str(few.iloc[0])[:40]!r}." for few in likely if len(few)]
+    return InputError(
         "No column holds the date and time of day at which a call came in, in a spelling such as "
-        f"2024-03-01 18:30:00 or 01/03/2024 6:30 PM -05:00.{''.join(examples[:3])} "
-        f"The columns are {listing(rows.columns, 40)}.",
+        f"2024-03-01 18:30:00 or 01/03/2024 6:30 PM -05:00.{''.join(cells[:3])} "
+        f"The columns are {listing(rows.columns, 40)}. {_FORMAT_EXAMPLE}",
         {"columns": {"time": "NAME"}},
         {"columns": {"date": "NAME", "time": "NAME"}},
         _GIVE_A_FORMAT,
@@ -226,41 +266,47 @@ def _find_time(rows: pd.DataFrame, chosen: str | None) -> Roles:
 
 
 def _find_position(rows: pd.DataFrame, projected: bool) -> Roles:
-    def pairs(axes: dict[str, str]) -> list[Roles]:
-        east, north = (
-            [name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))]
-            for axis in ("lon", "lat")
-        )
-        filled = {name for name in set(east) ^ set(north) if _matching_share(rows[name], r"\d")}
-        return [{"lon": x, "lat": y} for x in east for y in north if {x, y} <= filled]
-
-    options = (pairs(_GRID) if projected else []) or pairs(_DEGREES)
-    options = options or [{"position": name} for name in rows if holds_positions(rows[name])] or pairs(_GRID)
+    grid = _axis_pairs(rows, _GRID)
+    options = grid if projected and grid else _axis_pairs(rows, _DEGREES)
+    options = options or [{"position": name} for name in rows if holds_positions(rows[name])] or grid
     for pattern in _POSITION_NAMES:
         if best := [each for each in options if all(re.search(pattern, squash(n)) for n in each.values())]:
             return _only_option(rows, best, "position")
     return {}
 
 
+def _axis_pairs(rows: pd.DataFrame, axes: dict[str, str]) -> list[Roles]:
+    """Each filled column that is named for the first axis, with each that is named for the second."""
+
+    def named_for(axis: str) -> list[str]:
+        return [name for name in rows if any(re.fullmatch(axes[axis], word) for word in words(name))]
+
+    east, north = named_for("lon"), named_for("lat")
+    filled = {name for name in set(east) ^ set(north) if matching_share(rows[name], r"\d")}
+    return [{"lon": x, "lat": y} for x, y in product(east, north) if {x, y} <= filled]
+
+
 def _only_option(rows: pd.DataFrame, options: list[Roles], what: str) -> Roles:
     """The one option, if any. Several are a question, unless their columns hold the same cells."""
     rivals = [(name, option[role]) for option in options[1:] for role, name in options[0].items()]
     if not all(rows[name].equals(rows[rival]) for name, rival in rivals):
-        choices = listing(" with ".join(option.values()) for option in options)
+        choices = listing(map(_spelt, options))
         advice = ({"columns": option} for option in options[:3])
         raise InputError(f"The call's {what} is ambiguous: it may be {choices}.", *advice)
     return options[0] if options else {}
 
 
-def _named(names: Iterable[str], *patterns: str) -> list[str]:
-    return [name for pattern in patterns for name in names if re.fullmatch(pattern, squash(name))]
+def _spelt(option: Roles) -> str:
+    return " with ".join(option.values())
 
 
-def _matching_share(column: pd.Series, pattern: str) -> float:
+def named(names: Iterable[str], *patterns: str) -> list[str]:
+    """The names that fit each pattern in turn, whatever their case and spacing."""
+    plain = {name: squash(name) for name in names}
+    return [name for pattern in patterns for name in plain if re.fullmatch(pattern, plain[name])]
+
+
+def matching_share(column: pd.Series, pattern: str) -> float:
+    """The share of a few filled cells in which the pattern is found."""
     few = sample(column).astype("str")
     return float(matches(as_text(few), pattern).mean()) if len(few) else 0.0
-
-
-def _joined(rows: pd.DataFrame, names: list[str], between: str) -> pd.Series:
-    first, *others = (rows[name].astype("str").str.removesuffix(".0") for name in names)
-    return first.str.cat(others, between)

@@ -68,8 +68,10 @@ def read_positions(column: Mapping[str, pd.Series], given: Mapping[str, str]) ->
     if impossible:
         raise InputError(
             f"{found}, which is not in degrees. If a spreadsheet lost the decimal marks, use the original "
-            "export. Otherwise name the system of these map coordinates, or do without positions.",
-            {"columns": {"crs": "EPSG:25830"}},
+            "export. Otherwise name the system of these map coordinates, or do without positions. The cells "
+            "cannot show the system, so ask the publisher: it may be, for example, that of web maps "
+            "(EPSG:3857), a UTM zone or a State Plane zone.",
+            {"columns": {"crs": "EPSG:CODE"}},
             {"columns": {"position": ""}},
         )
     usable = _within(lon, 180) & _within(lat, 90) & ~(_within(lon, 1) & _within(lat, 1))
@@ -112,13 +114,11 @@ def _read_points(column: pd.Series, role: str) -> tuple[np.ndarray, np.ndarray]:
         parts = extract(text.take(rest), spelling)
         lon[rest], lat[rest] = (_read_degrees(parts[axis].to_pandas()) for axis in ("lon", "lat"))
     bare = rest[~np.isnan(lon + lat)[rest]]
-    if len(bare):
-        if role == "lat_lon" or (
-            role == "position" and _latitude_first(str(column.name), lon[bare], lat[bare])
-        ):
-            lon[bare], lat[bare] = lat[bare], lon[bare]
-    elif role == "lat_lon" and matches(text, "(?i)point").any():
-        return lat, lon  # WKT that was written the wrong way round
+    if not len(bare):
+        wrong_way_round = role == "lat_lon" and matches(text, "(?i)point").any()  # WKT can be, too
+        return (lat, lon) if wrong_way_round else (lon, lat)
+    if role == "lat_lon" or (role == "position" and _latitude_first(str(column.name), lon[bare], lat[bare])):
+        lon[bare], lat[bare] = lat[bare], lon[bare]
     return lon, lat
 
 
@@ -164,5 +164,7 @@ def _to_wgs84(x: np.ndarray, y: np.ndarray, crs: str) -> tuple[np.ndarray, np.nd
     try:
         transformer = pyproj.Transformer.from_crs(crs, "EPSG:4326", always_xy=True)
     except pyproj.exceptions.ProjError:
-        raise ValueError(f'{crs!r} is not a coordinate system. Give a code such as "EPSG:25830".') from None
+        raise ValueError(
+            f'{crs!r} is not a coordinate system. Give a code, for example "EPSG:3857".'
+        ) from None
     return transformer.transform(np.where((x == 0) | (y == 0), np.nan, x), y)

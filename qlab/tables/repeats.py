@@ -1,8 +1,7 @@
 """Rows of a call log that are not calls of their own: further rows of one id, and overlaps between files."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after a longe
 MOST_VARIANTS = 10  # an id with this many distinct times, positions or exact copies is a placeholder
 _TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
 # Not ids: UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
-_NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
 # For each kind of id, the columns in which two rows must agree to be one call.
 _SHARED_BY_A_CALL = {
     "certain": ("id",),  # from a known phone system
@@ -53,8 +52,17 @@ def holds_telephones(ids: pd.Series, time: np.ndarray, may_be_telephone: bool) -
     return not rising and (may_be_telephone or rings_again)
 
 
-def merge_by_id(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
-    """One row for each call. `rows` are the table's own, and `kind` is a key of `_SHARED_BY_A_CALL`."""
+def join_legs(legs: pd.DataFrame, rows: pd.DataFrame, files: np.ndarray, id_kind: str) -> pd.DataFrame:
+    """One row for each call, with the index of its first leg.
+
+    `rows` tell exact copies: they are the log's own rows, or hashes of them. `files` numbers each leg's file,
+    and `id_kind` is a key of `_SHARED_BY_A_CALL`.
+    """
+    legs = drop_rows(legs, {DUPLICATE: overlap(legs, files, legs=True)})
+    return _merge_by_id(legs, rows, id_kind) if "id" in legs else legs
+
+
+def _merge_by_id(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFrame:
     ids = calls["id"]
     growth = np.diff(ids.str.len())  # A10 follows A9
     if np.where(growth == 0, ids.array[1:] > ids.array[:-1], growth > 0).all():  # quicker than hashing
@@ -62,7 +70,7 @@ def merge_by_id(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataFr
     if not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
     never_changes = kind != "certain" and len(ids) > 2 and ids.nunique(dropna=False) == 1
-    legs = calls[shared & ~ids.str.match(_NO_ID) & (not never_changes)].sort_values("time", kind="stable")
+    legs = calls[shared & ~ids.str.match(NO_ID) & (not never_changes)].sort_values("time", kind="stable")
     copies = rows.loc[legs.index].astype(dict.fromkeys(rows.columns[rows.dtypes == "O"], "str")).duplicated()
 
     key = legs.groupby([name for name in _SHARED_BY_A_CALL[kind] if name in legs], dropna=False).ngroup()
@@ -101,26 +109,51 @@ def _merge_legs(legs: pd.DataFrame, first: pd.Series) -> pd.DataFrame:
     return calls
 
 
-def overlap(calls: pd.DataFrame, file_sizes: Sequence[int]) -> np.ndarray:
-    """Flags for the calls that an earlier file lists too. Equal calls pair off one to one."""
+def overlap(calls: pd.DataFrame, files: np.ndarray, legs: bool = False) -> np.ndarray:
+    """Flags for the rows that a file of a lower number lists too. Equal rows pair off one to one.
+
+    The `legs` of one call share all that identifies it, so their outcomes must agree as well.
+    """
     flags = np.zeros(len(calls), bool)
-    if len(file_sizes) < 2:
+    if (files == files[:1]).all():
         return flags
-    keys = calls.filter(["time", "lon", "lat", "id", "number", "trunk"]).round({"lon": 6, "lat": 6})
-    files = [keys.iloc[start:stop] for start, stop in pairwise(np.cumsum([0, *file_sizes]))]
-    starts, ends = (
-        pd.to_datetime([file["time"].agg(end) for file in files]).to_numpy() for end in ("min", "max")
-    )
-    for pair in np.argwhere(np.triu((starts[:, None] <= ends) & (ends[:, None] >= starts), 1)):
-        old, new = (
-            files[each][files[each]["time"].between(max(starts[pair]), min(ends[pair]))] for each in pair
-        )
-        names = [name for name in keys if name == "time" or (old[name].count() and new[name].count())]
-        numbered = [
-            part[names].assign(copy=part.groupby(names, dropna=False).cumcount()) for part in (old, new)
+    outcome = ["duration", "abandoned"] if legs and "id" in calls else []
+    keys = calls.filter(["time", "lon", "lat", "id", "number", "trunk", *outcome]).round({"lon": 6, "lat": 6})
+    time = calls["time"].to_numpy()
+    by_time = np.argsort(time, kind="stable")
+    ordered = time[by_time]
+    for file, new in sorted(pd.Series(files).groupby(files).indices.items()):
+        during = by_time[
+            ordered.searchsorted(time[new].min()) : ordered.searchsorted(time[new].max(), "right")
         ]
-        repeated = new.index[pd.concat(numbered).duplicated().iloc[len(old) :]]
-        # Logs of two trunks or centres cover the same hours too, but agree only here and there.
-        if 2 * len(repeated) > min(len(old), len(new)):
-            flags[repeated] = True
+        old = during[(files[during] < file) & ~flags[during]]
+        if not len(old):
+            continue
+        new = new[(time[new] >= time[old[0]]) & (time[new] <= time[old[-1]])]
+        if 2 * np.isin(time[new], time[old]).sum() > min(len(old), len(new)):  # which is quick to rule out
+            flags[new] = _repeated(keys.iloc[old], keys.iloc[new])
     return flags
+
+
+def _repeated(old: pd.DataFrame, new: pd.DataFrame) -> np.ndarray:
+    """Which `new` rows are among the `old` ones of the same hours, if enough are to rule out chance."""
+    in_both = (old.count() > 0) & (new.count() > 0)
+    old_keys = pd.util.hash_pandas_object(old.loc[:, in_both], index=False)
+    new_keys = pd.util.hash_pandas_object(new.loc[:, in_both], index=False)
+    repeated = among(new_keys.to_numpy(), old_keys.to_numpy())
+    if max(old_keys.duplicated().mean(), new_keys.duplicated().mean()) < 0.1:
+        # Logs of two trunks or centres cover the same hours too, but agree only here and there.
+        return repeated & (2 * repeated.sum() > min(len(old), len(new)))
+    # Where calls look alike, as in a flood timed to the minute, nearly all rows of both files must agree.
+    # The first and the last time do not count, since either file may have only some of their calls.
+    first, last = old["time"].min(), old["time"].max()
+    old_inside = old["time"].between(first, last, "neither").to_numpy()
+    new_inside = new["time"].between(first, last, "neither").to_numpy()
+    return repeated & (repeated[new_inside].sum() > 0.75 * max(old_inside.sum(), new_inside.sum()))
+
+
+def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """As `np.isin`, but for multisets: each entry of `known` matches one value at most."""
+    known = np.sort(known)
+    copies = np.searchsorted(known, values, side="right") - np.searchsorted(known, values)
+    return pd.Series(values).groupby(values).cumcount().to_numpy() < copies

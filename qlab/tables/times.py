@@ -36,6 +36,7 @@ ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 ANY_ORDER = "any"  # for asking whether cells are dates at all
 SECOND, DAY = np.timedelta64(1_000_000, "us"), np.timedelta64(86_400_000_000, "us")
 NAME_THE_ZONE = {"timezone": "America/New_York"}
+ZONE_HINT = "Name the centre's own time zone; New York is only an example."
 _YEARS = range(1971, 2200)  # 1900-01-01, 1970-01-01 and 9999-12-31 stand for "unknown"
 _MONTH_NAMES = (
     "january february march april may june july august september october november december",
@@ -211,31 +212,42 @@ def _read_dates(texts: list[str], order: str | None, name: object) -> tuple[np.n
     unsure = days[days.ne(days["dmy"], axis=0).any(axis=1)].dropna(how="all")
     if order == ANY_ORDER or unsure.empty:
         return days.min(axis=1).to_numpy(), order
-    # 21/01/22 may start with its year, unless the first number takes more values than the last.
-    years = {each: unsure[each].dt.year.nunique() for each in ORDERS}
-    if order != "ymd" and years["ymd"] > max(years["dmy"], years["mdy"]) > 0:
-        unsure = unsure.drop(columns="ymd").dropna(how="all")
+    unsure = unsure if order == "ymd" else _without_unlikely_years(unsure)
     fitting = unsure.dropna(axis=1)
     if order and (order in fitting or fitting.empty):
         return days[order].to_numpy(), order
     if fitting.empty:
         examples = f"{unsure['mdy'].isna().idxmax()!r} and {unsure['dmy'].isna().idxmax()!r}"
         raise ValueError(f"Column {name!r} mixes day-first and month-first dates, such as {examples}.")
-    differs = fitting.ne(fitting.iloc[:, 0], axis=0).any(axis=1)
-    if order or differs.any():
-        text = differs.idxmax()
-        ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[each]})" for each, day in fitting.loc[text].items())
-        fault = f"not {ORDERS[order]}" if order else "ambiguous"
-        advice = ({"columns": {"date_order": each}} for each in fitting)
-        raise InputError(f"The dates in column {name!r} are {fault}: {text!r} may be {ways}.", *advice)
+    order = _only_order(fitting, order, name)
     # A spreadsheet set to the other order swaps the dates that it can read, and leaves the rest as text.
     converted = days["dmy"][days.index.str.match(r"\s*\d{4}-")]
-    if converted.dt.day.max() <= 12 < fitting.iloc[:, 0].dt.day.min():
+    if converted.dt.day.max() <= 12 < fitting[order].dt.day.min():
         raise ValueError(
             f"Column {name!r} has dates such as {converted.index[0]!r} up to the 12th and text after it, so "
             "a spreadsheet has probably swapped day and month. Use the original export."
         )
-    return days[fitting.columns[0]].to_numpy(), fitting.columns[0]
+    return days[order].to_numpy(), order
+
+
+def _without_unlikely_years(readings: pd.DataFrame) -> pd.DataFrame:
+    """21/01/22 may start with its year, unless the first number takes more values than the last."""
+    years = {each: readings[each].dt.year.nunique() for each in ORDERS}
+    if years["ymd"] > max(years["dmy"], years["mdy"]) > 0:
+        return readings.drop(columns="ymd").dropna(how="all")
+    return readings
+
+
+def _only_order(fitting: pd.DataFrame, unfitting: str | None, name: object) -> str:
+    """Ask if the orders that fit give different days, or the user gave an `unfitting` one."""
+    differs = fitting.ne(fitting.iloc[:, 0], axis=0).any(axis=1)
+    if not unfitting and not differs.any():
+        return fitting.columns[0]
+    text = differs.idxmax()
+    ways = " or ".join(f"{day:%Y-%m-%d} ({ORDERS[each]})" for each, day in fitting.loc[text].items())
+    fault = f"not {ORDERS[unfitting]}" if unfitting else "ambiguous"
+    advice = ({"columns": {"date_order": each}} for each in fitting)
+    raise InputError(f"The dates in column {name!r} are {fault}: {text!r} may be {ways}.", *advice)
 
 
 def _date_parts(text: str) -> list[str]:
@@ -285,22 +297,33 @@ def read_wall_clock(
         offset = np.zeros(len(moments), SECOND.dtype)
     if offset is None or np.isnat(offset).all():
         return moments, timezone, parts.order
-    if not timezone and is_place(getattr(time.dtype, "tz", None)):
-        timezone = str(time.dt.tz)
+    return *_without_offsets(moments, offset, time, timezone), parts.order
+
+
+def _without_offsets(
+    moments: np.ndarray, offset: np.ndarray, column: pd.Series, timezone: str | None
+) -> tuple[np.ndarray, str]:
+    """The moments on the clock of `timezone` or, without one, on the local clock that their offsets show."""
+    if not timezone and is_place(getattr(column.dtype, "tz", None)):
+        timezone = str(column.dt.tz)
     if timezone:
-        local = pd.DatetimeIndex(moments - offset, tz="UTC").tz_convert(timezone).tz_localize(None)
-        return np.where(np.isnat(offset), moments, local), timezone, parts.order
+        return np.where(np.isnat(offset), moments, from_utc(moments - offset, timezone)), timezone
     examples = pd.Series(moments).groupby(offset).first().dropna()
     zone = " and ".join(f"{at:%Y-%m-%d %H:%M} {datetime.timezone(ahead)}" for ahead, at in examples.items())
     # UTC alone is how databases store any clock, so it does not show the centre's.
     if (examples.index == pd.Timedelta(0)).all() or not share_a_clock(zone):
         raise InputError(
-            f"Column {time.name!r} is in UTC or in several zones, so the centre's own clock is unknown. "
-            "Name its time zone, or keep UTC.",
+            f"Column {column.name!r} is in UTC or in several zones, so the centre's clock is unknown. "
+            f"{ZONE_HINT}",
             NAME_THE_ZONE,
             {"timezone": "UTC"},
         )
-    return moments, zone, parts.order
+    return moments, zone
+
+
+def from_utc(moments: np.ndarray, timezone: str) -> np.ndarray:
+    """Naive times in UTC as naive times on the clock of `timezone`."""
+    return pd.DatetimeIndex(moments, tz="UTC").tz_convert(timezone).tz_localize(None).to_numpy()
 
 
 def _check_zone_letters(time: pd.Series, timezone: str) -> None:
@@ -329,7 +352,7 @@ def convert_clock(times: pd.Series, own_zone: str | None, zone: str | None, stat
         history = f"was in {zone}" if zone else "did not"
         raise InputError(
             f"These times {own}, and the history {history}, so they may be on different clocks. "
-            "Name the centre's zone, both to read the calls and to fit.",
+            f"{ZONE_HINT} Give it both to read the calls and to fit.",
             NAME_THE_ZONE,
         )
     if times.dt.tz is None:
@@ -363,7 +386,9 @@ def check_timezone(name: str | None) -> None:
     try:
         ZoneInfo(str(name or "UTC"))
     except (KeyError, ValueError, OSError):
-        raise ValueError(f"There is no time zone {name!r}. Give a name such as 'America/New_York'.") from None
+        raise ValueError(
+            f"There is no time zone {name!r}. Give a name, for example 'Europe/Madrid'."
+        ) from None
 
 
 def is_place(zone: object) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from calls.records import CUCM_HEADER, asterisk, asterisk_line, cucm, queue_calls
 from pandas.testing import assert_frame_equal
 
 from qlab import read_calls
@@ -151,3 +152,94 @@ def test_an_answer_may_be_a_flag_or_a_length(cells):
     calls = read_calls(CALLS[["time", "duration"]].assign(**cells))
     assert_frame_equal(calls.iloc[:, 3:], CALLS[list(calls)[3:]])
     assert "abandoned" in calls and ("wait" in calls) == ("answer_time" in cells)
+
+
+QUEUE = queue_calls(pd.date_range("2024-07-04 15:00", periods=12, freq="50s"))
+LEG = tuple(pd.to_datetime(["2024-07-04 15:30:00", "2024-07-04 15:30:05", "2024-07-04 15:31:00"]))
+
+
+def read_lines(tmp_path, lines, **options):
+    (tmp_path / "Master.csv").write_bytes("".join(lines).encode(errors="surrogateescape"))
+    return read_calls(tmp_path / "Master.csv", **options)
+
+
+def test_asterisks_ids_show_whether_its_times_are_utc(tmp_path):
+    def hours(lines, **options):
+        calls = read_lines(tmp_path, lines, **options)
+        return set(calls["time"].dt.hour), calls.attrs["timezone"]
+
+    chicago = {"timezone": "America/Chicago"}
+    assert hours(asterisk(QUEUE)) == ({15}, "UTC")
+    assert hours(asterisk(QUEUE), **chicago) == ({10}, "America/Chicago")
+    assert hours(asterisk(QUEUE, hours_ahead=-5)) == hours(asterisk(QUEUE, 16)) == ({15}, None)
+    assert hours(asterisk(QUEUE, hours_ahead=-5), **chicago)[0] == {15}
+    assert hours(asterisk(QUEUE, 16), columns={"clock": "utc"}, **chicago)[0] == {10}
+    assert hours(asterisk(QUEUE), columns={"clock": "local"}, **chicago)[0] == {15}
+    winter = QUEUE.assign(time=QUEUE["time"] - pd.Timedelta(days=180))
+    assert hours(asterisk(winter) + asterisk(QUEUE, hours_ahead=1), timezone="Europe/London")[0] == {15}
+
+
+def test_a_cucm_call_across_a_clock_change_keeps_its_length(tmp_path):
+    true = queue_calls(["2024-11-03 06:59:58"])
+    calls = read_lines(tmp_path, [CUCM_HEADER, *cucm(true)], timezone="America/Chicago")
+    assert_frame_equal(calls[list(true)], true.assign(time=true["time"] - pd.Timedelta(hours=5)))
+
+
+def test_a_cancelled_call_was_not_answered(tmp_path):
+    lines = [line.replace("NO ANSWER", "CANCEL") for line in asterisk(QUEUE)]
+    assert read_lines(tmp_path, lines)["abandoned"].tolist() == QUEUE["abandoned"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("channel", "trunk"), [("DAHDI/i1/2025550142-1", "i1"), ("SIP/2025550142-0000002a", "…0142")]
+)
+def test_a_callers_number_never_becomes_a_trunk(tmp_path, channel, trunk):
+    calls = read_lines(tmp_path, [asterisk_line("2025550142", "from-trunk", channel, "", LEG)])
+    assert calls["trunk"].tolist() == [trunk] and "555" not in calls.drop(columns="number").to_csv()
+    other = CALLS.assign(number="+12025550142", trunk=["gw/2025550142", "310410123456", "north"])
+    assert read_calls(other)["trunk"].tolist() == ["gw/…0142", "310410123456", "north"]
+
+
+def test_mixed_directions_are_a_question_that_a_filter_answers(tmp_path):
+    outgoing = asterisk_line(
+        "2025550100", "from-internal", "PJSIP/104-000000ff", "", LEG, dialled="2025550177"
+    )
+    faked = asterisk_line("104", "from-trunk", "PJSIP/carrier-000000fe", "", LEG)
+    lines = [*asterisk(QUEUE, 16), outgoing, faked]
+    with pytest.raises(ValueError, match="mixes directions") as error:
+        read_lines(tmp_path, lines)
+    incoming, all_calls = (read_lines(tmp_path, lines, **advice) for advice in error.value.advice)
+    assert (len(incoming), len(all_calls)) == (13, 14) and incoming.attrs["dropped"]["filtered out"] == 1
+    assert len(read_lines(tmp_path, lines, without={"dcontext": "from-int*"})) == 13
+    with pytest.raises(ValueError, match=r'"Call Type": "Inbound"'):
+        read_calls(CALLS.assign(**{"Call Type": ["Inbound", "Outbound", "Inbound"]}))
+
+
+def test_rows_are_filtered_by_any_column():
+    rows = CALLS.assign(Type=["Fire", " DRILL", None], line=[1.0, 2.0, 1.0])
+    for options, kept in [
+        ({"without": {"type": "drill"}}, 2),
+        ({"where": {"type": ["fire", "drill"], "line": 1}}, 1),
+        ({"where": {"type": "f*|"}}, 2),
+    ]:
+        assert len(read_calls(rows, **options)) == kept
+    with pytest.raises(ValueError, match=r"No row.*3 \(filtered out\)"):
+        read_calls(rows, where={"type": "fier"})
+
+
+@pytest.mark.parametrize("junk", ['"","20255', '"","2025550199","911","in","""ESTACI\udcc3"" <2', "\0\0\0\0"])
+def test_a_damaged_row_costs_only_itself(tmp_path, junk):
+    lines = asterisk(QUEUE)
+    calls = read_lines(tmp_path, ["\0" * 500, *lines[:9], junk, "\n", *lines[9:20], junk, "\n", *lines[20:]])
+    assert_frame_equal(calls[list(QUEUE)], QUEUE)
+
+
+def test_a_dump_of_freepbxs_database_has_its_own_order(tmp_path):
+    lines = [
+        f'"{call.time}","<{call.number}>","{call.number}","911","from-trunk","SIP/carrier-{n:08x}","","Queue","",'
+        f'{call.duration:g},0,"{"BUSY" if call.abandoned else "ANSWERED"}",3,,"17.{n}",,,,"","",,,,"0",\n'
+        for n, call in enumerate(QUEUE.itertuples())
+    ]
+    assert_frame_equal(
+        read_lines(tmp_path, lines)[list(QUEUE.drop(columns="wait"))], QUEUE.drop(columns="wait")
+    )

@@ -449,3 +449,36 @@ def test_the_calls_can_be_edited(tmp_path, log):
     calls = read_calls(tmp_path / "log.csv")
     calls.loc[0] = calls.loc[1]
     assert calls.duplicated()[1]
+
+
+def test_the_cells_check_the_choice_of_time():
+    times = pd.Series(pd.date_range(WHEN[0], periods=60, freq="197min"))
+    once = pd.Series(pd.date_range("2022-06-01 07:00", periods=60, freq="100ms"))
+    nightly = times.dt.ceil("D") + pd.Timedelta("2h 5min")
+    apart = {"EVENTDT": times.dt.normalize(), "EVENTTM": times.dt.time.astype(str)}
+    for cells, doubt in [
+        ({"received": times.mask(times.index % 5 < 2), "dispatched": times}, "no time in 40%"),
+        ({"InDbDate": once, **apart}, "database"),
+        ({"timestamp": nightly, "dispatched": times}, "database"),
+    ]:
+        with pytest.raises(ValueError, match=doubt) as error:
+            clean(**cells)
+        assert clean(**error.value.advice[0], **cells)["time"].tolist() == times.tolist()
+    with pytest.raises(ValueError, match="database"):
+        clean(timestamp=once, date=apart["EVENTDT"])
+    assert len(clean(received=once, dispatched=once + pd.Timedelta("1min"))) == 60  # a flood
+
+
+def test_no_system_of_map_coordinates_is_offered_as_the_answer():
+    cells = {"time": WHEN, "X": [-11681000.0] * 2, "Y": [4807000.0] * 2}
+    with pytest.raises(ValueError, match=r"for example.*EPSG:CODE"):
+        clean(**cells)
+    assert clean({"crs": "EPSG:3857"}, **cells)[["lon", "lat"]].round().iloc[0].tolist() == [-105, 40]
+
+
+def test_files_that_were_cut_within_a_floods_minute_do_not_overlap(tmp_path):
+    log = pd.DataFrame({"time": pd.Timestamp(WHEN[0]) + pd.to_timedelta(np.r_[0:9, [9] * 40, 10:20], "min")})
+    log[:25].to_csv(tmp_path / "1.csv", index=False)
+    log[25:].to_csv(tmp_path / "2.csv", index=False)
+    (tmp_path / "3.csv").touch()
+    assert len(read_calls(tmp_path)) == len(log)

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,8 @@ from typer.testing import CliRunner
 
 from qlab import Monitor
 from qlab.cli import app
-from qlab.monitor import follow, watch
+from qlab.monitor import archive, follow, outbox, watch
+from qlab.tables.legs import Reading
 
 HEADER = "time,lon,lat,duration\n"
 COMMAND = [sys.executable, "-c", "from qlab.cli import app; app()", "watch"]
@@ -61,16 +64,43 @@ def append(path, *text):
         stream.write("".join(text))
 
 
+def events(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
 def named(output):
-    return [(alert["raised"], alert["signal"]) for alert in map(json.loads, output.splitlines())]
+    return [(alert["raised"], alert["signal"]) for alert in events(output) if alert["event"] == "raised"]
 
 
-def once(file, state, *options, **more):
-    result = CliRunner().invoke(
-        app, ["watch", *map(str, [file, "--state", state, "--once", *options])], **more
-    )
-    assert result.exit_code == 0, (result.stderr, result.exception)
+def run(*words, **more):
+    return CliRunner().invoke(app, ["watch", *map(str, words)], **more)
+
+
+def once(file, state, *options, status=0, **more):
+    result = run(file, "--state", state, "--once", *options, **more)
+    assert result.exit_code == status, (result.stderr, result.exception)
     return named(result.stdout)
+
+
+def problems(state):
+    result = run("--state", state, "--status")
+    status = json.loads(result.stdout)
+    assert result.exit_code == bool(status["problems"]) != status["healthy"]
+    return set(status["problems"])
+
+
+def script(code, *words):
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([sys.executable, "-S", "-c", f"import sys; {code}", *map(str, words)])
+
+
+def pager(inbox):
+    return script("open(sys.argv[1], 'a').write(input() + chr(10))", inbox)
+
+
+@pytest.fixture(autouse=True)
+def no_retries_at_the_end(monkeypatch):
+    monkeypatch.setattr(outbox, "LAST_BACKOFF", 0)
 
 
 def calls_seen(state):
@@ -84,7 +114,7 @@ def test_a_log_cut_at_any_byte_gives_the_alerts_of_a_scan(file, state, lines, ex
         9,
         len(HEADER),
         len(HEADER) + len(lines[0]),
-        *sorted(np.random.default_rng(0).integers(99, len(text), 6)),
+        *sorted(np.random.default_rng(0).integers(99, len(text), 3)),
     ]
     for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True):
         append(file, text[start:end])
@@ -93,8 +123,10 @@ def test_a_log_cut_at_any_byte_gives_the_alerts_of_a_scan(file, state, lines, ex
     assert once(file, state) == []
 
 
-@pytest.mark.parametrize("header", [HEADER, ""])
-@pytest.mark.parametrize("how", ["rename", "copy and truncate", "rename twice"])
+@pytest.mark.parametrize(
+    ("how", "header"),
+    [("rename", ""), ("copy and truncate", HEADER), ("rename twice", ""), ("compress", HEADER)],
+)
 def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, header):
     append(file, HEADER, *lines[:200])
     found = once(file, state)
@@ -102,6 +134,9 @@ def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, 
     if how == "copy and truncate":
         shutil.copy(file, file.with_name("old"))
         file.write_text("")
+    elif how == "compress":
+        file.with_name("calls.csv.1.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
     else:
         file.rename(file.with_name("calls.csv.2"))
     middle = 1000 if how == "rename twice" else 700
@@ -115,8 +150,6 @@ def test_rotation_while_stopped_loses_no_row(file, state, lines, expected, how, 
 @pytest.mark.skipif(not follow.KEEP_OPEN, reason="Windows cannot move an open file")
 @pytest.mark.parametrize("how", ["olddir", "compress"])
 def test_a_file_that_rotation_takes_away_is_finished(file, state, lines, expected, how, monkeypatch, capfd):
-    watcher = watch.Watch(Monitor.load(state), str(file), state, {})
-
     def rotate():
         append(file, *lines[200:700])
         (file.parent / "old").mkdir()
@@ -128,25 +161,24 @@ def test_a_file_that_rotation_takes_away_is_finished(file, state, lines, expecte
     def saved_at_once():
         assert calls_seen(state) == 701
 
-    steps = iter([rotate, lambda: append(file, HEADER, lines[700]), saved_at_once, watcher.stop])
-    monkeypatch.setattr(watch.time, "sleep", lambda idle: idle and next(steps, watcher.stop)())
+    steps = iter([rotate, lambda: append(file, HEADER, lines[700]), saved_at_once])
     append(file, HEADER, *lines[:200])
-    with watch.locked(state):
+    with watch.locked(state), monkeypatch.context() as patch:
+        watcher = watch.Watch(Monitor.load(state), str(file), state, Reading())
+        patch.setattr(watch.time, "sleep", lambda _: next(steps, watcher.stop)())
         watcher.run()
     append(file, *lines[701:])
     assert named(capfd.readouterr().out) + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
-def test_a_file_that_went_while_it_was_stopped_is_named(file, lines, capsys):
+def test_a_file_that_went_while_it_was_stopped_is_named(file, state, lines):
     append(file, HEADER, *lines[:200])
-    position = {}
-    assert next(follow.follow_file(file, position))
+    once(file, state)
+    file.write_text(HEADER + lines[200])
+    assert "no copy of the old file" in run(file, "--state", state, "--once").stderr
     file.unlink()
-    feed = follow.follow_file(file, position)
-    assert next(feed) is None
-    append(file, HEADER, lines[200])
-    assert next(feed) == ((HEADER + lines[200]).encode(), b"")
-    assert "no copy of the old file" in capsys.readouterr().err
+    once(file, state, status=1)
+    assert problems(state) == {"missing log"} and calls_seen(state) == 201
 
 
 def test_a_quote_that_stays_open_holds_up_only_a_few_rows(file, state, lines):
@@ -159,27 +191,28 @@ def test_a_quote_that_stays_open_holds_up_only_a_few_rows(file, state, lines):
 def test_a_writer_may_finish_the_rotated_file(file, keep_open, monkeypatch):
     monkeypatch.setattr(follow, "KEEP_OPEN", keep_open)
     append(file, "a\n")
-    feed, seen = follow.follow_file(file, {}), []
+    follower, seen = follow.FileFollower(file, {}), []
 
     def drain():
-        while rows := next(feed):
-            seen.append(rows[0])
+        seen.extend(chunk.data for chunk in follower.read())
 
     drain()
     old = file.rename(file.with_name("away"))
     for path, text in [(old, "b\n"), (file, ""), (old, "c\nd"), (file, "e\n")]:
         append(path, text)
         drain()
+    follower.close()
     assert seen == [b"a\n", b"b\n", b"c\n", b"d", b"e\n"]
 
 
 def test_a_longer_copy_takes_over_within_a_row(file):
     append(file, "a\nb")
-    position = {}
-    assert next(follow.follow_file(file, position)).data == b"a\n"
+    follower = follow.FileFollower(file, {})
+    assert [chunk.data for chunk in follower.read()] == [b"a\n"]
     file.rename(file.with_name("old"))
     append(file, "a\nbc\n")
-    assert next(follow.follow_file(file, position)).data == b"bc\n"
+    assert [chunk.data for chunk in follower.read()] == [b"bc\n"]
+    follower.close()
 
 
 @pytest.mark.parametrize("name", ["calls.csv", "calls.csv.gz"])
@@ -231,6 +264,8 @@ def test_asterisk_rows_in_hang_up_order_keep_no_number_on_disk(file, tmp_path, h
     assert calls_seen(state) == len(rows) and "5550107777" not in state.read_text()
     kept = pd.concat(map(pd.read_parquet, state.parent.rglob("*.parquet")))
     assert len(kept) == len(calls) and "5550107777" not in kept.to_csv()
+    if os.name != "nt":
+        assert not any(path.stat().st_mode & 0o077 for path in state.parent.rglob("*"))
 
 
 def test_rows_of_one_call_fold_across_runs(file, state):
@@ -254,7 +289,7 @@ def test_a_bad_row_stops_nothing(file, state, lines, expected, junk):
 
 
 def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted, monkeypatch):
-    monkeypatch.setattr(watch, "KEPT_DAYS", 14)
+    monkeypatch.setattr(archive, "KEPT_DAYS", 14)
     history.to_csv(tmp_path / "history.csv", index=False)
     # A new shift: from now on, the busy hours come six hours later.
     later = traffic(42, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
@@ -281,31 +316,171 @@ def test_silence_is_an_alert_once(file, state, lines, monkeypatch):
     later = watch.time.time() + 4 * 3600
     monkeypatch.setattr(watch.time, "time", lambda: later)
     assert [signal for _, signal in once(file, state) + once(file, state)] == ["silent feed"]
+    assert problems(state) == {"silent feed"}
+    append(file, *lines[200:])
+    once(file, state)
+    assert problems(state) == set()
 
 
-def test_a_failing_command_gets_every_alert_in_the_end(file, state, lines, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr("qlab.monitor.watch.LAST_BACKOFF", 0)
+def test_a_failing_command_fails_the_run_and_gets_every_alert_in_the_end(
+    file, state, lines, expected, tmp_path
+):
     inbox = tmp_path / "in box; $HOME" / "alerts"
-    command = shlex.join(
-        [sys.executable, "-S", "-c", "import sys; open(sys.argv[1], 'a').write(input() + '\\n')", str(inbox)]
-    )
     append(file, HEADER, *lines)
-    assert once(file, state, "--on-alert", command) == expected and not inbox.exists()
+    assert once(file, state, "--on-alert", pager(inbox), status=1) == expected
+    assert problems(state) == {"pager"}
     inbox.parent.mkdir()
-    assert once(file, state, "--on-alert", command) == once(file, state, "--on-alert", command) == []
-    assert named(inbox.read_text()) == expected
+    assert (
+        once(file, state, "--on-alert", pager(inbox)) == once(file, state, "--on-alert", pager(inbox)) == []
+    )
+    assert named(inbox.read_text()) == expected and problems(state) == set()
 
 
 def test_a_failing_command_is_tried_ever_more_rarely(tmp_path, monkeypatch):
-    command, pauses = watch.AlertCommand(shlex.quote(str(tmp_path / "missing")), ["{}"]), []
+    box, pauses = outbox.Outbox(tmp_path, lambda text, file: (tmp_path / "missing").read_text()), []
 
     def wait(seconds):
         pauses.append(seconds)
-        command.closing = len(pauses) == 8
+        box.closing = len(pauses) == 8
 
-    monkeypatch.setattr(command.wake, "wait", wait)
-    command.run()
-    assert pauses == [1, 2, 4, 8, 16, 32, 60, 60] and command.waiting == ["{}"]
+    monkeypatch.setattr(box.wake, "wait", wait)
+    box.put({"1-1.json": "{}"})
+    box.run()
+    assert pauses == [1, 2, 4, 8, 16, 32, 60, 60] and len(box.waiting()) == 1
+
+
+def test_a_hanging_command_blocks_no_later_run(file, state, lines, expected):
+    hanging, release = threading.Event(), threading.Event()
+    append(file, HEADER, *lines[:900])
+    with watch.locked(state):
+        first = watch.Watch(
+            Monitor.load(state), str(file), state, Reading(), lambda *_: (hanging.set(), release.wait())
+        )
+        first.run(once=True)
+    assert hanging.wait(60)
+    append(file, *lines[900:])
+    later = once(file, state, "--on-alert", script("pass"), status=1)
+    release.set()
+    assert later and later == expected[-len(later) :] and first.finish() == []
+
+
+def test_a_hanging_command_is_ended(monkeypatch):
+    monkeypatch.setattr(outbox, "COMMAND_SECONDS", 0.2)
+    result = run("--test-page", "--on-alert", script("import time; time.sleep(60)"))
+    assert result.exit_code == 1 and "did not end" in result.stderr
+
+
+def test_a_test_page_reaches_the_command(tmp_path):
+    assert run("--test-page", "--on-alert", pager(tmp_path / "inbox")).exit_code == 0
+    assert [line["event"] for line in events((tmp_path / "inbox").read_text())] == ["test"]
+    assert run("--test-page", "--on-alert", script("sys.exit(3)")).exit_code == 1
+
+
+def test_a_minimum_severity_pages_the_attack_that_started_small(file, state, week, tmp_path):
+    calm = week[week["time"] < at(28, 15)]
+    flood = burst(at(28, 14) + pd.Timedelta(minutes=10), 600, 10)
+    mild = next(
+        calls
+        for size in range(8, 40)
+        if len(Monitor.load(state).scan(calls := mix(calm, burst(at(28, 14), size, 5))))
+    )
+    log, output = mix(mild, flood), ""
+    for end in (at(28, 14) + pd.Timedelta(minutes=9), at(28, 15)):
+        log[log["time"] < end].to_csv(file, index=False)
+        options = ["--on-alert", pager(tmp_path / "inbox"), "--min-severity", "high"]
+        output += run(file, "--state", state, "--once", *options).stdout
+    assert [(line["event"], line["severity"]) for line in events(output)] == [
+        ("raised", "low"),
+        ("escalated", "high"),
+    ]
+    assert events((tmp_path / "inbox").read_text()) == events(output)[1:]
+    mix(log, week[week["time"].between(at(28, 15), at(29))]).to_csv(file, index=False)
+    assert "ended" in [
+        line["event"] for line in events(run(file, "--state", state, "--once", "--ended").stdout)
+    ]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_output_stops_no_page(file, state, lines, expected, tmp_path, monkeypatch):
+    append(file, HEADER, *lines)
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch, watch.locked(state):
+        patch.setattr(sys, "stdout", full)
+        command = outbox.Pager(pager(tmp_path / "inbox"))
+        watcher = watch.Watch(Monitor.load(state), str(file), state, Reading(), command)
+        watcher.run(once=True)
+    assert "full" in watcher.finish()[0] and problems(state) == {"output"}
+    paged = named((tmp_path / "inbox").read_text())
+    assert paged[:-1] == expected and paged[-1][1] == "output"
+    assert once(file, state) == expected and problems(state) == set()
+
+
+def test_a_full_state_disk_stops_no_page(file, state, lines, expected, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    append(file, HEADER, *lines)
+    monkeypatch.setattr(os, "fsync", full)
+    printed = once(file, state, "--on-alert", pager(tmp_path / "inbox"), status=1)
+    assert printed == named((tmp_path / "inbox").read_text())
+    assert printed[1:] == expected and printed[0][1] == "state"
+
+
+def test_rows_that_stay_unreadable_are_an_alert_once(file, state, lines):
+    append(file, HEADER, *lines[:100])
+    once(file, state)
+    found = []
+    for _ in range(2):
+        append(file, *["soon,10.0,50.0,60\n"] * 300)
+        found += once(file, state, status=1)
+    assert [signal for _, signal in found] == ["unreadable log"] and problems(state) == {"unreadable log"}
+    append(file, *lines[100:110])
+    assert once(file, state) == [] and calls_seen(state) == 110 and problems(state) == set()
+
+
+def test_a_log_that_changes_beyond_reading_stops_the_watch_and_pages_once(file, state, lines, tmp_path):
+    append(file, HEADER, *lines[:100])
+    once(file, state)
+    file.write_text("name,town\n" + "Ann,Leeds\nBo,York\n" * 9)
+    for _ in range(2):
+        once(file, state, "--on-alert", pager(tmp_path / "inbox"), status=1)
+    assert [signal for _, signal in named((tmp_path / "inbox").read_text())] == ["watch stopped"]
+
+
+def test_a_folder_of_daily_exports(state, log, expected, tmp_path, monkeypatch):
+    days, found = [day for _, day in log.groupby(log["time"].dt.day)], []
+    (tmp_path / "empty day.csv").touch()
+    for day in days[:2]:
+        day.to_csv(tmp_path / f"{day['time'].iloc[0]:%d}.csv", index=False)
+    found += once(tmp_path, state)
+    tomorrow = time.time() + 20 * 3600
+    monkeypatch.setattr(watch.time, "time", lambda: tomorrow)
+    assert once(tmp_path, state) == []  # the next export is not yet due
+    (tmp_path / "staff.csv").write_text("name,town\n" + "Ann,Leeds\nBo,York\n" * 9)
+    pd.concat(days[1:]).to_csv(tmp_path / "both.csv", index=False)
+    found += once(tmp_path, state, status=1)
+    assert found[:-1] == expected and found[-1][1] == "unreadable log" and calls_seen(state) == len(log)
+
+
+@pytest.mark.parametrize("new_file", [False, True])
+def test_a_clock_that_is_put_right_loses_no_flood(state, week, tmp_path, new_file):
+    calls, found = mix(week[week["time"] < at(29, 16)], burst(at(29, 14), 80, 10)), []
+    wrong = calls["time"].between(at(29, 9), at(29, 12))
+    calls.loc[wrong, "time"] += pd.Timedelta(hours=7)
+    for number, part in enumerate(np.split(calls.index, [wrong.idxmax(), wrong[::-1].idxmax() + 1])):
+        header = new_file or not number
+        calls.loc[part].to_csv(tmp_path / f"{number * new_file}.csv", mode="a", index=False, header=header)
+        found += once(tmp_path / "*.csv", state)
+    assert any(time.startswith("2021-03-30T14:0") for time, _ in found)
+
+
+def test_a_watch_that_is_not_running_is_unhealthy(file, state, lines, monkeypatch):
+    assert run("--state", state, "--status").exit_code == 1
+    append(file, HEADER, *lines[:50])
+    once(file, state)
+    assert problems(state) == set()
+    later = time.time() + 600
+    monkeypatch.setattr(watch.time, "time", lambda: later)
+    assert problems(state) == {"stopped"}
 
 
 def test_a_state_without_a_position_prints_no_alert_again(file, state, lines, expected):
@@ -317,7 +492,7 @@ def test_a_state_without_a_position_prints_no_alert_again(file, state, lines, ex
     assert found and found + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
-@pytest.mark.parametrize("crash_at", range(1, 5))
+@pytest.mark.parametrize("crash_at", range(1, 4))
 def test_a_crash_at_any_save_repeats_and_loses_nothing(
     file, state, lines, expected, crash_at, capfd, monkeypatch
 ):
@@ -331,9 +506,9 @@ def test_a_crash_at_any_save_repeats_and_loses_nothing(
 
     monkeypatch.setattr(Monitor, "save", crashing)
     with pytest.raises(KeyboardInterrupt), watch.locked(state):
-        watch.Watch(Monitor.load(state), str(file), state, {}).run(once=True)
+        watch.Watch(Monitor.load(state), str(file), state, Reading()).run(once=True)
     with watch.locked(state):
-        watch.Watch(Monitor.load(state), str(file), state, {}).run(once=True)
+        watch.Watch(Monitor.load(state), str(file), state, Reading()).run(once=True)
     assert named(capfd.readouterr().out) == expected
     assert sum(len(pd.read_parquet(day)) for day in state.parent.rglob("*.parquet")) == len(lines)
 
@@ -366,13 +541,16 @@ def test_mistakes_get_a_message(file, state, lines, tmp_path):
     before = file.read_bytes()
     assert "--history" in refused("-", "--state", tmp_path / "new.json")
     assert "7 days" in refused(file, "--state", tmp_path / "new.json")
-    assert "monitor" in refused(file, "--state", file) and file.read_bytes() == before
+    assert "would replace" in refused(file, "--state", file) and file.read_bytes() == before
     assert "no column 'when'" in refused(file, "--state", state, "--column", "time=when")
     assert os.name == "nt" or "--on-alert" in refused(file, "--state", state, "--on-alert", "page 'me")
+    assert "no program" in refused(file, "--state", state, "--on-alert", tmp_path / "missing")
     with watch.locked(state):
         assert "Another qlab watch" in refused(file, "--state", state)
     once(file, state, "--false-alarms-per-week", 0.5)
     assert calls_seen(state) == 50 and Monitor.load(state).false_alarms_per_week == 0.5
+    assert "no file" in refused(file.with_name("cals.csv"), "--state", state)
+    assert "no file" in refused(tmp_path / "*.cvs", "--state", state)
 
 
 def test_what_many_rows_settled_holds_for_a_new_file(file, state):

@@ -1,0 +1,106 @@
+"""The files of a call log, and their rows."""
+
+import codecs
+import glob
+import mmap
+import re
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from qlab.tables.call_columns import stays_text
+from qlab.tables.cells import squash
+from qlab.tables.delimited import MOST_LINES_IN_A_CELL
+from qlab.tables.files import is_table, read_rows
+from qlab.tables.legs import Reading
+
+Paths = str | Path | Sequence[str | Path]
+_RECORDS = r"^cdr_|\.csv[._-][\d_-]+$"  # CUCM's files, and rotated ones such as Master.csv.1
+_FILLED = re.compile(rb"[^\s\0\xef\xbb\xbf]")  # not white space, NULs or a byte order mark
+_OPEN_CELL = re.compile(rb'(?:^|[,;\t|] ?)(")(?:[^"]|"")*+$')
+
+
+def list_logs(paths: Paths) -> list[Path]:
+    """The files that a path, folder or pattern names, or several of them. Each must name at least one."""
+    files = []
+    for each in [paths] if isinstance(paths, str | Path) else paths:
+        if each == "":  # as a path, it would be the current folder
+            raise ValueError("The path of the call log is empty.")
+        place = Path(each).expanduser()
+        found = [place] if place.is_file() else logs_at(place)
+        if not found:
+            raise FileNotFoundError(f"There is no CSV, xlsx or Parquet file at {place}.")
+        files += found
+    if not files:
+        raise ValueError("The list of call logs is empty.")
+    return list({file.resolve(): file for file in files}.values())
+
+
+def logs_at(place: Path) -> list[Path]:
+    """The call logs in a folder, or those that fit a pattern."""
+    inside = place.iterdir() if place.is_dir() else map(Path, glob.glob(str(place)))  # noqa: PTH207
+    tables = sorted(
+        file for file in inside if (is_table(file) or re.search(_RECORDS, file.name)) and file.is_file()
+    )
+    # Beside other tables, text and JSON files are notes.
+    return [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables
+
+
+def is_plain_text(path: Path, start: bytes) -> bool:
+    """Whether a file that begins with `start` can be cut at its line ends."""
+    packed = is_table(path) and path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+    return not packed and not start.startswith((codecs.BOM_LE, codecs.BOM_BE))
+
+
+def read_log(path: Path, reading: Reading) -> pd.DataFrame:
+    """The rows of a finished file. An empty day's file has none."""
+    if not path.stat().st_size:
+        return pd.DataFrame()
+    text = partial(stays_text, reading.columns)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        if mapped.find(b'"') >= 0 or not _FILLED.search(mapped):
+            return read_log_bytes(path, mapped[:], text=text, encoding=reading.encoding)
+    return read_rows(path, text=text, encoding=reading.encoding, ragged=True)  # which needs no copy
+
+
+def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
+    """The rows in a log's `content`, by `read_rows` with its `options`."""
+    if not _FILLED.search(content):
+        return pd.DataFrame()
+    if b'"' in content and is_plain_text(path, content):
+        content = _with_quotes_closed(content)
+    return read_rows(path, content=content, ragged=True, **options)
+
+
+def _with_quotes_closed(data: bytes) -> bytes:
+    """A writer that died within a row leaves a quote open, which would swallow the rows after it."""
+    lines = data.splitlines(keepends=True)
+    odd = deque(index for index, line in enumerate(lines) if line.count(b'"') % 2)
+    if not odd:
+        return data
+    while odd:
+        opening = odd.popleft()
+        if not (cell := _OPEN_CELL.search(lines[opening])):  # a quote within a cell, as in 5" disk
+            continue
+        if odd and odd[0] - opening <= MOST_LINES_IN_A_CELL and _closes_a_cell(lines[odd[0]]):
+            odd.popleft()
+        else:
+            lines[opening] = lines[opening][: cell.start(1)] + b"\n"
+    return b"".join(lines)
+
+
+def _closes_a_cell(line: bytes) -> bool:
+    return bool(re.match(rb'(?:[^"]|"")*+"(?:[,;\t|]|\s*$)', line))
+
+
+def by_layout(tables: Iterable[pd.DataFrame]) -> list[list[pd.DataFrame]]:
+    """Tables of one layout are parsed together, since a short one may not show its order of day and month."""
+    layouts: dict[tuple[object, ...], list[pd.DataFrame]] = {}
+    for rows in filter(len, tables):
+        dates = [dtype for dtype in rows.dtypes if dtype.kind == "M"]
+        layouts.setdefault((*map(squash, rows.columns), *dates), []).append(rows)
+    return list(layouts.values())
