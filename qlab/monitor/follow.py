@@ -18,9 +18,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Queue
 from threading import Thread
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-from qlab.tables.call_files import is_plain_text, logs_at
+from qlab.tables.call_files import Chunk, is_plain_text, logs_at
 from qlab.tables.delimited import whole_rows
 
 BATCH_BYTES = 2**25  # about the most that is read at once
@@ -32,13 +32,6 @@ SETTLING_SECONDS = 1  # for a file that can only be read whole, and may still be
 KEEP_OPEN = os.name != "nt"  # Windows would not let the writer rename an open file
 
 Files = dict[Path, os.stat_result]
-
-
-class Chunk(NamedTuple):
-    path: Path  # whose name tells the format
-    file: int  # files are numbered as they turn up
-    head: bytes  # the file's first lines, if they came before `data`
-    data: bytes  # whole new rows
 
 
 class FileFollower:

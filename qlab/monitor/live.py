@@ -18,15 +18,15 @@ import pandas as pd
 
 from qlab._base.storage import content_hash
 from qlab.monitor.feed import DAY, HASHED, HOUR, hashed, to_ticks, to_times
-from qlab.monitor.follow import Chunk, note
+from qlab.monitor.follow import note
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.stream import MAX_LATENESS
-from qlab.tables.call_files import by_layout, read_log_bytes
+from qlab.tables.call_files import Chunk, by_layout, is_plain_text, read_log_bytes, read_together, stack_files
 from qlab.tables.calls import describe_calls
 from qlab.tables.delimited import SKIPPED, TOO_LONG
-from qlab.tables.files import about_file, stack
+from qlab.tables.files import about_file, drop_skipped
 from qlab.tables.legs import NO_TIME, Reading, parse_legs
-from qlab.tables.repeats import DUPLICATE, LONGEST_PAUSE, NO_ID, among, drop_rows, join_legs, overlap
+from qlab.tables.repeats import DUPLICATE, LONGEST_PAUSE, among, drop_rows, join_legs, overlap, real_ids
 
 FEW_ROWS, MANY_ROWS = 3, 100
 KEPT_TIME = LONGEST_PAUSE // pd.Timedelta(microseconds=1)
@@ -137,62 +137,66 @@ class LiveLog:
 
     def _parse(self, chunks: list[Chunk]) -> tuple[list[pd.DataFrame], int, int]:
         """The new legs of each layout, and the numbers of new rows that can and cannot be read."""
-        tables, parts, rows, readable = [], [], 0, 0
-        for chunk in chunks:
-            with self._guarded(rows=FEW_ROWS + 1):
-                table, too_long = self._table(chunk)
-                tables.append(table)
-                rows += too_long + np.count_nonzero(table.index)
+        tables = [self._after_head(chunk) for chunk in chunks if chunk.head]
+        tables += read_together([chunk for chunk in chunks if not chunk.head], self._records)
+        rows = sum(
+            np.count_nonzero(each.index) + each.attrs.get("dropped", {}).get(TOO_LONG, 0) for each in tables
+        )
+        parts, readable = [], 0
         for files in by_layout(tables):
-            with self._guarded(sum(map(len, files))), about_file(files[0].attrs["name"]):
-                legs, timed = self._legs(files)
+            with self._guarded(sum(map(len, files)) > FEW_ROWS), about_file(files[0].attrs["name"]):
+                legs, timed = self._legs(*stack_files(files))
                 parts.append(legs)
                 readable += timed
         return list(filter(len, parts)), readable, int(rows) - readable
 
     @contextmanager
-    def _guarded(self, rows: int) -> Iterator[None]:
-        """Once a log has been accepted, an error in a few `rows` costs those, and one in a folder its file."""
+    def _guarded(self, many_rows: bool) -> Iterator[None]:
+        """Once a log is accepted, an error in a few rows costs those, and one in a folder its file."""
         try:
             yield
         except ValueError as error:
-            if not self.memory["accepted"] or (rows > FEW_ROWS and not self.skips_files):
+            if not self.memory["accepted"] or (many_rows and not self.skips_files):
                 raise
-            if rows > FEW_ROWS:
+            if many_rows:
                 self.failure = str(error)
             note(str(error))
 
-    def _table(self, chunk: Chunk) -> tuple[pd.DataFrame, int]:
-        """The chunk's rows after the file's first ones, since one row cannot show its columns.
+    def _after_head(self, chunk: Chunk) -> pd.DataFrame:
+        """The chunk's rows, below its file's first ones, since one row cannot show what its columns are.
 
-        The index is the file's number for new rows, and 0 for the others. Overlong rows are only counted.
+        The index is the file's number for the new rows, and 0 for the first ones.
         """
         earlier = len(self._rows(chunk.path, chunk.head))
         rows = self._rows(chunk.path, chunk.head + chunk.data)
+        if not len(rows):
+            return rows
         rows.index = np.where(np.arange(len(rows)) < earlier, 0, chunk.file)
-        if SKIPPED not in rows:
-            return rows, 0
-        too_long = np.count_nonzero(rows.index[rows[SKIPPED] == TOO_LONG])
-        return rows[rows[SKIPPED].isna()].drop(columns=SKIPPED), int(too_long)
+        reasons = rows.pop(SKIPPED) if SKIPPED in rows else pd.Series(None, rows.index, "str")
+        rows.attrs["dropped"] = {TOO_LONG: int((reasons[earlier:] == TOO_LONG).sum())}
+        return rows[reasons.isna().to_numpy()]
+
+    def _records(self, path: Path, content: bytes) -> pd.DataFrame:
+        return drop_skipped(self._rows(path, content))
 
     def _rows(self, path: Path, content: bytes) -> pd.DataFrame:
-        # As text, so that every chunk's columns have the same types.
+        """As text, so that every chunk's columns have the same types, and with the rows that are skipped."""
         read = partial(
             read_log_bytes, path, content, text=True, encoding=self.reading.encoding, skipped="keep"
         )
-        rows = read()
-        if not (layout := rows.attrs.get("layout")):
+        with self._guarded(content.count(b"\n") > FEW_ROWS or not is_plain_text(path, content)):
+            rows = read()
+            layout = rows.attrs.get("layout")
+            if layout and not layout["header"]:
+                return read(layout=self.memory["layout"]) if self.memory["layout"] else rows
+            if layout and (len(rows) > FEW_ROWS or not self.memory["accepted"]):
+                self.memory["layout"] = layout
             return rows
-        if not layout["header"]:
-            return read(layout=self.memory["layout"]) if self.memory["layout"] else rows
-        if len(rows) > FEW_ROWS or not self.memory["accepted"]:
-            self.memory["layout"] = layout
-        return rows
+        return pd.DataFrame()
 
-    def _legs(self, files: list[pd.DataFrame]) -> tuple[pd.DataFrame, int]:
+    def _legs(self, rows: pd.DataFrame, file: np.ndarray) -> tuple[pd.DataFrame, int]:
         """The new legs as they are stored, and how many new rows had a time."""
-        file = np.concatenate([table.index for table in files])
-        rows, memory = stack(files).reset_index(drop=True), self.memory
+        memory = self.memory
         ask = not memory["accepted"] and len(rows) > FEW_ROWS
         table, unused, id_kind = parse_legs(rows, self.reading, memory["settled"], ask)
         legs = drop_rows(table, unused)
@@ -201,7 +205,7 @@ class LiveLog:
         if legs.empty:
             return legs, timed
         if not memory["accepted"]:
-            note(describe_calls(legs, files[0].attrs["name"], "rows"))
+            note(describe_calls(legs, rows.attrs["name"], "rows"))
         self.settle(table)
         # London's clock is UTC in winter, and its rows stop saying so in summer.
         legs.attrs["timezone"] = zone = legs.attrs["timezone"] or memory["zone"]
@@ -213,7 +217,7 @@ class LiveLog:
         key, hashes = self.monitor._key, {"row": np.zeros(len(legs), np.uint64)}
         if "id" in legs:
             hashes["row"] = pd.util.hash_pandas_object(rows, index=False, hash_key=key)
-            ids = legs[["id"]].mask(legs["id"].str.match(NO_ID), axis=0)
+            ids = real_ids(legs["id"], self.memory["id kind"]).to_frame()
             hashes["id"] = _as_text(hashed(ids, "id", key), legs.index)
         if "number" in legs:
             hashes |= {kind: _as_text(hashed(legs, kind, key), legs.index) for kind in HASHED}

@@ -19,12 +19,12 @@ from filelock import FileLock, Timeout
 from qlab._base.storage import read_json, write_json
 from qlab.monitor.archive import Archive
 from qlab.monitor.feed import to_times
-from qlab.monitor.follow import Chunk, FileFollower, InputFollower, names_many, note
+from qlab.monitor.follow import FileFollower, InputFollower, names_many, note
 from qlab.monitor.live import LiveLog
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.outbox import COMMAND_SECONDS, Outbox, Pager, overdue, print_once
 from qlab.monitor.stream import SEVERITIES
-from qlab.tables.call_files import logs_at
+from qlab.tables.call_files import Chunk, logs_at
 from qlab.tables.legs import Reading
 
 POLL_SECONDS, CHECK_SECONDS = 0.2, 10  # between looks at the log; between checks for silence, with a status

@@ -5,23 +5,33 @@ import glob
 import mmap
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from qlab._base.progress import progress
 from qlab.tables.call_columns import stays_text
 from qlab.tables.cells import squash
 from qlab.tables.delimited import MOST_LINES_IN_A_CELL
-from qlab.tables.files import is_table, read_rows
+from qlab.tables.files import is_table, read_rows, stack
 from qlab.tables.legs import Reading
 
 Paths = str | Path | Sequence[str | Path]
+SMALL_BYTES = 2**20
 _RECORDS = r"^cdr_|\.csv[._-][\d_-]+$"  # CUCM's files, and rotated ones such as Master.csv.1
 _FILLED = re.compile(rb"[^\s\0\xef\xbb\xbf]")  # not white space, NULs or a byte order mark
 _OPEN_CELL = re.compile(rb'(?:^|[,;\t|] ?)(")(?:[^"]|"")*+$')
+
+
+class Chunk(NamedTuple):
+    path: Path  # whose name tells the format
+    file: int  # files are numbered from 1, as they turn up
+    head: bytes  # the file's first lines, if they came before `data`
+    data: bytes  # whole rows
 
 
 def list_logs(paths: Paths) -> list[Path]:
@@ -56,19 +66,64 @@ def is_plain_text(path: Path, start: bytes) -> bool:
     return not packed and not start.startswith((codecs.BOM_LE, codecs.BOM_BE))
 
 
-def read_log(path: Path, reading: Reading) -> pd.DataFrame:
-    """The rows of a finished file. An empty day's file has none."""
-    if not path.stat().st_size:
-        return pd.DataFrame()
-    text = partial(stays_text, reading.columns)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        if mapped.find(b'"') >= 0 or not _FILLED.search(mapped):
-            return read_log_bytes(path, mapped[:], text=text, encoding=reading.encoding)
-    return read_rows(path, text=text, encoding=reading.encoding, ragged=True)  # which needs no copy
+def read_logs(paths: list[Path], reading: Reading) -> list[pd.DataFrame]:
+    """The rows of finished files, each with its file's number as its index."""
+    options = {"text": partial(stays_text, reading.columns), "encoding": reading.encoding}
+    tables, pieces = [], []
+    for number, path in enumerate(progress(paths, "Reading files"), 1):
+        if path.stat().st_size < SMALL_BYTES:
+            pieces.append(Chunk(path, number, b"", path.read_bytes()))
+            continue
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            if mapped.find(b'"') >= 0:
+                rows = read_log_bytes(path, mapped[:], **options)
+            else:
+                rows = read_rows(path, ragged=True, **options)  # which needs no copy
+        tables.append(_numbered(rows, np.full(len(rows), number, np.int32)))
+    return [*tables, *read_together(pieces, partial(read_log_bytes, **options))]
+
+
+def read_together(files: list[Chunk], read: Callable[[Path, bytes], pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """The rows of whole files, each with its file's number as its index.
+
+    Files that start with the same header are read as one, provided that each later line is a row. For CUCM's
+    wide file a minute, that is ten times as fast.
+    """
+    waiting = deque(files)
+    while waiting:
+        first = waiting.popleft()
+        rows = read(first.path, first.data)
+        yield _numbered(rows, np.full(len(rows), first.file))
+        if not (len(rows) and rows.attrs["header"] and is_plain_text(first.path, first.data)):
+            continue
+        header = b"".join(first.data.splitlines(keepends=True)[: -len(rows)])
+        alike = []
+        while header and waiting and waiting[0].data.startswith(header):
+            alike.append(waiting.popleft())
+        bodies = [file.data[len(header) :] for file in alike]
+        counts = [len(body.splitlines()) for body in bodies]
+        if not any(counts):
+            continue
+        rows = read(alike[0].path, b"\n".join([header.rstrip(), *filter(None, map(bytes.rstrip, bodies))]))
+        if len(rows) == sum(counts):
+            yield _numbered(rows, np.repeat([file.file for file in alike], counts))
+        else:
+            for file in alike:
+                yield from read_together([file], read)
+
+
+def _numbered(rows: pd.DataFrame, files: np.ndarray) -> pd.DataFrame:
+    rows.index = files
+    return rows
+
+
+def stack_files(tables: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
+    """Tables of one layout as one, and the number of each row's file."""
+    return stack(tables).reset_index(drop=True), np.concatenate([table.index for table in tables])
 
 
 def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
-    """The rows in a log's `content`, by `read_rows` with its `options`."""
+    """The rows in a log's `content`, by `read_rows` with its `options`. An empty day's file has none."""
     if not _FILLED.search(content):
         return pd.DataFrame()
     if b'"' in content and is_plain_text(path, content):

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.advice import InputError
-from qlab._base.progress import progress
 from qlab._base.storage import content_hash
 from qlab.tables import cells, times
-from qlab.tables.call_files import Paths, by_layout, list_logs, read_log
+from qlab.tables.call_files import Paths, by_layout, list_logs, read_logs, stack_files
 from qlab.tables.exports import Filter
 from qlab.tables.files import about_file, stack, with_plain_columns
 from qlab.tables.legs import NO_TIME, READERS, Reading, parse_legs, read_names
@@ -94,7 +93,7 @@ def read_calls(
 def _read_table(table: pd.DataFrame, reading: Reading) -> pd.DataFrame:
     if table.empty:
         raise ValueError("The table has no rows.")
-    calls = _parse_calls([with_plain_columns(table)], reading)
+    calls = _parse_calls(with_plain_columns(table), np.zeros(len(table), np.int8), reading)
     digest = content_hash(calls["time"].to_numpy().view(np.int64), calls[["lon", "lat"]].to_numpy())
     defaults = {"name": "table", "origin": "real", "sha256": digest}
     calls.attrs |= {key: table.attrs.get(key, default) for key, default in defaults.items()}
@@ -106,11 +105,11 @@ def _read_table(table: pd.DataFrame, reading: Reading) -> pd.DataFrame:
 
 def _read_files(paths: list[Path], reading: Reading) -> pd.DataFrame:
     name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    tables = [read_log(path, reading) for path in progress(paths, "Reading files")]
+    tables = read_logs(paths, reading)
     parts = []
     for files in by_layout(tables):
         with about_file(", ".join(file.attrs["name"] for file in files[:3])):
-            parts.append(_parse_calls(files, reading))
+            parts.append(_parse_calls(*stack_files(files), reading))
     if not parts:
         raise ValueError(f"{name} is empty, or has a header but no rows.")
     if not times.share_a_clock(*(part.attrs["timezone"] for part in parts)):
@@ -126,19 +125,14 @@ def _read_files(paths: list[Path], reading: Reading) -> pd.DataFrame:
         "sha256": content_hash(*hashes) if hashes[1:] else hashes[0],
         "records": sum(part.attrs["records"] for part in parts),
     }
-    return drop_rows(calls, {DUPLICATE: overlap(calls, _table_numbers(parts))})
+    layouts = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
+    return drop_rows(calls, {DUPLICATE: overlap(calls, layouts)})
 
 
-def _parse_calls(files: list[pd.DataFrame], reading: Reading) -> pd.DataFrame:
-    rows = stack(files)
+def _parse_calls(rows: pd.DataFrame, files: np.ndarray, reading: Reading) -> pd.DataFrame:
     table, unused, id_kind = parse_legs(rows, reading)
     legs = drop_rows(table, unused)
-    return join_legs(legs, rows, _table_numbers(files)[legs.index], id_kind)
-
-
-def _table_numbers(tables: list[pd.DataFrame]) -> np.ndarray:
-    """For each row of the stacked tables, which table it came from."""
-    return np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables])
+    return join_legs(legs, rows, files[legs.index], id_kind)
 
 
 def describe_calls(calls: pd.DataFrame, name: str, unit: str = "calls") -> str:
@@ -165,7 +159,7 @@ def describe_calls(calls: pd.DataFrame, name: str, unit: str = "calls") -> str:
 
 def _dropped(calls: pd.DataFrame) -> str:
     counts = calls.attrs.get("dropped", {})
-    return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items()) or "none"
+    return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items() if count) or "none"
 
 
 def check_calls(

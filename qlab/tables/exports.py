@@ -122,7 +122,7 @@ def _joined(rows: pd.DataFrame, names: list[str], between: str) -> pd.Series:
 
 def without_numbers(names: pd.Series) -> pd.Series:
     """Cut what may be a telephone number within a name down to its last four digits."""
-    return names.str.replace(r"\+?\d{3,}(\d{4})", r"…\1", regex=True)
+    return names.str.replace(r"\+?\d{3,}(\d{4})", r"...\1", regex=True)
 
 
 def filtered_out(table: pd.DataFrame, where: Filter, without: Filter) -> np.ndarray:

@@ -13,7 +13,7 @@ LONGEST_PAUSE = pd.Timedelta(hours=6)  # between rows of one call; after a longe
 MOST_VARIANTS = 10  # an id with this many distinct times, positions or exact copies is a placeholder
 _TELEPHONE = r"^\+?[-\s().]*(\d[-\s().]*){7,15}$"
 # Not ids: UNSET or 000; 99999; -1; what Excel leaves of a long number; a telephone number as it is dialled.
-NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
+_NO_ID = r"(?i)^([^1-9]*|\D*9{5,}\D*|-1|[\d.,]+e\+\d+|(sip|tel):.*|\+\d[-\d ()]+|\(?\d{3}\)?[- ]\d{3}-\d{4})$"
 # For each kind of id, the columns in which two rows must agree to be one call.
 _SHARED_BY_A_CALL = {
     "certain": ("id",),  # from a known phone system
@@ -31,6 +31,11 @@ def drop_rows(calls: pd.DataFrame, reasons: Mapping[str, np.ndarray]) -> pd.Data
     kept = calls[~gone] if gone.any() else calls.copy(deep=False)
     kept.attrs["dropped"] = dict(+dropped)
     return kept
+
+
+def real_ids(ids: pd.Series, kind: str) -> pd.Series:
+    """The ids without placeholders. A known phone system writes none, though its serials may be all zeros."""
+    return ids if kind == "certain" else ids.mask(ids.str.match(_NO_ID))
 
 
 def holds_telephones(ids: pd.Series, time: np.ndarray, may_be_telephone: bool) -> bool:
@@ -70,7 +75,9 @@ def _merge_by_id(calls: pd.DataFrame, rows: pd.DataFrame, kind: str) -> pd.DataF
     if not (shared := ids.duplicated(keep=False) & ids.notna()).any():
         return calls
     never_changes = kind != "certain" and len(ids) > 2 and ids.nunique(dropna=False) == 1
-    legs = calls[shared & ~ids.str.match(NO_ID) & (not never_changes)].sort_values("time", kind="stable")
+    legs = calls[shared & real_ids(ids, kind).notna() & (not never_changes)].sort_values(
+        "time", kind="stable"
+    )
     copies = rows.loc[legs.index].astype(dict.fromkeys(rows.columns[rows.dtypes == "O"], "str")).duplicated()
 
     key = legs.groupby([name for name in _SHARED_BY_A_CALL[kind] if name in legs], dropna=False).ngroup()

@@ -180,9 +180,10 @@ def test_asterisks_ids_show_whether_its_times_are_utc(tmp_path):
 
 
 def test_a_cucm_call_across_a_clock_change_keeps_its_length(tmp_path):
-    true = queue_calls(["2024-11-03 06:59:58"])
-    calls = read_lines(tmp_path, [CUCM_HEADER, *cucm(true)], timezone="America/Chicago")
-    assert_frame_equal(calls[list(true)], true.assign(time=true["time"] - pd.Timedelta(hours=5)))
+    start = int(pd.Timestamp("2024-11-03 06:59:58").timestamp())
+    row = f"1,1,{start},5550100,{start + 5},{start + 60},carrier\n"
+    (call,) = read_lines(tmp_path, [CUCM_HEADER, row], timezone="America/Chicago").itertuples()
+    assert (str(call.time), call.wait, call.duration) == ("2024-11-03 01:59:58", 5, 60)
 
 
 def test_a_cancelled_call_was_not_answered(tmp_path):
@@ -191,13 +192,13 @@ def test_a_cancelled_call_was_not_answered(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("channel", "trunk"), [("DAHDI/i1/2025550142-1", "i1"), ("SIP/2025550142-0000002a", "…0142")]
+    ("channel", "trunk"), [("DAHDI/i1/2025550142-1", "i1"), ("SIP/2025550142-0000002a", "...0142")]
 )
 def test_a_callers_number_never_becomes_a_trunk(tmp_path, channel, trunk):
     calls = read_lines(tmp_path, [asterisk_line("2025550142", "from-trunk", channel, "", LEG)])
     assert calls["trunk"].tolist() == [trunk] and "555" not in calls.drop(columns="number").to_csv()
     other = CALLS.assign(number="+12025550142", trunk=["gw/2025550142", "310410123456", "north"])
-    assert read_calls(other)["trunk"].tolist() == ["gw/…0142", "310410123456", "north"]
+    assert read_calls(other)["trunk"].tolist() == ["gw/...0142", "310410123456", "north"]
 
 
 def test_mixed_directions_are_a_question_that_a_filter_answers(tmp_path):
