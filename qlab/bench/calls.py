@@ -23,7 +23,7 @@ from qlab.tdos.history import generate_calls
 
 ROWS = {"quick": 30_000, "usual": 1_000_000, "large": 10_000_000}
 ISO, AMERICAN = "%Y-%m-%d %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"
-CALLS_PER_DAY = 3000
+CALLS_PER_DAY, CUCM_FILES = 3000, 235
 QLAB = [sys.executable, "-c", "from qlab.cli import app; app()"]
 WATCHED_DAYS, WATCHED_PER_DAY, HISTORY_DAYS = {"usual": 91, "large": 365}, 10_000, 28
 
@@ -57,6 +57,35 @@ def plain_pandas(path: Path, time_format: str, engine: str) -> pd.DataFrame:
 def _agree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     same_times = np.array_equal(ours["time"], theirs["time"])
     return same_times and np.allclose(ours[["lon", "lat"]], theirs[["lon", "lat"]], rtol=0, atol=1e-9)
+
+
+def write_cucm_files(folder: Path, calls: pd.DataFrame) -> None:
+    """Generated records with 120 fields, in one file for each ten calls, as CUCM writes one a minute."""
+    start = calls["time"].to_numpy("datetime64[s]").astype(np.int64)
+    end = start + calls["duration"].to_numpy().astype(np.int64)
+    fields = {"dateTimeOrigination": start, "dateTimeConnect": start, "dateTimeDisconnect": end}
+    records = pd.DataFrame(fields | {f"field{number}": 0 for number in range(117)})
+    header, *lines = records.to_csv(index=False, lineterminator="\n").splitlines(keepends=True)
+    types = ",".join(["INTEGER"] * records.shape[1]) + "\n"
+    folder.mkdir()
+    for number, part in enumerate(np.array_split(lines, len(lines) // 10)):
+        (folder / f"cdr_cluster_01_{number:06d}").write_text("".join([header, types, *part]))
+
+
+def plain_pandas_folder(folder: Path) -> pd.DataFrame:
+    calls = pd.concat(pd.read_csv(path, skiprows=[1]) for path in sorted(folder.iterdir()))
+    return calls.assign(time=pd.to_datetime(calls["dateTimeOrigination"], unit="s"))
+
+
+def folder_rows(folder: Path) -> list[dict[str, Any]]:
+    write_cucm_files(folder, generate_calls(days=2, calls_per_day=CALLS_PER_DAY)[: 10 * CUCM_FILES])
+    return time_peers(
+        "Read a folder of call logs",
+        f"{CUCM_FILES} CUCM files of 10 rows",
+        partial(read_calls, folder),
+        {"pandas read_csv and concat": partial(plain_pandas_folder, folder)},
+        lambda ours, theirs: np.array_equal(ours["time"], theirs["time"]),
+    )
 
 
 def _own_peak_megabytes(command: list[str]) -> float:
@@ -121,5 +150,6 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
             timings = time_peers("Read a call log", f"{len(calls):,} rows, {name}", ours, peers, _agree)
             rows += [{**row, "qlab_megabytes": megabytes} for row in timings]
         if scale in WATCHED_DAYS:
+            rows += folder_rows(Path(folder) / "cucm")
             rows += watch_rows(Path(folder), WATCHED_DAYS[scale])
     return rows
