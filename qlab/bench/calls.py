@@ -73,8 +73,8 @@ def write_cucm_files(folder: Path, calls: pd.DataFrame) -> None:
 
 
 def plain_pandas_folder(folder: Path) -> pd.DataFrame:
-    calls = pd.concat(pd.read_csv(path, skiprows=[1]) for path in sorted(folder.iterdir()))
-    return calls.assign(time=pd.to_datetime(calls["dateTimeOrigination"], unit="s"))
+    rows = pd.concat(pd.read_csv(path, skiprows=[1]) for path in sorted(folder.iterdir()))
+    return pd.to_datetime(rows["dateTimeOrigination"], unit="s").to_frame("time")
 
 
 def folder_rows(folder: Path) -> list[dict[str, Any]]:

@@ -254,7 +254,9 @@ def _read(source: str | list[str], reading: "Reading") -> "pd.DataFrame":
     calls = load_calls(source, **vars(reading))
     calls.attrs["summary"] = describe_calls(calls, calls.attrs["name"])
     if calls.attrs.get("timezone") == "UTC" and not reading.timezone:
-        calls.attrs["summary"] += " Give --timezone to see the centre's own clock."
+        calls.attrs["summary"] += (
+            " Give --timezone: in UTC, the monitor is less sensitive after a clock change."
+        )
     typer.echo(calls.attrs["summary"], err=True)
     return calls
 

@@ -5,7 +5,7 @@ and joined again with each batch. The monitor gets the difference: the calls tha
 versions of those that a further leg has changed.
 """
 
-import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -33,7 +33,7 @@ KEPT_TIME = LONGEST_PAUSE // pd.Timedelta(microseconds=1)
 LONGEST_LAG = 30 * HOUR  # between two exports
 # The stored legs. Ids, numbers, prefixes and rows are hashes, and `file` is 0 for all but the newest file.
 _TYPES = {
-    "time": "int64",
+    "time": "datetime64[us]",
     **dict.fromkeys(["lon", "lat", "duration", "wait"], "float64"),
     **dict.fromkeys(["id", "number", "prefix", "trunk"], "str"),
     "abandoned": "bool",
@@ -62,14 +62,10 @@ class LiveLog:
         if memory.setdefault("options", options) != options:  # so the log must pass its checks anew
             kept = {role: name for role, name in memory["settled"].items() if role in ("clock", "date_order")}
             memory.update(options=options, settled=kept, accepted=False)
-        self.legs = pd.read_csv(
-            io.StringIO(memory["legs"]),
-            dtype=_TYPES,
-            keep_default_na=False,
-            na_values=[""],
-            float_precision="round_trip",
+        stored = json.loads(memory["legs"])
+        self.legs = pd.DataFrame(
+            {name: pd.Series(cells, dtype=_TYPES[name]) for name, cells in stored.items()}
         )
-        self.legs["time"] = to_times(self.legs["time"])
         self.numbers: dict[str, str] = {}  # of the batch at hand, by their hashes
         self.failure = ""
 
@@ -81,7 +77,7 @@ class LiveLog:
             "layout": None,  # the latest header, which a writer may not repeat in its next file
             "zone": None,
             "id kind": "id",
-            "legs": "time,lon,lat,file,row\n",
+            "legs": json.dumps({name: [] for name in ("time", "lon", "lat", "file", "row")}),
             "known": monitor.recent_times().tolist(),  # calls that the log may repeat from the history
             "file": 0,  # the newest that has had a call
             "repeating": False,  # whether the last batch repeated old calls
@@ -97,7 +93,7 @@ class LiveLog:
         self.memory["settled"] |= {role: name for role, name in found.items() if name}
 
     def store(self) -> None:
-        self.memory["legs"] = self.legs.assign(time=to_ticks(self.legs["time"])).to_csv(index=False)
+        self.memory["legs"] = json.dumps(self.legs.assign(time=to_ticks(self.legs["time"])).to_dict("list"))
 
     def read(self, chunks: list[Chunk], behind: bool = False) -> Batch:
         """How the chunks change the log's calls. `behind` says that more of them are waiting."""

@@ -65,16 +65,11 @@ class Outbox(Thread):
             # The lock is taken if an earlier run is still delivering.
             with suppress(Timeout), FileLock(self.folder / "lock", timeout=0, mode=0o600):
                 self._try_each()
-            if not self.waiting():
-                backoff = 1
-                if closing:
-                    return
-                self.wake.wait()
-            elif self.closing and (backoff > LAST_BACKOFF or time.monotonic() - start >= COMMAND_SECONDS):
+            waiting, hung = self.waiting(), self.failure and time.monotonic() - start >= COMMAND_SECONDS
+            if (closing and (not waiting or backoff > LAST_BACKOFF)) or (self.closing and hung):
                 return
-            else:
-                self.wake.wait(backoff)
-                backoff = min(2 * backoff, LONGEST_BACKOFF)
+            self.wake.wait(backoff if waiting else None)
+            backoff = min(2 * backoff, LONGEST_BACKOFF) if waiting else 1
 
     def _try_each(self) -> None:
         """A line that the command cannot take holds up no other: after a hang, it goes to the back."""

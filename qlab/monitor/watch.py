@@ -18,12 +18,12 @@ from filelock import FileLock, Timeout
 
 from qlab._base.storage import read_json, write_json
 from qlab.monitor.archive import Archive
+from qlab.monitor.episodes import SEVERITIES
 from qlab.monitor.feed import to_times
 from qlab.monitor.follow import FileFollower, InputFollower, names_many, note
 from qlab.monitor.live import LiveLog
 from qlab.monitor.monitor import Monitor
 from qlab.monitor.outbox import COMMAND_SECONDS, Outbox, Pager, overdue, print_once
-from qlab.monitor.stream import SEVERITIES
 from qlab.tables.call_files import Chunk, logs_at
 from qlab.tables.legs import Reading
 
@@ -120,13 +120,16 @@ class Watch:
             self._follow(once)
         except Exception as error:
             self.pages.put(self._to_page(self._fault("watch stopped", str(error))))
+            self._close()
             raise  # and nothing is saved, so the next start reads these rows again
-        finally:
-            self.follower.close()
-            self.output.close()
-            self.output.join(COMMAND_SECONDS)
-            self._check_output()
-            self._write_status()
+        self._close()
+
+    def _close(self) -> None:
+        self.follower.close()
+        self.output.close()
+        self.output.join(COMMAND_SECONDS)
+        self._check_output()
+        self._write_status()
 
     def finish(self) -> list[str]:
         """Give the pager its last tries, and return what is wrong."""
@@ -271,8 +274,8 @@ class Watch:
             self.pages.put(checkpoint["undelivered"])
             checkpoint.update(unprinted={}, undelivered={})
             self._save()
-        self.output.wake.set()
-        self.pages.wake.set()
+            self.output.wake.set()
+            self.pages.wake.set()
 
     def _save(self) -> None:
         self.saved_at = time.time()

@@ -157,5 +157,6 @@ def by_layout(tables: Iterable[pd.DataFrame]) -> list[list[pd.DataFrame]]:
     layouts: dict[tuple[object, ...], list[pd.DataFrame]] = {}
     for rows in filter(len, tables):
         dates = [dtype for dtype in rows.dtypes if dtype.kind == "M"]
-        layouts.setdefault((*map(squash, rows.columns), *dates), []).append(rows)
+        # Only the first column of times counts, since a short file may have no time of answer at all.
+        layouts.setdefault((*map(squash, rows.columns), *dates[:1]), []).append(rows)
     return list(layouts.values())

@@ -150,7 +150,9 @@ def _repeated(old: pd.DataFrame, new: pd.DataFrame) -> np.ndarray:
     repeated = among(new_keys.to_numpy(), old_keys.to_numpy())
     if max(old_keys.duplicated().mean(), new_keys.duplicated().mean()) < 0.1:
         # Logs of two trunks or centres cover the same hours too, but agree only here and there.
-        return repeated & (2 * repeated.sum() > min(len(old), len(new)))
+        # And one equal time, with nothing else to compare, is no evidence.
+        least = max(min(len(old), len(new)) / 2, in_both.sum() == 1)
+        return repeated & (repeated.sum() > least)
     # Where calls look alike, as in a flood timed to the minute, nearly all rows of both files must agree.
     # The first and the last time do not count, since either file may have only some of their calls.
     first, last = old["time"].min(), old["time"].max()

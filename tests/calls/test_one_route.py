@@ -78,7 +78,7 @@ def assert_holds(state, calls):
 def test_live_and_finished_logs_give_the_same_calls(kind, in_folder, fitted, tmp_path):
     random = np.random.default_rng([list(LOGS).index(kind), in_folder])
     header, write = LOGS[kind]
-    true = queue_calls(burst(at(28, 1), 25, 30)["time"], random.integers(99))
+    true = queue_calls(burst(at(28, 1), 25, 30)["time"].unique(), random.integers(99))
     lines, folder, state = write(true), tmp_path / "logs", tmp_path / "state.json"
     fitted.save(state)
     folder.mkdir()
@@ -132,8 +132,12 @@ def test_a_file_a_minute_is_caught_up_with_in_batches(fitted, tmp_path, monkeypa
 
 @pytest.mark.parametrize(("first_day", "night"), [(0, "2021-03-14"), (238, "2021-11-07")])
 def test_the_readmes_commands_raise_nothing_at_a_clock_change(tmp_path, first_day, night):
-    instants = traffic(15, first_day, per_day=3000)["time"].dt.tz_localize("-06:00")
-    local = instants.dt.tz_convert("America/Chicago").dt.tz_localize(None)
+    local, other = (traffic(15, first_day, per_day=3000, seed=seed)["time"] for seed in (0, 1))
+    if first_day:  # the hour from one o'clock comes twice
+        again = other[other.between(f"{night} 01:00", f"{night} 02:00")]
+        local = pd.concat([local[local < f"{night} 02:00"], again, local[local >= f"{night} 02:00"]])
+    else:
+        local = local[~local.between(f"{night} 02:00", f"{night} 03:00")]
     log, state = tmp_path / "Master.csv", tmp_path / "state.json"
     local[local < pd.Timestamp(night) - pd.Timedelta(days=1)].to_csv(log, index=False)
     watch_once(log, state, "--history", str(log))
