@@ -54,6 +54,7 @@ def test_links_lead_somewhere(page):
     text = page.read_text("utf-8")
     if page.suffix == ".ipynb":
         text = "".join(cell.source for cell in nbformat.reads(text, 4).cells if cell.cell_type == "markdown")
+    text = re.sub(r"(?ms)^```.*?^```", "", text)
     broken = []
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
         target = page.parent / file if file else page
@@ -67,7 +68,8 @@ def test_links_lead_somewhere(page):
     [path for path in sorted(ROOT.glob("qlab/**/*.py")) if ">>>" in path.read_text("utf-8")],
     ids=lambda path: path.name,
 )
-def test_docstring_examples(path):
+def test_docstring_examples(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     assert doctest.testmod(module).failed == 0
 

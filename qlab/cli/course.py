@@ -31,7 +31,7 @@ def run(
     notebook: Annotated[str | None, Option(help="The notebook that a parameter file is for.")] = None,
     encoding: Annotated[str | None, Option(help="A parameter file's, if it is unusual.")] = None,
 ) -> None:
-    """Run notebooks headlessly, leaving HTML, results.csv, figures and provenance."""
+    """Run notebooks headlessly, leaving pages, results.csv, figures and provenance."""
     from qlab.runs.course import profile_jobs, single_job
 
     overrides = {}
@@ -47,10 +47,12 @@ def run(
     from qlab.runs.folders import new_folder
     from qlab.runs.runner import Runner  # slow to load, so a mistake is reported first
 
+    runner = Runner()
     if members:
         folder = Path(folder).expanduser() if folder else new_folder(Path("runs", target))
-    runner = Runner(jobs, folder, target if members else "")
-    runner.run()
+        runner.run_profile(jobs, folder)
+    else:
+        runner.run_single(jobs[0], folder)
     succeeded = sum(not outcome.failure for outcome in runner.outcomes)
     if members:
         typer.echo(f"{succeeded} of {len(jobs)} notebooks ran. Open {folder / 'index.html'}")
@@ -74,11 +76,17 @@ def list_notebooks(
 
 
 @app.command()
-def init(folder: Annotated[Path, Argument(help="Where the copy goes.")]) -> None:
+def init(
+    folder: Annotated[Path, Argument(help="Where the copy goes.")],
+    answers: Annotated[bool, Option(help="Include the exercises' answers. The checks always stay.")] = True,
+) -> None:
     """Make an editable copy of the notebooks, parameter files and docs. Nothing is overwritten."""
-    from qlab.runs.course import copy_course
+    from qlab.runs.course import copy_course, notebooks
 
-    copied, kept = copy_course(folder.expanduser())
+    folder = folder.expanduser()
+    if not answers and any(notebook.has_answers for notebook in notebooks(folder)):
+        raise FileExistsError(f"{folder} already holds notebooks with answers. Choose another folder.")
+    copied, kept = copy_course(folder, answers)
     if kept:
         typer.echo(f"Kept your {len(kept)} files that were there already, such as {kept[0]}.")
     typer.echo(

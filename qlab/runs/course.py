@@ -1,7 +1,6 @@
 """The notebooks and their parameter files, and which of them a user means to run."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,14 +22,21 @@ class Notebook:
         return self.path.stem
 
     @property
+    def heading(self) -> str:
+        return self.introduction.partition("\n")[0].lstrip("# ")
+
+    @property
     def title(self) -> str:
-        """The first heading, without its number."""
-        first_line = self.introduction.partition("\n")[0]
-        return first_line.lstrip("# ").split(" · ", 1)[-1]
+        """The heading without its number."""
+        return self.heading.split(" · ", 1)[-1]
 
     @property
     def introduction(self) -> str:
         return "".join(self._cells[0]["source"])
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._tagged("answer"))
 
     @property
     def code(self) -> list[str]:
@@ -53,7 +59,7 @@ class Notebook:
         return {path.stem: path for path in sorted(files)}
 
     def _tagged(self, tag: str) -> list[dict[str, Any]]:
-        return [cell for cell in self._cells if tag in cell["metadata"].get("tags", ())]
+        return [cell for cell in self._cells if _has_tag(cell, tag)]
 
     @cached_property
     def _cells(self) -> list[dict[str, Any]]:
@@ -105,20 +111,33 @@ def find_notebook(name: str, course: Path) -> Notebook:
     )
 
 
-def copy_course(destination: Path) -> tuple[list[Path], list[Path]]:
+def copy_course(destination: Path, answers: bool = True) -> tuple[list[Path], list[Path]]:
     """Copy the notebooks, parameter files and docs. Returns the new files, and those left as they were."""
     course = packaged_course()
     copied, kept = [], []
-    for pattern in ("notebooks/*.ipynb", "params/*/*.yaml", "docs/**/*.*"):
+    for pattern in ("notebooks/*.ipynb", "params/*/*.yaml", "docs/*.md", "docs/figures/*"):
         for source in sorted(course.glob(pattern)):
             target = destination / source.relative_to(course)
             if target.exists() or target.is_symlink():
                 kept.append(target)
                 continue
+            content = source.read_bytes()
+            if source.suffix == ".ipynb" and not answers:
+                content = _without_answers(content)
             with atomic_path(target) as scratch:
-                shutil.copyfile(source, scratch)
+                scratch.write_bytes(content)
             copied.append(target)
     return copied, kept
+
+
+def _without_answers(content: bytes) -> bytes:
+    notebook = json.loads(content)
+    notebook["cells"] = [cell for cell in notebook["cells"] if not _has_tag(cell, "answer")]
+    return json.dumps(notebook, indent=1, ensure_ascii=False).encode()
+
+
+def _has_tag(cell: Mapping[str, Any], tag: str) -> bool:
+    return tag in cell["metadata"].get("tags", ())
 
 
 def profile_jobs(profile: str, overrides: Mapping[str, str]) -> list[NotebookJob]:

@@ -19,23 +19,30 @@ class CellHistory:
 
     def __init__(self, notebook: str, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
-        ran = cells_run()
+        ran = _cells_run()
         self.parameters = _parameters(ran, namespace, notebook)
         namespace.update(deepcopy(self.parameters))  # now in their declared types
         self._first = len(ran) - 1
+        self._is_injected = any(cell.startswith(INJECTED) for cell in ran)
         self._versions = _saved_versions(notebook)
         self._disturbed = False
         if shell := get_ipython():
             shell.events.register("post_run_cell", self._after_cell)
 
+    @property
+    def is_for_other_readers(self) -> bool:
+        """Whether a tool such as nbconvert runs the notebook as it is. Only JupyterLab offers a keyboard."""
+        request = getattr(get_ipython(), "parent_header", {})
+        return not self._is_injected and not request.get("content", {}).get("allow_stdin", True)
+
     def in_order(self) -> bool:
         """Whether the cells since the parameters are the notebook's own, with none failed or skipped."""
         if self._disturbed or self._parameters_changed():
             return False
-        ran = cells_run()
+        ran = _cells_run()
         versions = list(self._versions)
-        if not versions or any(cell.startswith(INJECTED) for cell in ran):
-            # The file is out of reach, so the order in which the cells first ran stands for it.
+        if not versions or self._is_injected:
+            # The file may be out of reach, so the order in which the cells first ran stands for it.
             versions.append(list(dict.fromkeys(ran)))
         return not ran or any(self._follows(ran, _after_parameters(cells)) for cells in versions)
 
@@ -58,17 +65,11 @@ class CellHistory:
             self._disturbed = True
 
 
-def cells_run() -> list[str]:
+def _cells_run() -> list[str]:
     """The code of each cell that this kernel has run, the running one included."""
     shell = get_ipython()
     cells = shell.history_manager.input_hist_raw if shell else []
     return [cell.strip() for cell in cells if cell.strip()]
-
-
-def runs_unattended() -> bool:
-    """Whether a tool such as nbconvert runs the cells. Only JupyterLab and its like offer a keyboard."""
-    request = getattr(get_ipython(), "parent_header", {})
-    return not request.get("content", {}).get("allow_stdin", True)
 
 
 def _saved_versions(notebook: str) -> list[list[str]]:

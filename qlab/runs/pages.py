@@ -1,100 +1,116 @@
-"""A run as HTML that needs no network: a page for each notebook, and the index of a profile."""
+"""A run's notebooks as the Markdown that Sphinx reads."""
 
 import html
-from collections.abc import Sequence
-from functools import partial
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader
-from latex2mathml.converter import convert
-from markupsafe import Markup
-from nbconvert.filters import strip_ansi
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
 
 from qlab._base.provenance import source_phrase
-from qlab._base.storage import write_text
 from qlab.runs.course import Notebook
 from qlab.runs.folders import FIGURES, PROVENANCE, RESULTS, TABLES
 
-TEMPLATES = Environment(loader=PackageLoader("qlab.runs"), autoescape=True)
-TEMPLATES.globals |= {
-    "python": lambda code: Markup(highlight(code, PythonLexer(), HtmlFormatter())),
-    "code_colours": Markup(HtmlFormatter().get_style_defs(".highlight")),
-    "source_phrase": source_phrase,
-    "strip_ansi": strip_ansi,
-}
+FOLD = "# Less often changed"
+COLOUR_CODES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
 class Outcome(NamedTuple):
     notebook: Notebook
+    executed: NotebookNode
     folder: Path
     seconds: float
     failure: str | None
     record: dict[str, Any]  # its provenance
 
 
-def write_page(
-    folder: Path, notebook: Notebook, executed: NotebookNode, course: Sequence[str], failure: str | None
-) -> None:
-    """`course` names the notebooks of the profile, whose pages lie beside this one's folder."""
-    files: dict[str, list[str]] = {}
-    for pattern in (RESULTS, f"{TABLES}/*", f"{FIGURES}/*", PROVENANCE):
-        for path in sorted(folder.glob(pattern)):
-            files.setdefault(path.relative_to(folder).with_suffix("").as_posix(), []).append(path.suffix)
-    page = TEMPLATES.get_template("notebook.html").render(
-        notebook=notebook,
-        cells=executed.cells,
-        course=list(course),
-        failure=failure,
-        files=files,
-        markdown=partial(markdown, course=course),
-    )
-    write_text(folder / f"{notebook.name}.html", page)
+def notebook_page(outcome: Outcome) -> str:
+    """Each cell with its outputs, and then links to the run's files."""
+    blocks = []
+    for cell in outcome.executed.cells:
+        if cell.cell_type == "markdown":
+            blocks.append(cell.source)
+        elif cell.cell_type == "code":
+            usual, _, rest = cell.source.partition(f"\n{FOLD}\n")
+            blocks.append(_fenced(usual, "python"))
+            if rest:
+                blocks.append(_folded("Parameters that are less often changed", _fenced(rest, "python")))
+            blocks += [_output(output, outcome.folder) for output in cell.outputs]
+    if outcome.failure:
+        blocks.insert(0, _failure(outcome))
+    files = [outcome.folder / name for name in (f"{outcome.notebook.name}.ipynb", RESULTS, PROVENANCE)]
+    files += [*sorted(outcome.folder.glob(f"{TABLES}/*")), *sorted(outcome.folder.glob(f"{FIGURES}/*"))]
+    return "\n\n".join([*blocks, "## Saved files", _downloads(files, outcome.folder)])
 
 
-def write_index(folder: Path, profile: str, outcomes: Sequence[Outcome]) -> None:
-    page = TEMPLATES.get_template("index.html").render(profile=profile, outcomes=outcomes, markdown=markdown)
-    write_text(folder / "index.html", page)
+def index_entry(notebook: Notebook, outcome: Outcome | None) -> str:
+    """The notebook's question. Its headline is folded away, under the name of the data that it is from."""
+    question = re.search(r"\*\*([^*]+\?)\*\*", notebook.introduction)
+    link = f"[{notebook.heading}](../notebooks/{quote(notebook.name)}.ipynb)"
+    entry = f"**{link}**  \n{question[1] if question else ''}\n\n"
+    if outcome is None:
+        return entry + "It has not run."
+    if outcome.failure:
+        return entry + _failure(outcome)
+    data = outcome.record.get("data", [])
+    origins = " and ".join(sorted({entry["origin"] for entry in data})) or "no"
+    sources = html.escape("; ".join(source_phrase(entry["name"], entry["origin"]) for entry in data))
+    details = [
+        outcome.record.get("headline") or "",
+        _raw(f"<p><small>{sources}</small></p>"),
+        _downloads([outcome.folder / RESULTS, outcome.folder / PROVENANCE], outcome.folder.parent),
+    ]
+    return entry + _folded(f"This run, on {origins} data ({outcome.seconds:.0f} s)", "\n\n".join(details))
 
 
-def markdown(source: str, course: Sequence[str] = ()) -> Markup:
-    return Markup(MarkdownWithMath(renderer=_Renderer(course)).render(source))
+def _output(output: NotebookNode, folder: Path) -> str:
+    if output.output_type == "stream":
+        return _fenced(COLOUR_CODES.sub("", output.text))
+    if output.output_type == "error":
+        return _fenced(COLOUR_CODES.sub("", "\n".join(output.traceback)))
+    if output.metadata.get("run folder"):
+        return "[This run's tables, figures and provenance](#saved-files) lie beside this page."
+    shown = _richest(output)
+    if saved := output.metadata.get("saved"):  # by `Report`
+        files = [folder / f"{saved}.{suffix}" for suffix in ("png", "pdf", "csv", "tex")]
+        return f"{shown}\n\n{_downloads(files, folder)}"
+    return shown
 
 
-class _Renderer(IPythonRenderer):
-    """Formulas become MathML, which browsers draw by themselves."""
-
-    def __init__(self, course: Sequence[str]) -> None:
-        super().__init__(escape=False, exclude_anchor_links=True)
-        self.course = course
-
-    def inline_math(self, body: str) -> str:
-        return _mathml(body, "inline")
-
-    def block_math(self, body: str) -> str:
-        return f'<span class="scrolls">{_mathml(body, "block")}</span>'
-
-    def latex_environment(self, name: str, body: str) -> str:
-        return self.block_math(f"\\begin{{{name}}}{body}\\end{{{name}}}")
-
-    def link(self, text: str, url: str, title: str | None = None) -> str:
-        """A run's folder has no copy of the course, so a link to one of its files becomes a name."""
-        target = urlsplit(url)
-        if target.scheme or not target.path:
-            return str(super().link(text, url, title))
-        if target.path.endswith(".ipynb") and (name := Path(target.path).stem) in self.course:
-            return f'<a href="../{quote(name)}/{quote(name)}.html">{text}</a>'
-        return f"{text} (<code>{html.escape(target.path.removeprefix('../'))}</code>)"
+def _richest(output: NotebookNode) -> str:
+    """The best of the forms that an output comes in."""
+    forms = output.data
+    if "image/png" in forms:
+        alt = html.escape(output.metadata.get("image/png", {}).get("alt") or "A figure")
+        return _raw(f'<p><img alt="{alt}" src="data:image/png;base64,{forms["image/png"]}"></p>')
+    if "text/html" in forms:
+        return _raw(f'<div class="output">{forms["text/html"]}</div>')
+    return forms.get("text/markdown") or forms.get("text/latex") or _fenced(forms.get("text/plain", ""))
 
 
-def _mathml(tex: str, display: str) -> str:
-    try:
-        return str(convert(tex, display=display))
-    except Exception:  # the converter has no common error class, and one formula must not cost the page
-        return f"<code>{html.escape(tex)}</code>"
+def _downloads(files: list[Path], page_folder: Path) -> str:
+    links = [
+        f'<a href="{quote(file.relative_to(page_folder).as_posix())}">{html.escape(file.name)}</a>'
+        for file in files
+        if file.exists()
+    ]
+    return _raw(f'<p class="downloads">{" ".join(links)}</p>')
+
+
+def _failure(outcome: Outcome) -> str:
+    return _raw(f'<pre class="failure">{html.escape(str(outcome.failure))}</pre>')
+
+
+def _folded(summary: str, markdown: str) -> str:
+    return f"<details><summary>{summary}</summary>\n\n{markdown}\n\n</details>"
+
+
+def _raw(markup: str) -> str:
+    return _fenced(markup, "{raw} html\n")
+
+
+def _fenced(content: str, kind: str = "text") -> str:
+    """A block that nothing in `content` can end, since its fence is longer than any there."""
+    fence = max(re.findall("`+", content + "``"), key=len) + "`"
+    return f"{fence}{kind}\n{content.rstrip()}\n{fence}"

@@ -20,7 +20,7 @@ from qlab._base.provenance import source_phrase
 from qlab._base.storage import atomic_path, write_csv, write_text
 from qlab.plots.style import use_style
 from qlab.runs.folders import FIGURES, RESULTS, TABLES, new_folder, run_folder, start_record, write_record
-from qlab.runs.history import CellHistory, runs_unattended
+from qlab.runs.history import CellHistory
 from qlab.runs.tables import has_index, number, to_latex, with_index
 
 SHOWN_ROWS = 60
@@ -80,9 +80,10 @@ class Report:
         self._record = start_record(notebook, self._history.parameters)
         write_record(self._folder, self._record)
         use_style()
-        # Outputs made by a tool may be read on another machine, which has no such folder.
-        place = "a folder of their own" if runs_unattended() else _link(self._folder)
-        say(f"This run's tables, figures and provenance go to {place}.")
+        # What nbconvert saves is read in other copies of the course, which have no such folder.
+        place = "a new folder under `runs`" if self._history.is_for_other_readers else _link(self._folder)
+        notice = Markdown(f"This run's tables, figures and provenance go to {place}.")
+        display(notice, metadata={"run folder": True})
 
     def data(self, data: Any, origin: str = "", sha256: str = "") -> None:
         """Record which data the run uses. Later tables and figures name it.

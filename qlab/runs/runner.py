@@ -1,14 +1,16 @@
 """Execute notebooks with papermill, side by side, and keep what a failed or stopped one has done."""
 
+import html
 import logging
+import operator
 import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,24 +29,72 @@ from qlab._base.storage import write_text
 from qlab._base.workers import run_tasks, thread_count, worker_count
 from qlab.runs.course import NotebookJob
 from qlab.runs.folders import read_record, run_folder
-from qlab.runs.pages import Outcome, markdown, write_index, write_page
+from qlab.runs.pages import Outcome
+from qlab.runs.site import Site, write_single_page
 
 NOTEBOOK_BYTES = 3 * 10**9
+START_SECONDS = 600  # a kernel on a busy server may be slow; one that dies is noticed at once
+WORTH_A_BUILD = 60  # seconds that a notebook took; its page then does not wait for the rest of the profile
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
+KERNEL_OPTIONS = [
+    # Stopping a kernel interrupts it first, which it would log as an error.
+    "--IPKernelApp.log_level=CRITICAL",
+    # At its usual rate, the garbage collector takes a third of the time that the imports do.
+    "--IPKernelApp.exec_lines=__import__('gc').set_threshold(100_000)",
+]
 
 
 class Runner:
-    """Runs one notebook into `folder` or, for a `profile`, each into a subfolder under an index page."""
+    """Runs notebooks and writes their pages, also after a failure or Ctrl-C."""
 
-    def __init__(self, jobs: Sequence[NotebookJob], folder: str | Path, profile: str = "") -> None:
-        self.jobs, self.folder, self.profile = jobs, folder, profile
+    def __init__(self) -> None:
         self.outcomes: list[Outcome] = []
         self._stopped = threading.Event()
 
-    def run(self) -> None:
-        # In the main thread, nbclient would take Ctrl-C for itself and lose the notebook.
+    def run_single(self, job: NotebookJob, out: str | Path) -> None:
+        """Run one notebook into `out`, or into a new folder if that is empty."""
+        folder = _prepare(job, out)
+        try:
+            self._until_interrupted(partial(self._run_one, job, folder, alone=True))
+        finally:
+            for outcome in self.outcomes:
+                write_single_page(outcome)
+                print(f"Open {folder / job.notebook.name}.html")
+
+    def run_profile(self, jobs: Sequence[NotebookJob], out: Path) -> None:
+        """Run each notebook into a folder of its name in `out`, which becomes a site."""
+        folders = {job.notebook: _prepare(job, out / job.notebook.name) for job in jobs}
+        together = [job for job in jobs if not job.notebook.runs_alone]
+        workers = worker_count(None, len(together), NOTEBOOK_BYTES)
+
+        def run(job: NotebookJob, alone: bool) -> None:
+            start = time.perf_counter()
+            self._run_one(job, folders[job.notebook], alone)
+            if time.perf_counter() - start > WORTH_A_BUILD:
+                build_so_far()
+
+        def build_so_far() -> None:
+            if not self._stopped.is_set():
+                site.build(self.outcomes)
+
+        def run_all() -> None:
+            # The manual is built on the first core that has no notebook left to run.
+            tasks = [*(partial(run, job, workers == 1) for job in together), build_so_far]
+            list(run_tasks(operator.call, tasks, "Notebooks and manual", workers=workers))
+            for job in jobs:
+                if job.notebook.runs_alone:
+                    run(job, alone=True)
+
+        with closing(Site(out, list(folders))) as site:
+            try:
+                self._until_interrupted(run_all)
+            finally:
+                site.build(self.outcomes)
+
+    def _until_interrupted(self, work: Callable[[], None]) -> None:
+        """Do `work` in a thread. In the main one, nbclient would take Ctrl-C and lose the notebook."""
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(self._run_all)
+            running = pool.submit(work)
             try:
                 running.result()
             except KeyboardInterrupt:
@@ -56,23 +106,10 @@ class Runner:
                         running.exception(timeout=0.1)
                 raise
 
-    def _run_all(self) -> None:
-        together = [job for job in self.jobs if not job.notebook.runs_alone]
-        for group in (together, *([job] for job in self.jobs if job.notebook.runs_alone)):
-            workers = worker_count(None, len(group), NOTEBOOK_BYTES)
-            run = partial(self._run_one, alone=workers == 1)
-            for _, outcome in run_tasks(run, group, "Notebooks", workers=workers):
-                if outcome:
-                    self._report(outcome)
-
-    def _run_one(self, job: NotebookJob, alone: bool) -> Outcome | None:
+    def _run_one(self, job: NotebookJob, folder: Path, alone: bool) -> None:
         if self._stopped.is_set():
-            return None
-        start, name = time.perf_counter(), job.notebook.name
-        out = Path(self.folder, name) if self.profile else self.folder
-        if out and (Path(out).expanduser() / f"{name}.ipynb").resolve() == job.notebook.path.resolve():
-            raise FileExistsError(f"A run in {out} would overwrite the notebook. Choose another folder.")
-        folder = run_folder(name, out)
+            return
+        start = time.perf_counter()
         environment = {
             "QLAB_INTERFACE": "parameters",
             "QLAB_TERMINAL": "1" if alone and on_terminal() else "",
@@ -82,13 +119,13 @@ class Runner:
         if not alone:
             environment |= dict.fromkeys(THREAD_LIMITS, str(thread_count()))
         executed, failure = self._execute(job, folder, environment)
-        write_text(folder / f"{name}.ipynb", nbformat.writes(executed) + "\n")
-        course = [each.notebook.name for each in self.jobs] if self.profile else []
-        write_page(folder, job.notebook, executed, course, failure)
-        outcome = Outcome(job.notebook, folder, time.perf_counter() - start, failure, {})
+        _drop_progress_bars(executed)
+        write_text(folder / f"{job.notebook.name}.ipynb", nbformat.writes(executed) + "\n")
+        outcome = Outcome(job.notebook, executed, folder, time.perf_counter() - start, failure, {})
         with suppress(FileNotFoundError):
             outcome.record.update(read_record(folder))
-        return outcome
+        self.outcomes.append(outcome)
+        _announce(outcome)
 
     def _execute(
         self, job: NotebookJob, folder: Path, environment: Mapping[str, str]
@@ -98,7 +135,7 @@ class Runner:
         for cell in source.cells:  # or a run that stops early would show the committed outputs as its own
             if cell.cell_type == "code":
                 cell.update(outputs=[], execution_count=None)
-        running, cause = {"notebook": source, "cell": source.cells[0]}, None
+        running = {"notebook": source}
         # Our own check has passed, and papermill's misses some declarations.
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
         with progress(None, job.notebook.name, total=len(source.cells) + 1) as bar:
@@ -115,34 +152,38 @@ class Runner:
                     kernel_name="python3",
                     progress_bar=False,
                     stderr_file=sys.stderr,
-                    # Stopping a kernel interrupts it first, which it would log as an error.
-                    extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                    start_timeout=START_SECONDS,
+                    extra_arguments=list(KERNEL_OPTIONS),  # nbclient adds to the list
                     kernel_manager_class=_this_python(environment),
                     on_notebook_start=running.update,
                     on_cell_start=start_cell,
                 )
+                return running["notebook"], None
             except papermill.PapermillExecutionError as error:
                 cause = f"{error.ename}: {error.evalue}"
             except DeadKernelError:
                 cause = "The kernel died. It may have run out of memory."
             except RuntimeError as error:
                 cause = str(error)
-        if cause and self._stopped.is_set():
+        if self._stopped.is_set():
             cause = "Stopped by the user."
-        _drop_progress_bars(running["notebook"])
-        return running["notebook"], cause and f"{_name_cell(running['notebook'], running['cell'])}\n{cause}"
+        return running["notebook"], f"{_where(running['notebook'], running.get('cell'))}\n{cause}"
 
-    def _report(self, outcome: Outcome) -> None:
-        self.outcomes.append(outcome)
-        if self.profile:
-            write_index(Path(self.folder), self.profile, self.outcomes)
-        name = outcome.notebook.name
-        page = outcome.folder / f"{name}.html"
-        if outcome.failure:  # through tqdm, so that the bars of other notebooks move aside
-            tqdm.write(f"{name} stopped in {outcome.failure}\nThe run so far: {page}", sys.stderr)
-        else:
-            headline = markdown(outcome.record.get("headline") or "").striptags()
-            tqdm.write(f"{name} ({outcome.seconds:.0f} s): {headline}\n  {page}")
+
+def _prepare(job: NotebookJob, out: str | Path) -> Path:
+    name = job.notebook.name
+    if out and (Path(out).expanduser() / f"{name}.ipynb").resolve() == job.notebook.path.resolve():
+        raise FileExistsError(f"A run in {out} would overwrite the notebook. Choose another folder.")
+    return run_folder(name, out)
+
+
+def _announce(outcome: Outcome) -> None:
+    """Print through tqdm, so that the bars of other notebooks move aside."""
+    if outcome.failure:
+        tqdm.write(f"{outcome.notebook.name}: {outcome.failure}", sys.stderr)
+    else:
+        words = re.sub(r"</?span[^>]*>|[*`]", "", outcome.record.get("headline") or "")
+        tqdm.write(f"{outcome.notebook.name} ({outcome.seconds:.0f} s): {html.unescape(words)}")
 
 
 def _this_python(environment: Mapping[str, str]) -> type:
@@ -150,8 +191,8 @@ def _this_python(environment: Mapping[str, str]) -> type:
 
     class ThisPython(AsyncKernelManager):
         def __init__(self, **settings: Any) -> None:
-            native_only = KernelSpecManager(kernel_dirs=[])
-            super().__init__(kernel_spec_manager=native_only, transport_encryption="auto", **settings)
+            super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **settings)
+            self.transport_encryption = "auto"  # an older jupyter-client ignores this
 
         async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
             await super().start_kernel(env={**os.environ, **environment}, **settings)
@@ -159,12 +200,15 @@ def _this_python(environment: Mapping[str, str]) -> type:
     return ThisPython
 
 
-def _name_cell(notebook: NotebookNode, failed: NotebookNode) -> str:
+def _where(notebook: NotebookNode, failed: NotebookNode | None) -> str:
+    if failed is None:
+        return "The kernel did not start, so no cell ran."
     before = notebook.cells[: notebook.cells.index(failed)]
     prose = "\n".join(cell.source for cell in before if cell.cell_type == "markdown")
     heading = ["the start", *re.findall(r"^#+ (.+)", prose, re.MULTILINE)][-1]
     number = 1 + sum(cell.cell_type == "code" for cell in before)
-    return f"cell In [{number}], under “{heading}”: {failed.source.splitlines()[0]}"
+    first_line = failed.source.partition("\n")[0]
+    return f"Stopped in cell In [{number}], under “{heading}”: {first_line}"
 
 
 def _drop_progress_bars(notebook: NotebookNode) -> None:
