@@ -73,6 +73,12 @@ def skip_foreign_members(app, what, name, member, skip, options):
     return skip or not (getattr(function, "__module__", None) or "").startswith("qlab")
 
 
+def set_dashes(app, page, template, context, tree):
+    """Sphinx parts a parameter from its meaning by two hyphens, which it would curl together with quotes."""
+    if page.startswith("reference/"):
+        context["body"] = context["body"].replace(" -- ", " – ")
+
+
 def formula_writer(display):
     """Formulas become MathML, which browsers draw without a script."""
 
@@ -92,3 +98,4 @@ def setup(app):
     app.connect("builder-inited", write_reference)
     if not is_single_page:
         app.connect("autodoc-skip-member", skip_foreign_members)
+        app.connect("html-page-context", set_dashes)

@@ -137,7 +137,7 @@ def gather(
 
 def _find_runs(roots: Iterable[str | Path], notebook: str) -> dict[Path, dict[str, Any]]:
     """The provenance of each run by its folder, once even if the roots overlap."""
-    found = {}
+    found: dict[Path, Path] = {}
     for root in roots:
         folder = Path(root).expanduser()
         if not folder.is_dir():

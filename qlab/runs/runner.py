@@ -2,7 +2,6 @@
 
 import html
 import logging
-import operator
 import os
 import re
 import sys
@@ -79,8 +78,9 @@ class Runner:
 
         def run_all() -> None:
             # The manual is built on the first core that has no notebook left to run.
-            tasks = [*(partial(run, job, workers == 1) for job in together), build_so_far]
-            list(run_tasks(operator.call, tasks, "Notebooks and manual", workers=workers))
+            tasks: list[Callable[[], None]] = [partial(run, job, workers == 1) for job in together]
+            tasks.append(build_so_far)
+            list(run_tasks(lambda task: task(), tasks, "Notebooks and manual", workers=workers))
             for job in jobs:
                 if job.notebook.runs_alone:
                     run(job, alone=True)
