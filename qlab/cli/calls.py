@@ -85,7 +85,8 @@ def alerts(
         clock = {name: found[name].dt.strftime("%Y-%m-%d %H:%M").fillna("open") for name in SHOWN[:2]}
         typer.echo(found[SHOWN].assign(**clock).round(5).to_string(index=False, na_rep=""))
     notes.append(_summary(found, monitor.false_alarms_per_week))
-    typer.echo("\n".join([*found.attrs["notes"][-3:], notes[-1]]), err=True)
+    doubts = dict.fromkeys(words for words in found.attrs["notes"] if not words.startswith("Learnt again"))
+    typer.echo("\n".join([*doubts, notes[-1]]), err=True)
     if out:
         write_csv(out, found)
     if report:
@@ -215,8 +216,8 @@ def _settings(
         "false_alarms_per_week": budget,
         "lines": lines,
         "timezone": zone,
-        "events": events and [tuple(each.split("/")) if each.count("/") == 1 else each for each in events],
-        "excluded_places": places and [each.split(",") for each in places],
+        "events": [tuple(each.split("/")) if each.count("/") == 1 else each for each in events or []],
+        "excluded_places": [each.split(",") for each in places or []],
     }
     return {name: value for name, value in settings.items() if value not in (None, [], "")}
 

@@ -30,6 +30,8 @@ KEPT_POSITIONS = 32  # of the latest files, which may come back under another na
 TRACKED_SECONDS = 86_400  # a file that has not changed for this long before the newest is done with
 SETTLING_SECONDS = 1  # for a file that can only be read whole, and may still be being written
 KEEP_OPEN = os.name != "nt"  # Windows would not let the writer rename an open file
+# A file that is being rotated turns up under its next name. On Windows, its writer may lock it for a while.
+PASSING_ERRORS = (FileNotFoundError,) if KEEP_OPEN else (FileNotFoundError, PermissionError)
 
 Files = dict[Path, os.stat_result]
 
@@ -64,7 +66,7 @@ class FileFollower:
         for path in order:
             if size >= BATCH_BYTES // 2:
                 break
-            with suppress(FileNotFoundError):  # it is being rotated, and will turn up under its next name
+            with suppress(*PASSING_ERRORS):
                 new = self._visit(path, files[path], finished=path != newest)
                 chunks += new
                 size += sum(len(chunk.data) for chunk in new)

@@ -80,7 +80,7 @@ class LiveLog:
             "legs": json.dumps({name: [] for name in ("time", "lon", "lat", "file", "row")}),
             "known": monitor.recent_times().tolist(),  # calls that the log may repeat from the history
             "file": 0,  # the newest that has had a call
-            "repeating": False,  # whether the last batch repeated old calls
+            "repeating": False,  # whether the last batch ended among old calls that a file repeats
         }
 
     def settle(self, calls: pd.DataFrame) -> None:
@@ -201,7 +201,7 @@ class LiveLog:
         if legs.empty:
             return legs, timed
         if not memory["accepted"]:
-            note(describe_calls(legs, rows.attrs["name"], "rows"))
+            note(describe_calls(legs, rows.attrs["name"], "usable rows"))
         self.settle(table)
         # London's clock is UTC in winter, and its rows stop saying so in summer.
         legs.attrs["timezone"] = zone = legs.attrs["timezone"] or memory["zone"]
@@ -210,7 +210,8 @@ class LiveLog:
         return self._as_stored(legs, rows.loc[legs.index]).assign(file=file[legs.index]), timed
 
     def _as_stored(self, legs: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-        key, hashes = self.monitor._key, {"row": np.zeros(len(legs), np.uint64)}
+        key = self.monitor._key
+        hashes: dict[str, Any] = {"row": np.zeros(len(legs), np.uint64)}
         if "id" in legs:
             hashes["row"] = pd.util.hash_pandas_object(rows, index=False, hash_key=key)
             ids = real_ids(legs["id"], self.memory["id kind"]).to_frame()
@@ -242,7 +243,7 @@ class LiveLog:
         lengths = np.nan_to_num(calls.get("duration", 0) * 1e6).astype(np.int64)
         horizon = self.monitor.recent_times()[-1] - (MAX_LATENESS if repeating else DAY)
         old = to_ticks(calls["time"]) + np.minimum(lengths, KEPT_TIME - MAX_LATENESS) <= horizon
-        self.memory["repeating"] = bool(old.any())
+        self.memory["repeating"] = bool(self.legs["time"].iloc[-1] <= to_times([horizon])[0] and old.any())
         if old.any():
             note(f"Calls passed over, since the monitor has seen their time: {old.sum():,}.")
         return calls[~old]

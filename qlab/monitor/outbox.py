@@ -62,8 +62,12 @@ class Outbox(Thread):
         while True:
             self.wake.clear()
             closing, start = self.closing, time.monotonic()  # read first, so that the last lines get a try
-            # The lock is taken if an earlier run is still delivering.
-            with suppress(Timeout), FileLock(self.folder / "lock", timeout=0, mode=0o600):
+            try:
+                with FileLock(self.folder / "lock", timeout=0, mode=0o600):
+                    self._try_each()
+            except Timeout:  # an earlier run is still delivering
+                pass
+            except OSError:  # a failing disk must not stop a page
                 self._try_each()
             waiting, hung = self.waiting(), self.failure and time.monotonic() - start >= COMMAND_SECONDS
             if (closing and (not waiting or backoff > LAST_BACKOFF)) or (self.closing and hung):
@@ -86,8 +90,9 @@ class Outbox(Thread):
                     break
             else:
                 self.unstored.pop(file, None)
-                file.unlink(missing_ok=True)
-                _marker(file).unlink(missing_ok=True)
+                with suppress(OSError):
+                    file.unlink(missing_ok=True)
+                    _marker(file).unlink(missing_ok=True)
         self.failure = failure
 
 

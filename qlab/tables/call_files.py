@@ -68,7 +68,7 @@ def is_plain_text(path: Path, start: bytes) -> bool:
 
 def read_logs(paths: list[Path], reading: Reading) -> list[pd.DataFrame]:
     """The rows of finished files, each with its file's number as its index."""
-    options = {"text": partial(stays_text, reading.columns), "encoding": reading.encoding}
+    options: dict[str, Any] = {"text": partial(stays_text, reading.columns), "encoding": reading.encoding}
     tables, pieces = [], []
     for number, path in enumerate(progress(paths, "Reading files"), 1):
         if path.stat().st_size < SMALL_BYTES:
