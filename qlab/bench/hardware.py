@@ -4,7 +4,8 @@ import tempfile
 from typing import Any
 
 import numpy as np
-from qiskit_aer.noise import NoiseModel
+from qiskit.circuit import Delay
+from qiskit_aer.noise import NoiseModel, RelaxationNoisePass
 from qiskit_aer.noise.device import basic_device_gate_errors, basic_device_readout_errors
 from qiskit_aer.primitives import SamplerV2
 from qiskit_ibm_runtime import Sampler
@@ -13,8 +14,9 @@ from qiskit_ibm_runtime.fake_provider import FakeBoston, FakeManilaV2, FakeTorin
 from qlab import hardware
 from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers, within_shot_noise
 from qlab.hardware import Plan, Result
-from qlab.hardware.circuits import used_target
 from qlab.hardware.methods import Counts
+from qlab.hardware.models import with_noise
+from qlab.hardware.placement import used_target
 from qlab.quantum.maps import feature_map
 
 SHOTS = 1000
@@ -34,7 +36,7 @@ PEER_ROWS = 4
 
 
 def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
-    """Peers get qlab's transpiled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
+    """Peers get qlab's scheduled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
     bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.method)], SHOTS)]).result()[0].data.tile0
     return (bits.array == 0).all(axis=-1).mean(axis=-1)
 
@@ -47,6 +49,9 @@ def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
         noise.add_quantum_error(error, name, [qubits[qubit] for qubit in on])
     for (qubit,), error in basic_device_readout_errors(target=cut):
         noise.add_readout_error(error, [qubits[qubit]])
+    t1s = [qubit.t1 for qubit in backend.target.qubit_properties]
+    t2s = [min(qubit.t2, 2 * qubit.t1) for qubit in backend.target.qubit_properties]
+    noise._custom_noise_passes.append(RelaxationNoisePass(t1s, t2s, backend.dt, Delay))
     return SamplerV2(options={"backend_options": {"method": "density_matrix", "noise_model": noise}})
 
 
@@ -57,9 +62,10 @@ def _agree(result: Result, theirs: np.ndarray) -> bool:
 
 
 def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]]:
-    backend, circuit = model(), feature_map("zz", qubits)
+    backend = model()
+    circuit = feature_map("zz", qubits)
     X_train, X_test = np.split(np.random.default_rng(0).random((train + test, qubits)), [train])
-    plan = hardware.plan(circuit, X_train, X_test, backend=backend)
+    plan = with_noise(hardware.plan(circuit, X_train, X_test, backend=backend), backend)
 
     def ours() -> Result:
         with tempfile.TemporaryDirectory() as folder:
@@ -78,12 +84,10 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
 
 def _state_rows(model: Any, qubits: int, count: int) -> list[dict[str, Any]]:
     """Aer only samples a few rows' bases, while qlab also places the circuit and estimates the states."""
-    backend, circuit, rows = (
-        model(),
-        feature_map("zz", qubits),
-        np.random.default_rng(0).random((count, qubits)),
-    )
-    few = hardware.plan(circuit, rows[:PEER_ROWS], backend=backend, method="states")
+    backend = model()
+    circuit = feature_map("zz", qubits)
+    rows = np.random.default_rng(0).random((count, qubits))
+    few = with_noise(hardware.plan(circuit, rows[:PEER_ROWS], backend=backend, method="states"), backend)
 
     def ours() -> Result:
         with tempfile.TemporaryDirectory() as folder:

@@ -16,8 +16,9 @@ from qlab._base.progress import progress
 from qlab.hardware.ledger import UNSENT, WAITING, Ledger, QpuJob, ServiceError, Status, locked
 from qlab.hardware.methods import Counts, OnlyNoise, Pairs
 from qlab.hardware.noise import simulate
-from qlab.hardware.planning import Plan, as_kernel
-from qlab.quantum.repair import nearest_psd
+from qlab.hardware.planning import Plan
+from qlab.hardware.request import kernel_to_measure
+from qlab.quantum.repair import denoise, nearest_psd
 
 LOCK_PATIENCE_SECONDS = 3
 POLL_SECONDS = 15
@@ -65,8 +66,12 @@ class Matrices:
     @cached_property
     def train(self) -> np.ndarray:
         """Corrected, and positive semidefinite. Only pairs need a repair for that."""
-        repair = self._mitigate and self.plan.inputs.method == "pairs"
-        return nearest_psd(self.unrepaired_train) if repair else self.unrepaired_train
+        inputs = self.plan.inputs
+        if not self._mitigate or inputs.method != "pairs":
+            return self.unrepaired_train
+        # Runs that equal rows calibrate, as all did before format 3, keep the matrices that they had.
+        repair = denoise if len(inputs.calibration_values) else nearest_psd
+        return repair(self.unrepaired_train)
 
     @cached_property
     def test(self) -> np.ndarray:
@@ -80,6 +85,7 @@ class Matrices:
 
     @cached_property
     def raw_test(self) -> np.ndarray:
+        """As measured; test rows × training rows."""
         return self._matrix(test=True, corrected=False)
 
     @cached_property
@@ -95,25 +101,53 @@ class Matrices:
         return self.plan.method.states(self._corrected)
 
     def rmse(self, kernel: Any) -> dict[str, float]:
-        """How far the raw and the corrected entries are from the exact simulator's, for the run's kernel."""
+        """The root mean square errors of the "raw" and the "corrected" entries, against the exact ones.
+
+        Parameters
+        ----------
+        kernel : kernel or its description
+            The kernel that the run measured. Any other is refused.
+        """
         inputs = self.plan.inputs
+        kernel = kernel_to_measure(kernel, inputs.train, inputs.method)
         self.plan.require_for(kernel, inputs.train, inputs.test)
-        parts = [(inputs.test, self.raw_test, self.test)]
+        parts = [(inputs.test, self._matrix(True, corrected=False), self._matrix(True, corrected=True))]
         if not inputs.test_only:
             parts.append((inputs.train, self.raw_train, self.train))
         rows, raw, corrected = map(np.vstack, zip(*parts, strict=True))
-        exact = as_kernel(kernel, inputs.method).replace(shots=None)(rows, inputs.train)
+        exact = kernel.replace(shots=None)(rows, inputs.train)
         errors = {"raw": raw - exact, "corrected": corrected - exact}
         return {name: float(np.sqrt(np.mean(error**2))) for name, error in errors.items()}
 
 
 class Result(Status, Matrices):
-    """A run's status and matrices. Until it is `complete`, asking for a matrix raises `IncompleteRun`."""
+    """A run's status and its matrices, as `collect` gives them.
+
+    Until it is `complete`, asking for a matrix raises `IncompleteRun`.
+
+    Parameters
+    ----------
+    ledger : Ledger
+        The contents of the run's folder.
+    mitigate : bool
+        Whether `train` and `test` are corrected.
+
+    Attributes
+    ----------
+    diagonals : ndarray of shape (jobs, tiles)
+        The signal that each tile kept in each job: what an entry of 1 reads by the calibration pairs, the
+        share of a pure state, or the length of a typical Bloch vector.
+    """
 
     def __init__(self, ledger: Ledger, mitigate: bool) -> None:
         Status.__init__(self, ledger)
         if self.complete:
             Matrices.__init__(self, ledger.plan, ledger.load_counts, mitigate)
+
+    def __repr__(self) -> str:
+        if self.complete and self.jobs and self._mitigate and self.plan.calibration:
+            return f"{super().__repr__()}\nThe correction was calibrated on {self.plan.calibration}."
+        return super().__repr__()
 
     def __getattr__(self, name: str) -> Any:
         if vars(self).get("complete", True):
@@ -122,15 +156,33 @@ class Result(Status, Matrices):
 
 
 def status(folder: str | Path, *, service: Any = None) -> Status:
-    """The state of each job now."""
+    """Read the state of each job. It fetches no counts.
+
+    Parameters
+    ----------
+    folder : path
+        The run's folder.
+    service : QiskitRuntimeService, optional
+        Another account than the saved default.
+    """
     return Status(_updated(folder, service, fetch=False))
 
 
 def collect(folder: str | Path, *, wait: float = 0, mitigate: bool = True, service: Any = None) -> Result:
     """Store the counts of finished jobs, and build the matrices once all are in. It never submits.
 
-    It returns at once, or after at most `wait` seconds; `.complete` tells which. With all counts stored,
-    it needs no network and no account. `mitigate=False` leaves the matrices as they were measured.
+    With all counts stored, it needs no network and no account.
+
+    Parameters
+    ----------
+    folder : path
+        The run's folder.
+    wait : float
+        The most seconds to wait for jobs that have not finished. The result's `complete` tells if all did.
+    mitigate : bool
+        Whether to correct the matrices, or to leave them as they were measured.
+    service : QiskitRuntimeService, optional
+        Another account than the saved default.
     """
     deadline = time.time() + wait
     ledger = _updated(folder, service, fetch=True)
@@ -141,7 +193,15 @@ def collect(folder: str | Path, *, wait: float = 0, mitigate: bool = True, servi
 
 
 def cancel(folder: str | Path, *, service: Any = None) -> Status:
-    """Stop the jobs that are waiting or running, and hold back those not sent. Finished ones are kept."""
+    """Stop the jobs that are waiting or running, and hold back those not sent. Finished ones are kept.
+
+    Parameters
+    ----------
+    folder : path
+        The run's folder.
+    service : QiskitRuntimeService, optional
+        Another account than the saved default.
+    """
     with locked(Ledger(folder).folder):
         ledger = Ledger(folder)
         if not ledger.finished:
@@ -159,9 +219,10 @@ def _updated(folder: str | Path, service: Any, fetch: bool) -> Ledger:
     ledger = Ledger(folder)
     if ledger.finished:
         return ledger
+    # A submission to a device can hold the lock for many minutes. The ledger is then returned as it stands.
+    simulating = fetch and not ledger.plan.on_device
     try:
-        # A submission can hold the lock for many minutes. The ledger is then returned as it stands.
-        with locked(ledger.folder, None if fetch and not ledger.plan.on_device else LOCK_PATIENCE_SECONDS):
+        with locked(ledger.folder, None if simulating else LOCK_PATIENCE_SECONDS):
             tracker = Tracker(Ledger(folder), service)
             tracker.close_session()
             tracker.adopt_tagged_jobs()
@@ -247,7 +308,8 @@ class Tracker:
     def store_counts(self) -> None:
         while finished := self.ledger.having("DONE"):  # if a result is lost, a duplicate's may take its place
             for job in progress(finished, "Collecting"):
-                counts, job.note = None, "The job finished, but IBM returned no complete result."
+                counts = None
+                job.note = "The job finished, but IBM returned no complete result."
                 with _noting_refusal(job):
                     counts = self.remote.counts(job, self.ledger.plan_at(job.revision))
                 if counts is None:

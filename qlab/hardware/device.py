@@ -1,6 +1,6 @@
 """Backends by name, and jobs on IBM's devices. The token stays inside IBM's client, and out of every message.
 
-Two private names of the client are used, in `instance_of` and `DeviceJobs._api`. Its version is bounded,
+Private names of the client are used in `instance_of` and for `DeviceJobs._api`. Its version is bounded,
 and the tests run them against a stand-in service.
 """
 
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from qiskit.exceptions import QiskitError
 from qiskit.providers.fake_provider import GenericBackendV2
+from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel
 from qiskit_ibm_runtime import Batch, IBMBackend, QiskitRuntimeService, Sampler, Session, fake_provider
 from qiskit_ibm_runtime.accounts import AccountNotFoundError
@@ -27,29 +28,44 @@ from qlab._base.advice import spell
 from qlab._base.storage import content_hash
 from qlab.hardware.ledger import WAITING, BudgetError, QpuJob, ServiceError
 from qlab.hardware.methods import Counts
-from qlab.hardware.noise import AerModel
-from qlab.hardware.planning import RETIRED, Plan
+from qlab.hardware.models import AerModel
+from qlab.hardware.planning import DECOUPLING, MAX_JOBS, RETIRED, Plan
 
 LEAST_BUSY = "least_busy"
 IBM_STATUSES = {"running": "RUNNING", "completed": "DONE", "failed": "ERROR", "cancelled": "CANCELLED"}
 RAN_TOO_LONG = 1305  # IBM's code for a job that it stopped at its time limit
 PAID_PLANS = ("paygo", "paid", "subscription")  # only these can be without a limit
+PAGE_JOBS, MOST_LISTED = 100, 20 * MAX_JOBS
 FAKES = {fake.backend_name: fake for fake in vars(fake_provider).values() if hasattr(fake, "backend_name")}
 
 
 def get_backend(backend: Any, qubits: int = 1, service: Any = None) -> Any:
-    """A backend object from `fake_torino`, `ibm_fez`, `least_busy`, an Aer noise model or an error rate.
+    """The backend that a name, a noise model or an error rate stands for.
 
-    Only `ibm_…` and `least_busy` use the network: a mistyped model never reaches a device.
+    Parameters
+    ----------
+    backend : str, backend, NoiseModel, AerSimulator or float
+        As in `submit`. Only `ibm_…` and `least_busy` use the network, so a mistyped model never reaches
+        a device.
+    qubits : int
+        The width that `least_busy` or a bare noise model must have.
+    service : QiskitRuntimeService, optional
+        Another account than the saved default.
+
+    Examples
+    --------
+    >>> get_backend("fake_manila").num_qubits
+    5
     """
     if isinstance(backend, IBMBackend | FakeBackendV2 | GenericBackendV2):
         return backend
-    if isinstance(backend, NoiseModel | Real):
+    if isinstance(backend, NoiseModel | AerSimulator | Real):
         return AerModel(backend, qubits)
     if not isinstance(backend, str):
         raise ValueError(
-            "backend must be a name such as 'fake_torino', a fake backend, an Aer NoiseModel, an error rate "
-            f"or a backend of QiskitRuntimeService; got a {type(backend).__name__}. "
+            "backend must be a name such as 'fake_torino', a fake backend, an Aer NoiseModel or "
+            "AerSimulator, an error rate or a backend of QiskitRuntimeService; "
+            f"got a {type(backend).__name__}. "
             "For shots without device noise, use qlab.FidelityKernel(circuit, shots=...)."
         )
     if (name := backend_name(backend)) in FAKES:
@@ -67,7 +83,9 @@ def current_backend(backend: Any, qubits: int = 1, service: Any = None) -> tuple
     if isinstance(backend, str) and backend_name(backend) in FAKES:
         return _shared_fake(backend_name(backend)), None
     backend = get_backend(backend, qubits, service)
-    return (recalibrated(backend), instance_of(backend)) if is_device(backend) else (backend, None)
+    if is_device(backend):
+        return recalibrated(backend), instance_of(backend)
+    return backend, None
 
 
 @cache
@@ -166,16 +184,16 @@ class DeviceJobs:
                 "This run belongs to an IBM instance that the current account cannot use. "
                 "Use the account that submitted it."
             )
-        self._instance, self._is_paid = paying["crn"], paying.get("pricing_type") in PAID_PLANS
+        self._instance = paying["crn"]
+        self._is_paid = paying.get("pricing_type") in PAID_PLANS
         if service is None and self._service.active_account().get("instance") != self._instance:
             self._service = connect(instance=self._instance)
+        clients = self._service._get_api_clients()
+        if self._instance not in clients:
+            clients[self._instance] = self._service._create_new_cloud_api_client(self._instance)
+        # For what no public call does: post a job just once, list within bounds, read one instance's usage.
+        self._api = clients[self._instance]
         self._session: Any = None
-        self._listed: dict[str, Any] = {}
-
-    @property
-    def _api(self) -> Any:
-        """For what no public call does: post a job just once, read why it was cancelled, close a session."""
-        return self._service._get_api_client(self._instance)
 
     @cached_property
     def backend(self) -> Any:
@@ -197,26 +215,26 @@ class DeviceJobs:
     def require_quota(self, seconds: float, stated: float | None) -> None:
         """IBM's client only warns when the quota is used up. `stated` is the user's `quota_seconds`."""
         with talking_to(self._service, "read the remaining quota"):
-            usage = self.backend.service.usage()
-        seconds_left = [left for left in (usage.get("usage_remaining_seconds"), stated) if left is not None]
-        units_left = usage.get("usage_remaining_ru")
-        limits = usage.get("usage_limit_seconds"), usage.get("usage_limit_ru")
-        if usage.get("usage_limit_reached") or units_left == 0 or 0 in limits:
-            seconds_left.append(0)
-        reports_usage = "usage_consumed_seconds" in usage or "usage_consumed_ru" in usage
-        unlimited = self._is_paid and reports_usage and units_left is None
-        if not seconds_left and not unlimited:
-            said = f"{units_left:g} resource units, which have no fixed rate," if units_left else "no quota"
+            usage = self._api.cloud_usage()
+        units = _left(usage, "limit", "ru")
+        used_up = 0 if usage.get("usage_limit_reached") or units == 0 else None
+        known = [left for left in (_left(usage, "limit", "seconds"), used_up, stated) if left is not None]
+        if known and seconds > min(known):
             raise BudgetError(
-                f"IBM reports {said} for this instance, so it is not known whether {seconds:,.0f} QPU "
-                "seconds are left. Look at the instance's page, and state how many are: "
-                f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
-            )
-        if seconds > (left := min(seconds_left, default=seconds)):
-            raise BudgetError(
-                f"The IBM instance has {left:,.0f} QPU seconds of quota left, and the jobs may need "
+                f"The IBM instance has {min(known):,.0f} QPU seconds of quota left, and the jobs may need "
                 f"{seconds:,.0f}. Resume this run when there is more, or plan a smaller one in a new folder."
             )
+        # An allocation that is not set as a limit may be exceeded, so it can only vouch for a run.
+        allocated = _left(usage, "allocation", "seconds")
+        reports_usage = "usage_consumed_seconds" in usage or "usage_consumed_ru" in usage
+        unlimited = self._is_paid and reports_usage and units is None
+        if known or unlimited or seconds <= (allocated or 0):
+            return
+        raise BudgetError(
+            f"IBM reports {_reported(units, allocated)} for this instance, so it is not known whether "
+            f"{seconds:,.0f} QPU seconds are left. Look at the instance's page, and state how many are: "
+            f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
+        )
 
     def open_session(self, seconds: int) -> str | None:
         mode = self._plan.inputs.mode
@@ -235,6 +253,13 @@ class DeviceJobs:
         options = {
             "max_execution_time": job.limit_seconds,
             "environment": {"job_tags": ["qlab", self._tag, own]},
+            "dynamical_decoupling": DECOUPLING | {"enable": plan.inputs.decoupling},
+            "twirling": {
+                "enable_gates": plan.inputs.twirl_gates,
+                "enable_measure": plan.inputs.twirl_measurements,
+                "num_randomizations": plan.randomisations,
+                "strategy": "active",  # gates on idle qubits would only add errors
+            },
         }
         pub = plan.circuit, plan.bindings(job.chunk), plan.shots(job.chunk)
         with talking_to(self._service, "submit a job"), self._without_repeats():
@@ -245,7 +270,8 @@ class DeviceJobs:
         """The client posts a job again after a gateway error, although IBM may have accepted the first."""
         http = self._api._session
         adapter = http.get_adapter(f"{http.base_url}/jobs")
-        usual, adapter.max_retries = getattr(adapter, "max_retries", None), HTTPAdapter().max_retries
+        usual = getattr(adapter, "max_retries", None)
+        adapter.max_retries = HTTPAdapter().max_retries
         try:
             yield
         finally:
@@ -253,18 +279,23 @@ class DeviceJobs:
 
     def find(self) -> list[QpuJob]:
         """Every job that IBM has with this run's tag."""
-        with talking_to(self._service, "list the run's jobs"):
-            jobs = self._service.jobs(limit=None, job_tags=[self._tag], instance=self._instance)
-        self._listed = {job.job_id(): job for job in jobs}
         return [
             QpuJob(int(match[1]), int(match[2]), "QUEUED", id, revision=match[3])
-            for id, job in self._listed.items()
-            for tag in job.tags or ()
+            for id, tags in self._listing().items()
+            for tag in tags
             if (match := re.fullmatch(rf"{self._tag}-(\d+)-(\d+)-?([0-9a-f]*)", tag))
         ]
 
-    def _remote(self, job: QpuJob) -> Any:
-        return self._listed.get(str(job.id)) or self._service.job(job.id)
+    def _listing(self) -> dict[str, list[str]]:
+        """The tags of each job. It ends at a page without a new job, as the service's count can be wrong."""
+        tags: dict[str, list[str]] = {}
+        while len(tags) <= MOST_LISTED:
+            with talking_to(self._service, "list the run's jobs"):
+                page = self._api.jobs_get(limit=PAGE_JOBS, skip=len(tags), job_tags=[self._tag])["jobs"]
+            if all(job["id"] in tags for job in page):
+                return tags
+            tags |= {job["id"]: job.get("tags") or [] for job in page}
+        raise ServiceError(f"IBM lists more than {MOST_LISTED:,} jobs of this run, which cannot be right.")
 
     def refresh(self, job: QpuJob) -> None:
         try:
@@ -277,7 +308,8 @@ class DeviceJobs:
             return
         state = record["state"]
         job.limit_seconds = job.limit_seconds or record.get("cost")  # a job found by its tag has none yet
-        job.state, job.note = IBM_STATUSES.get(state["status"].lower(), "QUEUED"), ""
+        job.state = IBM_STATUSES.get(state["status"].lower(), "QUEUED")
+        job.note = ""
         if job.state in ("ERROR", "CANCELLED"):
             job.note = _without_token(self._service, state.get("reason") or "")
             if (state.get("reason_code") or state.get("reasonCode")) == RAN_TOO_LONG:
@@ -285,26 +317,22 @@ class DeviceJobs:
                 job.note += " IBM stopped it at its time limit, so retry it with a larger budget."
         if job.state not in WAITING:
             with suppress(QiskitError):  # without a bill, the estimate stands
-                usage = self._remote(job).metrics().get("usage") or {}
-                if usage.get("status", "pending") != "pending":
-                    job.billed_units = usage.get("value")
-                    job.billed_seconds = usage.get("qpu_charge_time_seconds")
-                    if job.billed_units == 0:  # zero units are zero seconds at any rate
-                        job.billed_seconds = job.billed_seconds or 0
+                _record_bill(job, self._api.job_metadata(job.id).get("usage") or {})
 
     def cancel(self, job: QpuJob) -> None:
         purpose = f"cancel job {job.id}"
         with talking_to(self._service, purpose), suppress(RuntimeInvalidStateError, RuntimeJobNotFound):
-            self._remote(job).cancel()  # one that has just finished cannot be cancelled
+            self._service.job(job.id).cancel()  # one that has just finished cannot be cancelled
 
     def counts(self, job: QpuJob, plan: Plan) -> Counts | None:
         """None if the service has no complete result."""
         with talking_to(self._service, f"fetch the result of job {job.id}"):
             try:
-                result = self._remote(job).result()
+                result = self._service.job(job.id).result()
             except ValueError:  # the client cannot decode it
                 return None
-        tiles, rounds, parts = len(plan.layout), plan.chunks[job.chunk].rounds, []
+        tiles, rounds = len(plan.layout), plan.chunks[job.chunk].rounds
+        parts = []
         for tile in range(tiles):
             bits = getattr(result[0].data, f"tile{tile}", None) if result else None
             if bits is None or bits.shape != (rounds,) or not bits.num_shots:
@@ -312,6 +340,29 @@ class DeviceJobs:
             tally = _count_outcomes(bits) if plan.method.joint else _count_each_qubit(bits)
             parts.append(tally._replace(cell=tally.cell * tiles + tile))
         return Counts.joined(parts)
+
+
+def _left(usage: dict[str, Any], bound: str, unit: str) -> float | None:
+    """What an instance's limit or allocation leaves, in seconds or in resource units, if it has one."""
+    total = usage.get(f"usage_{bound}_{unit}")
+    return None if total is None else max(total - (usage.get(f"usage_consumed_{unit}") or 0), 0)
+
+
+def _reported(units: float | None, allocated: float | None) -> str:
+    if units:
+        return f"{units:g} resource units, which have no fixed rate,"
+    if allocated is not None:
+        return f"an allocation with {allocated:,.0f} seconds left, which is not a limit,"
+    return "no quota"
+
+
+def _record_bill(job: QpuJob, usage: dict[str, Any]) -> None:
+    if usage.get("status", "pending") == "pending":
+        return
+    job.billed_units = usage.get("value")
+    job.billed_seconds = usage.get("qpu_charge_time_seconds")
+    if job.billed_units == 0:  # zero units are zero seconds at any rate
+        job.billed_seconds = job.billed_seconds or 0
 
 
 def _count_outcomes(bits: Any) -> Counts:

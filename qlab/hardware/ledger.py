@@ -38,7 +38,17 @@ class BudgetError(ValueError):
 
 
 class ServiceError(RuntimeError):
-    """IBM's service could not be reached, or refused. `http_status` is None if it gave no answer."""
+    """IBM's service could not be reached, or refused.
+
+    Parameters
+    ----------
+    message : str
+        What went wrong, without the account's token.
+    http_status : int or None
+        The status of the answer, or None if there was none.
+    retry_after : int
+        The seconds for which IBM asks to be left alone.
+    """
 
     def __init__(self, message: str, http_status: int | None = None, retry_after: int = 0) -> None:
         super().__init__(message)
@@ -135,13 +145,15 @@ class Ledger:
         """Send the remaining jobs on this revision."""
         if plan.revision != self.revision:
             plan.save(self.folder / f"plan-{plan.revision}.npz")
-            self._revisions[plan.revision], self.revision = plan, plan.revision
+            self._revisions[plan.revision] = plan
+            self.revision = plan.revision
             self.save()
 
     def spent_seconds(self, at_most: bool = False) -> float:
         """What has been billed. A job without a bill counts at its estimate or, `at_most`, at its limit."""
         # A session bills its wall time, which no job reports, so its jobs always count at their limits.
-        in_session, total = self.plan.inputs.mode == "session", 0.0
+        in_session = self.plan.inputs.mode == "session"
+        total = 0.0
         for job in (job for job in self.attempts if job.id is not None):
             seconds = None if in_session else job.billed_seconds
             if seconds is None and (at_most or in_session):
@@ -165,10 +177,32 @@ class Ledger:
 
 
 class Status:
-    """A run's jobs (the latest attempt at each chunk), and what to do next."""
+    """A run's jobs, and what to do next.
+
+    Parameters
+    ----------
+    ledger : Ledger
+        The contents of the run's folder.
+
+    Attributes
+    ----------
+    folder, plan
+        The run's folder and its `Plan`.
+    jobs : list
+        The latest attempt at each chunk, with its `state`, `id` and `note`.
+    states : Counter
+        The number of jobs in each state.
+    complete : bool
+        Whether all counts are stored.
+    qpu_seconds, resource_units : float
+        The time billed or expected so far, and what IBM has billed in its own units.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
-        self.folder, self.plan, self.jobs, self._note = ledger.folder, ledger.plan, ledger.jobs, ledger.note
+        self.folder = ledger.folder
+        self.plan = ledger.plan
+        self.jobs = ledger.jobs
+        self._note = ledger.note
         self.qpu_seconds = ledger.spent_seconds() if ledger.plan.on_device else 0.0
         self.resource_units = sum(job.billed_units or 0 for job in ledger.attempts)
         self.states = Counter(job.state for job in self.jobs)
@@ -208,7 +242,13 @@ def locked(folder: Path, patience: int | None = None) -> AbstractContextManager:
 
 
 def saved_plan(folder: str | Path) -> Plan | None:
-    """The plan of the run in `folder`, if there is one. It uses no network."""
+    """The plan of a stored run, or None if there is none. It uses no network.
+
+    Parameters
+    ----------
+    folder : path
+        The run's folder.
+    """
     folder = Path(folder).expanduser()
     if (folder / PLAN_FILE).exists():
         return Plan.load(folder / PLAN_FILE)
@@ -224,6 +264,11 @@ def lasting_folder(*settings: object) -> Path:
     """The same folder for the same settings, from any directory and on any day.
 
     It is under `QLAB_LEDGERS` or the user's data folder, and never in a cache: paid counts live here.
+
+    Parameters
+    ----------
+    *settings
+        Numbers, text, lists, dictionaries and arrays that tell this run from others.
     """
     home = os.environ.get("QLAB_LEDGERS") or platformdirs.user_data_path("qlab") / "ledgers"
     return Path(home) / content_hash(*settings)[:12]

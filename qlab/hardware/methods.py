@@ -4,22 +4,23 @@ An *item* is a pair of rows, or one row. A *round* is one binding of the chip's 
 each tile, and a *cell* is one tile in one round.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import cached_property
 from math import ceil, comb
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, eye_array
 
 from qlab._base.progress import progress
 from qlab._base.workers import blocks
 from qlab.hardware import tomography
+from qlab.hardware.calibration import MOST_CALIBRATIONS, correct_depolarising, fit_diagonal
 
 MIN_SIGNAL = 0.02  # below this share of the ideal signal, a correction would magnify noise 50 times
 MIN_STANDARD_ERRORS = 3
-MOST_CALIBRATIONS = 10
 BLOCK_OUTCOMES, BLOCK_ROWS = 2**20, 128  # small enough for a stop between blocks
 
 
@@ -56,19 +57,6 @@ class Estimate(NamedTuple):
     noise_floor: np.ndarray  # the highest `quality` that random bits would give
 
 
-def correct_depolarising(measured: ArrayLike, diagonal: ArrayLike, qubits: int) -> np.ndarray:
-    """(p − u)/(d − u)·(1 − u) + u, clipped to [0, 1]. Pure noise gives u = 2⁻ⁿ, and equal rows gave d.
-
-    >>> correct_depolarising([0.85, 0.45, 0.25], 0.85, qubits=2).round(2).tolist()
-    [1.0, 0.5, 0.25]
-    """
-    uniform = 2.0**-qubits
-    signal = (np.asarray(diagonal) - uniform) / (1 - uniform)
-    if np.any(signal <= 0):
-        raise ValueError(f"A diagonal of {np.min(diagonal):.3f} is no higher than pure noise gives.")
-    return np.clip((np.asarray(measured) - uniform) / signal + uniform, 0, 1)
-
-
 class _Distinct:
     """The distinct rows of a request. Equal rows are measured once, and their entry is 1."""
 
@@ -92,9 +80,9 @@ class _Distinct:
 
 
 class Pairs(_Distinct):
-    """Compute-uncompute on each pair. Jobs run hours apart, so each calibrates itself on equal rows."""
+    """Compute-uncompute on each pair. Jobs run hours apart, so each has calibration pairs of its own."""
 
-    quality = "the diagonal that equal rows gave"
+    quality = "the diagonal by the calibration pairs"
 
     def __init__(self, inputs: Any) -> None:
         super().__init__(inputs)
@@ -103,7 +91,8 @@ class Pairs(_Distinct):
         self._wanted = np.unique(self._test) if inputs.test_only else np.arange(len(self.rows))
 
     def __len__(self) -> int:
-        train, unwanted = self._distinct_train, len(self.rows) - len(self._wanted)
+        train = self._distinct_train
+        unwanted = len(self.rows) - len(self._wanted)
         return comb(train, 2) - comb(unwanted, 2) + (len(self.rows) - train) * train
 
     @cached_property
@@ -123,22 +112,36 @@ class Pairs(_Distinct):
 
     def values(self, chunk: Chunk, tiles: int) -> np.ndarray:
         """The template's parameter values, rounds × tiles × columns."""
-        start, stop, rounds = chunk
-        equal = np.linspace(0, len(self.rows), rounds * tiles - (stop - start), endpoint=False).astype(int)
-        schedule = np.vstack([self.indices[start:stop], np.column_stack([equal, equal])])
-        return self.rows[schedule].reshape(rounds, tiles, -1)
+        measured = self.rows[self.indices[chunk.start : chunk.stop]]
+        known, _ = self._calibration(chunk, tiles)
+        return np.concatenate([measured, known]).reshape(chunk.rounds, tiles, -1)
+
+    def _calibration(self, chunk: Chunk, tiles: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pair of rows in each cell that the chunk's own pairs leave free, and its exact value."""
+        spare = chunk.rounds * tiles - (chunk.stop - chunk.start)
+        pairs, exact = self.inputs.calibration_pairs, self.inputs.calibration_values
+        if not len(exact):
+            equal = np.linspace(0, len(self.rows), spare, endpoint=False).astype(int)
+            return self.rows[np.column_stack([equal, equal])], np.ones(spare)
+        turn = np.arange(spare) // tiles % len(exact)  # each tile meets the pairs one after another
+        return self.inputs.bandwidth * pairs[turn], exact[turn]
 
     def estimate(self, counts: Counts, chunk: Chunk, plan: Any) -> Estimate:
-        zeros = np.bincount(counts.cell, counts.times * (counts.outcome == 0))
+        tiles, uniform = len(plan.layout), 2.0**-self.width
         shots = np.bincount(counts.cell, counts.times)
-        pairs, tile_of = chunk.stop - chunk.start, np.arange(len(shots)) % len(plan.layout)
-        taken = np.bincount(tile_of[pairs:], shots[pairs:])
-        diagonals, uniform = np.bincount(tile_of[pairs:], zeros[pairs:]) / taken, 2.0**-self.width
-        by_chance = MIN_STANDARD_ERRORS * np.sqrt(uniform * (1 - uniform) / taken)
-        noise_floor = uniform + np.maximum(MIN_SIGNAL * (1 - uniform), by_chance)
-        raw = zeros[:pairs] / shots[:pairs]
-        corrected = correct_depolarising(raw, np.maximum(diagonals, noise_floor)[tile_of[:pairs]], self.width)
-        return Estimate(raw, corrected, diagonals, noise_floor)
+        measured = np.bincount(counts.cell, counts.times * (counts.outcome == 0)) / shots
+        _, exact = self._calibration(chunk, tiles)
+        cells, calibrating = np.split(np.arange(len(shots)), [chunk.stop - chunk.start])
+        diagonals, by_chance = np.empty((2, tiles))
+        for tile in range(tiles):
+            own = calibrating % tiles == tile
+            diagonals[tile] = fit_diagonal(measured[calibrating[own]], exact[own], self.width)
+            leverage = shots[calibrating[own]] @ (exact[own] - uniform) ** 2
+            by_chance[tile] = MIN_STANDARD_ERRORS * np.sqrt(uniform * (1 - uniform) / leverage)
+        noise_floor = uniform + (1 - uniform) * np.maximum(MIN_SIGNAL, by_chance)
+        usable = np.maximum(diagonals, noise_floor)
+        corrected = correct_depolarising(measured[cells], usable[cells % tiles], self.width)
+        return Estimate(measured[cells], corrected, diagonals, noise_floor)
 
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
         """The training or the test matrix, from the estimated values of all items."""
@@ -199,7 +202,8 @@ class States(_Rows):
         super().__init__(inputs, tomography.basis_angles(bases, self._flips))
 
     def estimate(self, counts: Counts, chunk: Chunk, plan: Any) -> Estimate:
-        size, tiles, parts = 2**self.width, len(plan.layout), []
+        size, tiles = 2**self.width, len(plan.layout)
+        parts = []
         upright = np.arange(size) ^ (self._flips @ 2 ** np.arange(self.width))[:, None]
         for table in self._tables(counts, chunk, tiles, size):
             seen = np.take_along_axis(table, upright[None], axis=-1)
@@ -219,7 +223,8 @@ class States(_Rows):
             return fidelity_matrix(left, right if test else None)
         # Raw estimates are density matrices, and Tr(ρσ) is their inner product.
         left, right = (part.reshape(-1, 4**self.width).astype(float) for part in (left, right))
-        overlaps, rows = empty_matrix((len(left), len(right))), self._test if test else self._train
+        overlaps = empty_matrix((len(left), len(right)))
+        rows = self._test if test else self._train
         for block in progress(blocks(len(left), BLOCK_ROWS), "Raw overlaps"):
             overlaps[block] = np.where(rows[block, None] == self._train, 1.0, left[block] @ right.T)
         return overlaps
@@ -254,7 +259,8 @@ class Projected(_Rows):
     def matrix(self, values: np.ndarray, test: bool) -> np.ndarray:
         from qlab.quantum.gram import gaussian_matrix  # slow to load
 
-        left, right = self.states(values, test), self.states(values) if test else None
+        left = self.states(values, test)
+        right = self.states(values) if test else None
         return gaussian_matrix(left, right, self.inputs.gamma / 2)  # ‖ρ − σ‖² is half the Bloch vectors'
 
 

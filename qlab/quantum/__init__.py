@@ -9,7 +9,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "kernel": ["FidelityKernel", "Kernel"],
         "maps": ["feature_map"],
         "projected": ["ProjectedKernel"],
-        "repair": ["nearest_psd"],
+        "repair": ["denoise", "nearest_psd"],
         "resolve": ["RBFKernel", "resolve_kernel"],
         "trainable": ["TrainableFidelityKernel"],
         "training": ["train_kernel"],

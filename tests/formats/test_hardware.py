@@ -12,6 +12,8 @@ import qlab
 from qlab import hardware
 
 X, CIRCUIT = np.arange(10).reshape(5, 2) / 10, qlab.feature_map("zz", 2)
+MANY = np.arange(28).reshape(14, 2) / 100
+PAIRS = {"backend": "fake_manila", "tiles": 2, "max_executions": 40_000}
 
 
 @pytest.fixture
@@ -52,6 +54,16 @@ def test_states_of_version_2_on_two_placements_are_resumed(ibm, stored):  # noqa
     result = hardware.collect(folder)
     assert len(ibm.jobs) == 1
     np.testing.assert_allclose(np.vstack([result.train, result.test]), kernel(X, X[:3]), atol=0.03)
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_half_simulated_pairs_on_two_tiles_collect_to_the_matrices_of_their_release(stored, version):
+    folder = stored(f"{version}/hardware_pairs")
+    hardware.submit(CIRCUIT, MANY[:12], MANY[12:], folder=folder, **PAIRS)
+    result = hardware.collect(folder)
+    assert np.linalg.eigvalsh(result.unrepaired_train)[0] < -0.01  # so the repair is held too
+    for name, matrix in np.load(folder / "expected.npz").items():
+        np.testing.assert_allclose(getattr(result, name), matrix, atol=1e-12, err_msg=name)
 
 
 def test_a_projected_kernel_of_version_2_is_collected(stored):

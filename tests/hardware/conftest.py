@@ -9,6 +9,7 @@ from qiskit_ibm_runtime.accounts import management
 import qlab
 from qlab import hardware
 from qlab.hardware import collection, device, submission
+from qlab.hardware.planning import PLAIN
 
 
 class Clock:
@@ -68,11 +69,14 @@ def folder(tmp_path):
 
 @pytest.fixture
 def send(ibm, problem, folder):
-    """Submit the problem to the stand-in, by default as three jobs of four pairs and 4 s each."""
+    """Submit the problem to the stand-in, by default as three jobs of four pairs and 4 s each.
+
+    Error suppression is left to its own tests, since IBM's client takes long to prepare it.
+    """
 
     def submit(**changes):
         settings = {"backend": "ibm_manila", "budget_seconds": 100, "max_executions": 5000, "folder": folder}
-        return hardware.submit(*problem, **settings | changes)
+        return hardware.submit(*problem, **settings | PLAIN | changes)
 
     return submit
 

@@ -14,13 +14,14 @@ import numpy as np
 from ibm_quantum_schemas.common import CompressedTensorModel
 from qiskit_aer.primitives import SamplerV2
 from qiskit_ibm_runtime.fake_provider import FakeGuadalupeV2, FakeManilaV2
+from qiskit_ibm_runtime.fake_provider.executor.broadcast_sample import broadcast_sample
 from qiskit_ibm_runtime.quantum_program.params_converters import QUANTUM_PROGRAM_PARAMS_CONVERTERS
 
 TOKEN = "made-up-token-7f3a9c"
 INSTANCES = [f"crn:v1:bluemix:public:quantum-computing:us-east:a/acc0unt:{name}::" for name in ("one", "two")]
 CHIPS = {"ibm_manila": (FakeManilaV2, 9), "ibm_guadalupe": (FakeGuadalupeV2, 2)}  # and the queue's length
 BILL, SECONDS_A_UNIT = 2, 50
-INSTRUCTIONS = {"rz": 1, "sx": 2, "x": 2, "cx": 5, "cz": 5, "ecr": 5, "measure": 10, "barrier": 0}
+INSTRUCTIONS = {"rz": 1, "sx": 2, "x": 2, "cx": 5, "cz": 5, "ecr": 5, "measure": 10, "barrier": 0, "delay": 1}
 
 
 def loopback_only(resolve=socket.getaddrinfo):
@@ -58,6 +59,8 @@ class StandIn:
         self.listing_delay, self.refused_for_rate = 0, 0
         self.retry_after = None  # the header of a 429
         self.spoil = lambda bits: bits
+        self.noise = None  # an Aer model
+        self.miscount = 0  # added to the number of jobs that a listing says there are
         self.pricing, self.bills_in_seconds = "free", True
         self.faulty_qubits, self.dead_couplers = set(), set()  # marked as out of order; with an error of 1
         self.refusals = {}  # a lasting HTTP status, by method and path
@@ -73,16 +76,21 @@ class StandIn:
             self.jobs[id]["state"] = {"status": status, "reason": reason}
 
     def run(self, seconds_for):
-        """Each queued job takes `seconds_for(rounds, shots)`, and is stopped at its time limit."""
+        """Each queued job takes `seconds_for(circuits, shots)`, and is stopped at its time limit."""
         for id, job in self.jobs.items():
             program = self.program(id)
-            if seconds_for(len(program.items[0].circuit_arguments), program.shots) > job["cost"]:
+            if seconds_for(program.items[0].size(), program.shots) > job["cost"]:
                 job["state"] = {"status": "Cancelled", "reason": "Ran too long", "reason_code": 1305}
         self.finish()
 
     def qubits_used(self, id):
         circuit = self.program(id).items[0].circuit
-        return {circuit.find_bit(qubit).index for step in circuit.data for qubit in step.qubits}
+        return {
+            circuit.find_bit(qubit).index
+            for step in circuit.data
+            for qubit in step.qubits
+            if step.name != "delay"
+        }
 
     def states(self):
         return [job["state"]["status"] for job in self.jobs.values()]
@@ -157,7 +165,7 @@ class StandIn:
                 sum(INSTRUCTIONS[step.name] for step in item.circuit.data if qubit in step.qubits)
                 for qubit in item.circuit.qubits
             )
-            if (busiest + 50 + 17) * len(item.circuit_arguments) > self.most_instructions:
+            if (busiest + 50 + 17) * item.size() > self.most_instructions:
                 self.finish(id, status="Failed", reason="Too many instructions")
 
     def _submit(self, job, instance):
@@ -184,7 +192,10 @@ class StandIn:
             and self.clock.time() - job["at"] >= self.listing_delay
         ]
         start = int(query.get("offset", [0])[0])
-        return 200, {"jobs": found[start : start + min(10, int(query["limit"][0]))], "count": len(found)}
+        return 200, {
+            "jobs": found[start : start + min(10, int(query["limit"][0]))],
+            "count": len(found) + self.miscount,
+        }
 
     def _job(self, id, rest):
         job = self.jobs[id]
@@ -205,11 +216,19 @@ class StandIn:
         return 200, _without_inputs(job)
 
     def _results(self, id):
-        """What was sent is decoded and run on Aer, without noise unless `spoil` adds it."""
+        """What was sent is decoded and run on Aer, without noise unless `noise` or `spoil` adds it."""
         program = self.program(id)
         (item,) = program.items
-        data = SamplerV2(seed=1).run([(item.circuit, item.circuit_arguments, program.shots)]).result()[0].data
-        bits = {name: self.spoil(array.to_bool_array(order="little")) for name, array in data.items()}
+        flips = {}
+        if hasattr(item, "samplex"):  # twirled, so the service draws the random circuits
+            item.samplex.finalize()
+            flips = broadcast_sample(
+                item.samplex, item.samplex_arguments, item.shape, np.random.default_rng(0)
+            )
+        values = flips.pop("parameter_values") if flips else item.circuit_arguments
+        sampler = SamplerV2(seed=1, options={"backend_options": {"noise_model": self.noise}})
+        data = sampler.run([(item.circuit, values, program.shots)]).result()[0].data
+        bits = {name: self.spoil(array.to_bool_array(order="little")) for name, array in data.items()} | flips
         tensors = {
             n: CompressedTensorModel.from_numpy(np.ascontiguousarray(b)).model_dump() for n, b in bits.items()
         }

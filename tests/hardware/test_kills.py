@@ -127,6 +127,7 @@ def start(ibm, problem, folder, tmp_path):
     for path, rows in zip(files, problem[1:], strict=True):
         np.savetxt(path, rows, delimiter=",", header="a,b", comments="")
     options = ["--backend", "ibm_manila", "--budget-seconds", "100", "--max-executions", "5000"]
+    options += ["--no-twirl-gates", "--no-twirl-measurements", "--no-decoupling"]
     command = [sys.executable, "-c", GUARDED_COMMAND, "hardware", "submit", folder, *files, *options]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
     return lambda: subprocess.Popen(

@@ -11,6 +11,7 @@ from sklearn.svm import SVC
 
 import qlab
 from qlab import hardware
+from qlab.hardware.planning import PLAIN
 from qlab.svm import MeasuredClassifier
 
 X, CODES = make_moons(70, noise=0.15, random_state=0)
@@ -69,6 +70,10 @@ def test_sample_weights_are_kept_and_rows_without_weight_are_not_measured(folder
     model = qlab.QSVM(bandwidth=0.2, C=10).fit(X[TRAIN], Y[TRAIN], weights)
     options = {"backend": 0.0, "shots": 10**6, "sample_weight": weights}
     measured = MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder, **options)
+    with pytest.raises(ValueError, match="fitted with sample_weight"):
+        MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder)
+    with pytest.raises(ValueError, match="each of the 40 rows"):
+        MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder, sample_weight=weights[1:])
     assert len(measured.submit().plan.inputs.train) == 30 and weights[measured.support_].all()
     measured.submit(X[40:44])
     np.testing.assert_allclose(
@@ -87,12 +92,27 @@ def test_rows_that_were_paid_for_are_found_in_any_order_and_across_runs(folder, 
         measured.predict(np.vstack([more, [9, 9]]))
 
 
+@pytest.mark.parametrize("options", [{"method": "pairs"}, {"method": "states"}, {"landmarks": 8}])
+def test_no_row_is_paid_for_twice(folder, options):
+    model = qlab.QSVM(bandwidth=0.2, C=1, landmarks=options.get("landmarks"))
+    measured = measure(model, folder, method=options.get("method"))
+    mixed = np.vstack([X[50:], X[:2] + 0.1, X[TRAIN]])  # sent but not collected, new, and training rows
+    assert measured.plan(X[NEW][::-1]).qpu_seconds == 0 and not measured.submit(X[45:50]).jobs
+    sent = measured.submit(mixed)
+    np.testing.assert_allclose(sent.plan.inputs.test, model.angles(X[:2] + 0.1))
+    assert not measured.submit(mixed).jobs
+    exact = model.kernel_(model.angles(mixed), model.angles(X[measured.support_]))
+    np.testing.assert_allclose(measured.collect(mixed).test, exact, atol=0.08)
+    assert measured.score(mixed, model.predict(mixed)) > 0.9
+
+
 def test_a_cancelled_run_does_not_hide_the_same_rows_in_a_finished_one(folder):
     measured = measure(qlab.QSVM(bandwidth=0.2, C=1), folder, method="states")
     hardware.cancel(measured.submit(more := np.vstack([X[40:43], [9, 9]])).folder)
     np.testing.assert_allclose(measured.decision_function(X[40:43]), measured.decision_function(X[NEW])[:3])
     with pytest.raises(hardware.IncompleteRun, match=r"(?s)1 of the 4 rows.*1 cancelled"):
         measured.predict(more)
+    assert len(measured.submit([[9, 9], [8, 8]]).plan.inputs.test) == 2 == len(measured.predict(more[2:]))
 
 
 @pytest.mark.parametrize("method", ["pairs", "states"])
@@ -137,7 +157,7 @@ def test_only_submit_spends_quota_and_a_later_process_finds_the_runs(ibm, folder
     model = qlab.QSVM(bandwidth=0.2, C=1).fit(X[:8], Y[:8])
 
     def opened(rows=X[:8]):
-        options = {"backend": "ibm_manila", "method": "states", "shots": 200, "budget_seconds": 20}
+        options = {"backend": "ibm_manila", "method": "states", "shots": 200, "budget_seconds": 20} | PLAIN
         return MeasuredClassifier(model, rows, Y[:8], folder=folder, **options)
 
     assert opened().plan().jobs == 1

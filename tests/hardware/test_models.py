@@ -1,5 +1,6 @@
 """Runs on fake backends."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from qiskit.providers.fake_provider import GenericBackendV2
+from qiskit.transpiler import PassManager
+from qiskit.transpiler.passes import ALAPScheduleAnalysis, PadDelay
 from qiskit_aer import AerSimulator
 from qiskit_ibm_runtime.fake_provider import FakeManilaV2
 from sklearn.datasets import make_moons
@@ -17,7 +20,8 @@ from qlab import hardware
 from qlab.bench.hardware import benchmark
 from qlab.cli import app
 from qlab.cli.hardware import read_angles
-from qlab.hardware.noise import NoisyTile, with_noise
+from qlab.hardware.models import with_noise
+from qlab.hardware.noise import NoisyTile
 from qlab.plots import against_exact, chip_layout
 from qlab.svm.nystroem import LandmarkSVC, choose_landmarks
 
@@ -36,8 +40,13 @@ def run(folder, *problem, backend="fake_manila", **options):
 def test_noisy_probabilities_equal_aers_density_matrix(name):
     backend = hardware.get_backend(name)
     rows = np.random.default_rng(0).random((2, 3))
-    plan = with_noise(hardware.plan(qlab.feature_map("pauli", 3), rows, backend=backend), backend)
+    plan = hardware.plan(qlab.feature_map("pauli", 3), rows, backend=backend)
     bound = plan.circuit.assign_parameters(plan.bindings(0)[0])
+    if name != "fake_london":  # it has no length for a measurement
+        passes = [ALAPScheduleAnalysis(target=backend.target), PadDelay(False, target=backend.target)]
+        bound = PassManager(passes).run(bound)
+        assert bound.count_ops()["delay"]  # Aer lets those idle qubits relax
+    plan = with_noise(plan, backend)
     measures = sorted(
         (bound.find_bit(s.clbits[0]).index, bound.find_bit(s.qubits[0]).index)
         for s in bound.get_instructions("measure")
@@ -67,6 +76,7 @@ def test_correction_on_torino(torino, folder, span, tiles, most):
     rows = span * np.random.default_rng(3).random((30, 4))
     problem = qlab.feature_map("zz", 4), rows[:20], rows[20:]
     result = run(folder, *problem, backend=torino, tiles=tiles)
+    assert "calibrated on pairs of distinct rows" in str(result)
     assert len(result.jobs) == 1 and result.diagonals.shape == (1, tiles) and result.qpu_seconds == 0
     assert rmse(*problem, (result.train, result.test)) < min(
         most, rmse(*problem, (result.raw_train, result.raw_test))
@@ -193,6 +203,8 @@ def test_the_commands_from_plan_to_matrices(problem, folder, tmp_path, assert_ex
     result = hardware.collect(folder)
     assert_exact(result)
     assert np.array_equal(np.load(folder / "matrices.npz")["test"], result.test)
+    os.link(folder / "plan.npz", folder / "raw_matrices.npz")
+    assert "would replace" in command("collect", folder, "--raw", status=1)
     for content, cause in [
         ("a,b\n1,2\n3,\n", "data row 2"),
         ("a,label\n0.5,1\n", "'label'"),
@@ -234,7 +246,7 @@ def test_the_commands_measure_states_and_new_rows_with_a_bandwidth(problem, tmp_
         return CliRunner().invoke(app, ["hardware", *map(str, arguments)]).output
 
     options = "--backend", "fake_manila", "--bandwidth", 0.5
-    assert "The cheaper is pairs" in command("plan", *files, *options, "--method", "states")
+    assert "with --method pairs --tiles 2" in command("plan", *files, *options, "--method", "states")
     assert "--method projected" in command("plan", *files, *options, "--gamma", 2)
     command("submit", tmp_path / "a", files[0], *options, "--method", "states")
     sent = command("submit", tmp_path / "b", *files, *options, "--reference", tmp_path / "a")

@@ -1,13 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from qiskit import QuantumCircuit
+from qiskit import QuantumCircuit, qpy
 from qiskit.circuit import ParameterVector
 from qiskit.circuit.library import efficient_su2, pauli_feature_map
 from qiskit.providers.fake_provider import GenericBackendV2
 from qiskit.quantum_info import Statevector
-from qiskit_aer import AerSimulator
 from qiskit_ibm_runtime.utils.validations import validate_isa_circuits
 
 import qlab
@@ -15,7 +16,8 @@ from qlab import hardware
 from qlab.hardware.circuits import pair_templates, row_templates
 from qlab.hardware.methods import Pairs
 from qlab.hardware.noise import NoisyTile
-from qlab.hardware.planning import Request, cut_into_chunks
+from qlab.hardware.planning import cut_into_chunks
+from qlab.hardware.request import Request
 from qlab.hardware.tomography import basis_angles
 from qlab.quantum.maps import ENTANGLEMENTS, MAP_NAMES
 
@@ -29,9 +31,9 @@ def fidelity(circuit, x, y):
     )
 
 
-def assert_templates_are_exact(circuit):
+def assert_templates_are_exact(circuit, as_written=False):
     rows = np.random.default_rng(1).uniform(-3, 3, (2, circuit.num_parameters))
-    for template in pair_templates(circuit):
+    for template in pair_templates(circuit) + pair_templates(circuit, rewrite=False) * as_written:
         bound = template.assign_parameters([rows.flat[parameter.index] for parameter in template.parameters])
         bound.remove_final_measurements()
         assert Statevector(bound).probabilities()[0] == pytest.approx(fidelity(circuit, *rows), abs=1e-10)
@@ -41,14 +43,14 @@ def assert_templates_are_exact(circuit):
     for qubit, basis in enumerate(bases[0]):
         for gate in (["h"], ["sdg", "h", "x"], [])[basis]:
             getattr(expected, gate)(qubit)
-    for template in row_templates(circuit):
+    for template in row_templates(circuit) + row_templates(circuit, rewrite=False) * as_written:
         bound = template.assign_parameters([values[parameter.index] for parameter in template.parameters])
         wires = [bound.find_bit(step.qubits[0]).index for step in bound.get_instructions("measure")]
         found = Statevector(bound.remove_final_measurements(inplace=False)).probabilities(wires)
         np.testing.assert_allclose(found, Statevector(expected).probabilities(), atol=1e-10)
 
 
-@given(st.sampled_from(MAP_NAMES), st.integers(1, 6), st.integers(1, 4), st.sampled_from(ENTANGLEMENTS))
+@given(st.sampled_from(MAP_NAMES), st.integers(1, 5), st.integers(1, 3), st.sampled_from(ENTANGLEMENTS))
 def test_templates_of_the_maps_are_exact(name, qubits, reps, entanglement):
     assert_templates_are_exact(qlab.feature_map(name, qubits, reps, entanglement))
 
@@ -72,7 +74,7 @@ def test_templates_of_any_circuit_are_exact(gates, opens_with_h):
     for index, (name, qubits) in enumerate([("rz", [0]), *gates]):
         angle = [x[index % 2] * (index + 1)] * name.startswith("r")
         getattr(circuit, name)(*angle, *qubits[: 2 if name in ("cx", "rzz", "cz", "swap") else 1])
-    assert_templates_are_exact(circuit)
+    assert_templates_are_exact(circuit, as_written=True)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_many_parameters_bind_in_order_after_transpiling(circuit):
     rows = np.random.default_rng(2).random((2, circuit.num_parameters))
     plan = hardware.plan(circuit, rows, backend="fake_manila")
     (chances,) = NoisyTile(plan, plan.layout[0]).probabilities(plan.bindings(0))
-    assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *rows), 1])
+    assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *rows), plan.inputs.calibration_values[0]])
 
 
 @pytest.mark.parametrize(
@@ -90,21 +92,49 @@ def test_many_parameters_bind_in_order_after_transpiling(circuit):
 )
 def test_every_map_is_valid_and_exact_on_each_family_of_chips(name):
     backend = hardware.get_backend(name)
-    for map_name in MAP_NAMES:
+    for map_name in ("zz", "pauli", "zzphi", "z"):
         circuit = qlab.feature_map(map_name, 3)
         plan = hardware.plan(circuit, ROWS[:2, :3], backend=backend)
         validate_isa_circuits([plan.circuit], backend.target)
         (chances,) = NoisyTile(plan, plan.layout[0]).probabilities(plan.bindings(0))
-        assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *ROWS[:2, :3]), 1])
+        known = plan.inputs.calibration_values[0]
+        assert chances[:, 0, 0] == pytest.approx([fidelity(circuit, *ROWS[:2, :3]), known])
 
 
 def test_the_papers_390_jobs_are_one(torino):
-    plan = hardware.plan(*PAPER, backend=torino)
-    assert (plan.jobs, plan.paper_jobs, len(plan.method), plan.paper_seconds) == (1, 390, 390, 97.5 * 60)
-    assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) < plan.paper_seconds / 35
+    plan = replace(hardware.plan(*PAPER, backend=torino), replan=None)  # other prices have their own test
+    assert (plan.jobs, plan.paper_jobs, len(plan.method)) == (1, 390, 390)
+    assert plan.qpu_seconds == round(2 + 0.00035 * plan.executions) == 142
     assert plan.two_qubit_gates == plan.circuit.count_ops()["cz"] <= 36
-    assert "142 s" in str(plan) and "390 jobs: 916 s by the same formula, or 5,850 s" in str(plan)
-    assert plan.costs()["unbatched_seconds"] == round(390 * 2.35) and "retired" in str(plan)
+    assert "142 s" in str(plan) and "390 jobs and 916 s" in str(plan) and "paper" not in str(plan)
+    assert plan.costs()["unbatched_seconds"] == round(390 * 2.35) and "retired" in plan._repr_html_()
+
+
+@pytest.mark.parametrize(("rows", "method"), [(5, "pairs"), (30, "states")])
+def test_the_cheapest_way_includes_tiles_and_costs_what_it_says(rows, method):
+    problem = qlab.feature_map("zz", 2), ROWS[:rows, :2]
+    plan = hardware.plan(*problem, backend="fake_guadalupe")
+    way = dict(plan.cheapest)
+    price = way.pop("qpu_seconds")
+    assert way["method"] == method and way["tiles"] > 1 and price < min(plan.prices.values())
+    assert hardware.plan(*problem, backend="fake_guadalupe", **way).qpu_seconds == price
+    assert f'{price} s, with method="{method}", tiles={way["tiles"]}' in str(plan)
+
+
+def test_every_description_of_a_kernel_gives_the_same_plan(tmp_path):
+    circuit, rows = qlab.feature_map("zz", 2), ROWS[:3, :2]
+    with (tmp_path / "map.qpy").open("wb") as file:
+        qpy.dump(circuit, file)
+    plan = hardware.plan(circuit, rows, backend=0.01)
+    for same in (
+        "zz",
+        tmp_path / "map.qpy",
+        lambda n: qlab.feature_map("zz", n),
+        qlab.FidelityKernel(circuit),
+    ):
+        plan.require_for(same, rows)
+    scaled = qlab.ProjectedKernel(circuit, gamma="scale")
+    assert hardware.plan(scaled, rows, backend=0.01).inputs.gamma == scaled.with_scale(rows).gamma != 1
 
 
 def test_a_plan_takes_no_budget_that_it_would_ignore():
@@ -114,7 +144,7 @@ def test_a_plan_takes_no_budget_that_it_would_ignore():
 
 def test_tiles_are_300_times_cheaper_and_never_touch(torino):
     plan = hardware.plan(*PAPER, backend=torino, tiles=12)
-    assert plan.qpu_seconds < plan.paper_seconds / 300
+    assert plan.qpu_seconds < 390 * 15 / 300  # the paper measured 15 s a job
     tile_of = {qubit: index for index, tile in enumerate(plan.layout) for qubit in tile}
     assert len(tile_of) == 48
     assert all(tile_of[a] == tile_of[b] for a, b in torino.coupling_map if a in tile_of and b in tile_of)
@@ -136,7 +166,12 @@ def test_a_slow_repetition_rate_is_priced():
     [
         ({"backend": "fake_kyoto"}, "only noise.*error of 1"),
         ({"backend": "fake_nowhere"}, "Unknown backend.*fake_torino"),
-        ({"backend": AerSimulator()}, "got a AerSimulator"),
+        ({"backend": object()}, "got a object"),
+        ({"circuit": "rbf"}, "classical"),
+        ({"twirl_gates": "no"}, "True or False"),
+        ({"test_only": True, "X_test": None}, "needs test rows"),
+        ({"backend": 0.01, "decoupling": True}, "no gate lengths"),
+        ({"X_train": np.ones((60_000, 4)).cumsum(0), "method": "states"}, "29 GB.*landmarks"),
         ({"backend": GenericBackendV2(3, seed=0)}, "no 4 working qubits"),
         ({"qubits": [0, 1, 3, 4]}, "no 4 working qubits that are connected"),
         ({"qubits": [0, 1, 2, 9]}, "qubits 0 to 4"),

@@ -9,7 +9,7 @@ from qiskit_ibm_runtime import QiskitRuntimeService
 
 import qlab
 from qlab import hardware
-from qlab.hardware import planning
+from qlab.hardware import device, planning
 from qlab.hardware.device import instance_of
 
 UNITS = {"usage_limit_ru": 10, "usage_consumed_ru": 1}
@@ -21,7 +21,6 @@ UNITS = {"usage_limit_ru": 10, "usage_consumed_ru": 1}
         UNITS | {"usage_consumed_ru": 10},
         UNITS | {"usage_consumed_ru": 10, "usage_limit_seconds": 600, "usage_consumed_seconds": 0},
         UNITS | {"usage_limit_seconds": 600, "usage_consumed_seconds": 599},
-        {"usage_allocation_ru": 2, "usage_consumed_ru": 3},
         {"usage_limit_ru": 0, "usage_consumed_ru": 0},
     ],
 )
@@ -34,7 +33,13 @@ def test_a_quota_that_is_used_up_in_either_unit_stops_the_run_whatever_the_user_
 
 @pytest.mark.parametrize(
     ("usage", "pricing"),
-    [(UNITS, "free"), (UNITS, "paygo"), ({}, "paygo"), ({"usage_consumed_ru": 1}, "free")],
+    [
+        (UNITS, "free"),
+        (UNITS, "paygo"),
+        ({}, "paygo"),
+        ({"usage_allocation_ru": 2, "usage_consumed_ru": 3}, "free"),
+        ({"usage_allocation_seconds": 600, "usage_consumed_seconds": 700}, "free"),
+    ],
 )
 def test_an_unknown_quota_is_asked_for(ibm, send, usage, pricing):
     ibm.usage, ibm.pricing = usage, pricing
@@ -46,9 +51,35 @@ def test_an_unknown_quota_is_asked_for(ibm, send, usage, pricing):
     assert send(quota_seconds=21).states == {"QUEUED": 3}
 
 
-def test_a_paid_instance_may_have_no_limit(ibm, send):
-    ibm.usage, ibm.pricing = {"usage_consumed_ru": 1}, "paygo"
+@pytest.mark.parametrize(
+    ("usage", "pricing"),
+    [
+        ({"usage_consumed_ru": 1}, "paygo"),
+        ({"usage_allocation_seconds": 600, "usage_consumed_seconds": 700}, "subscription"),
+        ({"usage_allocation_seconds": 600, "usage_consumed_seconds": 100}, "free"),
+    ],
+)
+def test_an_instance_may_have_no_limit_and_an_allocation_is_none(ibm, send, usage, pricing):
+    ibm.usage, ibm.pricing = usage, pricing
     assert send().states == {"QUEUED": 3}
+
+
+@pytest.mark.parametrize("miscount", [-1, 1])
+def test_a_wrong_count_neither_hangs_the_listing_nor_hides_a_job(ibm, send, folder, miscount, monkeypatch):
+    monkeypatch.setattr(device, "PAGE_JOBS", 2)
+    ibm.miscount = miscount
+    send()
+    (folder / "ledger.json").unlink()
+    assert send().states == {"QUEUED": 3} and len(ibm.jobs) == 3
+    monkeypatch.setattr(device, "MOST_LISTED", 2)
+    with pytest.raises(hardware.ServiceError, match="more than 2 jobs"):
+        hardware.status(folder)
+
+
+def test_a_service_that_was_opened_on_another_instance_finds_the_run(ibm, send, folder, assert_exact):
+    send()
+    ibm.finish()
+    assert_exact(hardware.collect(folder, service=QiskitRuntimeService(instance=INSTANCES[1])))
 
 
 def test_jobs_billed_only_in_units_count_at_their_limits(ibm, send, folder):
@@ -63,12 +94,12 @@ def test_jobs_billed_only_in_units_count_at_their_limits(ibm, send, folder):
 
 def test_the_least_budget_survives_sub_jobs_and_an_overrun(ibm, folder):
     rows = np.random.default_rng(0).random((45, 2))
-    request = {"circuit": qlab.feature_map("zz", 2), "X_train": rows, "backend": "ibm_manila", "shots": 10}
+    request = {"circuit": qlab.feature_map("zz", 2), "X_train": rows, "backend": "ibm_manila", "shots": 200}
     plan = hardware.plan(**request)
     with pytest.raises(hardware.BudgetError, match=f"budget_seconds={plan.budget_seconds} or more"):
         hardware.submit(**request, folder=folder, budget_seconds=plan.qpu_seconds)
     hardware.submit(**request, folder=folder, budget_seconds=plan.budget_seconds)
-    ibm.run(lambda rounds, shots: 2 * np.ceil(rounds / 300) + 1.15 * 0.00035 * rounds * shots)
+    ibm.run(lambda circuits, shots: 2 * np.ceil(circuits / 300) + 1.15 * 0.00035 * circuits * shots)
     assert ibm.states() == ["Completed"] and ibm.jobs["job1"]["cost"] == plan.budget_seconds
 
 
@@ -156,7 +187,7 @@ def break_tile(ibm, tile, fault):
 @pytest.mark.parametrize("fault", ["qubit", "coupler"])
 def test_a_fault_between_two_jobs_moves_the_rest(ibm, send, folder, fault, assert_exact):
     ibm.on_accept = lambda: len(ibm.jobs) == 1 and break_tile(ibm, sorted(ibm.qubits_used("job1")), fault)
-    assert "Placed anew, on other qubits than planned: 2" in str(send())
+    assert "Placed anew, on other qubits than planned: 2" in str(send(decoupling=True))
     assert ibm.qubits_used("job1") != ibm.qubits_used("job2") == ibm.qubits_used("job3")
     (folder / "ledger.json").unlink()
     ibm.finish()
@@ -208,10 +239,15 @@ def test_named_qubits_are_left_only_for_other_named_ones(ibm, send, folder, asse
     assert_exact(hardware.collect(folder))
 
 
-def test_jobs_are_cut_to_the_instructions_that_a_qubit_may_have(ibm, send, problem, monkeypatch):
-    ibm.most_instructions = 1000
-    monkeypatch.setattr(planning, "MAX_INSTRUCTIONS", 1000)
-    assert send(max_executions=10**7).plan.jobs > 1 and set(ibm.states()) == {"Queued"}
+@pytest.mark.parametrize(("suppress", "most"), [(False, 1000), (True, 15_000)])
+def test_jobs_are_cut_to_the_instructions_that_a_qubit_may_have(
+    ibm, send, problem, monkeypatch, suppress, most
+):
+    ibm.most_instructions = most
+    monkeypatch.setattr(planning, "MAX_INSTRUCTIONS", most)
+    assert send(max_executions=10**7, **dict.fromkeys(planning.PLAIN, suppress)).plan.jobs > 1 and set(
+        ibm.states()
+    ) == {"Queued"}
     monkeypatch.setattr(planning, "MAX_INSTRUCTIONS", 100)
     with pytest.raises(ValueError, match="instructions a qubit"):
         hardware.plan(*problem, backend="fake_manila")

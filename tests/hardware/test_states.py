@@ -14,7 +14,9 @@ from qiskit_aer import noise as aer
 import qlab
 from qlab import hardware
 from qlab.hardware import methods, tomography
-from qlab.hardware.noise import NoisyTile, with_noise
+from qlab.hardware.models import with_noise
+from qlab.hardware.noise import NoisyTile
+from qlab.hardware.planning import PLAIN
 
 ROWS = np.random.default_rng(0).random((60, 4))
 KERNEL = qlab.FidelityKernel(qlab.feature_map("zz", 4), bandwidth=0.3)
@@ -61,14 +63,14 @@ def test_the_papers_simulator_size_fits_the_open_plan():
     rows = np.random.default_rng(1).random((2400, 4))
     plan = hardware.plan(KERNEL, rows[:2000], rows[2000:], backend="fake_boston", tiles=18, method="states")
     assert plan.qpu_seconds == plan.prices["states"] < plan.budget_seconds <= 600
-    assert plan.prices["pairs"] > 100 * plan.qpu_seconds and "The cheaper is states" in str(plan)
+    assert plan.prices["pairs"] > 100 * plan.qpu_seconds
 
 
 def test_few_rows_are_cheaper_as_pairs_and_both_plans_agree(problem, folder):
     pairs, states = (hardware.plan(*problem, backend="fake_manila", method=m) for m in ("pairs", "states"))
     assert pairs.prices == states.prices == {"pairs": pairs.qpu_seconds, "states": states.qpu_seconds}
-    assert "The cheaper is pairs" in str(states)
-    assert "cheaper" not in str(run(folder, *problem, method="states").plan)  # it priced only its own method
+    assert states.cheapest["method"] == "pairs"
+    assert "cheapest" not in str(run(folder, *problem, method="states").plan)  # it priced only its own method
 
 
 def test_raw_overlaps_do_not_depend_on_their_blocks(problem, folder, monkeypatch):
@@ -202,7 +204,9 @@ def test_rows_of_random_bits_are_refused(ibm, send, folder, method):
 @pytest.mark.parametrize(("method", "most"), [("states", 0.025), ("pairs", 0.04)])
 def test_a_readout_that_drifts_during_the_job(ibm, folder, method, most):
     kernel, rows = qlab.FidelityKernel(qlab.feature_map("zz", 3), bandwidth=0.3), ROWS[:8, :3]
-    hardware.submit(kernel, rows, backend="ibm_manila", folder=folder, method=method, budget_seconds=60)
+    hardware.submit(
+        kernel, rows, backend="ibm_manila", folder=folder, method=method, budget_seconds=60, **PLAIN
+    )
     random = np.random.default_rng(0)
     ibm.spoil = lambda bits: (
         bits & (random.random(bits.shape) > np.linspace(0, 0.15, len(bits))[:, None, None])
@@ -225,7 +229,9 @@ def test_over_rotation_is_not_corrected_and_not_made_much_worse(method):
     small, large, raw = (
         rmse(
             *problem,
-            hardware.noisy_matrices(*problem, over_rotation(angle), method=method, mitigate=mitigate),
+            hardware.noisy_matrices(
+                *problem, over_rotation(angle), method=method, mitigate=mitigate, rewrite=True
+            ),
         )
         for angle, mitigate in [(0.005, True), (0.02, True), (0.02, False)]
     )
