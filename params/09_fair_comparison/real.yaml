@@ -3,7 +3,7 @@ dataset: clamp
 rows: 5000
 qubits: 7
 folds: 5
-repeats: 2
+repeats: 1
 split: [2000, 1000]
 split_seeds: [0, 1, 2, 3, 4]
 landmarks: 190

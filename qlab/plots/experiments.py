@@ -1,6 +1,8 @@
 """Figures of sweeps, comparisons and benchmarks."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -63,9 +65,11 @@ def scores_by_size(ax: Axes, scores: pd.DataFrame, metric: str, label: str, titl
     places, ticks = pd.factorize(sizes)
     means = mean_scores(scores.assign(place=places), ["kernel", "place"], metric)
     kernels = scores["kernel"].unique()
+    marks: dict[str, Any] = defaultdict(lambda: cycle(["o-", "s--", "^:", "D-."]))
     for kernel, shift in zip(kernels, np.linspace(-0.1, 0.1, len(kernels) + 2)[1:-1], strict=True):
         points = means.loc[kernel]
-        style = {"color": colour(kernel.split(",")[0]), "marker": "o", "markersize": 4, "label": kernel}
+        family = kernel.split(",")[0]  # its settings share its colour, and differ in their marks
+        style = {"color": colour(family), "fmt": next(marks[family]), "markersize": 4, "label": kernel}
         ax.errorbar(points.index + shift, points["mean"], points["half_width"].fillna(0), **style)
     ax.set_xticks(range(len(ticks)), ticks, fontsize=8)
     ax.set(xlabel="Rows (train/test)", ylabel=label, title=title, xlim=(-0.5, len(ticks) - 0.5))
