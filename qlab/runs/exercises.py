@@ -23,9 +23,11 @@ def check(answer: Any, is_right: Callable[[Any], Any], hint: str) -> None:
     >>> check(8, lambda amplitudes: amplitudes == 2**3, "Each qubit doubles their number.")
     That is right.
     """
-    if answer is ...:
+    parts = answer if isinstance(answer, tuple | list) else [answer]
+    if any(part is ... for part in parts):
         print("Not answered yet.")
-    elif is_right(answer):
-        print(RIGHT)
-    else:
-        print(f"That is not right yet. {hint}")
+        return
+    try:
+        print(RIGHT if is_right(answer) else f"That is not right yet. {hint}")
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        print(f"That is not the kind of answer that is asked for ({error}). {hint}")

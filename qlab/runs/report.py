@@ -52,8 +52,8 @@ def text(words: object) -> str:
     >>> text("<b>")
     '&#60;b&#62;'
     """
-    plain = " ".join(str(words).splitlines())
-    escaped = re.sub(r"[\\`*_\[\]<>&$|~#]", lambda sign: f"&#{ord(sign[0])};", plain)
+    plain = " ".join(str(words).split())
+    escaped = re.sub(r"[\\`*_\[\]<>&$|~#]|^[-+]", lambda sign: f"&#{ord(sign[0])};", plain)
     return f"<span {NO_FORMULAS}>{escaped}</span>" if re.search(r"[$\\]", plain) else escaped
 
 

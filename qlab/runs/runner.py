@@ -74,7 +74,8 @@ class Runner:
 
         def build_so_far() -> None:
             if not self._stopped.is_set():
-                site.build(self.outcomes)
+                with suppress(RuntimeError):  # the notebooks go on, and the last build reports it
+                    site.build(self.outcomes)
 
         def run_all() -> None:
             # The manual is built on the first core that has no notebook left to run.

@@ -15,9 +15,10 @@ from qlab._base.storage import write_text
 from qlab.runs.course import Notebook, packaged_course
 from qlab.runs.pages import Outcome, index_entry, notebook_page
 
-# Fenced blocks are matched too, so that what looks like a link inside one is passed over.
+# Code and formulas are matched too, so that what looks like a link inside them is passed over.
 LINK = re.compile(
-    r"^(?P<fence>`{3,}).*?^(?P=fence)$|\[(?P<text>[^][]*)\]\((?P<file>[^():#\s]+)(?P<anchor>#[^()\s]*)?\)",
+    r"^(?P<fence>`{3,}).*?^(?P=fence)$|`[^`\n]*`|\$[^$\n]*\$"
+    r"|\[(?P<text>[^][]*)\]\((?P<file>[^():#\s]+)(?P<anchor>#[^()\s]*)?\)",
     re.MULTILINE | re.DOTALL,
 )
 ASSET = re.compile(r'<(link rel="stylesheet"|script)[^>]* (?:href|src)="([^"?]+)[^>]*>(?:</script>)?')
@@ -98,7 +99,7 @@ def _relinked(markdown: str, file: str, places: Mapping[str, str]) -> str:
     """Point the links of a course's `file` at the site. A link to what the site lacks becomes a name."""
 
     def relink(link: re.Match[str]) -> str:
-        if link["fence"]:
+        if not link["file"]:
             return link[0]
         target = posixpath.normpath(posixpath.join(posixpath.dirname(file), unquote(link["file"])))
         if target not in places:

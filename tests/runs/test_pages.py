@@ -19,7 +19,8 @@ from qlab.runs.tables import to_latex
 PROSE = r"""# A toy
 
 **Does it work?** Inline $|\langle\psi(x)|\psi(y)\rangle|^2 < 1$, a [neighbour](02_b.ipynb),
-[a page](../docs/results.md#on-malware) or [a file](../params/01_a/quick.yaml).
+[a page](../docs/results.md#on-malware) or
+[a file](../params/01_a/quick.yaml), but no link in `kernels[0](X)`.
 
 $$k(x, y) = \exp\left(-\gamma \sum_i (x_i - y_i)^2\right) + a + b + c + d + e + f + g + h + i + j + k$$
 
@@ -28,7 +29,15 @@ $$k(x, y) = \exp\left(-\gamma \sum_i (x_i - y_i)^2\right) + a + b + c + d + e + 
 | `zz` | $(\pi - x_i)(\pi - x_j)$ |
 """
 PARAMETERS = 'rows: int = 1\n\n# Less often changed\nseldom: int = 2\noutput_dir: str = ""'
-WORDS = ["From $5 to $6", '% of it -- "all" ...', "(a)=", "{sub}`x` [a](b.md) <img src=x>", "+++"]
+WORDS = [
+    "From $5 to $6",
+    '% of it -- "all" ...',
+    "(a)=",
+    "{sub}`x` [a](b.md) <img src=x>",
+    "+++",
+    "- a",
+    "    ---",
+]
 PRINTED = "```\n[a](b.md) <b>\n````{include} ../README.md\n````"
 CODE = f"""import pandas as pd; from qlab.runs import Report, say, text  # too long for a phone's screen
 report = Report("01_a", globals())
@@ -93,9 +102,9 @@ def test_search_finds_a_notebooks_output(page, out):
 def test_formulas_are_drawn_and_users_text_stays_text(page, out):
     article = visit(page, out / "01_a/01_a.html")
     assert [formula.bounding_box()["height"] > 10 for formula in page.locator("math").all()] == [True] * 3
-    assert set(WORDS) <= set(article.locator("p").all_inner_texts())
+    assert {words.strip() for words in WORDS} <= set(article.locator("p").all_inner_texts())
     assert article.locator(".highlight-text").inner_text().strip() == PRINTED
-    assert "a file (params/01_a/quick.yaml)" in article.inner_text()
+    assert "a file (params/01_a/quick.yaml), but no link in kernels[0](X)" in article.inner_text()
     assert "seldom" not in article.inner_text() and "rows: int" in article.inner_text()
     article.get_by_text("less often changed").click()
     assert "seldom" in article.inner_text()

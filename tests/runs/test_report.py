@@ -14,7 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbformat.v4 import new_code_cell, new_notebook
 from traitlets.config import Config
 
-from qlab.runs import gather
+from qlab.runs import check, gather
 
 IMPORTS = 'import pandas as pd\nfrom qlab.runs import Report\nreport = Report("01_toy", globals())'
 LOAD = 'rows = [len(dataset)]\nreport.data(dataset, "real" if dataset == "clamp" else "generated", "abc")'
@@ -164,3 +164,18 @@ def test_tables_and_figures_are_saved_for_a_paper(run):
     assert r"5\% \& \$x\$ \ensuremath{-} \ensuremath{\gamma} & 0.500 \\" in latex
     assert "\n{[1]} &  \\\\" in latex
     assert (folder / "figures/f.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        ((1, 2), "That is right."),
+        ((2, 1), "That is not right yet. Count."),
+        (..., "Not answered yet."),
+        ((1, ...), "Not answered yet."),
+        (3, "That is not the kind of answer"),
+    ],
+)
+def test_an_exercises_check_gives_a_verdict_and_no_traceback(answer, verdict, capsys):
+    check(answer, lambda pair: pair[0] < pair[1], "Count.")
+    assert capsys.readouterr().out.startswith(verdict)
