@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from qiskit_machine_learning.algorithms import QSVC
 from qiskit_machine_learning.kernels import FidelityStatevectorKernel
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.kernel_approximation import Nystroem
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
@@ -19,7 +20,6 @@ from qlab.bench.timing import Extrapolated, Yardstick, allocated_bytes, time_pee
 from qlab.datasets import generate_table
 from qlab.quantum.maps import feature_map
 from qlab.svm.classifier import make_classifier
-from qlab.svm.comparison import compare
 from qlab.svm.encoding import TableEncoder, Width
 from qlab.svm.folds import INNER_FOLDS, stratified_folds
 from qlab.svm.nystroem import choose_landmarks
@@ -42,13 +42,27 @@ FULL = {
 }
 TUNED = {"quick": [], "usual": [(7, 1000)], "large": [(7, 2000)]}
 NYSTROEM = {"quick": [], "usual": [(7, 20_000)], "large": [(7, 200_000)]}
-WHOLE_TABLE = {"quick": [], "usual": [("all", 2000)], "large": [(7, 200_000), ("all", 20_000)]}
+WHOLE_TABLE = {
+    "quick": [],
+    "usual": [],
+    "large": [
+        (
+            7,
+            200_000,
+        )
+    ],
+}
+# (rows,)
+DETECTOR = {
+    "quick": [],
+    "usual": [(1000,), (10_000,)],
+    "large": [(30_000,), (100_000,)],
+}
 SCORED = {
     "quick": [(4, 1000)],
     "usual": [(7, 100_000), ("all", 100_000)],
     "large": [(7, 1_000_000), ("all", 1_000_000)],
 }
-COMPARED = {"quick": [], "usual": [(3, 400)], "large": []}
 
 Rows = list[dict[str, Any]]
 States = Callable[[np.ndarray], np.ndarray]
@@ -60,8 +74,8 @@ def benchmark(scale: str) -> Rows:
         _tuned: TUNED,
         _nystroem: NYSTROEM,
         _table: WHOLE_TABLE,
+        _detector: DETECTOR,
         _scored: SCORED,
-        _compare: COMPARED,
     }
     jobs = [partial(measure, *case) for measure, cases in kinds.items() for case in cases[scale]]
     return [row for job in progress(jobs, "SVM benchmarks") for row in job()]
@@ -194,6 +208,25 @@ def _table(qubits: Width, rows: int) -> Rows:
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
 
 
+def _detector(rows: int) -> Rows:
+    """What `qlab train` does, against default boosted trees with a threshold from five folds."""
+    table, rate = generate_table(rows + 1000), 0.01
+    X, y, fresh = table.X[:rows], np.asarray(table.y[:rows]), table.X[rows:]
+
+    def ours() -> np.ndarray:
+        return make_classifier("all", false_positive_rate=rate).fit(X, y).predict(fresh)
+
+    def trees() -> np.ndarray:
+        model = HistGradientBoostingClassifier(random_state=0)
+        held_out = cross_val_predict(model, X, y, cv=5, method="decision_function")
+        return model.fit(X, y).decision_function(fresh) > np.quantile(held_out[y == 0], 1 - rate)
+
+    rivals = {"HistGradientBoostingClassifier": trees}
+    case = f"{rows:,} rows of {X.shape[1]} columns"
+    results = time_peers("Detector with its threshold", case, ours, rivals, _similar_models, repeats=1)
+    return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
+
+
 def _scored(qubits: Width, rows: int) -> Rows:
     """All of `detect` from raw columns, against the decision function alone of an RBF `SVC`."""
     training, part = min(2000, rows // 5), min(rows, PEER_SCORED_ROWS)
@@ -214,13 +247,3 @@ def _scored(qubits: Width, rows: int) -> Rows:
     case = f"{qubits} qubits, {rows:,} rows of {X.shape[1]} columns, {len(support):,} support vectors"
     results = time_peers("Scoring a table", case, ours, rivals, _similar_models, repeats=1)
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
-
-
-def _compare(qubits: int, rows: int) -> Rows:
-    X, y, _ = _angles(qubits, rows)
-
-    def ours(workers: int | None = None) -> float:
-        return compare(X, y, workers=workers).difference
-
-    alone = {"qlab on one worker": Yardstick(partial(ours, 1))}
-    return time_peers("compare", f"{rows:,} rows of {qubits} columns", ours, alone, np.allclose, repeats=1)

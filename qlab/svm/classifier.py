@@ -29,8 +29,7 @@ from qlab.quantum.resolve import (
     resolve_kernel,
 )
 from qlab.svm.columns import TableEstimator, as_frame, require_usable_column
-from qlab.svm.detection import ROUNDING, HeldOut, choose_threshold, describe
-from qlab.svm.detection import require_benign_rows as require_benign_rows
+from qlab.svm.detection import ROUNDING, HeldOut, choose_threshold, describe, require_benign_rows
 from qlab.svm.encoding import BLOCK_ROWS, TableEncoder, Width, fit_encoders
 from qlab.svm.expansion import Expansion
 from qlab.svm.familiarity import REFERENCE_ROWS, Familiarity
@@ -45,11 +44,11 @@ from qlab.tables.labels import benign_classes, positive_class, require_positive
 
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
-MOST_ROWS = 6500  # that the squared hinge trains on; their matrix takes 170 MB
-THERMOMETER_C = 2.0
+MOST_ROWS = 10_000  # within the margin of the squared hinge; their matrix takes 400 MB
+THERMOMETER_C = (0.25, 2.0)  # for noisy labels, and for all others; a higher C ranks the far tail worse
 HELD_OUT_FOLDS = 6
-FOLDS_AT_ONCE = 2  # each holds a Gram matrix
-ENOUGH_FALSE_POSITIVES = 200  # with so many above the threshold, more folds would hardly move it
+FOLD_ENTRIES = 10**8  # of the Gram matrices of the folds that are trained at once
+ENOUGH_FALSE_POSITIVES = 100  # with so many above the threshold, more folds would hardly move it
 SCORED_ROWS = 1100  # the most that one thread scores at a time
 
 
@@ -366,7 +365,8 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             model = self.svm_._solve(Encoded(kernel, inputs[train]), codes[train], weights[train])
             return self._scores(model.solution.decisions(model.outputs(inputs[test]), len(self.classes_)))
 
-        workers = min(thread_count(), FOLDS_AT_ONCE)
+        matrix_rows = 1.5 * len(self.svm_.support_) if self.svm_.max_rows else len(frame)
+        workers = int(np.clip(FOLD_ENTRIES // matrix_rows**2, 1, min(thread_count(), 3)))
         scores = np.concatenate(map_tasks(score, folds, "Scoring held-out rows", workers=workers))
         tested = np.concatenate([test for _, test in folds])
         is_benign = self.benign_[codes[tested]]
@@ -497,13 +497,13 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
         of either. A circuit or a kernel sets the width itself.
     bandwidth, C : float, list of float or "auto", default "auto"
         The factor on the angles, and the penalty on errors. A list, such as [1, 10], is searched by
-        cross-validation, and so is "auto". The Z map on "all" needs no search, since its angles are scaled
-        to the table: there "auto" is a bandwidth of 3 and a C of 2.
+        cross-validation, and so is "auto". For the Z map on "all", whose angles are scaled to the table,
+        "auto" is a bandwidth of 3 and a C of 0.25 or 2.
     loss : {"auto", "hinge", "squared_hinge", "squared"}, default "auto"
         As for `QSVM`. "auto" is "hinge" on a number of qubits, and "squared_hinge" on "all".
     landmarks : int, "auto" or None, default "auto"
         A number, such as 500, asks for Nyström's approximation, and None for the full kernel. With "auto",
-        the squared hinge trains on the 6,500 hardest rows of a longer table, and the other losses take 1,000
+        the squared hinge trains in stages, as under `max_rows=10000` of `QSVM`. The other losses take 1,000
         (hinge) or 2,500 landmarks beyond 10,000 rows.
     shots : int, optional
         Sample each kernel entry so many times, such as 1000. By default the kernel is exact.
@@ -528,10 +528,8 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
     >>> labels = np.where(flows["packets"] < 150, "normal", "attack")
     >>> model = make_classifier("all", false_positive_rate=0.05).fit(flows, labels)
     >>> new = pd.DataFrame({"proto": ["udp", "tcp"], "packets": [20, 180]})
-    >>> model.detect(new, reasons=1)[["flagged", "reasons"]]
-       flagged  reasons
-    0    False
-    1     True  packets
+    >>> model.detect(new, reasons=1)[["flagged", "reasons"]].to_numpy().tolist()
+    [[False, ''], [True, 'packets']]
     >>> model.detection_.index.tolist()  # 150 benign rows are too few for 0.1%
     [0.01, 0.05]
     >>> make_classifier(3, feature_map="zz", C=[1, 10]).fit(flows, labels).predict(new).tolist()

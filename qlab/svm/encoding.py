@@ -20,7 +20,6 @@ from qlab.svm.folds import stratified_sample
 from qlab.svm.importance import KEPT_COLUMNS
 from qlab.svm.projection import Projection, Scaler
 from qlab.svm.saving import storable
-from qlab.svm.thermometer import THERMOMETER_STEPS as THERMOMETER_STEPS
 from qlab.svm.thermometer import Thermometer
 
 LEARNING_ROWS = 10_000

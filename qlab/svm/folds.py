@@ -1,5 +1,7 @@
 """Labels as codes, and samples and cross-validation folds that respect classes, copies, groups or time."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -116,6 +118,16 @@ def copy_groups(X: Any) -> np.ndarray | None:
 
     None if no row repeats, or if rows would repeat by chance, as in a table of a few yes/no columns. There,
     equal rows are different samples, and how often each occurs is what a model has to learn.
+
+    Parameters
+    ----------
+    X : DataFrame or array
+        The table.
+
+    Examples
+    --------
+    >>> copy_groups([[1, 2, 3], [1, 2, 3], [4, 5, 6], [7, 8, 9], [0, 0, 0]]).tolist()
+    [0, 0, 1, 2, 3]
     """
     frame = pd.DataFrame(X, copy=False)
     if frame.shape[1] > MANY_COLUMNS and all(dtype.kind == "f" for dtype in frame.dtypes.tolist()):
@@ -172,7 +184,7 @@ class Splitter:
     seed: int | None = 0
 
     @classmethod
-    def of(cls, X: Any, codes: np.ndarray, groups: Any, times: Any, seed: int | None) -> "Splitter":
+    def of(cls, X: Any, codes: np.ndarray, groups: Any, times: Any, seed: int | None) -> Splitter:
         """Follows the user's groups or times, and otherwise keeps copies of a row together."""
         if groups is not None and times is not None:
             raise ValueError("Folds follow either groups or time order. Give one of them.")

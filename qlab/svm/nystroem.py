@@ -6,6 +6,8 @@ magnifies the noise of shots and devices, and its `LinearSVC` copies the feature
 So both steps are done here, and the tests hold them to scikit-learn's on exact matrices.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -31,7 +33,22 @@ Blocks = Iterator[tuple[slice, np.ndarray]]
 
 
 def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarray:
-    """The positions of at most `count` distinct rows that cover X evenly. It needs no kernel entry."""
+    """The positions of distinct rows that cover a table evenly. Choosing them needs no kernel entry.
+
+    Parameters
+    ----------
+    X : array-like
+        Rows of angles.
+    count : int
+        The most rows to choose.
+    seed : int, optional
+        For k-means++, which chooses them.
+
+    Examples
+    --------
+    >>> choose_landmarks([[0.0], [0.0], [1.0]], 5).size
+    2
+    """
     from sklearn.cluster import kmeans_plusplus
 
     require_count("The number of landmarks", count)
@@ -154,11 +171,35 @@ def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) 
 
 @dataclass(eq=False, repr=False)
 class LandmarkSVC(ClassifierMixin, BaseEstimator):
-    """The Nyström SVM on precomputed matrices, exact or noisy, such as those of a hardware run."""
+    """The Nyström SVM on precomputed matrices, exact or noisy, such as those of a hardware run.
+
+    Parameters
+    ----------
+    C : float
+        The penalty on errors, as in `LinearSVC`.
+
+    Examples
+    --------
+    >>> entries = [[1.0, 0.1], [0.9, 0.2], [0.1, 1.0]]  # the first and the last row are the landmarks
+    >>> model = LandmarkSVC().fit(entries, ["a", "a", "b"], among_landmarks=[[1.0, 0.1], [0.1, 1.0]])
+    >>> model.predict([[0.1, 0.9]]).tolist()
+    ['b']
+    """
 
     C: float = 1.0
 
     def fit(self, rows_by_landmarks: ArrayLike, y: ArrayLike, among_landmarks: ArrayLike) -> Self:
+        """Train on every row's entries with the landmarks.
+
+        Parameters
+        ----------
+        rows_by_landmarks : array-like
+            The kernel between the training rows and the landmarks.
+        y : array-like
+            The class of each row.
+        among_landmarks : array-like
+            The kernel among the landmarks.
+        """
         square = check_array(among_landmarks, input_name="among_landmarks")
         if square.shape[0] != square.shape[1]:
             raise ValueError(f"The landmarks × landmarks matrix must be square; its shape is {square.shape}.")
@@ -170,11 +211,25 @@ class LandmarkSVC(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
+        """With two classes, a number that is above 0 for `classes_[1]`. With more, a column for each class.
+
+        Parameters
+        ----------
+        rows_by_landmarks : array-like
+            The kernel between new rows and the landmarks.
+        """
         check_is_fitted(self, "solution_")
         outputs = self.solution_.outputs(_check_entries(rows_by_landmarks, len(self.solution_.support)))
         return self.solution_.decisions(outputs, len(self.classes_))
 
     def predict(self, rows_by_landmarks: ArrayLike) -> np.ndarray:
+        """The class of each row.
+
+        Parameters
+        ----------
+        rows_by_landmarks : array-like
+            The kernel between new rows and the landmarks.
+        """
         codes = winners(self.decision_function(rows_by_landmarks))
         return self.classes_[codes]
 

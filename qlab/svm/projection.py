@@ -69,7 +69,7 @@ class Scaler:
         scaled = cls.unweighted(numbers, varying)(numbers)
         importance = scaled.var(axis=0) / max(len(varying), 1)
         if codes.any() and len(varying):
-            *_, importance, by_chance = forest_splits(scaled, codes, 3, seed)
+            *_, importance, by_chance = forest_splits(scaled, codes, "best", 3, seed)
             # If most columns are noise, they would drown the few useful ones, so chance is subtracted.
             if np.median(importance - 1.3 * by_chance) < 0 and importance.max() > 2 * by_chance.max():
                 importance = np.maximum(importance - by_chance, importance / 10)

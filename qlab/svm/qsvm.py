@@ -23,11 +23,12 @@ from qlab.quantum.resolve import Description, data_width, has_weights, resolve_k
 from qlab.quantum.trainable import Weights
 from qlab.quantum.training import train_kernel
 from qlab.svm import tuning
+from qlab.svm.cascade import train_in_stages
 from qlab.svm.expansion import Expansion, state_blocks
-from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels, stratified_sample
+from qlab.svm.folds import TUNING_ROWS, ClassWeight, Splitter, class_weights, encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks, whitening
 from qlab.svm.saving import save, storable
-from qlab.svm.solvers import Loss, Solution, fit_svm, hard_rows, winners
+from qlab.svm.solvers import Loss, Solution, fit_svm, winners
 from qlab.tables.labels import positive_class
 
 Grid = float | Sequence[float] | Literal["auto"]
@@ -105,7 +106,8 @@ class QSVM(KernelClassifier):
     landmarks : int, optional
         Use Nyström's approximation, from each row's entries with so many landmarks.
     max_rows : int, optional
-        Train on at most so many rows, which are drawn where a first, smaller model errs or is unsure.
+        With the squared hinge, train in stages that leave out the rows beyond the margin. If more rows than
+        this remain, the model is that of a random sample of the table.
     class_weight : dict, "balanced" or "auto", optional
         As in `SVC`. "auto" lifts a class that is outnumbered r to 1 by √(r/3), if r exceeds 3.
     positive : object, optional
@@ -234,6 +236,7 @@ class QSVM(KernelClassifier):
             require_count("The number of landmarks", self.landmarks)
         if self.max_rows is not None:
             require_count("max_rows", self.max_rows, 10 * len(classes))
+            require_choice("loss for max_rows", self.loss, ["squared_hinge"])
         by_class = class_weights(self.class_weight, classes, codes)
         weights = by_class[codes] * _checked_weights(sample_weight, len(codes))
         if weights.min() < 0:
@@ -297,21 +300,17 @@ class QSVM(KernelClassifier):
 
     def _solve(self, training: Encoded, codes: np.ndarray, weights: np.ndarray) -> Expansion:
         """Train with the chosen bandwidth and C. It changes nothing, so folds can share it."""
-        inputs, penalties = training.inputs, self.C_ * weights
+        inputs = training.inputs
         kernel = training.kernel.replace(bandwidth=self.bandwidth_).with_scale(inputs)
 
-        def train(rows: np.ndarray, factors: np.ndarray | float = 1.0) -> Expansion:
-            solution = self._fit_rows(kernel, inputs[rows], codes[rows], penalties[rows] * factors)
+        def train(rows: np.ndarray, penalties: np.ndarray) -> Expansion:
+            solution = self._fit_rows(kernel, inputs[rows], codes[rows], penalties)
             support = rows[solution.support]
             return Expansion(kernel, inputs[support], replace(solution, support=support))
 
-        if self.max_rows is None or len(codes) <= self.max_rows:
-            return train(np.arange(len(codes)))
-        model = train(stratified_sample(codes, self.max_rows // 3, self.seed))
-        for count in self.max_rows // 2, self.max_rows:
-            scores = model.solution.class_scores(model.outputs(inputs), len(self.classes_))
-            model = train(*hard_rows(scores, codes, count, self.seed))
-        return model
+        if self.max_rows is None:
+            return train(np.arange(len(codes)), self.C_ * weights)
+        return train_in_stages(train, inputs, codes, self.C_ * weights, self.max_rows, self.seed)
 
     def _require_memory(self, training: Encoded) -> None:
         rows, columns = training.inputs.shape

@@ -20,7 +20,6 @@ NEVER = -1e30  # the score of a class that was not trained on
 STEPS_PER_ROW = 300  # uncapped, a solver can take minutes over a setting that is hopeless anyway
 TOLERANCE = 1e-3  # that of `SVC`
 UNLIMITED = 1e30
-MARGIN_OF_DOUBT = 1.2  # a row just beyond one model's margin of 1 may lie within the next one's
 CHOLESKY_ROWS = 512
 
 
@@ -181,26 +180,6 @@ def _argmax(values: np.ndarray) -> int:
         in_order = bits[place] ^ ((bits[place] >> 31) & 0x7FFFFFFF)  # negative floats count downwards
         best = max(best, (in_order << 32) | place)
     return best & 0xFFFFFFFF
-
-
-def hard_rows(
-    scores: np.ndarray, codes: np.ndarray, count: int, seed: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """At most `count` rows to train on in place of all, and the factors on their penalties.
-
-    A row well beyond the margin adds nothing to the loss. So each is drawn with a chance that grows with its
-    shortfall under a first model's class `scores`, and stands for as many rows as that chance is small.
-    """
-    is_own = codes[:, None] == np.arange(scores.shape[1])
-    margins = np.where(is_own, scores, -scores).min(axis=1)
-    sizes = np.clip(MARGIN_OF_DOUBT - margins, 0, 3) ** 2 + 1e-3
-    sizes *= np.maximum(1, 0.05 * sizes.sum() / scores.shape[1] / np.bincount(codes, sizes)[codes])
-    count = min(count, int(1.2 * np.sum(margins < MARGIN_OF_DOUBT)) + count // 10)
-    # Priority sampling (Duffield, Lund and Thorup 2007) draws exactly `count`, and its weights are unbiased.
-    priorities = sizes / (1 - np.random.default_rng(seed).random(len(codes)))
-    order = np.argsort(-priorities)
-    rows = np.sort(order[:count])
-    return rows, np.maximum(priorities[order[count]] / sizes[rows], 1)
 
 
 def class_targets(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from qlab.svm.saving import storable
 THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
 # At this bandwidth of the Z map, a typical pair of training rows has a fidelity of exp(−TYPICAL_DECAY).
 BANDWIDTH, TYPICAL_DECAY = 3.0, 3.2
-LANES = 256  # rows that are handled at once, so that their columns stay in a core's cache
+BLOCK_ROWS = 64  # of the matrix, which stay in a core's cache until their exponentials are taken
 SECONDS_PER_CELL = 3e-11
 
 
@@ -114,7 +114,7 @@ def _forest_weights(
     places: np.ndarray, codes: np.ndarray, by_rank: list[np.ndarray], seed: int | None
 ) -> list[np.ndarray]:
     """`places` holds each cell's place among its column's values, so a threshold of k.5 splits gap k."""
-    splits = forest_splits(places, codes, 1, seed)
+    splits = forest_splits(places, codes, "random", 1, seed)
     genuine = np.maximum(1 - splits.by_chance / splits.importance, 0.1)
     starts = np.cumsum([0, *map(len, by_rank)])
     gaps = starts[splits.columns] + splits.thresholds.astype(int)
@@ -152,20 +152,18 @@ class ThermometerKernel:
     def states(self, levels: np.ndarray) -> np.ndarray:
         decays = -np.log(np.cos(self.bandwidth * self.code.angles.astype(float)) ** 2)
         running, first = np.append(0, np.cumsum(decays)), self.code.layout.indices
-        sums = np.zeros((len(levels), len(first) // 4 * 4 + 4), self.precision)  # the loop takes four at once
-        sums[:, : len(first)] = running[first + levels] - running[first]
-        return sums
+        return (running[first + levels] - running[first]).astype(self.precision, order="C")
 
     def from_states(self, A: np.ndarray, B: np.ndarray | None = None) -> np.ndarray:
         others = A if B is None else B
         matrix = np.empty((len(A), len(others)), A.dtype)
-        columns = np.ascontiguousarray(others.T)
+        columns, totals = np.ascontiguousarray(others.T), others.sum(axis=1)
 
         def fill(rows: slice) -> None:
-            _negative_distances(A[rows], columns, matrix[rows])
+            _negative_distances(A[rows], columns, totals, matrix[rows])
             np.exp(matrix[rows], out=matrix[rows])
 
-        run_in_threads(fill, blocks(len(A), LANES), SECONDS_PER_CELL * len(A) * columns.size, "Kernel")
+        run_in_threads(fill, blocks(len(A), BLOCK_ROWS), SECONDS_PER_CELL * len(A) * columns.size, "Kernel")
         return matrix
 
     def state_bytes(self, rows: int) -> int:
@@ -179,21 +177,29 @@ class ThermometerKernel:
 
 
 @compiled(fastmath=True)
-def _negative_distances(rows: np.ndarray, others: np.ndarray, out: np.ndarray) -> None:
-    """−Σ |a − b| of each of `rows` with each column of `others`. Their common length divides by four."""
-    lanes, sums = np.zeros((len(others), LANES), rows.dtype), np.empty(LANES, rows.dtype)
-    for start in range(0, others.shape[1], LANES):
-        width = min(LANES, others.shape[1] - start)
-        for k in range(len(others)):
-            for j in range(width):
-                lanes[k, j] = others[k, start + j]
-        for i in range(len(rows)):
-            sums[:] = 0
-            for k in range(0, len(others), 4):
-                a, b, c, d = rows[i, k], rows[i, k + 1], rows[i, k + 2], rows[i, k + 3]
-                for j in range(LANES):
-                    first = abs(a - lanes[k, j]) + abs(b - lanes[k + 1, j])
-                    sums[j] -= first + abs(c - lanes[k + 2, j]) + abs(d - lanes[k + 3, j])
-            finished = out[i, start:]
-            for j in range(width):
-                finished[j] = sums[j]
+def _negative_distances(rows: np.ndarray, others: np.ndarray, totals: np.ndarray, out: np.ndarray) -> None:
+    """−Σ |a − b| between `rows` and the columns of `others`, whose sums are `totals`. No entry is negative.
+
+    As |a − b| = a + b − 2 min(a, b), a row's zeros can be skipped, and most one-hot columns are zero.
+    """
+    places, values = np.zeros(rows.shape[1] + 3, np.int64), np.zeros(rows.shape[1] + 3, rows.dtype)
+    for i, row in enumerate(rows):
+        values[:], count, total = 0, 0, 0.0
+        for k, value in enumerate(row):
+            places[count], values[count] = k, value
+            count += value > 0
+            total += value
+        sums = out[i]
+        for j in range(len(sums)):
+            sums[j] = -(total + totals[j])
+        for k in range(0, count, 4):  # four at a time, to save loads and stores
+            a, b, c, d = values[k], values[k + 1], values[k + 2], values[k + 3]
+            p, q, r, s = (
+                others[places[k]],
+                others[places[k + 1]],
+                others[places[k + 2]],
+                others[places[k + 3]],
+            )
+            for j in range(len(sums)):
+                minima = min(a, p[j]) + min(b, q[j]) + min(c, r[j]) + min(d, s[j])
+                sums[j] += minima + minima

@@ -11,9 +11,6 @@ from qlab._base.workers import run_in_threads
 from qlab.quantum.projected import ProjectedKernel
 from qlab.svm.folds import Fold
 from qlab.svm.solvers import Loss, fit_trial, submatrix
-from qlab.svm.solvers import Solution as Solution
-from qlab.svm.solvers import fit_svm as fit_svm
-from qlab.svm.solvers import winners as winners
 
 Gram = Callable[[np.ndarray], np.ndarray]
 

@@ -124,7 +124,7 @@ def test_long_tables_use_samples_blocks_and_landmarks(monkeypatch, qubits):
     monkeypatch.setattr(classifier, "BLOCK_ROWS", 32)
     model = qlab.make_classifier(qubits)
     assert held_out(model, *load_wine(return_X_y=True)) > 0.93
-    assert 30 < len(model.svm_.support_) <= 60
+    assert 20 < len(model.svm_.support_) <= 60
 
 
 def test_grid_search_over_maps():

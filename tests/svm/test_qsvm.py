@@ -85,15 +85,31 @@ def test_the_squared_hinge_is_linear_svcs_on_a_linear_kernel(classes):
     np.testing.assert_allclose(found, reference.decision_function(X), atol=5e-3)
 
 
-def test_hard_rows_stand_in_for_a_long_table():
+def test_stages_give_the_model_of_all_rows_or_of_as_many_as_fit():
     random = np.random.default_rng(0)
     X = random.uniform(-1, 1, (3000, 2))
     y = np.hypot(*X.T) + random.normal(0, 0.03, 3000) > 0.8
     model = qlab.QSVM("rbf", bandwidth=2, C=3, loss="squared_hinge")
     full = model.fit(X, y).predict(X)
-    assert len(model.set_params(max_rows=500).fit(X, y).support_) <= 500
-    assert np.mean(model.predict(X) == full) > 0.99
+    scores, support = model.decision_function(X), model.support_
+    assert len(support) < 1000
+    np.testing.assert_allclose(
+        model.set_params(max_rows=1500).fit(X, y).decision_function(X), scores, atol=0.03
+    )
+    assert len(model.set_params(max_rows=300).fit(X, y).support_) <= 300
+    assert np.mean(model.predict(X) == full) > 0.98
     np.testing.assert_array_equal(model.expansion_.anchors, X[model.support_])
+
+
+def test_repeated_rows_take_no_room_in_the_stages():
+    random = np.random.default_rng(0)
+    X = random.integers(3, size=(2000, 2))
+    y = X.sum(axis=1) + random.normal(size=2000) > 2
+    model = qlab.QSVM("rbf", bandwidth=1, C=1, loss="squared_hinge")
+    expected = model.fit(X, y).decision_function(X)
+    np.testing.assert_allclose(
+        model.set_params(max_rows=50).fit(X, y).decision_function(X), expected, atol=0.01
+    )
 
 
 def test_a_projected_kernel_is_trained_as_one_and_takes_its_scale_from_the_training_rows(tmp_path):
