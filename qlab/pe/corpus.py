@@ -21,7 +21,7 @@ from qlab.pe.labels import CLASSES, CONFLICT, DUPLICATE, families, labelled_file
 from qlab.pe.reader import Reader
 from qlab.pe.sources import LIST_NAME, MAX_BYTES, File, Paths, Source, holds_pictures, open_source
 from qlab.tables.labelled import LabelledTable
-from qlab.tables.labels import positive_class
+from qlab.tables.labels import positive_class, require_positive
 
 UNLABELLED = "unlabelled"
 MEASURES = ("size", "entropy", "max_section_entropy")
@@ -427,7 +427,7 @@ def score_files(
             found = model.detect(X)
             score, flags = found["score"], found["flagged"]
         elif len(model.classes_) == 2:
-            wanted = positive_class(model.classes_, positive)
+            wanted = require_positive(model.classes_, positive)
             has_margin = hasattr(model, "decision_function")
             margin = model.decision_function(X) if has_margin else model.predict_proba(X)[:, 1] - 0.5
             score, flags = margin if wanted == model.classes_[1] else -margin, model.predict(X) == wanted
