@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable
 NOTEBOOKS ?= notebooks/*.ipynb
 
 .PHONY: run test lab lint notebooks bench
@@ -7,13 +8,13 @@ NOTEBOOKS ?= notebooks/*.ipynb
 run: .venv/installed
 	$(BIN)/qlab run quick
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lab: .venv/installed
 	$(BIN)/jupyter lab notebooks
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -26,12 +27,16 @@ notebooks: .venv/installed
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
 
 bench: .venv/installed
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable ".[bench]"
+	$(INSTALL) ".[bench]"
 	$(BIN)/qlab run params/07_timing/paper.yaml
 
 # uv installs these dependencies several times faster than pip.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable ".[dev]"
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) ".[dev]"
 	touch $@
