@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 # An empty cache shows what a first run shows.
-notebooks: .venv/installed
+notebooks: .venv/installed-dev
 	QLAB_CACHE=$$(mktemp -d) $(BIN)/jupyter nbconvert --execute --inplace $(NOTEBOOKS) \
 		--KernelManager.transport_encryption=auto \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False

@@ -1,5 +1,6 @@
 """Atomic, versioned files and content hashes."""
 
+import codecs
 import hashlib
 import io
 import json
@@ -22,6 +23,9 @@ from qlab._base.advice import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+MOST_DAMAGED_BYTES = 5
 _FORMULA = re.compile(r"(?![+-]?[\d.,]+%?\Z)(\s*[=+\-@]|[\t\r])")
 
 
@@ -34,15 +38,26 @@ def cache_folder(name: str) -> Path:
 
 
 def decode(data: bytes, name: object, encoding: str | None = None) -> str:
-    """The text of the file `name`. Allowed more encodings than these, detection is often wrong."""
-    from charset_normalizer import from_bytes
+    """The text of the file `name`. Unless its encoding is given or marked, it is UTF-8 or Windows-1252.
 
-    if encoding:
-        return data.decode(encoding).removeprefix("\ufeff")
-    usual = ["utf_8", "utf_16", "cp1252"]
-    if not (matches := from_bytes(data, cp_isolation=usual, threshold=np.inf, preemptive_behaviour=False)):
-        raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text.", {"encoding": "NAME"})
-    return str(min(matches, key=lambda match: match.encoding != "utf_8"))  # no text is valid UTF-8 by chance
+    A few bytes without a meaning are damage, which costs only themselves. Many show another encoding.
+    """
+    stated = encoding or ("utf-16" if data.startswith(UTF16_MARKS) else None)
+    text = data.decode(stated or "utf-8", "replace" if stated else "windows-1252")
+    # Some files hold replacement characters already, from an earlier program.
+    damaged = text.count(REPLACEMENT) - data.count(REPLACEMENT.encode())
+    if damaged > MOST_DAMAGED_BYTES and damaged > text.count("\n") / 100:
+        raise InputError(
+            f"{name} is not {stated or 'UTF-8, UTF-16 or Windows-1252'} text.", {"encoding": "NAME"}
+        )
+    return text.removeprefix("\ufeff")
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("windows-1252", _as_windows_1252)
 
 
 @contextmanager

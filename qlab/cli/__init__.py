@@ -20,7 +20,8 @@ class PlainErrors(TyperGroup):
         if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file or a pipe in its code page
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         os.environ["MPLBACKEND"] = "Agg"  # commands only save figures, and must open no window
-        return super().main(*args, **kwargs)
+        # Windows' shells leave * alone, and the readers expand it: a watch must see files that come later.
+        return super().main(*args, windows_expand_args=sys.argv[1:2] != ["watch"], **kwargs)
 
     def invoke(self, ctx: Any) -> Any:
         outer = INTERFACE.set("options")

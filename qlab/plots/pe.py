@@ -14,14 +14,14 @@ from qlab.plots.style import COLOURS, PALETTE, colour
 _NEUTRAL = "#777777"
 
 
-def _literal(words: object) -> str:
-    """A user's class or column name, short, and not taken for a formula."""
-    return " ".join(str(words).split())[:40].replace("$", r"\$")
+def _short(words: object) -> str:
+    """A user's class or column name, on one short line."""
+    return " ".join(str(words).split())[:40]
 
 
 def _largest(classes: pd.Series) -> tuple[pd.Series, dict[str, str]]:
     """The classes as labels to draw, and a colour for each of the largest."""
-    names = classes.map({name: _literal(name) for name in classes.unique()}).rename("Class")
+    names = classes.map({name: _short(name) for name in classes.unique()}).rename("Class")
     shown = sorted(names.value_counts().index[: len(PALETTE)])
     return names, {name: COLOURS.get(name, shade) for name, shade in zip(shown, PALETTE, strict=False)}
 
@@ -46,7 +46,7 @@ def class_overview(measures: pd.DataFrame, classes: pd.Series) -> Figure:
         is_size = "size" in name.lower()
         sns.histplot(x=values[values > 0], log_scale=is_size, ax=ax, **by_class, **outlines)
         unit = "bytes" if is_size else "bits a byte"
-        ax.set(xlabel=f"{_literal(name)}\n({unit})", ylabel="Share of the class (%)")
+        ax.set(xlabel=f"{_short(name)}\n({unit})", ylabel="Share of the class (%)")
     return figure
 
 
@@ -65,7 +65,7 @@ def field_ranking(alone: pd.Series, chance: float, together: float, most: int = 
         The number of fields to show.
     """
     figure, ax = plt.subplots(figsize=(7.5, 3.8))
-    bars = ax.barh(alone.index[:most].map(_literal)[::-1], alone.to_numpy()[:most][::-1], color=_NEUTRAL)
+    bars = ax.barh(alone.index[:most].map(_short)[::-1], alone.to_numpy()[:most][::-1], color=_NEUTRAL)
     ax.bar_label(bars, fmt="{:.0%}", padding=3)
     ax.axvline(chance, color="black", linewidth=1, label="chance")
     ax.axvline(together, color=colour("classical"), linestyle="--", label="a forest on all fields")

@@ -14,7 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path, PurePath
@@ -26,6 +26,7 @@ import pyarrow as pa
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_memory
+from qlab._base.storage import UTF16_MARKS, decode
 from qlab.tables import arff, delimited
 from qlab.tables.cells import cell_text, listing, sample, squash
 from qlab.tables.delimited import EMPTY, NOTE, SKIPPED, TOO_LONG, Bytes, Layout, numbered, unique_names
@@ -36,8 +37,6 @@ MEMORY_PER_BYTE = 3
 BATCH_BYTES = 2**22
 JSON_RECORDS = 5000  # parsed at a time, since Python's objects take many times the memory of their text
 NOTE_BYTES = 2**15  # a .txt or .json up to this size, beside a table in a zip, is taken for a read-me
-MOST_DAMAGED_LINES = 3  # or 1% of the lines, if that is more
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TEXT, _JSON = (".csv", ".tsv", ".txt", ".data"), (".jsonl", ".ndjson", ".json")
 _PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PACKED: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -233,35 +232,10 @@ def _as_utf8(data: Bytes, encoding: str | None = None) -> Bytes:
     """The text as UTF-8, without a byte order mark and the NULs that a crash leaves before a line."""
     if not encoding and all(piece.isascii() and 0 not in piece for piece in delimited.pieces(data)):
         return data
-    text = _decoded(bytes(data), encoding)
+    text = decode(bytes(data), "It", encoding)
     if "\0" in text:
         text = re.sub("(?m)^\0+", "", text)
-    return text.removeprefix("\ufeff").encode()
-
-
-def _decoded(data: bytes, encoding: str | None) -> str:
-    """A few lines with a bad byte are damage, and are kept. Many show that the encoding is another."""
-    if not encoding and data.startswith(_UTF16_MARKS):
-        encoding = "utf-16"
-    with suppress(UnicodeError):
-        return data.decode(encoding or "utf-8")
-    if encoding:
-        lines = data.decode(encoding, "replace").splitlines(keepends=True)
-    else:
-        lines = list(map(_decoded_line, data.splitlines(keepends=True)))
-    damaged = sum("\N{REPLACEMENT CHARACTER}" in line for line in lines)
-    if damaged > max(MOST_DAMAGED_LINES, len(lines) / 100):
-        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-        raise InputError(f"It is not {tried} text.", {"encoding": "NAME"})
-    return "".join(lines)
-
-
-def _decoded_line(line: bytes) -> str:
-    """Each line is judged by itself, so a bad byte spoils no other. No text is valid UTF-8 by chance."""
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", "replace")
+    return text.encode()
 
 
 def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
@@ -275,7 +249,7 @@ def _text_blocks(stream: IO[bytes], options: _Options) -> Iterator[Bytes]:
         return
     start, pending = stream.read(BATCH_BYTES), b""
     blocks: Iterator[bytes] = chain([start], iter(partial(stream.read, BATCH_BYTES), b""))
-    if options.encoding or start.startswith(_UTF16_MARKS):  # UTF-16 cannot be cut at a byte
+    if options.encoding or start.startswith(UTF16_MARKS):  # UTF-16 cannot be cut at a byte
         blocks = (text.encode() for text in codecs.iterdecode(blocks, options.encoding or "utf-16"))
     for block in blocks:
         if end := delimited.whole_rows(pending):
