@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 from qiskit import QuantumCircuit
-from qiskit.circuit import ParameterVector
+from qiskit.circuit import Parameter, ParameterVector
 
-from qlab.bench.timing import Extrapolated, time_peers
-from qlab.quantum import train_kernel
+from qlab.bench.timing import Extrapolated, Yardstick, time_peers
+from qlab.quantum import FidelityKernel, feature_map, train_kernel
 
 SIZES = {"quick": [], "usual": [(8, 400)], "large": [(12, 200)]}  # JAX compiles for seconds even at toy sizes
 LAYERS, STEPS, TIMED_STEPS, LEARNING_RATE = 3, 50, 3, 0.1
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    return [row for size in SIZES[scale] for row in _time_training(*size)]
+    rows = [row for size in SIZES[scale] for row in _time_training(*size)]
+    return rows if scale == "quick" else rows + _time_covariant(100, 40)
 
 
 def _time_training(qubits: int, rows: int) -> list[dict[str, Any]]:
@@ -40,6 +41,23 @@ def _time_training(qubits: int, rows: int) -> list[dict[str, Any]]:
     case, peers = f"{qubits} qubits, {rows} rows, {initial.size} weights", {"PennyLane under jax.jit": peer}
     (row,) = time_peers("train a kernel", case, train, peers, agree)
     return [row | {"qlab_alignment": train().history_.max(), "peer_alignment": reached}]
+
+
+def _time_covariant(qubits: int, rows: int) -> list[dict[str, Any]]:
+    """Glick et al.'s angle on a line. No peer trains at this width, so one matrix is the yardstick."""
+    random = np.random.default_rng(0)
+    y, flips = np.arange(rows) % 2, random.integers(2, size=(rows, qubits))
+    beside = np.pad(flips, ((0, 0), (1, 1)))
+    about_x, about_z = random.uniform(-np.pi / 4, np.pi / 4, (2, 2, qubits))[:, y]
+    about_x = about_x + np.pi / 2 * flips
+    about_z = about_z * (-1) ** flips + np.pi / 2 * (beside[:, :-2] ^ beside[:, 2:])
+    X = np.dstack([about_x, about_z]).reshape(rows, -1)
+    train = partial(train_kernel, feature_map("covariant", qubits, angle=Parameter("θ")), "θ", X, y)
+    peers = {"one matrix at π/2": Yardstick(partial(FidelityKernel(feature_map("covariant", qubits)), X))}
+    case = f"covariant, {qubits} qubits, {rows} rows"
+    return time_peers(
+        "train a kernel", case, train, peers, lambda kernel, K: np.allclose(kernel(X), K, atol=0.01)
+    )
 
 
 def reuploading_circuit(qubits: int) -> QuantumCircuit:

@@ -14,21 +14,27 @@ from sklearn.metrics.pairwise import rbf_kernel
 from qlab.bench.kernels import same_kernel
 from qlab.bench.timing import Extrapolated, allocated_bytes, time_peers
 from qlab.quantum import FidelityKernel, ProjectedKernel, feature_map
+from qlab.quantum.contraction import cached_contraction
+from qlab.quantum.gates import PAULIS
 
-# Qubits and rows of the linear ZZ map, of the projected kernel, of the Z map and of Metcalf et al.'s circuit.
-SIZES = {
-    "quick": ([(30, 40)], (20, 40), (100, 200), None),
-    "usual": ([(150, 1000)], (100, 1000), (500, 2000), (165, 640)),
-    "large": ([(150, 3200), (1000, 1000)], (1000, 1000), (1000, 10000), (165, 6400)),
-}
-EINSUM_ROWS, AER_ROWS = 100, 3
-QUIMB = "Aer's chains, quimb's overlaps"
+LINEAR = {"quick": [(30, 40)], "usual": [(150, 1000)], "large": [(150, 3200), (1000, 1000)]}  # qubits, rows
+PROJECTED = {"quick": [(20, 40)], "usual": [(100, 1000)], "large": [(1000, 1000)]}
+PRODUCT = {"quick": [(100, 200)], "usual": [(500, 2000)], "large": [(1000, 10000)]}
+METCALF = {"quick": [], "usual": [(165, 640)], "large": [(165, 5120)]}  # the last is their training matrix
+CHIP = {"quick": [], "usual": [(2, 1000)], "large": [(3, 1000), (4, 1000)]}  # layers, rows
+EINSUM_ROWS, AER_ROWS, CONE_ROWS = 100, 3, 16
+QUIMB = "Aer's matrix product states, quimb's overlaps"
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    linear, projected, product, metcalf = SIZES[scale]
-    rows = [row for size in linear for row in _linear_zz(*size, with_quimb=scale != "quick")]
-    return rows + _projected(*projected) + _product(*product) + (_metcalf(*metcalf) if metcalf else [])
+    cases = [
+        (partial(_linear_zz, with_quimb=scale != "quick"), LINEAR),
+        (_projected, PROJECTED),
+        (_chip, CHIP),
+        (_product, PRODUCT),
+        (_metcalf, METCALF),
+    ]
+    return [row for time_case, sizes in cases for size in sizes[scale] for row in time_case(*size)]
 
 
 def metcalf_circuit(qubits: int, gamma: float = 0.1) -> QuantumCircuit:
@@ -49,10 +55,8 @@ def _close_rows(rows: int, qubits: int) -> np.ndarray:
 
 
 def _linear_zz(qubits: int, rows: int, with_quimb: bool) -> list[dict[str, Any]]:
-    circuit, (X, Y) = (
-        feature_map("zz", qubits, entanglement="linear"),
-        np.split(_close_rows(2 * rows, qubits), 2),
-    )
+    circuit = feature_map("zz", qubits, entanglement="linear")
+    X, Y = np.split(_close_rows(2 * rows, qubits), 2)
     part = min(rows, EINSUM_ROWS)
     peers = {"NumPy einsum": Extrapolated(partial(_einsum, X[:part], Y[:part]), (rows / part) ** 2)}
     more = {QUIMB: _quimb(circuit, X, Y, rows**2)} if with_quimb else {}
@@ -108,8 +112,87 @@ def _projected(qubits: int, rows: int) -> list[dict[str, Any]]:
     return time_peers("projected kernel", case, partial(ProjectedKernel(circuit), X), peers, same_kernel)
 
 
+def _chip(layers: int, rows: int) -> list[dict[str, Any]]:
+    """Layers of RY and then CZ on every coupler of a 156-qubit chip. qlab's time includes finding the cones.
+
+    The peers are given each qubit's cone ready-made, since neither finds that CZ gates commute.
+    """
+    from qiskit_ibm_runtime.fake_provider import FakeBoston
+
+    lattice = FakeBoston().coupling_map
+    circuit = feature_map("hardware_efficient", lattice.size(), layers, lattice)
+    X = np.random.default_rng(0).uniform(0, np.pi, (rows, lattice.size()))
+    cones = [_cone(lattice, qubit, layers) for qubit in range(lattice.size())]
+    part = CONE_ROWS if layers < 4 else 1
+    peers = {
+        "Aer, cone by cone": Extrapolated(partial(_cones_on_aer, cones, X[:part]), rows / part),
+        "quimb, cone by cone": None,
+    }
+    if find_spec("quimb"):
+        peers["quimb, cone by cone"] = Extrapolated(_cones_on_quimb(cones, X[:1]), rows)
+
+    def ours() -> np.ndarray:
+        cached_contraction.cache_clear()
+        return np.asarray(ProjectedKernel(circuit).states(X))
+
+    case = f"{lattice.size()} qubits of a chip, {layers} layers, {rows:,} rows"
+    return time_peers("projected features", case, ours, peers, same_kernel)
+
+
+def _cone(lattice: Any, target: int, layers: int) -> tuple[QuantumCircuit, list[int]]:
+    """The circuit that decides the state of `target`, as its qubit 0, and the columns that it takes."""
+    distances = lattice.distance_matrix[target]
+    qubits = np.argsort(distances)[: np.sum(distances <= layers)].tolist()
+    couplers = sorted({tuple(sorted(pair)) for pair in lattice.get_edges()})
+    x, circuit = ParameterVector("x", len(qubits)), QuantumCircuit(len(qubits))
+    for reach in range(layers, 0, -1):
+        for place in np.flatnonzero(distances[qubits] <= reach).tolist():
+            circuit.ry(x[place], place)
+        for first, second in couplers:
+            if min(distances[first], distances[second]) < reach:
+                circuit.cz(qubits.index(first), qubits.index(second))
+    return circuit, qubits
+
+
+def _cones_on_aer(cones: list[tuple[QuantumCircuit, list[int]]], X: np.ndarray) -> np.ndarray:
+    simulator = AerSimulator(
+        method="statevector", runtime_parameter_bind_enable=True, max_parallel_experiments=0
+    )
+    circuits = [circuit.compose(SaveDensityMatrix(1, label="ρ"), [0]) for circuit, _ in cones]
+    bindings = [
+        dict(zip(circuit.parameters, X.T[columns].tolist(), strict=True)) for circuit, columns in cones
+    ]
+    results = simulator.run(circuits, parameter_binds=bindings, shots=1).result()
+    densities = [results.data(index)["ρ"].data for index in range(len(cones) * len(X))]
+    return _bloch_vectors(np.reshape(densities, (len(cones), len(X), 2, 2)))
+
+
+def _cones_on_quimb(cones: list[tuple[QuantumCircuit, list[int]]], X: np.ndarray) -> Any:
+    """Only the contractions are timed, along paths that were found before."""
+    from quimb.tensor import Circuit
+
+    networks = []
+    for circuit, columns in cones:
+        built = Circuit(circuit.num_qubits)
+        for step in circuit.assign_parameters(X[0, columns]).data:
+            built.apply_gate(
+                step.name, *step.params, *[circuit.find_bit(qubit).index for qubit in step.qubits]
+            )
+        network = built.get_rdm_lightcone_simplified([0], seq="DR")
+        networks.append(
+            (network.contract(output_inds=("k0", "b0"), get="expression", optimize="greedy"), network.arrays)
+        )
+    return lambda: _bloch_vectors(np.array([[contract(*arrays)] for contract, arrays in networks]))
+
+
+def _bloch_vectors(densities: np.ndarray) -> np.ndarray:
+    """From qubits × rows × 2 × 2 to what `ProjectedKernel.states` gives."""
+    vectors = np.einsum("qrab,pba->rqp", densities, list(PAULIS.values())).real
+    return vectors.reshape(len(vectors), -1)
+
+
 def _einsum(X: np.ndarray, Y: np.ndarray) -> np.ndarray:
-    """The linear ZZ map's chain of bond 4 in closed form, contracted for all pairs at once."""
+    """The linear ZZ map's matrix product state of bond 4 in closed form, contracted for all pairs at once."""
 
     def tensor(rows: np.ndarray, qubit: int) -> np.ndarray:
         # A bond holds a qubit's bit in each repetition.
@@ -132,7 +215,7 @@ def _quimb(circuit: QuantumCircuit, X: np.ndarray, Y: np.ndarray, pairs: float) 
         return None
     from quimb.tensor import MatrixProductState
 
-    def chain(data: dict[str, Any]) -> Any:
+    def state(data: dict[str, Any]) -> Any:
         gammas, lambdas = data["matrix_product_state"]
         first, *middle, last = (
             np.array(g) * weights for g, weights in zip(gammas, [*lambdas, 1], strict=True)
@@ -141,7 +224,7 @@ def _quimb(circuit: QuantumCircuit, X: np.ndarray, Y: np.ndarray, pairs: float) 
 
     saving = circuit.copy()
     saving.append(SaveMatrixProductState(circuit.num_qubits), saving.qubits)
-    bras, kets = ([chain(data) for data in _run_on_aer(saving, rows[:AER_ROWS])] for rows in (X, Y))
+    bras, kets = ([state(data) for data in _run_on_aer(saving, rows[:AER_ROWS])] for rows in (X, Y))
     return Extrapolated(
         lambda: np.abs([[bra.overlap(ket) for ket in kets] for bra in bras]) ** 2, pairs / AER_ROWS**2
     )

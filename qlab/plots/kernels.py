@@ -1,11 +1,12 @@
 """Pictures of kernels: simulated, at several widths, and measured on a chip."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
@@ -19,6 +20,19 @@ MOST_POINTS = 3000
 
 
 def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = True) -> Axes:
+    """Draw a kernel matrix, from white for 0 to blue for 1.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    matrix : ndarray
+        The matrix, with its rows sorted by class.
+    title : str
+        The title.
+    colourbar : bool
+        Whether to add the colours' key.
+    """
     image = ax.imshow(matrix, vmin=0, vmax=1, cmap="Blues", interpolation="nearest")
     ax.set(title=title, xlabel="Row, sorted by class", ylabel="Row, sorted by class")
     if colourbar:
@@ -27,6 +41,19 @@ def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = Tr
 
 
 def labelled_points(ax: Axes, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
+    """Draw the rows of two classes as points in the unit square.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    X : ndarray of shape (rows, 2)
+        The rows, between 0 and 1.
+    y : ndarray of shape (rows,)
+        Their classes, 0 or 1.
+    title : str
+        The title.
+    """
     for label, (name, marker) in enumerate({"benign": "o", "malware": "^"}.items()):
         ax.scatter(
             X[y == label, 0],
@@ -38,24 +65,48 @@ def labelled_points(ax: Axes, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
             linewidths=0.4,
             label=f"class {label}",
         )
-    ax.set(
-        title=title, xlabel="Feature $x_0$", ylabel="Feature $x_1$", xlim=PLANE, ylim=PLANE, aspect="equal"
-    )
+    ax.set(title=title, xlabel="Feature x₀", ylabel="Feature x₁", xlim=PLANE, ylim=PLANE, aspect="equal")
     return ax
 
 
 def similarity_map(ax: Axes, kernel: Callable[..., np.ndarray], point: np.ndarray, title: str) -> Axes:
-    """How like `point` a kernel finds each place of the plane."""
+    """Shade the unit square by how like one point a kernel finds each place.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    kernel : callable
+        A kernel on two columns.
+    point : ndarray of shape (2,)
+        The point, which is drawn as a star.
+    title : str
+        The title.
+    """
     values = _over_plane(lambda places: kernel(places, [point]))
     image = ax.imshow(values, origin="lower", extent=(*PLANE, *PLANE), vmin=0, vmax=1, cmap="Blues")
     ax.plot(*point, "*", color="white", markeredgecolor="black", markersize=12)
-    ax.set(title=title, xlabel="Feature $x_0$", ylabel="Feature $x_1$")
+    ax.set(title=title, xlabel="Feature x₀", ylabel="Feature x₁")
     ax.figure.colorbar(image, ax=ax, label="Fidelity with the star", shrink=0.8)
     return ax
 
 
 def decision_regions(ax: Axes, model: Any, X: np.ndarray, y: np.ndarray, title: str) -> Axes:
-    """The class that a fitted classifier gives each place of the plane, under the rows `X`."""
+    """Shade the unit square by the class that a classifier gives each place, and draw some rows on it.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    model : classifier
+        Fitted on two columns, with a `decision_function`.
+    X : ndarray of shape (rows, 2)
+        The rows, between 0 and 1.
+    y : ndarray of shape (rows,)
+        Their classes, 0 or 1.
+    title : str
+        The title.
+    """
     colours = [colour("benign"), colour("malware")]
     decisions = _over_plane(model.decision_function)
     ax.contourf(decisions, levels=[-1e9, 0, 1e9], extent=(*PLANE, *PLANE), colors=colours, alpha=0.2)
@@ -63,15 +114,31 @@ def decision_regions(ax: Axes, model: Any, X: np.ndarray, y: np.ndarray, title: 
 
 
 def against_qubits(ax: Axes, table: pd.DataFrame, column: str, label: str, log: bool = False) -> Axes:
-    """`table` has qubits, kernel, bandwidth ("scaled" or "fixed") and the column."""
-    legend = ax is ax.figure.axes[-1]
-    palette = {name: colour(name) for name in table["kernel"]}
-    lines = {"hue": "kernel", "style": "bandwidth", "style_order": ["scaled", "fixed"], "markers": True}
-    sns.lineplot(table, x="qubits", y=column, palette=palette, legend=legend, ax=ax, **lines)
-    if legend:
-        sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
+    """Draw one measure against the number of qubits. The figure's last axes get the key.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    table : DataFrame
+        Has the columns "qubits", "kernel" and "bandwidth", which is "scaled" (solid) or "fixed" (dashed).
+    column : str
+        The column of `table` to draw.
+    label : str
+        The label of the vertical axis.
+    log : bool
+        Whether that axis is logarithmic.
+    """
+    for (kernel, rule), rows in table.groupby(["kernel", "bandwidth"], sort=False):
+        line = "o-" if rule == "scaled" else "x--"
+        ax.plot(
+            rows["qubits"], rows[column], line, color=colour(str(kernel)), label=f"{kernel}, {rule} bandwidth"
+        )
+    if ax is ax.figure.axes[-1]:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     ax.set_xscale("log", base=2)
-    ax.set_xticks(widths := table["qubits"].unique(), widths)
+    widths = table["qubits"].unique()
+    ax.set_xticks(widths, widths)
     ax.set(xlabel="Qubits", ylabel=label, yscale="log" if log else "linear")
     return ax
 
@@ -83,7 +150,17 @@ def _over_plane(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
 
 
 def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]]) -> Axes:
-    """The chip's qubits and couplings, shaded by two-qubit error, with each tile's qubits marked."""
+    """Draw a chip's qubits and its couplers, shaded by two-qubit error, and number each tile's qubits.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    backend : BackendV2
+        A device or a noise model.
+    layout : list of list of int
+        The qubits of each tile. With no tiles, the bare chip is drawn.
+    """
     target = backend.target
     errors = {
         tuple(sorted(pair)): getattr(properties, "error", None) or np.nan
@@ -100,10 +177,20 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]]) -> Axes:
     x, y = places.T
     ax.scatter(x, y, s=22, color="white", edgecolors="#777777", linewidths=0.6, zorder=2)
     for index, tile in enumerate(layout):
-        ax.scatter(x[tile], y[tile], s=135, color=PALETTE[index % 4], zorder=3)
+        ax.scatter(x[tile], y[tile], s=250, color=PALETTE[index % 4], zorder=3)
         for qubit in tile:
-            ax.text(x[qubit], y[qubit], str(qubit), c="white", size=5.5, ha="center", va="center_baseline")
-    ax.set(aspect="equal", title=f"{backend.name}: {len(layout)} tile{'s' * (len(layout) > 1)}")
+            ax.text(
+                x[qubit],
+                y[qubit],
+                str(qubit),
+                c="white",
+                size=8,
+                weight="bold",
+                ha="center",
+                va="center_baseline",
+            )
+    tiles = {0: f"{target.num_qubits} qubits", 1: "1 tile"}.get(len(layout), f"{len(layout)} tiles")
+    ax.set(aspect="equal", title=f"{backend.name}: {tiles}")
     ax.set_axis_off()
     ax.figure.colorbar(lines, ax=ax, label="Two-qubit gate error", shrink=0.7, extend="max")
     return ax
@@ -123,7 +210,17 @@ def _places(qubits: int, edges: np.ndarray) -> np.ndarray:
 
 
 def against_exact(ax: Axes, exact: np.ndarray, measured: Mapping[str, np.ndarray]) -> Axes:
-    """Each measured entry's error against its exact value, for at most `MOST_POINTS` entries."""
+    """Draw each measured entry's error against its exact value, for at most 3,000 entries.
+
+    Parameters
+    ----------
+    ax : Axes
+        Where to draw.
+    exact : ndarray
+        The exact entries.
+    measured : dict of str to ndarray
+        Measurements of the same shape, by name. The key gives the error of each over all entries.
+    """
     shown = np.linspace(0, exact.size - 1, min(exact.size, MOST_POINTS)).astype(int)
     for shade, (name, values) in zip((PALETTE[1], PALETTE[0], *PALETTE[2:]), measured.items(), strict=False):
         errors = np.ravel(values - exact)

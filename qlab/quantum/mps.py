@@ -1,4 +1,4 @@
-"""Matrix product states, or chains: one tensor a qubit, of shape rows × left bond × 2 × right bond."""
+"""Matrix product states (MPS): one tensor a qubit, of shape rows × left bond × 2 × right bond."""
 
 import threading
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from qlab.quantum.overlaps import LANES, mps_fidelities
 MAX_BOND = 128  # a fidelity then takes about a millisecond for each qubit
 # Where gates could double a bond this often, reaching MAX_BOND takes minutes, so we give up at a lower one.
 MANY_CROSSINGS, MAX_BOND_OF_MANY_CROSSINGS = 48, 16
-TRIAL_QUBITS = 20  # the stretch of a long chain that is tried first
+TRIAL_QUBITS = 20  # the stretch of a long MPS that is tried first
 ROUNDING = 1e-14  # smaller Schmidt values are dropped
 # The operator that adds its qubit's bit to a bond of size 2, modulo 2.
 _PARITY = np.einsum(
@@ -30,7 +30,7 @@ _widening = threading.Lock()
 
 
 def mps_size(bonds: np.ndarray) -> int:
-    """The complex numbers in a row's chain."""
+    """The complex numbers in a row's MPS."""
     return int(2 * bonds[:-1] @ bonds[1:])
 
 
@@ -63,7 +63,9 @@ class MatrixProductStates:
             return self.numbers
         rows, size = len(self.numbers), mps_size(bonds)
         remedy = "Use fewer rows or a shallower circuit, or cap the bond with max_bond."
-        require_memory(16 * rows * size, f"Chains of bond {bonds.max()} for {rows:,} rows", remedy)
+        require_memory(
+            16 * rows * size, f"Matrix product states of bond {bonds.max()} for {rows:,} rows", remedy
+        )
         wider = MatrixProductStates(self.qubits, bonds, np.zeros((rows, size), complex))
         for target, tensor in zip(wider.tensors(), self.tensors(), strict=True):
             target[:, : tensor.shape[1], :, : tensor.shape[3]] = tensor
@@ -119,9 +121,9 @@ class TooEntangled(MemoryError):
 
 
 class MPSCircuit:
-    """`gates` on `qubits`, which are listed in the order of the chain.
+    """`gates` on `qubits`, which are listed in the order of the MPS.
 
-    A gate is a chain of operators, which multiplies the bonds that it crosses by its own. Where that wastes
+    A gate is a matrix product operator, which multiplies the bonds that it crosses by its own. Where that wastes
     little, nothing else is done. Otherwise each gate is followed by singular value decompositions, in
     Hastings' form, which touches only the qubits under the gate: so time stays linear in the width.
     """
@@ -155,7 +157,7 @@ class MPSCircuit:
 
     @cached_property
     def fixed_bonds(self) -> np.ndarray | None:
-        """The bonds of every row, or None if the chain is compressed and they depend on the row."""
+        """The bonds of every row, or None if the MPS is compressed and they depend on the row."""
         bonds = np.exp2(self.crossings.clip(max=30)).round().astype(int)
         if bonds.max() > min(WIDEST_IN_LANES, self.max_bond or np.inf):
             return None
@@ -165,7 +167,7 @@ class MPSCircuit:
 
     @cached_property
     def _busiest_part(self) -> "MPSCircuit | None":
-        """The gates round the bond that most cross, which show in a moment if the whole is too entangled."""
+        """The gates around the most entangled cut, which show at once if the whole is too entangled."""
         if self.max_bond or len(self.qubits) < 2 * TRIAL_QUBITS or self.largest_bonds.max() <= MAX_BOND:
             return None
         first = int(np.convolve(self.crossings[1:], np.ones(TRIAL_QUBITS), "valid").argmax())
@@ -307,7 +309,7 @@ def _overlaps(bras: list[np.ndarray], kets: list[np.ndarray]) -> np.ndarray:
 
 
 def _transfer(environment: np.ndarray, bra: np.ndarray, ket: np.ndarray) -> np.ndarray:
-    """Carry the overlap of two chains so far (rows × ket's bond × bra's bond) past one more qubit."""
+    """Carry the overlap of two states so far (rows × ket's bond × bra's bond) past one more qubit."""
     check_stop()
     half = environment @ bra.conj().reshape(len(bra), bra.shape[1], -1)
     return ket.reshape(len(ket), -1, ket.shape[3]).mT @ half.reshape(len(ket), -1, bra.shape[3])

@@ -199,7 +199,7 @@ def _multiply_square_moduli(products: np.ndarray, tile: np.ndarray) -> None:
 def mps_fidelities(
     left: np.ndarray, left_bonds: np.ndarray, right: np.ndarray, right_bonds: np.ndarray
 ) -> np.ndarray:
-    """Contract each left chain with up to `LANES` right ones at once, without the terms that are zero.
+    """Contract each left MPS with up to `LANES` right ones at once, without the terms that are zero.
 
     Diagonal gates leave many: in the linear ZZ map, three quarters of the work.
     """

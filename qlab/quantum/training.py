@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -11,24 +10,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.optimize import minimize
 
 from qlab._base.checks import require_count, require_memory
 from qlab._base.progress import progress
-from qlab._base.workers import check_stop, limited_blas
+from qlab._base.workers import limited_blas
+from qlab.quantum.descent import Descent, Objective
 from qlab.quantum.diagnostics import centred
 from qlab.quantum.gradients import Differentiable, Loss
 from qlab.quantum.kernel import Kernel
+from qlab.quantum.resolve import Description, resolve_kernel
 from qlab.quantum.states import check_angles
 from qlab.quantum.trainable import CircuitWeights, TrainableFidelityKernel, Weights
 
 STEPS_A_BATCH = 10
-RESTART_SPREAD = 0.7  # radians
 LEAST_ALIGNMENT = 1e-12  # keeps its logarithm finite
 
 
 def train_kernel(
-    circuit: Any,
+    circuit: Description,
     weights: Weights,
     X: ArrayLike,
     y: ArrayLike | None = None,
@@ -61,15 +60,16 @@ def train_kernel(
         A function to minimise, which returns a value and its derivative by each entry of the matrix.
         ``loss(K)`` gets the matrix of all rows. ``loss(K, y)`` gets that of a batch, with the batch's labels.
     steps : int
-        The number of gradients to take. The best weights among them are kept.
+        The number of gradients to take: a third by Adam, and the rest by L-BFGS, which starts again nearby
+        when it reaches a local optimum. The best weights are kept.
     initial : float, array-like or dict, optional
         The first weights: one number for all, one each, or a dict such as ``{w: [...]}``. By default they
         are random, from 0 to 1.
     bandwidth : float, optional
         The factor on the data, which does not scale the weights. By default it is the kernel's own.
     batch_size : int
-        A larger table is trained on a new sample of this many rows every ten steps, in which rare classes
-        are drawn more often.
+        A larger table is trained on samples of this many rows: one for Adam, and then a new one every ten
+        steps. Rare classes are drawn more often.
     seed : int or None
         Fixes the first weights, the batches and the restarts, and the shots of a kernel without a seed.
 
@@ -89,8 +89,6 @@ def train_kernel(
     >>> kernel([[0]], [[1], [2]]).round(2).tolist()
     [[0.0, 1.0]]
     """
-    from qlab.quantum.resolve import resolve_kernel
-
     require_count("steps", steps, 0)
     require_count("batch_size", batch_size, 2)
     if isinstance(circuit, TrainableFidelityKernel):  # resolving it would bind its weights
@@ -114,49 +112,23 @@ def train_kernel(
         f"Training on {size:,} rows at a time on {kernel.circuit.num_qubits} qubits",
         "Use a smaller batch_size or fewer qubits.",
     )
-    history: list[float] = []
+
+    def next_batch() -> Objective:
+        batch = np.sort(random.choice(len(rows), size, replace=False, p=chances))
+        return partial(model.loss_and_gradient, loss_on(batch), rows[batch])
+
+    steps_a_batch = steps if size == len(rows) else STEPS_A_BATCH
     with progress(None, "Training", steps) as bar, limited_blas():
-        while len(history) < steps:
-            batch = np.sort(random.choice(len(rows), size, replace=False, p=chances))
-            allowed = steps if size == len(rows) else min(STEPS_A_BATCH, steps - len(history))
-            objective = partial(model.loss_and_gradient, loss_on(batch), rows[batch])
-            values, losses = _descend(objective, values, allowed, random, bar)
-            history += losses
-    trained = kernel.replace(circuit=named.bind(values))
-    trained.weights_ = values
-    trained.history_ = np.array(history) if loss else np.exp(-np.array(history))
+        descent = Descent(values, random, bar.update)
+        descent.explore(next_batch(), steps // 3)
+        while left := steps - len(descent.losses):
+            descent.refine(next_batch(), min(left, steps_a_batch))
+    trained = kernel.replace(circuit=named.bind(descent.weights))
+    trained.weights_ = descent.weights
+    trained.history_ = np.array(descent.losses)
+    if loss is None:
+        trained.history_ = np.exp(-trained.history_)  # from `alignment_loss` back to the alignment
     return trained
-
-
-def _descend(
-    objective: Callable[[np.ndarray], tuple[float, np.ndarray]],
-    start: np.ndarray,
-    steps: int,
-    random: np.random.Generator,
-    bar: Any,
-) -> tuple[np.ndarray, list[float]]:
-    """The best weights that L-BFGS meets in `steps` gradients, and the loss at each step.
-
-    From a local minimum, it starts again nearby.
-    """
-    points: list[np.ndarray] = []
-    losses: list[float] = []
-
-    def step(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        if len(points) == steps:  # SciPy's own limit lets a line search run over
-            raise StopIteration
-        check_stop()
-        value, gradient = objective(weights)
-        points.append(weights.copy())
-        losses.append(value)
-        bar.update()
-        return value, gradient
-
-    with suppress(StopIteration):
-        while True:
-            minimize(step, start, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-4})
-            start = random.normal(points[np.argmin(losses)], RESTART_SPREAD)
-    return points[np.argmin(losses)], losses
 
 
 def _losses(

@@ -73,7 +73,7 @@ def test_commuting_gates_spread_a_cone_by_one_coupler_a_layer(layers, coupler, w
     )
 
 
-@pytest.mark.parametrize(("layers", "coupler"), [(3, "rzz"), (2, "cx")])
+@pytest.mark.parametrize(("layers", "coupler"), [(3, "cz"), (2, "cx")])
 def test_a_whole_chip_matches_quimb(layers, coupler):
     tensor = pytest.importorskip("quimb.tensor")
     circuit, X = lattice_circuit(layers, coupler), rows(70, 115)

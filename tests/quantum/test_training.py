@@ -252,13 +252,16 @@ def test_the_covariant_kernel_finds_its_angle_on_a_wide_line():
     # A stabiliser of the line's graph state has X on some qubits, and Z beside each. A class is its coset.
     flips = random.integers(2, size=(20, qubits))
     padded = np.pad(flips, ((0, 0), (1, 1)))
-    rows = np.pi / 2 * np.dstack([flips, padded[:, :-2] ^ padded[:, 2:]]).reshape(20, -1)
     labels = np.arange(20) % 2
-    rows += random.uniform(-np.pi / 4, np.pi / 4, (2, 2 * qubits))[labels]
+    about_x, about_z = random.uniform(-np.pi / 4, np.pi / 4, (2, 2, qubits))[:, labels]
+    about_x = about_x + np.pi / 2 * flips
+    about_z = about_z * (-1) ** flips + np.pi / 2 * (padded[:, :-2] ^ padded[:, 2:])
+    rows = np.dstack([about_x, about_z]).reshape(20, -1)
     circuit = feature_map("covariant", qubits, angle=Parameter("θ"))
     trained = train_kernel(circuit, "θ", rows, labels, steps=25)
     assert "matrix product state" in trained.route
     assert abs(np.cos(trained.weights_[0])) < 0.01
+    assert trained.history_.max() > 0.99
 
 
 def test_a_circuit_from_openqasm_keeps_the_order_of_its_columns_and_weights():

@@ -98,3 +98,19 @@ def test_at_twelve_qubits_a_thousand_shots_drown_the_zz_kernel():
 def test_bad_matrices_are_named(matrix, message):
     with pytest.raises(ValueError, match=message):
         diagnostics.centred_alignment(matrix, CLASSICAL)
+
+
+def test_concentration_takes_any_description_of_a_kernel():
+    kernel = ProjectedKernel(qlab.feature_map("zz", 4), bandwidth=0.2)
+    by_name = diagnostics.concentration(X, [4], "projected", bandwidth=0.2)
+    assert by_name.equals(diagnostics.concentration(X, kernel=kernel))
+    assert by_name.equals(diagnostics.concentration(X, [4], lambda qubits: kernel.replace(shots=5)))
+    assert by_name.loc[4, "spread"] == pytest.approx(diagnostics.off_diagonal_spread(kernel(X)))
+    measured = kernel.replace(shots=int(by_name.loc[4, "shots_needed"]), seed=5)(X)
+    error = np.sqrt(np.mean((measured - kernel(X))[np.triu_indices(30, 1)] ** 2))
+    assert error == pytest.approx(by_name.loc[4, "spread"] / 10, rel=0.3)
+    assert diagnostics.concentration(X, [2, 4], "rbf")["shot_error"].tolist() == [0, 0]
+    with pytest.raises(ValueError, match="has 4 qubits, not 2"):
+        diagnostics.concentration(X, [2, 4], kernel)
+    with pytest.raises(ValueError, match="3 qubits need 6 columns"):
+        diagnostics.concentration(X, [3], "packed")
