@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 from qlab.tables.call_files import Chunk, is_plain_text, logs_at
 from qlab.tables.delimited import whole_rows
 
-BATCH_BYTES = 2**25  # about the most that is read at once
+BATCH_BYTES = 2**24  # about the most that is read at once
 HEAD_BYTES = HASHED_BYTES = 2**16
 QUOTED_LINES = 5  # a live log cannot wait longer for a quote to be closed
 KEPT_POSITIONS = 32  # of the latest files, which may come back under another name
@@ -152,7 +152,7 @@ class FileFollower:
             number = str(self.memory.get("files", 0) + 1)  # all its rows come again, as a new file's do
         elif not finished or len(data) == BATCH_BYTES:
             data = data[: _complete_length(data)]
-        if not data:
+        if not data or (not offset and _is_only_a_header(data)):
             return []
         self.memory["files"] = max(self.memory.get("files", 0), int(number))
         before = _read(file, offset - HASHED_BYTES, offset)
@@ -250,6 +250,11 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data[-HASHED_BYTES:]).hexdigest()
+
+
+def _is_only_a_header(data: bytes) -> bool:
+    """Every file of a log starts with that, so a position just after it would fit them all."""
+    return data.count(b"\n") <= 2 and not re.search(rb"\d:\d\d|\d{4}", data)
 
 
 def _head(start: bytes) -> bytes:

@@ -24,6 +24,7 @@ Paths = str | Path | Sequence[str | Path]
 SMALL_BYTES = 2**20
 _RECORDS = r"^cdr_|\.csv[._-][\d_-]+$"  # CUCM's files, and rotated ones such as Master.csv.1
 _FILLED = re.compile(rb"[^\s\0\xef\xbb\xbf]")  # not white space, NULs or a byte order mark
+_NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\n'))
 _OPEN_CELL = re.compile(rb'(?:^|[,;\t|] ?)(")(?:[^"]|"")*+$')
 
 
@@ -75,7 +76,7 @@ def read_logs(paths: list[Path], reading: Reading) -> list[pd.DataFrame]:
             pieces.append(Chunk(path, number, b"", path.read_bytes()))
             continue
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            if mapped.find(b'"') >= 0:
+            if mapped.find(b'"', mapped.find(b"\n") + 1) >= 0:  # below the header
                 rows = read_log_bytes(path, mapped[:], **options)
             else:
                 rows = read_rows(path, ragged=True, **options)  # which needs no copy
@@ -133,10 +134,10 @@ def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
 
 def _with_quotes_closed(data: bytes) -> bytes:
     """A writer that died within a row leaves a quote open, which would swallow the rows after it."""
+    if b'"' not in data.translate(None, _NEITHER_QUOTE_NOR_LINE_END).replace(b'""', b""):
+        return data  # every line has its quotes in pairs
     lines = data.splitlines(keepends=True)
     odd = deque(index for index, line in enumerate(lines) if line.count(b'"') % 2)
-    if not odd:
-        return data
     while odd:
         opening = odd.popleft()
         if not (cell := _OPEN_CELL.search(lines[opening])):  # a quote within a cell, as in 5" disk

@@ -190,7 +190,7 @@ def test_a_quote_that_stays_open_holds_up_only_a_few_rows(file, state, lines):
 @pytest.mark.parametrize("keep_open", {follow.KEEP_OPEN, False})
 def test_a_writer_may_finish_the_rotated_file(file, keep_open, monkeypatch):
     monkeypatch.setattr(follow, "KEEP_OPEN", keep_open)
-    append(file, "a\n")
+    append(file, "9:00\n")
     follower, seen = follow.FileFollower(file, {}), []
 
     def drain():
@@ -198,19 +198,40 @@ def test_a_writer_may_finish_the_rotated_file(file, keep_open, monkeypatch):
 
     drain()
     old = file.rename(file.with_name("away"))
-    for path, text in [(old, "b\n"), (file, ""), (old, "c\nd"), (file, "e\n")]:
+    for path, text in [(old, "b\n"), (file, ""), (old, "c\nd"), (file, "9:05\n")]:
         append(path, text)
         drain()
     follower.close()
-    assert seen == [b"a\n", b"b\n", b"c\n", b"d", b"e\n"]
+    assert seen == [b"9:00\n", b"b\n", b"c\n", b"d", b"9:05\n"]
+
+
+def test_a_file_that_had_only_its_header_is_not_taken_for_the_next(file, state, lines):
+    append(file, HEADER)
+    once(file, state)
+    append(file, *lines[:50])
+    file.rename(file.with_name("calls.csv.1"))
+    append(file, HEADER, *lines[50:90])
+    once(file, state)
+    assert calls_seen(state) == 90
+
+
+def test_a_watch_of_format_2_pages_the_alert_that_was_waiting(tmp_path):
+    for name in ("monitor.json", "monitor.json.key", "watched.csv"):
+        shutil.copy(Path(__file__).parents[1] / "formats" / "v2" / name, tmp_path)
+    log, state = tmp_path / "watched.csv", tmp_path / "monitor.json"
+    append(log, "2021-03-09 03:25:00,10.0,50.1,+15550199\n")
+    log.rename(tmp_path / "watched.csv.1")
+    append(log, "2021-03-09 03:26:00,10.0,50.1,+15550199\n")
+    assert once(log, state, "--on-alert", pager(tmp_path / "inbox")) == [] and calls_seen(state) == 12
+    assert named((tmp_path / "inbox").read_text()) == [("2021-03-09T03:10:00", "volume 15 min")]
 
 
 def test_a_longer_copy_takes_over_within_a_row(file):
-    append(file, "a\nb")
+    append(file, "9:00\nb")
     follower = follow.FileFollower(file, {})
-    assert [chunk.data for chunk in follower.read()] == [b"a\n"]
+    assert [chunk.data for chunk in follower.read()] == [b"9:00\n"]
     file.rename(file.with_name("old"))
-    append(file, "a\nbc\n")
+    append(file, "9:00\nbc\n")
     assert [chunk.data for chunk in follower.read()] == [b"bc\n"]
     follower.close()
 
