@@ -129,7 +129,7 @@ def watch(
 ) -> None:
     """Follow a live call log, and print a line of JSON when an alert is raised or grows worse."""
     from qlab.monitor.outbox import Pager
-    from qlab.monitor.watch import Watch, locked, require_log
+    from qlab.monitor.watch import Watch, locked
 
     pager = Pager(on_alert.strip()) if on_alert.strip() else None
     if test_page:
@@ -141,8 +141,6 @@ def watch(
     if not (file and state):
         raise ValueError("Give the log and a file for the state, as in: qlab watch LOG --state FILE.")
     require_not_an_input(state, *(each for each in (file, history) if each and Path(each).is_file()))
-    if not state.exists():
-        require_log(file)
     settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
     reading = _reading(column, timezone, encoding, where, without)
     with ExitStack() as afterwards, locked(state):

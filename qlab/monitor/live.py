@@ -116,8 +116,9 @@ class LiveLog:
         if is_new_file or self.memory["repeating"]:
             repeats = after.attrs["repeats"] > before.attrs["repeats"]
             added = self._without_old(added, behind or repeats or not (is_new_file and self.memory["file"]))
-        is_export = is_new_file and (self.skips_files or self.memory["file"] > 0)
-        lag = _lag(added["time"][added["file"] == newest]) if is_export else 0
+        exported = added["time"][added["file"] == newest]
+        is_export = is_new_file and len(exported) and (self.skips_files or self.memory["file"])
+        lag = _lag(exported) if is_export else 0
         self.memory["file"] = max(self.memory["file"], int(newest))
         return Batch(self._for_monitor(added), self._for_monitor(withdrawn), readable, unreadable, lag)
 
@@ -271,7 +272,5 @@ def _keys(calls: pd.DataFrame) -> np.ndarray:
 
 def _lag(times: pd.Series) -> int:
     """A little more than the time that an export covers. A few long calls do not stretch that."""
-    if times.empty:
-        return 0
     ticks = to_ticks(times)
     return int(min(1.25 * (ticks.max() - np.quantile(ticks, 0.05)), LONGEST_LAG))

@@ -48,13 +48,6 @@ def locked(state: Path) -> Iterator[None]:
         raise RuntimeError(f"Another qlab watch is using {state}.") from None
 
 
-def require_log(source: str) -> None:
-    """Refuse a mistyped path."""
-    place = Path(source).expanduser()
-    if source != "-" and not (place.is_file() or place.is_dir() or logs_at(place)):
-        raise FileNotFoundError(f"There is no file {source}.")
-
-
 def own_line(event: str, signal: str, message: str) -> dict[str, str]:
     """A line about the watch itself, in the form of an alert. Its time is this machine's."""
     now = time.strftime("%Y-%m-%dT%H:%M:%S")
@@ -148,16 +141,17 @@ class Watch:
         return problems
 
     def _open(self, history: pd.DataFrame | None) -> None:
-        checkpoint, is_first = self.checkpoint, not self.checkpoint.keys() & {"position", "follower"}
+        checkpoint = self.checkpoint
         place = Path(self.source).expanduser().absolute()
-        if checkpoint.get("source") != str(place):  # a known file may be missing while it is rotated
-            require_log(self.source)
-        if is_first:
+        is_known = checkpoint.get("source") == str(place)  # it may then be missing, while it is rotated
+        if not (is_known or self.source == "-" or place.is_file() or place.is_dir() or logs_at(place)):
+            raise FileNotFoundError(f"There is no file {self.source}.")
+        if not checkpoint:
             self.monitor.begin(self.archive, history)
             checkpoint |= _first_checkpoint(self.monitor)
             self.faults = {}
         elif "position" in checkpoint:
-            _upgrade(checkpoint, self.monitor, place, self.folder / "printed")
+            _upgrade(checkpoint, self.monitor, place)
         checkpoint["source"] = str(place)
         self.log = LiveLog(self.monitor, self.reading, checkpoint["log"], names_many(place))
         if history is not None:
@@ -318,13 +312,11 @@ def _first_checkpoint(monitor: Monitor) -> dict[str, Any]:
     }
 
 
-def _upgrade(checkpoint: dict[str, Any], monitor: Monitor, place: Path, receipt: Path) -> None:
+def _upgrade(checkpoint: dict[str, Any], monitor: Monitor, place: Path) -> None:
     """Up to format 2, a watch followed one file, kept no legs, and held its waiting lines in the state."""
     old = {key: checkpoint.pop(key) for key in ("position", "layout", "columns", "overlap")}
     lines = {key: checkpoint[key] for key in ("unprinted", "undelivered")}
     lines["undelivered"] += lines["unprinted"]
-    if receipt.exists() and receipt.read_text(encoding="utf-8").splitlines() == lines["unprinted"]:
-        lines["unprinted"] = []
     checkpoint |= _first_checkpoint(monitor) | {"last row at": checkpoint["last row at"]}
     for key, texts in lines.items():
         events = [{"event": "raised", **json.loads(text)} for text in texts]

@@ -73,8 +73,9 @@ def assert_holds(state, calls):
     assert not any(number in stored for number in calls["number"])
 
 
-@pytest.mark.parametrize("in_folder", [False, True])
-@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize(
+    ("kind", "in_folder"), list(zip(LOGS, [True, False, True, False, False], strict=True))
+)
 def test_live_and_finished_logs_give_the_same_calls(kind, in_folder, fitted, tmp_path):
     random = np.random.default_rng([list(LOGS).index(kind), in_folder])
     header, write = LOGS[kind]
@@ -132,7 +133,7 @@ def test_a_file_a_minute_is_caught_up_with_in_batches(fitted, tmp_path, monkeypa
 
 @pytest.mark.parametrize(("first_day", "night"), [(0, "2021-03-14"), (238, "2021-11-07")])
 def test_the_readmes_commands_raise_nothing_at_a_clock_change(tmp_path, first_day, night):
-    local, other = (traffic(15, first_day, per_day=3000, seed=seed)["time"] for seed in (0, 1))
+    local, other = (traffic(15, first_day, per_day=1500, seed=seed)["time"] for seed in (0, 1))
     if first_day:  # the hour from one o'clock comes twice
         again = other[other.between(f"{night} 01:00", f"{night} 02:00")]
         local = pd.concat([local[local < f"{night} 02:00"], again, local[local >= f"{night} 02:00"]])

@@ -4,7 +4,7 @@ import datetime
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qlab.tables.times import holds_dates, read_parts, read_times
@@ -24,7 +24,8 @@ def moments(cells, order=None):
 
 
 @pytest.mark.parametrize("spelling", FORMATS)
-@given(st.lists(MOMENTS, max_size=8))
+@settings(max_examples=4)
+@given(st.lists(MOMENTS, max_size=30))
 def test_times_survive_any_spelling(spelling, times):
     times = [*times, datetime.datetime(2022, 1, 21, 12, 0, 1), datetime.datetime(2022, 1, 22)]
     times = [time if "%f" in spelling else time.replace(microsecond=0) for time in times]

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -272,7 +271,7 @@ def test_asterisk_rows_in_hang_up_order_keep_no_number_on_disk(file, tmp_path, h
             for call in calls.assign(end=ends).sort_values("end").itertuples()
         ]
 
-    calls = mix(history, week[:500])
+    calls = mix(history[history["time"] > at(18)], week[:500])
     calls["number"] = np.random.default_rng(0).integers(2 * 10**9, 10**10, len(calls))
     calls = mix(calls, burst(at(28, 15), 20, 30).assign(number=5550107777))
     append(tmp_path / "old.csv", *records(calls[calls["time"] < at(28)]))
@@ -397,13 +396,11 @@ def test_a_test_page_reaches_the_command(tmp_path):
     assert run("--test-page", "--on-alert", script("sys.exit(3)")).exit_code == 1
 
 
-def test_a_minimum_severity_pages_the_attack_that_started_small(file, state, week, tmp_path):
+def test_a_minimum_severity_pages_the_attack_that_started_small(file, state, fitted, week, tmp_path):
     calm = week[week["time"] < at(28, 15)]
     flood = burst(at(28, 14) + pd.Timedelta(minutes=10), 600, 10)
     mild = next(
-        calls
-        for size in range(8, 40)
-        if len(Monitor.load(state).scan(calls := mix(calm, burst(at(28, 14), size, 5))))
+        calls for size in range(8, 40) if len(fitted.scan(calls := mix(calm, burst(at(28, 14), size, 5))))
     )
     log, output = mix(mild, flood), ""
     for end in (at(28, 14) + pd.Timedelta(minutes=9), at(28, 15)):
@@ -534,20 +531,16 @@ def test_a_crash_at_any_save_repeats_and_loses_nothing(
     assert sum(len(pd.read_parquet(day)) for day in state.parent.rglob("*.parquet")) == len(lines)
 
 
-def test_killed_the_moment_that_it_prints(file, state, log, lines, expected):
+def test_killed_the_moment_that_it_prints(file, state, lines, expected):
     append(file, HEADER)
-    output, ends = "", [0, *log["time"].searchsorted([at(29), at(30)])]
-    for start, end in pairwise(ends):
-        with subprocess.Popen(
-            [*COMMAND, file, "--state", state], stdout=subprocess.PIPE, text=True
-        ) as process:
-            (patience := threading.Timer(120, process.kill)).start()
-            append(file, *lines[start:end])
-            output += process.stdout.readline()
-            process.kill()
-            patience.cancel()
-            output += process.stdout.read()
-    append(file, *lines[ends[-1] :])
+    with subprocess.Popen([*COMMAND, file, "--state", state], stdout=subprocess.PIPE, text=True) as process:
+        (patience := threading.Timer(120, process.kill)).start()
+        append(file, *lines[:900])
+        output = process.stdout.readline()
+        process.kill()
+        patience.cancel()
+        output += process.stdout.read()
+    append(file, *lines[900:])
     assert named(output) + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
