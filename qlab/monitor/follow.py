@@ -7,6 +7,7 @@ there, so a position outlives a rename, a copy and compression.
 import gzip
 import hashlib
 import io
+import math
 import os
 import re
 import stat
@@ -79,8 +80,8 @@ class FileFollower:
         if self.held:
             self.held.close()
 
-    def _recent(self, paths: Iterable[Path]) -> Files:
-        oldest = self.memory.get("newest change", 0) - TRACKED_SECONDS
+    def _recent(self, paths: Iterable[Path], seconds: float = TRACKED_SECONDS) -> Files:
+        oldest = self.memory.get("newest change", 0) - seconds
         files = {}
         for path in paths:
             with suppress(FileNotFoundError):
@@ -103,7 +104,7 @@ class FileFollower:
         files = self._recent([self.place, *map(Path, self.names)])
         if not rotated or "newest change" not in self.memory:
             return files
-        beside = self._recent(path for path in self.place.parent.glob("*") if path != self.place)
+        beside = self._recent(set(self.place.parent.glob("*")) - {self.place}, math.inf)
         stem, suffix = map(re.escape, (self.place.stem, self.place.suffix))
         numbered = re.compile(rf"{stem}({suffix}[._-][\d_-]+|[._-][\d_-]+{suffix})(\.gz)?")
         for path, status in beside.items():

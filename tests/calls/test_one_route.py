@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 from calls.records import CUCM_HEADER, asterisk, cucm, queue_calls
 from monitor.traffic import at, burst, mix, traffic
-from qlab.monitor.archive import Archive
 from typer.testing import CliRunner
 
 from qlab import Monitor, read_calls
 from qlab.cli import app
 from qlab.monitor import follow
+from qlab.monitor.archive import Archive
 
 SEEN = ["time", "duration", "wait", "abandoned", "number", "prefix", "trunk"]
 

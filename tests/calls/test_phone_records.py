@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from calls.records import CUCM_HEADER, asterisk, asterisk_line, cucm, queue_calls
+from calls.records import CUCM_HEADER, asterisk, asterisk_line, queue_calls
 from pandas.testing import assert_frame_equal
 
 from qlab import read_calls
