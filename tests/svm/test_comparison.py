@@ -28,6 +28,14 @@ def easy(rows=90, columns=2):
     return X, (X[:, 0] > 0).astype(int)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_trees():
+    """Boosting takes most of a small comparison's time, and these tables need little of it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(candidates, "MOST_TREES", 18)
+        yield
+
+
 @pytest.fixture(scope="module")
 def wine():
     X, y = load_wine(return_X_y=True, as_frame=True)
