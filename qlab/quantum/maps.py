@@ -110,7 +110,6 @@ MAPS = {
     "covariant": NamedMap(_covariant, reps=1, entanglement="linear", columns_a_qubit=2),
 }
 MAP_NAMES = ("zz", "pauli", "zzphi", "z")  # those of "Quantum Computing Methods for Malware Detection"
-ALL_MAP_NAMES = tuple(MAPS)
 
 
 def feature_map(

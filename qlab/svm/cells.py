@@ -15,7 +15,7 @@ from qlab._base.metrics import classification_scores, regression_scores
 from qlab._base.provenance import versions
 from qlab._base.storage import cache_folder, content_hash, read_json, write_json
 from qlab._base.workers import check_stop, run_tasks
-from qlab.quantum import FidelityKernel, Kernel, RBFKernel
+from qlab.quantum import FidelityKernel, Kernel
 from qlab.svm.candidates import diagnose, shown_rows
 from qlab.svm.paper import classical_kernel
 from qlab.svm.saving import circuit_to_json
@@ -45,7 +45,7 @@ class Cell(NamedTuple):
     """
 
     about: Row  # its columns in the results
-    kernel: Kernel | RBFKernel | str  # a name stands for one of `SVC`'s, with its defaults
+    kernel: Kernel | str  # a name stands for one of `SVC`'s, with its defaults
     fingerprint: str  # tells its saved scores from those of another kernel of that name
     C: list[float]
     shots: Sequence[int | None] = (None,)
@@ -112,8 +112,6 @@ class Cell(NamedTuple):
         train, test = self.angles
         if isinstance(self.kernel, str):
             yield _classical_inputs(self.kernel, train, test)
-        elif isinstance(self.kernel, RBFKernel):
-            yield Inputs({"backend": "classical"}, self.kernel(train), self.kernel(test, train))
         elif self.noise is None:
             yield from self._simulated(self.kernel.replace().with_scale(train))
         else:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from qlab.quantum import Kernel, RBFKernel, feature_map
+from qlab.quantum import Kernel, feature_map
 from qlab.quantum.maps import MAP_NAMES
 from qlab.quantum.resolve import QUANTUM_NAMES, is_function, is_trained
 from qlab.svm.candidates import TRIALS, BoostedTrees, KernelModel, Model, StoredModel, UsersEstimator, View
@@ -35,6 +35,8 @@ class LineUp:
     def models(self, quantum: Any, classical: Any, also: Any) -> list[Model]:
         """Both sides' models, with equal budgets, and then those that are reported beside the verdict."""
         ours, theirs = self._sources(quantum, classical, also)
+        if self.qubits == "all" and ("packed" in ours.values() or "rbf wide" in theirs.values()):
+            raise ValueError('"packed" and "rbf wide" need a number of qubits, and cannot take "all".')
         models = [self._circuit(name, source) for name, source in ours.items() if not is_estimator(source)]
         # The others get one angle a qubit or, beside the user's circuits alone, as many as the first of them.
         angles: View = self.qubits
@@ -78,11 +80,6 @@ class LineUp:
             return "linear"
         return self.entanglement
 
-    def _packed_angles(self) -> int:
-        if self.qubits == "all":
-            raise ValueError('"packed" and "rbf wide" need a number of qubits, and cannot take "all".')
-        return int(feature_map("packed", self.qubits, 1, self._layout("packed")).num_parameters)
-
     def _circuit(self, name: str, source: Any) -> Model:
         reps = self.reps
         if source == "packed" or (self.qubits == "all" and reps is None):
@@ -92,11 +89,7 @@ class LineUp:
             size = {"qubits" if self.encode else "columns": width}
             return exact_kernel(source, reps=reps, entanglement=self._layout(source), **size)
 
-        if source == "packed" and self.qubits == "all":
-            self._packed_angles()
         kernel = build(THERMOMETER_STEPS if self.qubits == "all" else self.qubits)  # about a fold's widest
-        if not isinstance(kernel, Kernel):
-            raise ValueError(f"{name!r} is classical, so it cannot be on the quantum side.")
         if is_trained(kernel):
             trained_columns(self.problem.data.frame, kernel, name)
             self.problem.data.notes.append(f"{name!r} is trained, so it gets the columns as they are.")
@@ -127,12 +120,10 @@ class LineUp:
         if source == "trees":
             sees_all = isinstance(angles, str) or self.problem.width <= angles
             return BoostedTrees(name, side, source, "columns" if sees_all else angles, seed=seed)
-        if isinstance(source, RBFKernel):  # its width is tuned like any other
-            source = "rbf"
         if not isinstance(source, str):
             raise ValueError(f"classical must hold names or scikit-learn classifiers; got {name!r}.")
         if source == "rbf wide" and self.encode:
-            angles = self._packed_angles()
+            angles = feature_map("packed", int(self.qubits), 1, self._layout("packed")).num_parameters
         return self._svm(name, side, source, angles)
 
     def _svm(self, name: str, side: str, source: Any, angles: View) -> Model:
@@ -181,7 +172,7 @@ def _even_budgets(models: list[Model], notes: list[str]) -> None:
 def _is_classical(source: Any) -> bool:
     """Whether it is such a name, or an estimator with no feature map at any depth of a pipeline or search."""
     if not is_estimator(source):
-        return source in CLASSICAL or isinstance(source, RBFKernel)
+        return source in CLASSICAL
     parts = [source, *source.get_params().values()]
     owners = [getattr(part, "__self__", part) for part in parts]  # as in SVC(kernel=kernel.evaluate)
     return all(getattr(owner, "feature_map", "rbf") == "rbf" for owner in owners)

@@ -61,9 +61,10 @@ def _checked(source: Any, what: str) -> Any:
     return source
 
 
-def exact_kernel(source: Any, **shape: Any) -> Any:
+def exact_kernel(source: Any, **shape: Any) -> Kernel:
     """What `resolve_kernel` gives, without shots, and with no weight left to be mistaken for a column."""
-    kernel = resolve_kernel(source, **shape).replace(shots=None)
-    if isinstance(kernel, Kernel):
-        require_named_weights(kernel.circuit, one_family_is_data=True)
-    return kernel
+    kernel = resolve_kernel(source, **shape)
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f'{kernel} is classical. Here its width follows the data, so list it as "rbf".')
+    require_named_weights(kernel.circuit, one_family_is_data=True)
+    return kernel.replace(shots=None)

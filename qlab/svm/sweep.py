@@ -21,7 +21,7 @@ from qlab._base.display import as_html
 from qlab._base.metrics import mean_scores
 from qlab._base.storage import content_hash
 from qlab._base.workers import map_tasks
-from qlab.quantum import Kernel, RBFKernel
+from qlab.quantum import Kernel
 from qlab.quantum.resolve import QUANTUM_NAMES, is_trained, settings_taken
 from qlab.quantum.states import check_angles
 from qlab.svm import paper
@@ -392,7 +392,7 @@ class _Plan:
         about |= settings_taken(source, reps, _layout_name(layout))
         try:
             kernel = exact_kernel(source, qubits=qubits, columns=available, reps=reps, entanglement=layout)
-            about["qubits"] = kernel.circuit.num_qubits if isinstance(kernel, Kernel) else kernel.num_features
+            about["qubits"] = kernel.circuit.num_qubits
             kernel.state_bytes(1)
         except MemoryError as error:  # too entangled to simulate
             self.not_run[name_of(about, CIRCUIT)] = str(error)
@@ -403,8 +403,6 @@ class _Plan:
         about["features"] = min(kernel.num_features, available)  # a named map's other angles rest at 0
         if reason := self._misfit(source, kernel.num_features, available):
             self.not_run[name_of(about, CIRCUIT)] = reason
-        elif isinstance(kernel, RBFKernel):
-            yield Cell(about, kernel, repr(kernel), self.grid["C"])
         else:
             yield from self._measured(about, kernel)
 

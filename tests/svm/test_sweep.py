@@ -280,6 +280,11 @@ def test_another_circuit_of_the_same_name_is_not_taken_for_a_saved_cell():
         assert sweep(X, y, kernels={"mine": circuit}, **SMALL).resumed == 0
 
 
+def test_an_rbf_kernel_is_listed_by_its_name():
+    with pytest.raises(ValueError, match='list it as "rbf"'):
+        sweep(X, y, kernels=[qlab.quantum.RBFKernel(3)], **SMALL)
+
+
 def test_weights_are_not_taken_for_data():
     circuit = ring(2, 1)
     circuit.rx(ParameterVector("w", 1)[0], 0)
