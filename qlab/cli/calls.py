@@ -73,7 +73,7 @@ def alerts(
     if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
         raise ValueError(f"--report writes a web page, so name it {report.stem}.html.")
     require_new_csv(out)
-    require_not_an_input(report, *(each for each in [*files, history] if each and Path(each).is_file()))
+    require_not_an_input(report, *_single_files(*files, history))
     settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
     monitor = Monitor(**settings, show_numbers=show_numbers)
     reading = _reading(column, timezone, encoding, where, without)
@@ -81,9 +81,7 @@ def alerts(
     learnt = _read(history, reading) if history else _first_days(calls, learn_days)
     notes = [calls.attrs["summary"], *_fit(monitor, learnt)]
     found = monitor.replay(calls, learnt, relearn_days)
-    if len(found):
-        clock = {name: found[name].dt.strftime("%Y-%m-%d %H:%M").fillna("open") for name in SHOWN[:2]}
-        typer.echo(found[SHOWN].assign(**clock).round(5).to_string(index=False, na_rep=""))
+    _show_alerts(found)
     notes.append(_summary(found, monitor.false_alarms_per_week))
     doubts = dict.fromkeys(words for words in found.attrs["notes"] if not words.startswith("Learnt again"))
     typer.echo("\n".join([*doubts, notes[-1]]), err=True)
@@ -140,7 +138,7 @@ def watch(
         return
     if not (file and state):
         raise ValueError("Give the log and a file for the state, as in: qlab watch LOG --state FILE.")
-    require_not_an_input(state, *(each for each in (file, history) if each and Path(each).is_file()))
+    require_not_an_input(state, *_single_files(file, history))
     settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
     reading = _reading(column, timezone, encoding, where, without)
     with ExitStack() as afterwards, locked(state):
@@ -202,6 +200,11 @@ def _show_status(state: Path) -> None:
         raise typer.Exit(1)
 
 
+def _single_files(*logs: str | None) -> list[str]:
+    """Not folders, since a page or a state may lie among a folder's logs."""
+    return [log for log in logs if log and Path(log).expanduser().is_file()]
+
+
 def _settings(
     budget: float | None,
     lines: int | None,
@@ -258,6 +261,12 @@ def _read(source: str | list[str], reading: "Reading") -> "pd.DataFrame":
         )
     typer.echo(calls.attrs["summary"], err=True)
     return calls
+
+
+def _show_alerts(found: "pd.DataFrame") -> None:
+    if len(found):
+        clock = {name: found[name].dt.strftime("%Y-%m-%d %H:%M").fillna("open") for name in SHOWN[:2]}
+        typer.echo(found[SHOWN].assign(**clock).round(5).to_string(index=False, na_rep=""))
 
 
 def _summary(found: "pd.DataFrame", budget: float) -> str:

@@ -162,6 +162,9 @@ def _find_separator(lines: list[str]) -> str:
         return max((alike for separators, alike in counts.items() if separators), default=0)
 
     best = max(SEPARATORS, key=even_lines)
+    too_many_for_decimals = unquoted.count(",") > 4 * (unquoted.count(";") + len(lines))
+    if best == ";" and too_many_for_decimals and even_lines(",") == even_lines(";"):
+        return ","  # as in Asterisk's records, with a semicolon in each channel's name
     if even_lines(best) >= min(2, len(lines)):
         return best
     return " " if even_lines(" ") == len(lines) else ","

@@ -244,3 +244,8 @@ def test_a_dump_of_freepbxs_database_has_its_own_order(tmp_path):
     assert_frame_equal(
         read_lines(tmp_path, lines)[list(QUEUE.drop(columns="wait"))], QUEUE.drop(columns="wait")
     )
+
+
+def test_a_queues_records_may_have_lost_their_quotes(tmp_path):
+    lines = [line.replace('"', "") for line in asterisk(QUEUE)]
+    assert_frame_equal(read_lines(tmp_path, lines)[list(QUEUE)], QUEUE)
