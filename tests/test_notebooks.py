@@ -31,7 +31,7 @@ SURVEY = """() => {
     return {
         links: all("a[href]").map(link => link.href),
         names: all("[id]").map(element => element.id),
-        faults: all(".problematic, .xref.myst").map(element => element.parentNode.innerText),
+        badMarkup: all(".problematic, .xref.myst").map(element => element.closest("p, dd").innerText),
         tooWide: all(".output, .table-wrapper")
             .filter(box => box.scrollWidth > box.clientWidth + 1)
             .map(box => box.innerText.slice(0, 40)),
@@ -117,7 +117,7 @@ def test_every_answer_passes_its_check(notebook, quick_run):
 
 
 def test_every_link_of_the_site_leads_somewhere_and_every_page_fits_a_laptop(quick_run):
-    links, places, too_wide = set(), set(), []
+    links, places, faults = set(), set(), []
     with offline_page() as page:
         page.set_viewport_size({"width": 1280, "height": 800})
         for file in quick_run.rglob("*.html"):
@@ -125,11 +125,10 @@ def test_every_link_of_the_site_leads_somewhere_and_every_page_fits_a_laptop(qui
             found = page.evaluate(SURVEY)
             links |= {unquote(link).removesuffix("#") for link in found["links"]}
             places |= {f"{unquote(file.as_uri())}#{name}" for name in found["names"]}
-            too_wide += [(file.name, table) for table in found["tooWide"]]
-            assert found["faults"] == [], file.name
+            faults += [(file.name, words) for words in found["badMarkup"] + found["tooWide"]]
     places |= {unquote(file.as_uri()) for file in quick_run.rglob("*")}
     assert {link for link in links - places if not link.startswith("https://")} == set()
-    assert too_wide == []
+    assert faults == []
 
 
 def test_the_site_has_the_whole_manual_and_every_public_name(quick_run):

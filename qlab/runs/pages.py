@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 from nbformat import NotebookNode
 
-from qlab._base.provenance import source_phrase
 from qlab.runs.course import Notebook
 from qlab.runs.folders import FIGURES, PROVENANCE, RESULTS, TABLES
 
@@ -20,7 +19,6 @@ class Outcome(NamedTuple):
     notebook: Notebook
     executed: NotebookNode
     folder: Path
-    seconds: float
     failure: str | None
     record: dict[str, Any]  # its provenance
 
@@ -45,7 +43,7 @@ def notebook_page(outcome: Outcome) -> str:
 
 
 def index_entry(notebook: Notebook, outcome: Outcome | None) -> str:
-    """The notebook's question. Its headline is folded away, under the name of the data that it is from."""
+    """The notebook's question. Its headline is folded away, under the origin of its data."""
     question = re.search(r"\*\*([^*]+\?)\*\*", notebook.introduction)
     link = f"[{notebook.heading}](../notebooks/{quote(notebook.name)}.ipynb)"
     entry = f"**{link}**  \n{question[1] if question else ''}\n\n"
@@ -53,15 +51,10 @@ def index_entry(notebook: Notebook, outcome: Outcome | None) -> str:
         return entry + "It has not run."
     if outcome.failure:
         return entry + _failure(outcome)
-    data = outcome.record.get("data", [])
-    origins = " and ".join(sorted({entry["origin"] for entry in data})) or "no"
-    sources = html.escape("; ".join(source_phrase(entry["name"], entry["origin"]) for entry in data))
-    details = [
-        outcome.record.get("headline") or "",
-        _raw(f"<p><small>{sources}</small></p>"),
-        _downloads([outcome.folder / RESULTS, outcome.folder / PROVENANCE], outcome.folder.parent),
-    ]
-    return entry + _folded(f"This run, on {origins} data ({outcome.seconds:.0f} s)", "\n\n".join(details))
+    origins = " and ".join(sorted({data["origin"] for data in outcome.record.get("data", [])})) or "no"
+    files = _downloads([outcome.folder / RESULTS, outcome.folder / PROVENANCE], outcome.folder.parent)
+    details = f"{outcome.record.get('headline') or ''}\n\n{files}"
+    return entry + _folded(f"This run, on {origins} data", details)
 
 
 def _output(output: NotebookNode, folder: Path) -> str:

@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
@@ -33,7 +34,6 @@ from qlab.runs.site import Site, write_single_page
 
 NOTEBOOK_BYTES = 3 * 10**9
 START_SECONDS = 600  # a kernel on a busy server may be slow; one that dies is noticed at once
-WORTH_A_BUILD = 60  # seconds that a notebook took; its page then does not wait for the rest of the profile
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
 KERNEL_OPTIONS = [
     # Stopping a kernel interrupts it first, which it would log as an error.
@@ -62,35 +62,28 @@ class Runner:
 
     def run_profile(self, jobs: Sequence[NotebookJob], out: Path) -> None:
         """Run each notebook into a folder of its name in `out`, which becomes a site."""
-        folders = {job.notebook: _prepare(job, out / job.notebook.name) for job in jobs}
-        together = [job for job in jobs if not job.notebook.runs_alone]
-        workers = worker_count(None, len(together), NOTEBOOK_BYTES)
+        runs = [(job, _prepare(job, out / job.notebook.name)) for job in jobs]
+        with TemporaryDirectory() as scratch:
+            site = Site([job.notebook for job in jobs], Path(scratch), out)
+            try:
+                self._until_interrupted(partial(self._run_all, runs, site))
+            finally:
+                site.build(self.outcomes)
 
-        def run(job: NotebookJob, alone: bool) -> None:
-            start = time.perf_counter()
-            self._run_one(job, folders[job.notebook], alone)
-            if time.perf_counter() - start > WORTH_A_BUILD:
-                build_so_far()
-
-        def build_so_far() -> None:
+    def _run_all(self, runs: Sequence[tuple[NotebookJob, Path]], site: Site) -> None:
+        def build_manual() -> None:
             if not self._stopped.is_set():
                 with suppress(RuntimeError):  # the notebooks go on, and the last build reports it
                     site.build(self.outcomes)
 
-        def run_all() -> None:
-            # The manual is built on the first core that has no notebook left to run.
-            tasks: list[Callable[[], None]] = [partial(run, job, workers == 1) for job in together]
-            tasks.append(build_so_far)
-            list(run_tasks(lambda task: task(), tasks, "Notebooks and manual", workers=workers))
-            for job in jobs:
-                if job.notebook.runs_alone:
-                    run(job, alone=True)
-
-        with closing(Site(out, list(folders))) as site:
-            try:
-                self._until_interrupted(run_all)
-            finally:
-                site.build(self.outcomes)
+        together = [(job, folder) for job, folder in runs if not job.notebook.runs_alone]
+        workers = worker_count(None, len(together), NOTEBOOK_BYTES)
+        tasks: list[Callable[[], None]] = [partial(self._run_one, *run, workers == 1) for run in together]
+        tasks.append(build_manual)  # on the first core that has no notebook left to run
+        list(run_tasks(lambda task: task(), tasks, "Notebooks and manual", workers=workers))
+        for job, folder in runs:
+            if job.notebook.runs_alone:
+                self._run_one(job, folder, alone=True)
 
     def _until_interrupted(self, work: Callable[[], None]) -> None:
         """Do `work` in a thread. In the main one, nbclient would take Ctrl-C and lose the notebook."""
@@ -122,11 +115,11 @@ class Runner:
         executed, failure = self._execute(job, folder, environment)
         _drop_progress_bars(executed)
         write_text(folder / f"{job.notebook.name}.ipynb", nbformat.writes(executed) + "\n")
-        outcome = Outcome(job.notebook, executed, folder, time.perf_counter() - start, failure, {})
+        outcome = Outcome(job.notebook, executed, folder, failure, {})
         with suppress(FileNotFoundError):
             outcome.record.update(read_record(folder))
         self.outcomes.append(outcome)
-        _announce(outcome)
+        _announce(outcome, time.perf_counter() - start)
 
     def _execute(
         self, job: NotebookJob, folder: Path, environment: Mapping[str, str]
@@ -178,13 +171,13 @@ def _prepare(job: NotebookJob, out: str | Path) -> Path:
     return run_folder(name, out)
 
 
-def _announce(outcome: Outcome) -> None:
+def _announce(outcome: Outcome, seconds: float) -> None:
     """Print through tqdm, so that the bars of other notebooks move aside."""
     if outcome.failure:
         tqdm.write(f"{outcome.notebook.name}: {outcome.failure}", sys.stderr)
     else:
         words = re.sub(r"</?span[^>]*>|[*`]", "", outcome.record.get("headline") or "")
-        tqdm.write(f"{outcome.notebook.name} ({outcome.seconds:.0f} s): {html.unescape(words)}")
+        tqdm.write(f"{outcome.notebook.name} ({seconds:.0f} s): {html.unescape(words)}")
 
 
 def _this_python(environment: Mapping[str, str]) -> type:

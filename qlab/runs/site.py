@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,47 +26,38 @@ ASSET = re.compile(r'<(link rel="stylesheet"|script)[^>]* (?:href|src)="([^"?]+)
 class Site:
     """A profile's front page, notebooks, manual and reference. Each build does only what has changed."""
 
-    def __init__(self, folder: Path, notebooks: Sequence[Notebook]) -> None:
-        self._folder = folder
+    def __init__(self, notebooks: Sequence[Notebook], sources: Path, out: Path) -> None:
         self._notebooks = notebooks
-        self._course = packaged_course()
-        self._scratch = TemporaryDirectory()
-        self._sources = Path(self._scratch.name)
-        self._one_build = threading.Lock()
-        shutil.copytree(self._course / "docs/figures", self._sources / "docs/figures")
-        manual = [*self._course.glob("docs/*.md"), self._course / "README.md", self._course / "CHANGELOG.md"]
-        self._manual = [page.relative_to(self._course).as_posix() for page in manual]
-        figures = [f"docs/figures/{figure.name}" for figure in self._sources.glob("docs/figures/*")]
-        # Where each file of the course is among Sphinx's sources, which are laid out like the site.
-        self._places = {file: file for file in self._manual + figures} | {"docs/index.md": "index.md"}
+        self._sources = sources  # a scratch folder, laid out like the site
+        self._out = out
+        course = packaged_course()
+        pages = ["README.md", "CHANGELOG.md", *(f"docs/{page.name}" for page in course.glob("docs/*.md"))]
+        self._manual = {page: (course / page).read_text(encoding="utf-8") for page in pages}
+        shutil.copytree(course / "docs/figures", sources / "docs/figures")
+        figures = [f"docs/figures/{figure.name}" for figure in sources.glob("docs/figures/*")]
+        # Where each file of the course is among the sources.
+        self._places = {file: file for file in pages + figures} | {"docs/index.md": "index.md"}
         for notebook in notebooks:
             self._places[_file(notebook)] = f"{notebook.name}/{notebook.name}.md"
 
     def build(self, outcomes: Sequence[Outcome]) -> None:
         """Write the site, with the notebooks that have ended so far."""
-        with self._one_build:
-            ended = {outcome.notebook: outcome for outcome in outcomes}
-            pages = {file: (self._course / file).read_text(encoding="utf-8") for file in self._manual}
-            pages["docs/index.md"] = self._front_page(pages, ended)
-            for notebook in self._notebooks:
-                pages[_file(notebook)] = f"{notebook.introduction}\n\nThis notebook has not run."
-            for outcome in ended.values():
-                pages[_file(outcome.notebook)] = notebook_page(outcome)
-            for file, markdown in pages.items():
-                source = self._sources / self._places[file]
-                _write_if_changed(source, _relinked(markdown, file, self._places))
-            _sphinx(self._sources, self._folder)
+        ended = {outcome.notebook: outcome for outcome in outcomes}
+        pages = self._manual | {"docs/index.md": self._front_page(ended)}
+        for notebook in self._notebooks:
+            waiting = f"{notebook.introduction}\n\nThis notebook has not run."
+            pages[_file(notebook)] = notebook_page(ended[notebook]) if notebook in ended else waiting
+        for file, markdown in pages.items():
+            _write_if_changed(self._sources / self._places[file], _relinked(markdown, file, self._places))
+        _sphinx(self._sources, self._out)
 
-    def close(self) -> None:
-        self._scratch.cleanup()
-
-    def _front_page(self, pages: Mapping[str, str], ended: Mapping[Notebook, Outcome]) -> str:
+    def _front_page(self, ended: Mapping[Notebook, Outcome]) -> str:
         """`docs/index.md`, with the README's findings and this run's notebooks in place of its markers."""
-        findings = pages["README.md"].split("\n## What we found")[1].partition("\n")[2].split("\n## ")[0]
+        findings = re.findall(r"(?s)\n## What we found[^\n]*(.*?)\n## ", self._manual["README.md"])[0]
         entries = [index_entry(notebook, ended.get(notebook)) for notebook in self._notebooks]
         contents = [f"{notebook.heading} <{self._places[_file(notebook)]}>" for notebook in self._notebooks]
         return (
-            pages["docs/index.md"]
+            self._manual["docs/index.md"]
             .replace("<!-- the notebooks' pages -->", "\n".join(contents))
             .replace("<!-- the README's findings -->", re.sub(r"\]\((?![a-z]+:|#)", "](../", findings))
             .replace("<!-- the notebooks -->", "\n\n".join(entries))

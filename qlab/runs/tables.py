@@ -7,7 +7,6 @@ import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
 HEADING_WIDTH, CELL_WIDTH = 10, 32  # characters on a line
-MOST_ROWS_TO_WRAP = 20  # a longer table would run off the foot of the page
 FLOAT = r"""\begin{table}
 \caption{%s}
 \label{tab:%s}
@@ -33,7 +32,7 @@ def to_latex(frame: pd.DataFrame, caption: str, label: str) -> str:
         stacks = [_stack(cell, width, align, anchor) for cell, align in zip(cells, aligns, strict=True)]
         return " & ".join(stacks) + r" \\"
 
-    width = CELL_WIDTH if len(frame) <= MOST_ROWS_TO_WRAP else 1000
+    width = max(CELL_WIDTH, 2 * len(frame))  # a long table has no room for more lines
     body = "\n".join(row(cells, width, "t") for cells in frame.itertuples(index=False))
     return FLOAT % (_escaped(caption), label, "".join(aligns), row(frame.columns, HEADING_WIDTH, "b"), body)
 

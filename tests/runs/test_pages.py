@@ -134,7 +134,7 @@ def test_a_page_fits_its_screen_and_a_figure_enlarges(page, out, width):
 
 def test_the_page_of_a_single_notebook_is_one_file(page, out, tmp_path):
     path = out / "01_a/01_a.ipynb"
-    write_single_page(Outcome(Notebook(path), nbformat.read(path, 4), tmp_path, 0, None, {}))
+    write_single_page(Outcome(Notebook(path), nbformat.read(path, 4), tmp_path, None, {}))
     assert [file.name for file in tmp_path.iterdir()] == ["01_a.html"]
     article = visit(page, tmp_path / "01_a.html")
     assert "a page (docs/results.md)" in article.inner_text()
