@@ -1,93 +1,71 @@
-"""Notebook 03 with a killed kernel, and on a real Dask scheduler with two workers on loopback."""
+"""A sweep whose process is killed, and one on a real Dask scheduler with two workers on loopback."""
 
-import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
+from runs.gated import CELLS, FREE_CELLS
 
-from qlab.datasets import generate_table
-
-CELLS = 2 * 8 * 6
+TESTS = Path(__file__).parent.parent
 
 
-def wait_until(condition, process):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert process.poll() is None, "the process ended first"
-        assert time.monotonic() < deadline
+@contextmanager
+def python(folder, *arguments):
+    """A process in `folder`, with its own cache there."""
+    paths = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+    environment = os.environ | {"QLAB_CACHE": str(folder / "cache"), "PYTHONPATH": paths}
+    with subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def sweep(folder, scheduler=""):
+    return python(folder, "-c", "from runs.gated import main; main()", scheduler)
+
+
+def kill_at_the_gate(folder, run):
+    while not (waiting := list(folder.glob("waiting-*"))):
+        assert run.poll() is None, "the sweep ended first"
         time.sleep(0.01)
-
-
-def kill(process):
-    with suppress(psutil.NoSuchProcess):
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-            member.kill()
-    process.wait()
-
-
-def saved_cells(folder):
-    return len(list(folder.glob("cache/grid/[!.]*.json")))
+    psutil.Process(int(waiting[0].name.removeprefix("waiting-"))).kill()
 
 
 @pytest.fixture(scope="module")
-def start_sweep(tmp_path_factory):
-    table, file = generate_table(1200), tmp_path_factory.mktemp("data") / "table.csv"
-    table.X.assign(label=table.y).to_csv(file, index=False)
-    settings = {"dataset": file, "sizes": "[[1000, 200]]", "qubits": "3,6", "seeds": "0,1,2,3,4,5"}
-
-    def start(folder, **more):
-        pairs = [f"-p{name}={value}" for name, value in (settings | more).items()]
-        command = [sys.executable, "-m", "qlab", "run", "03", "--out", folder / "out", *pairs]
-        return subprocess.Popen(command, cwd=folder, env=os.environ | {"QLAB_CACHE": str(folder / "cache")})
-
-    return start
-
-
-@pytest.fixture(scope="module")
-def resumed_run(start_sweep, tmp_path_factory):
+def resumed_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("local")
-    first = start_sweep(folder)
-    wait_until(lambda: saved_cells(folder) >= 10, first)
-    kill(first)
-    saved = saved_cells(folder)
-    assert start_sweep(folder).wait() == 0
-    return folder / "out", saved
+    with sweep(folder) as first:
+        kill_at_the_gate(folder, first)
+    (folder / "go").touch()
+    with sweep(folder) as second:
+        assert second.wait() == 0
+    return folder
 
 
 def test_a_killed_sweep_resumes(resumed_run):
-    out, saved = resumed_run
-    assert saved < CELLS == len(pd.read_csv(out / "results.csv"))
-    assert f"of which {saved} had been saved" in (out / "03_qsvm_simulator.html").read_text(encoding="utf-8")
+    assert (resumed_run / "resumed").read_text() == str(FREE_CELLS)
+    assert len(pd.read_csv(resumed_run / "results.csv")) == CELLS
 
 
-def test_a_cluster_gives_the_local_scores_although_a_worker_is_killed(start_sweep, resumed_run, tmp_path):
+def test_a_cluster_gives_the_local_scores_although_a_worker_is_killed(resumed_run, tmp_path):
     distributed = pytest.importorskip("distributed")
-    file = tmp_path / "scheduler.json"
+    loopback = {"host": "127.0.0.1", "dashboard_address": None}
     with ExitStack() as stack:
-
-        def dask(*words):
-            options = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
-            process = subprocess.Popen(
-                [sys.executable, "-m", "dask", *words, *options, f"--scheduler-file={file}"]
-            )
-            stack.callback(kill, process)
-            return process
-
-        wait_until(lambda: file.exists() and file.read_text().endswith("}"), dask("scheduler", "--port=0"))
-        address = json.loads(file.read_text())["address"]
-        workers = [dask("worker", "--nthreads=1", "--no-nanny") for _ in range(2)]
-        with distributed.Client(address, set_as_default=False) as client:
-            client.wait_for_workers(2, timeout=120)
-        run = start_sweep(tmp_path, scheduler=address)
-        stack.callback(kill, run)
-        wait_until(lambda: saved_cells(tmp_path) >= 10, run)
-        kill(workers[0])
-        assert saved_cells(tmp_path) < CELLS
-        assert run.wait(240) == 0
-    assert (tmp_path / "out/results.csv").read_text() == (resumed_run[0] / "results.csv").read_text()
+        scheduler = {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+        cluster = stack.enter_context(distributed.LocalCluster(n_workers=0, **loopback, **scheduler))
+        options = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0", "--no-nanny"]
+        for _ in range(2):
+            worker = ["-m", "dask", "worker", cluster.scheduler_address, "--nthreads=1", *options]
+            stack.enter_context(python(tmp_path, *worker))
+        run = stack.enter_context(sweep(tmp_path, cluster.scheduler_address))
+        kill_at_the_gate(tmp_path, run)
+        (tmp_path / "go").touch()
+        assert run.wait() == 0
+    assert (tmp_path / "results.csv").read_text() == (resumed_run / "results.csv").read_text()
