@@ -45,7 +45,7 @@ from qlab.tables.labels import benign_classes, positive_class, require_positive
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
 MOST_ROWS = 10_000  # within the margin of the squared hinge; their matrix takes 400 MB
-THERMOMETER_C = (0.25, 2.0)  # for noisy labels, and for all others; a higher C ranks the far tail worse
+THERMOMETER_C = (0.25, 1.5)  # for noisy labels, and for all others; a higher C ranks the far tail worse
 HELD_OUT_FOLDS = 6
 FOLD_ENTRIES = 10**8  # of the Gram matrices of the folds that are trained at once
 ENOUGH_FALSE_POSITIVES = 100  # with so many above the threshold, more folds would hardly move it
@@ -498,7 +498,7 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
     bandwidth, C : float, list of float or "auto", default "auto"
         The factor on the angles, and the penalty on errors. A list, such as [1, 10], is searched by
         cross-validation, and so is "auto". For the Z map on "all", whose angles are scaled to the table,
-        "auto" is a bandwidth of 3 and a C of 0.25 or 2.
+        "auto" is a bandwidth of 3 and a C of 0.25 or 1.5.
     loss : {"auto", "hinge", "squared_hinge", "squared"}, default "auto"
         As for `QSVM`. "auto" is "hinge" on a number of qubits, and "squared_hinge" on "all".
     landmarks : int, "auto" or None, default "auto"

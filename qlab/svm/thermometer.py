@@ -16,7 +16,7 @@ from qlab.svm.saving import storable
 
 THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold merge into one qubit
 # At this bandwidth of the Z map, a typical pair of training rows has a fidelity of exp(−TYPICAL_DECAY).
-BANDWIDTH, TYPICAL_DECAY = 3.0, 3.2
+BANDWIDTH, TYPICAL_DECAY = 3.0, 3.8
 BLOCK_ROWS = 64  # of the matrix, which stay in a core's cache until their exponentials are taken
 SECONDS_PER_CELL = 3e-11
 
