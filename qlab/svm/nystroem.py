@@ -8,13 +8,13 @@ So both steps are done here, and the tests hold them to scikit-learn's on exact 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import cho_solve, solve
+from scipy.linalg import solve
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
@@ -23,13 +23,11 @@ from qlab._base.checks import require_count, require_memory, require_number
 from qlab._base.progress import progress
 from qlab._base.workers import blocks, check_stop
 from qlab.svm.folds import encode_labels
-from qlab.svm.solvers import Loss, Solution, cholesky, class_targets, winners
+from qlab.svm.solvers import Loss, Solution, class_targets, winners
 
 BLOCK_ROWS = 4096
 CLUSTERED_ROWS = 20_000
 NEWTON_STEPS = 200
-
-Blocks = Iterator[tuple[slice, np.ndarray]]
 
 
 def choose_landmarks(X: ArrayLike, count: int, seed: int | None = 0) -> np.ndarray:
@@ -85,52 +83,31 @@ def fit_on_landmarks(
     Of more than two classes, each is set against the rest.
     """
     classes, targets = class_targets(codes)
-    solver = _least_squares if loss == "squared" else _squared_hinge
-    weights, intercept = solver(_with_rows(entries), among_landmarks, targets, penalties)
-    return Solution(np.arange(len(weights)), weights, intercept, classes)
-
-
-def _with_rows(entries: Iterable[np.ndarray]) -> Blocks:
-    start = 0
+    whiten = whitening(among_landmarks)
+    shape = len(codes), whiten.shape[1] + 1
+    require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
+    features, start = np.ones(shape, np.float32), 0  # the last column stays 1, for the intercept
     for block in entries:
         check_stop()
-        yield slice(start, start + len(block)), block
+        features[start : start + len(block), :-1] = block @ whiten
         start += len(block)
+    if loss == "squared":
+        mean = np.average(targets, axis=0, weights=penalties)
+        solution = np.vstack([_ridge(features[:, :-1], targets - mean, penalties), mean])
+    else:
+        solution = np.column_stack([_linear_svm(features, signs, penalties) for signs in targets.T])
+    return Solution(np.arange(len(whiten)), whiten @ solution[:-1], solution[-1], classes)
 
 
-def _squared_hinge(
-    entries: Blocks, among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    whiten = whitening(among_landmarks)
-    shape = len(targets), whiten.shape[1] + 1
-    require_memory(4 * shape[0] * shape[1], f"Features of {shape[0]:,} rows on {len(whiten):,} landmarks")
-    features = np.ones(shape, np.float32)  # the last column stays 1, for the intercept
-    for rows, block in entries:
-        features[rows, :-1] = block @ whiten
-    solution = np.column_stack([_linear_svm(features, signs, penalties) for signs in targets.T])
-    return whiten @ solution[:-1], solution[-1]
-
-
-def _least_squares(
-    entries: Blocks, among_landmarks: np.ndarray, targets: np.ndarray, penalties: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ridge regression on the features. Its normal equations are sums over blocks, so none is kept."""
-    mean, count = np.average(targets, axis=0, weights=penalties), len(among_landmarks)
-    products, right_side = np.zeros((count, count)), np.zeros((count, len(mean)))
-    for rows, block in entries:
-        root = np.sqrt(penalties[rows])[:, None]
-        scaled = root * block
-        products += scaled.T @ scaled
-        right_side += scaled.T @ (root * (targets[rows] - mean))
-    rounding = np.full(count, 1e-15 * products.trace())
-    try:  # whitening thousands of landmarks takes seconds, and could not be stopped
-        cholesky(among_landmarks, np.zeros(count))
-        factor = cholesky(products + among_landmarks, rounding)
-    except np.linalg.LinAlgError:  # noisy or redundant landmarks, whose weak directions must be dropped
-        whiten = whitening(among_landmarks)
-        normal = whiten.T @ (products + np.diag(rounding)) @ whiten + np.eye(whiten.shape[1])
-        return whiten @ np.linalg.solve(normal, whiten.T @ right_side), mean
-    return cho_solve((factor.T, False), right_side, check_finite=False), mean
+def _ridge(features: np.ndarray, targets: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """Ridge regression, with its normal equations summed over blocks, as `Ridge` would copy the features."""
+    normal, right_side = np.eye(features.shape[1]), np.zeros((features.shape[1], targets.shape[1]))
+    for rows in blocks(len(features), BLOCK_ROWS):
+        check_stop()
+        weighted = features[rows].T * penalties[rows]
+        normal += weighted @ features[rows]
+        right_side += weighted @ targets[rows]
+    return solve(normal, right_side, assume_a="pos")
 
 
 def _linear_svm(features: np.ndarray, signs: np.ndarray, penalties: np.ndarray) -> np.ndarray:

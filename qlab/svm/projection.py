@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
-from qlab._base.compiled import compiled
 from qlab.svm.importance import forest_splits, most_important, varying_columns
 from qlab.svm.saving import storable
 
@@ -46,12 +46,6 @@ class Scaler:
     weights: np.ndarray
     empty_rank: float = 0.5
 
-    def __post_init__(self) -> None:
-        """The compiled loop checks no bounds, and these arrays may come from a file."""
-        fitting = len(self.starts) == len(self.columns) + 1 and len(self.knots) == len(self.ranks)
-        if not fitting or np.diff([-1, *self.starts, len(self.knots) + 1]).min() < 1:
-            raise ValueError("The scaler's arrays do not fit together.")
-
     @classmethod
     def unweighted(cls, numbers: np.ndarray, columns: np.ndarray, extrapolate: bool = False) -> Self:
         """With `extrapolate`, ranks go on beyond a column's range, and an empty cell lies below it."""
@@ -80,32 +74,10 @@ class Scaler:
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         values = np.ascontiguousarray(numbers.T[self.columns], float)
-        _interpolate(values, self.starts, self.knots, self.ranks, self.empty_rank)
-        values *= self.weights[:, None]
-        return values.T
-
-
-@compiled(error_model="numpy")
-def _interpolate(
-    columns: np.ndarray, starts: np.ndarray, all_knots: np.ndarray, all_ranks: np.ndarray, empty_rank: float
-) -> None:
-    """`np.interp` on each column, in place. Bisecting for all rows at once avoids mispredicted branches."""
-    below = np.empty(columns.shape[1], np.uint32)
-    for column, values in enumerate(columns):
-        knots = all_knots[starts[column] : starts[column + 1]]
-        ranks = all_ranks[starts[column] : starts[column + 1]]
-        slopes = np.zeros(len(knots))
-        for k in range(len(knots) - 1):
-            slopes[k] = (ranks[k + 1] - ranks[k]) / (knots[k + 1] - knots[k])
-        below[:], candidates = 0, len(knots)
-        while candidates > 1:
-            half = np.uint32(candidates // 2)
-            for i in range(len(values)):
-                below[i] += half * (knots[below[i] + half] <= values[i])
-            candidates -= candidates // 2
-        for i in range(len(values)):
-            past_knot = min(max(values[i], knots[0]), knots[-1]) - knots[below[i]]
-            values[i] = empty_rank if np.isnan(values[i]) else slopes[below[i]] * past_knot + ranks[below[i]]
+        for column, (start, end) in zip(values, pairwise(self.starts), strict=True):
+            ranks = np.interp(column, self.knots[start:end], self.ranks[start:end])
+            column[:] = np.where(np.isnan(column), self.empty_rank, ranks)
+        return values.T * self.weights
 
 
 @storable

@@ -7,12 +7,12 @@ from itertools import combinations
 from typing import Literal
 
 import numpy as np
-from scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg import cho_factor, cho_solve
 from sklearn import config_context
 from sklearn.svm import SVC
 
 from qlab._base.compiled import compiled
-from qlab._base.workers import blocks, check_stop
+from qlab._base.workers import check_stop
 
 Loss = Literal["hinge", "squared_hinge", "squared"]
 
@@ -20,7 +20,6 @@ NEVER = -1e30  # the score of a class that was not trained on
 STEPS_PER_ROW = 300  # uncapped, a solver can take minutes over a setting that is hopeless anyway
 TOLERANCE = 1e-3  # that of `SVC`
 UNLIMITED = 1e30
-CHOLESKY_ROWS = 512
 
 
 @dataclass
@@ -105,8 +104,9 @@ def _least_squares(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -
     """Kernel ridge regression on labels of ±1. Every row is a support vector."""
     classes, targets = class_targets(codes)
     mean = np.average(targets, axis=0, weights=penalties)
-    factor = cholesky(np.asarray(gram, float), 1 / penalties)
-    weights = cho_solve((factor.T, False), targets - mean, check_finite=False)
+    ridged = np.array(gram, float)
+    ridged[np.diag_indices(len(gram))] += 1 / penalties
+    weights = cho_solve(cho_factor(ridged.T, overwrite_a=True), targets - mean)
     return Solution(np.arange(len(codes)), weights, mean, classes)
 
 
@@ -186,15 +186,3 @@ def class_targets(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The codes that occur, and a column of ±1 for each against the rest. Two need only the second."""
     classes = np.unique(codes)
     return classes, np.where(codes[:, None] == (classes[1:] if len(classes) == 2 else classes), 1.0, -1.0)
-
-
-def cholesky(gram: np.ndarray, ridge: np.ndarray) -> np.ndarray:
-    """The lower factor of gram + diag(ridge), in blocks, as one long call of LAPACK could not be stopped."""
-    factor = np.zeros_like(gram)
-    for block in blocks(len(gram), CHOLESKY_ROWS):
-        check_stop()
-        start, end = block.start, block.stop
-        panel = gram[start:, block] - factor[start:, :start] @ factor[block, :start].T
-        factor[block, block] = np.linalg.cholesky(panel[: end - start] + np.diag(ridge[block]))
-        factor[end:, block] = solve_triangular(factor[block, block], panel[end - start :].T, lower=True).T
-    return factor
