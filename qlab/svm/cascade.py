@@ -6,6 +6,7 @@ A row beyond the margin adds nothing to the squared hinge, so leaving it out cha
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import ceil
 
 import numpy as np
 import pandas as pd
@@ -30,13 +31,15 @@ def train_in_stages(
 
     If more than `max_rows` distinct rows are unsettled, the result is the model of as large a sample as fits.
     """
-    sizes = [len(codes)]
-    while sizes[0] > min(FIRST_ROWS, max_rows):
-        sizes.insert(0, sizes[0] // GROWTH)
-    first = stratified_sample(codes, sizes[0], seed)
+    size = len(codes)
+    while size > min(FIRST_ROWS, max_rows):
+        size = ceil(size / GROWTH)
+    first = stratified_sample(codes, size, seed)
     model = train(first, penalties[first])
     order = np.append(first, np.random.default_rng(seed).permutation(np.delete(np.arange(len(codes)), first)))
-    for size in sizes[1:]:
+    while size < len(codes):
+        room = 1.2 * max_rows / len(model.anchors)  # a sample that grows by more than this cannot fit
+        size = ceil(size * min(GROWTH, room))
         sample = order[:size]
         scores = model.solution.class_scores(model.outputs(inputs[sample]), codes.max() + 1)
         is_own = codes[sample, None] == np.arange(scores.shape[1])

@@ -44,11 +44,11 @@ from qlab.tables.labels import benign_classes, positive_class, require_positive
 
 FULL_KERNEL_ROWS = 10_000
 AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
-MOST_ROWS = 10_000  # within the margin of the squared hinge; their matrix takes 400 MB
+MOST_ROWS = 9000  # within the margin of the squared hinge; their matrix takes 324 MB
 THERMOMETER_C = (0.25, 1.5)  # for noisy labels, and for all others; a higher C ranks the far tail worse
-HELD_OUT_FOLDS = 6
-FOLD_ENTRIES = 10**8  # of the Gram matrices of the folds that are trained at once
-ENOUGH_FALSE_POSITIVES = 100  # with so many above the threshold, more folds would hardly move it
+SHORT_TABLE = 8000  # rows, up to which there are six folds, not four, so that their models lack fewer rows
+FOLD_ENTRIES = 80_000_000  # of the Gram matrices of the folds that are trained at once
+ENOUGH_FALSE_POSITIVES = 90  # with so many above the threshold, more folds would hardly move it
 SCORED_ROWS = 1100  # the most that one thread scores at a time
 
 
@@ -338,10 +338,11 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             return []
         self._require_benign_class()
         is_benign, folds, held_out = self.benign_[splitter.codes], [], 0
+        count = 6 if len(is_benign) <= SHORT_TABLE else 4
         if splitter.times is None:
-            splits = splitter.split(np.arange(len(is_benign)), HELD_OUT_FOLDS)
+            splits = splitter.split(np.arange(len(is_benign)), count)
         else:
-            splits = splitter.split(np.arange(len(is_benign)), 2 * HELD_OUT_FOLDS - 1)
+            splits = splitter.split(np.arange(len(is_benign)), 2 * count - 1)
             splits = splits[len(splits) // 2 :]
         for train, test in reversed(splits):
             if is_benign[train].any() and not is_benign[train].all():
@@ -503,7 +504,7 @@ def make_classifier(qubits: Width = 7, **settings: Any) -> QuantumClassifier:
         As for `QSVM`. "auto" is "hinge" on a number of qubits, and "squared_hinge" on "all".
     landmarks : int, "auto" or None, default "auto"
         A number, such as 500, asks for Nyström's approximation, and None for the full kernel. With "auto",
-        the squared hinge trains in stages, as under `max_rows=10000` of `QSVM`. The other losses take 1,000
+        the squared hinge trains in stages, as under `max_rows=9000` of `QSVM`. The other losses take 1,000
         (hinge) or 2,500 landmarks beyond 10,000 rows.
     shots : int, optional
         Sample each kernel entry so many times, such as 1000. By default the kernel is exact.

@@ -89,7 +89,8 @@ def fit_trial(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: 
     if loss != "hinge":
         return fit_svm(gram, codes, penalties, loss)
     classes, kernel = np.unique(codes), np.ascontiguousarray(gram, np.float32)
-    pairs = [classes[::-1]] if len(classes) == 2 else list(combinations(classes, 2))
+    # The one output of two classes speaks for the second; any other speaks for the first of its pair.
+    pairs = list(combinations(classes[::-1] if len(classes) == 2 else classes, 2))
     weights, intercept = np.zeros((len(codes), len(pairs))), np.zeros(len(pairs))
     for output, (first, second) in enumerate(pairs):
         check_stop()
@@ -154,7 +155,7 @@ def _optimise(kernel: np.ndarray, limits: np.ndarray, ridges: np.ndarray) -> tup
             gap = np.float32(top - residuals[t] if room_down[t] > 0 else 0.0)
             curvature = max(diagonal[i] + diagonal[t] - row_i[t] - row_i[t], np.float32(1e-12))
             merits[t] = gap * abs(gap) / curvature
-            violations += gap > TOLERANCE
+            violations += int(gap > TOLERANCE)
         if not violations:
             break
         j = _argmax(merits)

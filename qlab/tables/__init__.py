@@ -8,6 +8,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "batches": ["read_batches"],
         "calls": ["check_calls", "deduplicate", "read_calls"],
         "labelled": ["LabelledTable", "read_table"],
-        "labels": ["giveaway_note", "giveaways", "single_column_accuracy"],
+        "labels": ["giveaway_note", "giveaways", "require_positive", "single_column_accuracy"],
     },
 )

@@ -142,7 +142,15 @@ def benign_classes(classes: ArrayLike, positive: object = None) -> list[Any]:
 
 
 def require_positive(classes: ArrayLike, positive: object = None) -> Any:
-    """The `positive_class`, for work that detects. Where there is none, an `InputError` asks for it."""
+    """The `positive_class`, for work that detects. Where there is none, an `InputError` asks for it.
+
+    Parameters
+    ----------
+    classes : array-like
+        The classes, or the label of each row.
+    positive : object, optional
+        The caller's answer, in any spelling.
+    """
     if (detected := positive_class(classes, positive)) is not None:
         return detected
     ordered = sorted_classes(classes)

@@ -117,9 +117,14 @@ def test_scores_are_equal_in_a_new_process(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["projection", "thermometer"])
-def test_version_1_still_gives_its_scores(name):
-    rows = pd.read_csv(STORED / "model_scores.csv")
-    model = qlab.load(STORED / f"model_{name}.qlab")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_each_version_still_gives_its_scores(version, name):
+    rows = pd.read_csv(STORED.parent / version / "model_scores.csv")
+    model = qlab.load(STORED.parent / version / f"model_{name}.qlab")
+    offset = model.threshold_ if version == "v2" else 0
+    np.testing.assert_allclose(model.decision_function(rows), offset - rows[name], atol=1e-9)
+    assert ((model.predict(rows) == "attack") == (rows[name] > model.threshold_)).all()
+    assert ("not measured" in model.summary()) == (version == "v1")
     np.testing.assert_allclose(model.detect(rows)["score"], rows[name], atol=1e-9)
     assert (model.positive_, model.calibration_["rows"], model.origin_["origin"]) == (
         "attack",

@@ -107,6 +107,15 @@ def test_text_with_many_values_is_target_encoded_without_a_rows_own_label(rare_r
         assert least < np.corrcoef(rates, labels == 1)[0, 1] <= most
 
 
+@pytest.mark.parametrize("components", [2, "all"])
+def test_angles_can_come_as_a_table(components, week):
+    angles = TableEncoder(components).set_output(transform="pandas").fit(week).transform(week[5:9])
+    assert angles.index.tolist() == [5, 6, 7, 8]
+    np.testing.assert_array_equal(
+        angles["angle1"], TableEncoder(components).fit(week).transform(week[5:9])[:, 1]
+    )
+
+
 def test_a_regression_target_guides_the_encoder():
     kernel = qlab.FidelityKernel(qlab.feature_map("z", 3, reps=1))
     model = make_pipeline(TableEncoder(3), SVR(kernel=kernel, C=100))
@@ -134,7 +143,7 @@ def test_views_equal_the_encoder_and_read_only_the_labels_that_they_may():
         np.testing.assert_allclose(views[width], encoder.transform(X), atol=1e-12)
 
 
-def test_the_scaler_interpolates_as_numpy_does():
+def test_the_scaler_interpolates_between_its_knots():
     random = np.random.default_rng(0)
     training = np.column_stack([random.lognormal(size=700), random.integers(0, 3, 700), np.ones(700)])
     fresh = np.vstack([training, random.normal(0, 9, (50, 3)), [[np.nan] * 3, [1e308] * 3]])
@@ -143,8 +152,8 @@ def test_the_scaler_interpolates_as_numpy_does():
         expected = np.interp(fresh[:, column], scaler.knots[start:end], scaler.ranks[start:end])
         expected[np.isnan(fresh[:, column])] = 0.5
         np.testing.assert_allclose(scaler(fresh)[:, column], expected, rtol=0, atol=1e-14)
-    with pytest.raises(ValueError, match="fit together"):
-        replace(scaler, knots=scaler.knots[:-1], ranks=scaler.ranks[:-1])
+    with pytest.raises(ValueError, match="sample points"):  # as from a damaged file
+        replace(scaler, knots=scaler.knots[:-1])(fresh)
 
 
 @pytest.mark.parametrize("constant", [0.0, -3.0, 1e18])

@@ -247,8 +247,7 @@ def test_tuning_follows_sample_weight(landmarks):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("landmarks", [None, 90])
-def test_squared_loss_is_kernel_ridge(classes, landmarks, monkeypatch):
-    monkeypatch.setattr(solvers, "CHOLESKY_ROWS", 32)
+def test_squared_loss_is_kernel_ridge(classes, landmarks):
     X, y = blobs(classes, spread=6)
     weights, targets = np.linspace(0.5, 2, 90), 2 * np.eye(classes)[y] - 1
     mean, gram = np.average(targets, 0, weights), qlab.FidelityKernel(qlab.feature_map("zz", 3))(X)
