@@ -17,6 +17,7 @@ from qlab.plots.style import PALETTE, colour
 
 PLANE, PLANE_STEPS = (-0.05, 1.05), 70
 MOST_POINTS = 3000
+FEW_QUBITS = 12  # so many marked qubits leave room for large numbers
 
 
 def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = True) -> Axes:
@@ -35,6 +36,7 @@ def kernel_matrix(ax: Axes, matrix: np.ndarray, title: str, colourbar: bool = Tr
     """
     image = ax.imshow(matrix, vmin=0, vmax=1, cmap="Blues", interpolation="nearest")
     ax.set(title=title, xlabel="Row, sorted by class", ylabel="Row, sorted by class")
+    ax.locator_params(integer=True, nbins=5)
     if colourbar:
         ax.figure.colorbar(image, ax=ax, label="Kernel value", shrink=0.8)
     return ax
@@ -159,7 +161,7 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]]) -> Axes:
     backend : BackendV2
         A device or a noise model.
     layout : list of list of int
-        The qubits of each tile. With no tiles, the bare chip is drawn.
+        The qubits of each tile.
     """
     target = backend.target
     errors = {
@@ -176,21 +178,12 @@ def chip_layout(ax: Axes, backend: Any, layout: Sequence[list[int]]) -> Axes:
     ax.add_collection(lines)
     x, y = places.T
     ax.scatter(x, y, s=22, color="white", edgecolors="#777777", linewidths=0.6, zorder=2)
+    area, font = (230, 8) if sum(map(len, layout)) <= FEW_QUBITS else (135, 5.5)
     for index, tile in enumerate(layout):
-        ax.scatter(x[tile], y[tile], s=250, color=PALETTE[index % 4], zorder=3)
+        ax.scatter(x[tile], y[tile], s=area, color=PALETTE[index % 4], zorder=3)
         for qubit in tile:
-            ax.text(
-                x[qubit],
-                y[qubit],
-                str(qubit),
-                c="white",
-                size=8,
-                weight="bold",
-                ha="center",
-                va="center_baseline",
-            )
-    tiles = {0: f"{target.num_qubits} qubits", 1: "1 tile"}.get(len(layout), f"{len(layout)} tiles")
-    ax.set(aspect="equal", title=f"{backend.name}: {tiles}")
+            ax.text(x[qubit], y[qubit], str(qubit), c="white", size=font, ha="center", va="center_baseline")
+    ax.set(aspect="equal", title=f"{backend.name}: {len(layout)} tile{'s' * (len(layout) > 1)}")
     ax.set_axis_off()
     ax.figure.colorbar(lines, ax=ax, label="Two-qubit gate error", shrink=0.7, extend="max")
     return ax

@@ -84,7 +84,6 @@ def _gates_that_reach(target: int, gates: list[Gate], on_qubit: dict[int, list[i
     return kept[::-1]
 
 
-@lru_cache(maxsize=4096)
 def _axes(gate: Gate) -> tuple[str, ...]:
     """For each qubit of the gate, the Pauli matrix that commutes with it. CX has Z and X."""
     if gate.kind != "matrix":

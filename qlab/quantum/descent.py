@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 
 LEARNING_RATE, MEAN_DECAY, SQUARE_DECAY = 0.2, 0.8, 0.9  # quicker than Adam's usual, for a few dozen steps
 NEGLIGIBLE = 1e-6  # of the steepest slope; less is taken for rounding
 FLATTEST = 0.05  # of the mean slope; bounds how far one weight's scale exceeds the others'
-RESTART_SPREAD = 0.7  # radians
+RESTART_SPREAD, RESTART_REACH = 0.7, 1.0  # radians
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
@@ -56,15 +56,18 @@ class Descent:
             loss, gradient = self._try(objective, point * self._scales)
             return loss, gradient * self._scales
 
-        start = self.weights
+        start, bounds = self.weights / self._scales, None
+        options = {"maxcor": 30, "ftol": 1e-4}
         with suppress(StopIteration):
             while True:
-                options = {"maxcor": 30, "ftol": 1e-4}
-                result = minimize(scaled, start / self._scales, jac=True, method="L-BFGS-B", options=options)
+                result = minimize(scaled, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
                 if result.nit:
-                    start = self._random.normal(self.weights, RESTART_SPREAD)
+                    weights = self._random.normal(self.weights, RESTART_SPREAD)
                 else:  # a plateau shows no way down, and wide circuits have large ones
-                    start = self._random.uniform(0, np.pi, len(start))
+                    weights = self._random.uniform(0, np.pi, len(start))
+                # Angles repeat, so a restart that roamed would only find the same minimum a turn away.
+                start, reach = weights / self._scales, RESTART_REACH / self._scales
+                bounds = Bounds(start - reach, start + reach)
 
     def _try(self, objective: Objective, weights: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = objective(weights)

@@ -123,8 +123,8 @@ class TooEntangled(MemoryError):
 class MPSCircuit:
     """`gates` on `qubits`, which are listed in the order of the MPS.
 
-    A gate is a matrix product operator, which multiplies the bonds that it crosses by its own. Where that wastes
-    little, nothing else is done. Otherwise each gate is followed by singular value decompositions, in
+    A gate is a matrix product operator, which multiplies the bonds that it crosses by its own. Where that
+    wastes little, nothing else is done. Otherwise each gate is followed by singular value decompositions, in
     Hastings' form, which touches only the qubits under the gate: so time stays linear in the width.
     """
 

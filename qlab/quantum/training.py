@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -32,7 +30,7 @@ def train_kernel(
     X: ArrayLike,
     y: ArrayLike | None = None,
     *,
-    loss: Callable[..., tuple[float, ArrayLike]] | None = None,
+    loss: Loss | None = None,
     steps: int = 50,
     initial: Any = None,
     bandwidth: float | None = None,
@@ -55,10 +53,10 @@ def train_kernel(
         The training rows, with a column for each parameter that is not a weight.
     y : array-like of shape (rows,)
         Classes of any kind. Numbers that are fractional or mostly distinct are a regression target.
-        Only a loss that takes the matrix alone needs none.
+        It is not used with `loss`.
     loss : callable, optional
-        A function to minimise, which returns a value and its derivative by each entry of the matrix.
-        ``loss(K)`` gets the matrix of all rows. ``loss(K, y)`` gets that of a batch, with the batch's labels.
+        A function to minimise in place of the alignment. It takes the matrix of all rows, never that of a
+        batch, and returns a value and that value's derivative by each entry.
     steps : int
         The number of gradients to take: a third by Adam, and the rest by L-BFGS, which starts again nearby
         when it reaches a local optimum. The best weights are kept.
@@ -91,6 +89,8 @@ def train_kernel(
     """
     require_count("steps", steps, 0)
     require_count("batch_size", batch_size, 2)
+    if loss is not None and not callable(loss):
+        raise ValueError(f"loss must be a function from the matrix to (value, gradient); got {loss!r}.")
     if isinstance(circuit, TrainableFidelityKernel):  # resolving it would bind its weights
         circuit = circuit._plain()
     kernel = resolve_kernel(circuit, columns=np.atleast_2d(X).shape[1])
@@ -104,18 +104,21 @@ def train_kernel(
     random = np.random.default_rng(seed)
     values = named.in_order(random.random(len(named.parameters)) if initial is None else initial)
     rows = check_angles(X, len(named.data_positions))
-    chances, loss_on = _losses(loss, y, len(rows))
-    size = len(rows) if chances is None else min(batch_size, len(rows))
+    size = len(rows) if loss else min(batch_size, len(rows))
+    labels = np.empty(0) if loss else _checked_labels(y, len(rows))
     model = Differentiable(kernel, named)
     require_memory(
         64 * size**2 + 2 * model.simulator.state_bytes(8 if model.simulator.projected else size),
         f"Training on {size:,} rows at a time on {kernel.circuit.num_qubits} qubits",
-        "Use a smaller batch_size or fewer qubits.",
+        "Use fewer rows, a smaller batch_size or fewer qubits.",
     )
 
     def next_batch() -> Objective:
-        batch = np.sort(random.choice(len(rows), size, replace=False, p=chances))
-        return partial(model.loss_and_gradient, loss_on(batch), rows[batch])
+        if loss:
+            return partial(model.loss_and_gradient, partial(_checked_loss, loss), rows)
+        batch = _draw_batch(labels, size, random)
+        batch_loss = partial(alignment_loss, _ideal_kernel(labels[batch]))
+        return partial(model.loss_and_gradient, batch_loss, rows[batch])
 
     steps_a_batch = steps if size == len(rows) else STEPS_A_BATCH
     with progress(None, "Training", steps) as bar, limited_blas():
@@ -131,35 +134,14 @@ def train_kernel(
     return trained
 
 
-def _losses(
-    loss: Any, y: ArrayLike | None, rows: int
-) -> tuple[np.ndarray | None, Callable[[np.ndarray], Loss]]:
-    """Each row's chance to be in a batch, or None if all must be, and a function from a batch to its loss."""
-    if loss is not None and not _takes_labels(loss):
-        return None, lambda batch: partial(_checked_loss, loss, ())
-    labels = _checked_labels(y, rows)
-    # Rare classes are drawn more often, or a batch might hold none of them.
-    chances = np.ones(rows) if labels.dtype == float else np.bincount(labels)[labels] ** -0.5
-    chances /= chances.sum()
-    if loss is not None:
-        return chances, lambda batch: partial(_checked_loss, loss, (np.ravel(y)[batch],))  # type: ignore[arg-type]
-    return chances, lambda batch: partial(alignment_loss, _ideal_kernel(labels[batch]))
+def _draw_batch(labels: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+    """Rare classes are drawn more often, or a batch might hold none of them."""
+    chances = np.ones(len(labels)) if labels.dtype == float else np.bincount(labels)[labels] ** -0.5
+    return np.sort(random.choice(len(labels), size, replace=False, p=chances / chances.sum()))
 
 
-def _takes_labels(loss: Any) -> bool:
-    if not callable(loss):
-        raise ValueError(
-            f"loss must be a function from the matrix to a value and its gradient; got {loss!r}."
-        )
-    try:
-        signature(loss).bind("K")
-    except TypeError:
-        return True
-    return False
-
-
-def _checked_loss(loss: Any, labels: tuple[np.ndarray, ...], K: np.ndarray) -> tuple[float, np.ndarray]:
-    result = loss(K.copy(), *labels)
+def _checked_loss(loss: Loss, K: np.ndarray) -> tuple[float, np.ndarray]:
+    result = loss(K.copy())
     if not isinstance(result, tuple | list) or [np.shape(part) for part in result] != [(), K.shape]:
         raise ValueError(f"loss must return a number and its gradient, a matrix of shape {K.shape}.")
     value, gradient = float(result[0]), np.asarray(result[1], dtype=float)
@@ -189,7 +171,7 @@ def _ideal_kernel(labels: np.ndarray) -> np.ndarray:
 def _checked_labels(y: ArrayLike | None, rows: int) -> np.ndarray:
     """Whole-number codes for classes, or floats for regression."""
     if y is None:
-        raise ValueError("Training needs the labels y, unless a loss takes the matrix alone.")
+        raise ValueError("Training needs the labels y or a loss.")
     labels = np.ravel(y)
     if labels.dtype.kind == "f":
         labels = np.where(np.isinf(labels), np.nan, labels)

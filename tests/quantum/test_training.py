@@ -238,15 +238,6 @@ def test_a_loss_of_ones_own_recovers_the_weights_behind_a_matrix(kind):
     assert trained.history_.min() == pytest.approx(distance(trained(X))[0], abs=1e-9)
 
 
-def test_a_loss_with_labels_gets_those_of_its_batch():
-    def agreement(K, labels):
-        signs = np.where(labels == "malware", 1, -1)
-        return -signs @ K @ signs / K.size, -np.outer(signs, signs) / K.size
-
-    trained = train_kernel(scaled_circuit(), w, X, y, loss=agreement, steps=20, initial=1, batch_size=40)
-    assert target_alignment(trained(X), y) > 0.6
-
-
 def test_the_covariant_kernel_finds_its_angle_on_a_wide_line():
     qubits, random = 40, np.random.default_rng(0)
     # A stabiliser of the line's graph state has X on some qubits, and Z beside each. A class is its coset.
