@@ -27,7 +27,7 @@ QUIMB = "Aer's matrix product states, quimb's overlaps"
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
-    cases = [
+    cases: list[Any] = [
         (partial(_linear_zz, with_quimb=scale != "quick"), LINEAR),
         (_projected, PROJECTED),
         (_chip, CHIP),

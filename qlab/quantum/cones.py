@@ -41,10 +41,11 @@ def find_cones(gates: list[Gate], qubits: Sequence[int], budget: float) -> list[
     for position, gate in enumerate(gates):
         for qubit in gate.qubits:
             on_qubit[qubit].append(position)
-    # One cone may take a few times its share. Giving up there keeps a hopeless search short.
-    limit = min(4 * budget / len(qubits), MOST_MULTIPLICATIONS)
+    # A cone may take twice its share. Giving up there, in a shuffled order, keeps a hopeless search short.
+    limit = min(2 * budget / len(qubits), MOST_MULTIPLICATIONS)
+    shuffled = np.random.default_rng(0).permutation(qubits).tolist()
     try:
-        cones = [_plan(qubit, _gates_that_reach(qubit, gates, on_qubit), limit) for qubit in qubits]
+        cones = [_plan(qubit, _gates_that_reach(qubit, gates, on_qubit), limit) for qubit in shuffled]
     except TooCostly:
         return None
     return cones if sum(cone.contraction.cost for cone in cones) <= budget else None

@@ -325,7 +325,7 @@ class Kernel(BaseKernel):
 
 
 class FidelityKernel(Kernel):
-    """k(x, y) = |⟨ψ(b·x)|ψ(b·y)⟩|², where ψ is the circuit's state and b the bandwidth.
+    """`k(x, y) = |⟨ψ(b·x)|ψ(b·y)⟩|²`, where ψ is the circuit's state and b the bandwidth.
 
     Parameters
     ----------

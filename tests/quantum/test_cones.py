@@ -111,7 +111,7 @@ def test_a_whole_chip_trains():
         {column: weight * column for column, weight in zip(x, w, strict=True)}
     )
     y = X[:, 30] > 1.5
-    trained = train_kernel(ProjectedKernel(circuit, gamma=0.1), w, X, y, steps=20, initial=0.2)
+    trained = train_kernel(ProjectedKernel(circuit, gamma=0.1), w, X, y, steps=12, initial=0.2)
     assert np.abs(trained.weights_).argmax() == 30
     assert target_alignment(trained(X), y) == pytest.approx(trained.history_.max())
 

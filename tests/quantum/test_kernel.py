@@ -106,7 +106,7 @@ def test_works_in_qsvc_svc_and_grid_search():
     y = np.repeat(["benign", "malware"], 15)
     kernel = FidelityKernel(feature_map("zz", 2), bandwidth=0.3)
     assert clone(QSVC(quantum_kernel=kernel)).fit(X, y).score(X, y) == 1
-    search = GridSearchCV(SVC(kernel=kernel), {"kernel__bandwidth": [1e-9, 0.3]}, cv=3, n_jobs=2).fit(X, y)
+    search = GridSearchCV(SVC(kernel=kernel), {"kernel__bandwidth": [1e-9, 0.3]}, cv=3).fit(X, y)
     assert search.best_score_ == 1
     assert kernel.bandwidth == 0.3
 

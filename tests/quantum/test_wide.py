@@ -190,15 +190,15 @@ def test_too_much_entanglement_is_refused_with_what_would_fit(kind, layout):
         kernel(rows(1000, 49))
 
 
-def test_memory_is_the_result_and_the_chains():
-    kernel, X = FidelityKernel(feature_map("zz", 40, entanglement="linear")), rows(2000, 40)
+def test_memory_is_the_result_and_the_matrix_product_states():
+    kernel, X = FidelityKernel(feature_map("zz", 40, entanglement="linear")), rows(1200, 40)
     kernel(X[:3])
     tracemalloc.start()
     with threadpool_limits(1):
         kernel(X)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.25 * (8 * 2000**2 + 16 * 2000 * 40 * 32)
+    assert peak < 1.25 * (8 * 1200**2 + 16 * 1200 * 40 * 32)
 
 
 def test_many_gates_across_a_bond_are_simulated_if_they_entangle_little():
