@@ -45,6 +45,7 @@ GROWTH, GROWTH_HOURS = 1.3, 48  # a rise of up to this factor is growth, once it
 HISTORY_HOURS = 96  # in a history, which is taken to be normal, a rise of any size is growth after this
 # Growth is measured from the highest recent level, so that recovery from a lull is not taken for a surge.
 SETTLED_VARIANCE, HIGHEST_HOURS = 0.06**2, 14 * 24  # the variance below which a level counts; its decay time
+PASSING = 1.03  # a rise that gave an alarm and has passed counts as one by at most this factor
 CUSUM_LIMIT = 4.0  # the CUSUM of standardised residuals gives an alarm here
 RESIDUAL_HOURS, LARGEST_RESIDUAL = 4, 0.3  # time constant and bound of the smoothed relative residual
 # The filter's state, as an array. The last three are totals of the hours that `_filter` is holding back.
@@ -154,7 +155,7 @@ def _filter(
     """A local-level Kalman filter that does not learn from surges. It returns the state before each hour.
 
     While a one-sided CUSUM of the residuals is above zero, updates are held back. Once it returns to zero
-    they are applied together, unless it gave an alarm and the change was more than growth explains.
+    they are applied together. If it gave an alarm, they can move the level only a little, and only up.
     """
     states = np.empty((len(hours), len(state)))
     hour, level, variance, highest, residual, cusum, alarm, held, observed, expected = state
@@ -186,17 +187,21 @@ def _filter(
             alarm = 1.0
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
 
-        # Update, if the held hours gave no alarm, were a mild rise, or have lasted long enough.
+        # Update once the held hours are over, or have lasted long enough.
         growth = observed < GROWTH * highest * expected
         lasting = held >= longest_hold or (held >= GROWTH_HOURS and growth)
-        harmless = not alarm or (growth and observed > level * expected)
-        if lasting or (harmless and not cusum):
-            variance = PRIOR_VARIANCE if lasting else variance
-            gain = variance / (variance + 1 / (level * expected) + OBSERVATION_VARIANCE / held)
-            level, variance = level + gain * (observed / expected - level), (1 - gain) * variance
-            highest = max(highest, level) if variance < SETTLED_VARIANCE else highest
-        if lasting or not cusum:
-            cusum = alarm = held = observed = expected = 0.0
+        if lasting:
+            variance = PRIOR_VARIANCE
+        elif cusum:
+            continue
+        elif alarm:  # a rise that has passed was an event, or else growth, so it counts for a little
+            observed = min(max(observed, level * expected), PASSING * level * expected)
+        gain = variance / (variance + 1 / (level * expected) + OBSERVATION_VARIANCE / held)
+        level += gain * (observed / expected - level)
+        variance *= 1 - gain
+        if variance < SETTLED_VARIANCE:
+            highest = max(highest, level)
+        cusum = alarm = held = observed = expected = 0.0
     return states
 
 
