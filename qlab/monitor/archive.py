@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from qlab._base.storage import atomic_path
-from qlab.monitor.feed import DAY, Feed, among, to_ticks
+from qlab.monitor.feed import DAY, Feed, to_ticks
+from qlab.tables.repeats import among
 
 KEPT_DAYS = 56
 VERSION = 2  # of the files, which hold the columns of a `Feed`. Version 1 had no waits and no withdrawals.

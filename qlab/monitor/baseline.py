@@ -42,6 +42,7 @@ Bound = Literal["fewest", "likely", "most"]
 PRIOR_VARIANCE, NEW_FEED_VARIANCE = 0.2**2, 0.125**2  # with no earlier calls, and straight after the history
 PROCESS_VARIANCE, OBSERVATION_VARIANCE = 1e-5, 0.15**2  # for an hour; the second is on top of Poisson noise
 GROWTH, GROWTH_HOURS = 1.3, 48  # a rise of up to this factor is growth, once it has lasted so long
+YEARLY_GROWTH = 2.0  # by which a rise may be larger, for each year in which no call was seen
 HISTORY_HOURS = 96  # in a history, which is taken to be normal, a rise of any size is growth after this
 # Growth is measured from the highest recent level, so that recovery from a lull is not taken for a surge.
 SETTLED_VARIANCE, HIGHEST_HOURS = 0.06**2, 14 * 24  # the variance below which a level counts; its decay time
@@ -64,10 +65,9 @@ def for_new_feed(state: np.ndarray) -> np.ndarray:
     return np.array(list(named.values()))
 
 
-def rescaled(state: np.ndarray, factor: float) -> np.ndarray:
-    """The equivalent state for a baseline whose rates are divided by `factor`."""
-    factors = {"level": factor, "highest": factor, "expected": 1 / factor}
-    return state * [factors.get(name, 1) for name in STATE]
+def relevelled(state: np.ndarray, learnt: np.ndarray) -> np.ndarray:
+    """A live feed's state for a new baseline: the level of that one's history, at the feed's own hour."""
+    return level_state(int(state[0] - 1) * HOUR, learnt[STATE.index("level")], SETTLED_VARIANCE / 2)
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,7 @@ def _filter(
         passed, hour = hours[row] - hour, float(hours[row])
         variance = min(variance + PROCESS_VARIANCE * passed, PRIOR_VARIANCE)
         highest += (level - highest) * min(passed / HIGHEST_HOURS, 1)
+        highest *= YEARLY_GROWTH ** (max(passed - 1, 0) / (365 * 24))  # calls may have grown unseen, in a gap
         residual *= math.exp(-passed / RESIDUAL_HOURS)
         hour += math.isnan(usual[row])  # so that a filter that resumes here skips an incomplete hour too
         states[row] = hour, level, variance, highest, residual, cusum, alarm, held, observed, expected

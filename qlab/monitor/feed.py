@@ -127,13 +127,6 @@ def to_times(ticks: Any) -> np.ndarray:
     return np.asarray(ticks, np.int64).view("datetime64[us]")
 
 
-def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """As `np.isin`, but for multisets: each entry of `known` matches one value at most."""
-    known = np.sort(known)
-    copies = np.searchsorted(known, values, side="right") - np.searchsorted(known, values)
-    return pd.Series(values).groupby(values).cumcount().to_numpy() < copies
-
-
 def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each run of equal values starts, and its length."""
     edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))

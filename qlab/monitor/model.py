@@ -41,12 +41,14 @@ BYTES_A_CALL = 800  # at the peak of fitting, with every signal
 FOLDS = 6  # of days, in the cross-validation
 LEAST_FALSE_SHARE, MOST_FALSE_SHARE = 0.45, 0.9  # of the budget, for false alarms and not real surges
 
+RISES_SHARE = 0.85  # of the false alarms. Falls seldom use all that they are given.
 PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # how many of the highest peaks the tail is fitted to
 LEAST_RANK = 20  # the peaks above this rank are too noisy to locate the tail
 SURGE_WEEKS = 20  # a day is a real surge if its peak's return period is longer
 SURGE_SHARE = 0.2  # of days, at most, are set aside
-LARGEST_PERSISTENCE = 0.5  # more would let a slow attack raise its own baseline
+LARGEST_PERSISTENCE = 0.8  # more would let a slow attack raise its own baseline
 SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
+CAUTION_STEP, MOST_CAUTION = 0.05, 2.0  # at the most, what would have been a medium alert is still raised
 SAFETY_MARGIN = 2.5  # scales a margin on the log of the false-alarm rate
 
 Forecasts = dict[tuple[int, bool], Forecast]  # by a signal's `minutes` and `falls`
@@ -66,6 +68,7 @@ class Model:
     silence: float = baseline.GAP_CALLS  # expected calls from which a silence is an outage
     unlocated: float = 0.0  # share of calls
     equal_rows: bool = False  # different calls often have equal rows
+    caution: float = 1.0  # multiplies the thresholds, after the feed has spent more than its budget
     # The user's settings that take effect without a new fit.
     budget: float = 1.0
     events: np.ndarray = field(default_factory=partial(np.empty, (0, 2), np.int64))  # rows of start and end
@@ -77,7 +80,7 @@ class Model:
         share = np.clip(1.2 - self.surges_per_week / self.budget, LEAST_FALSE_SHARE, MOST_FALSE_SHARE)
         shape, location = signal.tail_shape, signal.tail_location
         score = np.expm1(shape * (location - np.log(self.budget * share))) / shape
-        return max(float(score), signal.least_threshold)
+        return self.caution * max(float(score), signal.least_threshold)
 
     def strengths(
         self, feed: Feed, first: int, levels: Levels, started: int, exact: bool = False
@@ -148,15 +151,24 @@ class Model:
             return self.last_calls[:earlier], self.last_level
         return Feed.of(), level_state(start)
 
-    def with_tails_of(self, old: "Model") -> "Model":
-        """With the old model's tails where they were heavier, and its rate of surges if that was higher."""
+    def following(self, old: "Model", weeks: float, low: int, severe: int) -> "Model":
+        """This model as the successor of `old`, under which so many weeks had so many low and other alerts.
+
+        The alerts were left out of the new history, which cut off its highest peaks. So the old tails stay
+        where they were heavier, and `caution` is an integral controller that holds the budget: it rises with
+        each low alert too many, and sinks again. Severe alerts use up budget, but no threshold would have
+        stopped them, so they alone raise none.
+        """
         tails = {signal.name: signal for signal in old.signals}
         signals = []
         for signal in self.signals:
             heavy = max(signal, tails.get(signal.name, signal), key=lambda each: each.tail_shape)
             signals.append(replace(signal, tail_shape=heavy.tail_shape, tail_location=heavy.tail_location))
+        allowed = self.budget * weeks
+        excess = low - max(allowed - severe, LEAST_FALSE_SHARE * allowed)
+        caution = float(np.clip(old.caution + CAUTION_STEP * excess / max(self.budget, 1), 1, MOST_CAUTION))
         surges = max(self.surges_per_week, old.surges_per_week)
-        return replace(self, signals=tuple(signals), surges_per_week=surges)
+        return replace(self, signals=tuple(signals), surges_per_week=surges, caution=caution)
 
 
 def hourly_volume(signals: Sequence[Signal]) -> Signal:
@@ -315,13 +327,15 @@ def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: 
         surge = daily > max(np.log(SURGE_WEEKS * len(signals)), np.quantile(daily, 1 - SURGE_SHARE))
 
     # Multiple testing: signals are correlated, so calibrate their maximum, weighted by their budget shares.
+    # Falls never come with rises, so they stand apart, each with the share that it states.
     shares = np.log([signal.spans[signal.minutes] for signal in signals])
-    joint = (log_period + shares[:, None]).max(axis=0)[kept]
-    joint_location = _tail_location(_declustered_peaks(joint, 120, weeks), weeks)
+    rises = np.array([not signal.falls for signal in signals])
+    joint = (log_period + shares[:, None])[rises].max(axis=0)[kept]
+    joint_location = _tail_location(_declustered_peaks(joint, 120, weeks), weeks) - np.log(RISES_SHARE)
     # Add a safety margin, which is larger for overdispersed traffic and for a short history.
     overdispersed = min(1 - 1 / hourly_volume(signals).dispersion, 0.5)
     joint_location += SAFETY_MARGIN * overdispersed * (0.25 + 1 / np.sqrt(weeks)) + 1 / weeks**2
-    locations = np.array([signal.tail_location for signal in signals]) - shares + joint_location
+    locations = np.array([signal.tail_location for signal in signals]) - shares + joint_location * rises
     return replace(
         model,
         signals=tuple(replace(each, tail_location=at) for each, at in zip(signals, locations, strict=True)),

@@ -22,11 +22,11 @@ from qlab._base.progress import progress
 from qlab.monitor import feed as feeds
 from qlab.monitor import saving
 from qlab.monitor.archive import WITHDRAWN, Archive
-from qlab.monitor.baseline import Levels, rescaled
+from qlab.monitor.baseline import Levels, relevelled
 from qlab.monitor.episodes import QUIET, Alert, Event, table
 from qlab.monitor.feed import DAY, HOUR, US_A_MINUTE, Feed, masked, sources, to_feed, to_ticks, to_times
 from qlab.monitor.model import Model, learn
-from qlab.monitor.signals import KINDS, LinesInUse
+from qlab.monitor.signals import KINDS, LinesInUse, ThinFeed
 from qlab.monitor.stream import MAX_LATENESS, Stream
 from qlab.monitor.windows import KERNELS
 from qlab.tables.calls import check_calls, zone_of
@@ -118,15 +118,17 @@ class Monitor(BaseEstimator):
             The last weeks' calls. Eight weeks are enough.
         """
         old, history = self._model(), calls if isinstance(calls, Feed) else self._feed(calls)
-        alerted = [(alert.since, alert.ended) for alert in self.stream_.episodes.alerts]
-        zone = old.rhythm.timezone
-        new = learn(
-            history, self.kernel, self._fitted_with["watch"], self._free_settings(zone), zone, alerted
-        )
+        alerts, zone = self.stream_.episodes.alerts, old.rhythm.timezone
+        # A thin feed stays in: hours that are quiet day after day are the centre's new rhythm.
+        alerted = [(alert.since, alert.ended) for alert in alerts if alert.signal != ThinFeed.kind]
+        settings = self._free_settings(zone)
+        new = learn(history, self.kernel, self._fitted_with["watch"], settings, zone, alerted)
+        start = old.last_calls.time[-1]
+        weeks = feeds.covered_time(history.time[history.time > start]) / feeds.WEEK
+        is_low = [alert.severity == "low" for alert in alerts if alert.budgeted and alert.raised > start]
         with _LIVE:
-            self.stream_.level = rescaled(self.stream_.level, old.rhythm.rates.sum() / new.rhythm.rates.sum())
-            # Leaving out the alerts cut off the highest peaks, so the new tails would be too light.
-            self.model_ = new.with_tails_of(old)
+            self.stream_.level = relevelled(self.stream_.level, new.last_level)
+            self.model_ = new.following(old, weeks, sum(is_low), len(is_low) - sum(is_low))
         return self
 
     def scan(self, calls: pd.DataFrame) -> pd.DataFrame:
@@ -443,7 +445,8 @@ class Monitor(BaseEstimator):
         with progress(None, "Following calls", len(checked)) as bar:
             while len(checked):
                 due = stream.learnt_at + (interval or np.inf)
-                end = np.searchsorted(to_ticks(checked["time"]), due) + 1
+                first_due = int(np.searchsorted(to_ticks(checked["time"]), due))
+                end = max(first_due + 1, stream.calls_until_trusted(self.model_))
                 part, checked = checked[:end], checked[end:]
                 events += self._take(self._model(), stream, part, overlap=False)
                 self._keep(archive, to_feed(part, self._key))

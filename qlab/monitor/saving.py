@@ -14,7 +14,7 @@ from qlab._base.storage import content_hash, read_json, write_json, write_text
 from qlab.monitor.baseline import Rhythm, level_state
 from qlab.monitor.episodes import QUIET, Alert, Episodes
 from qlab.monitor.feed import HOUR, Feed, to_times
-from qlab.monitor.model import MOST_FALSE_SHARE, Model, hourly_volume
+from qlab.monitor.model import MOST_FALSE_SHARE, Model
 from qlab.monitor.signals import CLASSES, KINDS, Caller, Signal, ThinFeed
 from qlab.monitor.stream import Stream
 from qlab.monitor.windows import ORIGIN_CELL
@@ -106,10 +106,8 @@ def _from_format_2(state: dict[str, Any]) -> None:
     settings, model, stream = state["settings"], state["model"], state["stream"]
     if len(settings["watch"]) == 8:
         settings["watch"] = list(KINDS)
-    volume = hourly_volume([_signal(each) for each in model["signals"]])
     location = THIN_SCORE + np.log(MOST_FALSE_SHARE * settings["false_alarms_per_week"])
     thin = {"kind": ThinFeed.kind, "keys": [1], "shares": [1.0], "tail_location": location}
-    thin |= {"clumping": volume.clumping, "drift": volume.drift}
     model["signals"] += [thin | {"minutes": minutes} for minutes in ThinFeed.spans]
     model["signals"].sort(key=lambda signal: signal["minutes"])
 

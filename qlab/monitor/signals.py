@@ -134,11 +134,10 @@ class Signal:
         self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float
     ) -> np.ndarray:
         """The log-likelihood ratio at each call. `pace` is observed over expected calls, of late."""
-        mean = self.mean(usual, forecast)
-        if not self.falls:  # traffic grows more often than it falls, so an uncertain level is rounded up
-            mean = mean * (1 + np.minimum(HEADROOM * forecast.variance, MOST_HEADROOM))
+        # Traffic grows more often than it falls, so an uncertain level is taken to be a little higher.
+        mean = self.mean(usual, forecast) * (1 + np.minimum(HEADROOM * forecast.variance, MOST_HEADROOM))
         drift = self.drift * (1 + forecast.staleness) + forecast.variance
-        return log_likelihood_ratio(count, mean, self.clumping + drift * mean, floor, self.falls)
+        return log_likelihood_ratio(count, mean, self.clumping + drift * mean, floor, False)
 
     def allow_for_events(self, scores: np.ndarray, feed: Feed, rhythm: Rhythm, events: np.ndarray) -> None:
         """Lower the scores of the feed's last calls, where a known event explains them."""
@@ -186,7 +185,7 @@ class Volume(Signal):
     """
 
     kind, bit = "volume", 1 << 7
-    spans: ClassVar = {3: 0.15, 15: 0.12, 45: 0.18, 120: 0.27, 360: 0.25, 720: 0.02}
+    spans: ClassVar = {3: 0.05, 15: 0.08, 45: 0.3, 120: 0.3, 360: 0.25, 720: 0.01}
     least_threshold = 1.0
     heavy_tail = False  # its highest peaks are storms, which would raise its threshold too far
 
@@ -218,7 +217,7 @@ class Volume(Signal):
     ) -> np.ndarray:
         scores = super().score(count, usual, forecast, pace, floor)
         if self.minutes > RECENT:
-            scores[pace * usual < count] = 0  # a long span counts only while the excess goes on
+            scores[pace * usual < (usual + count) / 2] = 0  # a long span counts only while the excess goes on
         return scores
 
     def allow_for_events(self, scores: np.ndarray, feed: Feed, rhythm: Rhythm, events: np.ndarray) -> None:
@@ -271,8 +270,10 @@ class ThinFeed(Signal):
     """
 
     kind, falls, plain_minutes = "thin feed", True, 120
-    spans: ClassVar = {45: 0.02, 120: 0.15, 360: 0.02}
-    heavy_tail = False
+    spans: ClassVar = {45: 0.02, 120: 0.4, 360: 0.02}
+    least_threshold = 4.0
+    heavy_tail = False  # its highest peaks are holidays
+    LULL = 0.8  # of the expected calls. An ordinary quiet day falls this far, however busy the centre.
 
     @classmethod
     def limit_for(cls, calm: Feed) -> float:
@@ -290,7 +291,14 @@ class ThinFeed(Signal):
         return usual * forecast.residual
 
     def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
-        return usual + self.persistence * self.trend(usual, forecast) + LEAST_ECHO
+        return usual + self.persistence * self.trend(usual, forecast) + self.echo
+
+    def score(
+        self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float
+    ) -> np.ndarray:
+        """The lower tail. The history's `drift` is mostly that of its rises, so `LULL` stands in for it."""
+        mean = self.LULL * self.mean(usual, forecast)
+        return log_likelihood_ratio(count, mean, self.clumping + forecast.variance * mean, floor, True)
 
 
 class ShortCalls(Signal):
@@ -509,7 +517,7 @@ class Local(Keyed):
     """Calls near one another: weighted by a kernel's `stencil` or, over the long span, in one grid cell."""
 
     kind, bit, source = "local", 1 << 2, False
-    spans: ClassVar = {windows.KERNEL_MINUTES: 0.03, 360: 0.005}
+    spans: ClassVar = {windows.KERNEL_MINUTES: 0.012, 360: 0.003}
     RADII, CELL_RADIUS = (750, 1500), 3000  # metres, of the kernels and of the plain grid
 
     @cached_property

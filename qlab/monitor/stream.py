@@ -11,10 +11,11 @@ from qlab._base.advice import InputError
 from qlab._base.workers import blocks, check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
 from qlab.monitor.episodes import HIGH, NOWHERE, SILENT_FEED, Alert, Episodes, Event, Firing
-from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, among, covered_time, within
+from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, within
 from qlab.monitor.model import Model, has_equal_rows
 from qlab.monitor.signals import LONGEST_SPAN, Signal, ThinFeed
 from qlab.monitor.windows import log_likelihood_ratio
+from qlab.tables.repeats import among
 from qlab.tdos.region import middle, to_metres
 
 MAX_LATENESS = 3 * HOUR  # of a row, after its call's end; this covers the hour that autumn repeats
@@ -70,6 +71,7 @@ class Stream:
         gone = among(self.recent.fingerprints(), calls.fingerprints())
         self.episodes.renumber(self.recent.time[gone], -1)
         self.counts["calls"] -= min(int(gone.sum()), self.counts["calls"])
+        self.counts["no position"] -= min(int(np.isnan(self.recent.lon[gone]).sum()), self.counts["no position"])
         self.recent = self.recent[~gone]
 
     def summary(self) -> dict[str, Any]:
@@ -79,14 +81,16 @@ class Stream:
         return {"counts": dict(self.counts), "weeks": weeks, "alerts_per_week": rate}
 
     def trusted_times(self, model: Model) -> np.ndarray:
-        """The recent times, without those after a jump of over a day, which may be a mistyped date.
-
-        A jump is believed once a usual day's worth of calls has followed it.
-        """
+        """The recent times, without those after a jump of over a day, which may be a mistyped date."""
         time = self.recent.time
-        start = max(len(time) - STRAY_CALLS - int(model.rhythm.rates.sum() / 7), 0)
+        start = max(len(time) - _calls_to_believe(model), 0)
         jumps = np.flatnonzero(np.diff(time[start:]) > DAY)
         return time[: start + jumps[0] + 1] if len(jumps) else time
+
+    def calls_until_trusted(self, model: Model) -> int:
+        """How many more calls must follow the last jump, if that is still in doubt."""
+        doubted = len(self.recent) - len(self.trusted_times(model))
+        return _calls_to_believe(model) - doubted if doubted else 0
 
     def _admit(self, model: Model, calls: Feed, overlap: bool | None) -> Feed:
         """Drop and count the rows that come too late or repeat known calls, and return the rest."""
@@ -337,6 +341,11 @@ class Stream:
         if goes_on:
             alert.prolong(now, firing.row, 2 * firing.signals[-1].span)
         return alert
+
+
+def _calls_to_believe(model: Model) -> int:
+    """A jump in the dates is believed once a usual day's worth of calls has followed it."""
+    return STRAY_CALLS + int(model.rhythm.rates.sum() / 7)
 
 
 def _place(calls: Feed) -> tuple[float, float, float]:
