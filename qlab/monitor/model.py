@@ -46,7 +46,7 @@ PEAKS_A_WEEK, LEAST_PEAKS = 10, 40  # how many of the highest peaks the tail is 
 LEAST_RANK = 20  # the peaks above this rank are too noisy to locate the tail
 SURGE_WEEKS = 20  # a day is a real surge if its peak's return period is longer
 SURGE_SHARE = 0.2  # of days, at most, are set aside
-LARGEST_PERSISTENCE = 0.8  # more would let a slow attack raise its own baseline
+LARGEST_PERSISTENCE, LARGEST_CARRIED_RISE = 0.8, 0.15  # more would let a slow attack raise its own baseline
 SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the season, and goes stale
 CAUTION_STEP, MOST_CAUTION = 0.05, 2.0  # at the most, what would have been a medium alert is still raised
 SAFETY_MARGIN = 2.5  # scales a margin on the log of the false-alarm rate
@@ -124,6 +124,9 @@ class Model:
             if falls:
                 calls[within(time, unrecorded + np.array([0, span]))] = np.nan
             residual, variance = levels.at(start, "residual"), levels.at(start, "variance")
+            residual = np.minimum(residual, LARGEST_CARRIED_RISE)
+            if self.rhythm.may_move:  # a day that has moved leaves residuals that do not last
+                residual[time > self.rhythm.may_move] = 0
             forecasts[minutes, falls] = Forecast(calls, residual, variance, staleness)
         return forecasts
 
@@ -294,8 +297,11 @@ def _score_history(
     """The signals with their dispersion, and the highest score of each in each half hour."""
     time, slot_of_call, calm = history.time, slots.slot_of_call, slots.calm.ravel()
     forecasts = _held_out_forecasts(model, signals, time, slots, levels)
-    # Spans that reach into a gap or a surge would pass for overdispersion.
-    unsettled = baseline.moving_sum(~calm | (np.diff(slots.starts.ravel(), prepend=0) != SLOT), 5) > 0
+    # Spans that reach into a gap, a surge or a possible clock change would pass for overdispersion.
+    starts = slots.starts.ravel()
+    fewest, most = (model.rhythm.between(starts, starts + SLOT, bound) for bound in ("fewest", "most"))
+    unusual = ~calm | (np.diff(starts, prepend=0) != SLOT) | (fewest < 0.9 * most)
+    unsettled = baseline.moving_sum(unusual, 5) > 0
     numbers = np.arange(len(calm))
     settled_for = (numbers - np.maximum.accumulate(numbers * unsettled))[slot_of_call] * SLOT
 

@@ -185,7 +185,7 @@ class Volume(Signal):
     """
 
     kind, bit = "volume", 1 << 7
-    spans: ClassVar = {3: 0.05, 15: 0.08, 45: 0.3, 120: 0.3, 360: 0.25, 720: 0.01}
+    spans: ClassVar = {3: 0.1, 15: 0.1, 45: 0.25, 120: 0.28, 360: 0.25, 720: 0.02}
     least_threshold = 1.0
     heavy_tail = False  # its highest peaks are storms, which would raise its threshold too far
 
@@ -271,7 +271,7 @@ class ThinFeed(Signal):
 
     kind, falls, plain_minutes = "thin feed", True, 120
     spans: ClassVar = {45: 0.02, 120: 0.4, 360: 0.02}
-    least_threshold = 4.0
+    least_threshold = 5.0
     heavy_tail = False  # its highest peaks are holidays
     LULL = 0.8  # of the expected calls. An ordinary quiet day falls this far, however busy the centre.
 
@@ -517,7 +517,7 @@ class Local(Keyed):
     """Calls near one another: weighted by a kernel's `stencil` or, over the long span, in one grid cell."""
 
     kind, bit, source = "local", 1 << 2, False
-    spans: ClassVar = {windows.KERNEL_MINUTES: 0.012, 360: 0.003}
+    spans: ClassVar = {windows.KERNEL_MINUTES: 0.04, 360: 0.005}
     RADII, CELL_RADIUS = (750, 1500), 3000  # metres, of the kernels and of the plain grid
 
     @cached_property

@@ -71,7 +71,9 @@ class Stream:
         gone = among(self.recent.fingerprints(), calls.fingerprints())
         self.episodes.renumber(self.recent.time[gone], -1)
         self.counts["calls"] -= min(int(gone.sum()), self.counts["calls"])
-        self.counts["no position"] -= min(int(np.isnan(self.recent.lon[gone]).sum()), self.counts["no position"])
+        self.counts["no position"] -= min(
+            int(np.isnan(self.recent.lon[gone]).sum()), self.counts["no position"]
+        )
         self.recent = self.recent[~gone]
 
     def summary(self) -> dict[str, Any]:

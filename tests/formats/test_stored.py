@@ -27,7 +27,9 @@ def test_a_half_collected_hardware_run_is_finished_without_a_new_job(tmp_path):
 def test_a_monitor_goes_on_with_its_open_alert():
     monitor = qlab.Monitor.load(V1 / "monitor.json")
     times = pd.date_range("2024-01-09 12:05", periods=5, freq="10s")
-    assert monitor.update(pd.DataFrame({"time": times, "lon": -15.4, "lat": 28.1})).empty
+    assert monitor.update(pd.DataFrame({"time": times, "lon": -15.4, "lat": 28.1}))["event"].tolist() == [
+        "escalated"
+    ]
     assert monitor.counts["calls"] == 25
     assert monitor.alerts["total_observed"].tolist() == [25]
 
