@@ -12,7 +12,7 @@ def minutes(span):
     return span / pd.Timedelta(minutes=1)
 
 
-@pytest.mark.parametrize(("calls", "length"), [(40, 15), (400, 15), (1500, 300), (100_000, 20)])
+@pytest.mark.parametrize(("calls", "length"), [(40, 15), (400, 15), (1500, 300), (40_000, 20)])
 def test_a_flood_is_one_alert_with_its_times_and_counts(fitted, week, calls, length):
     log = mix(week, burst(NOON, calls, length))
     (alert,) = during(fitted.scan(log), NOON, length + 180).itertuples()

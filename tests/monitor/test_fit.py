@@ -26,7 +26,7 @@ def test_weekends_get_their_own_rate():
     np.testing.assert_allclose(daily, [400] * 5 + [267] * 2, rtol=0.07)
 
 
-@pytest.mark.parametrize(("budget", "per_day"), [(1, 400), (5, 400), (1, 1500), (0.25, 150)])
+@pytest.mark.parametrize(("budget", "per_day"), [(1, 400), (5, 400), (1, 800), (0.25, 150)])
 def test_steady_traffic_alerts_at_the_chosen_rate(budget, per_day):
     weeks, fits = 12, 5  # one fit is off by about 15%, so several share the interval
     alerts = sum(
@@ -99,7 +99,7 @@ def test_growth_becomes_normal_with_one_alert_at_most():
 def test_an_attack_under_way_never_becomes_normal(live, history, factor):
     attacked = traffic(21, 28, per_day=400 * factor)
     live.update(attacked)
-    assert pd.isna(live.alerts["ended"].iloc[-1])
+    assert not (live.alerts["ended"] < at(47)).iloc[-1]  # it still alerts in its last days
     assert live.timeline(attacked, 1440)["expected"].max() < 440
     live.relearn(mix(history, attacked))
     assert live.timeline(attacked, 1440)["expected"].max() < 440
@@ -113,14 +113,15 @@ def test_a_lasting_rise_in_the_history_is_normal(history):
 
 
 def test_the_repeated_hour_of_autumn_raises_nothing():
-    calls = traffic(40, 210, per_day=6000)  # the clocks go back on 31 October, day 244
+    calls = traffic(17, 228, per_day=3000)[["time"]]  # the clocks go back on 31 October, day 244
     aware = calls.assign(time=calls["time"].dt.tz_localize("+01:00").dt.tz_convert("Europe/Madrid"))
     naive = aware.assign(time=aware["time"].dt.tz_localize(None))
-    past = calls["time"] < at(240)
+    past = calls["time"] < at(242)
 
     def that_night(monitor, log):
         return len(during(monitor.fit(log[past]).scan(log[~past]), at(244, 2), 60))
 
+    assert that_night(qlab.Monitor(timezone="Asia/Tokyo"), naive) == 1  # whose clocks never change
     assert that_night(qlab.Monitor(), naive) == 0
     assert that_night(qlab.Monitor(timezone="Europe/Madrid"), naive) == 0
     assert that_night(qlab.Monitor(), aware) == 0

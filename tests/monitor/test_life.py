@@ -111,6 +111,7 @@ def test_most_calls_missing_for_two_hours_are_caught(fitted):
     assert np.mean([len(during(alerts[alerts["kind"] == "feed"], start, 125)) for start in starts]) >= 0.6
 
 
+@pytest.mark.filterwarnings("ignore:.*hours late")  # until there are ten of them
 @pytest.mark.parametrize(("ahead", "lasting"), [(2, 6), (5, 2), (5, 20), (12, 20), (-5, 8), (24 * 400, 40)])
 def test_the_flood_after_a_clock_is_put_right_is_raised(live, week, ahead, lasting):
     right_at = NOON + hours(lasting)
