@@ -18,7 +18,7 @@ LARGEST_STATE_BYTES = 2**20
 
 
 def calibration_pairs(kernel: Any, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs like the data, as pairs × 2 × columns, and their exact values. None if the states are too large.
+    """Pairs like the data, as pairs × 2 × columns, and their exact values. Very large states give none.
 
     Each is a pair of the distinct `rows`. If its value is low, the second row is moved towards the first.
     """
@@ -56,7 +56,7 @@ def fit_diagonal(measured: ArrayLike, exact: ArrayLike, qubits: int) -> float:
     measured : array-like
         Each pair's share of all-zeros outcomes.
     exact : array-like
-        The same pairs' values without noise.
+        The same pairs' values without noise. The higher they are, the better the fit.
     qubits : int
         The number n of measured qubits.
 
@@ -67,8 +67,6 @@ def fit_diagonal(measured: ArrayLike, exact: ArrayLike, qubits: int) -> float:
     """
     uniform = 2.0**-qubits
     heights = np.asarray(exact) - uniform
-    if not heights.any():
-        raise ValueError("A calibration needs pairs whose exact values differ from what pure noise gives.")
     signal = heights @ (np.asarray(measured) - uniform) / (heights @ heights)
     return float(uniform + signal * (1 - uniform))
 

@@ -225,16 +225,16 @@ class DeviceJobs:
                 f"{seconds:,.0f}. Resume this run when there is more, or plan a smaller one in a new folder."
             )
         # An allocation that is not set as a limit may be exceeded, so it can only vouch for a run.
-        allocated = _left(usage, "allocation", "seconds")
+        allocated = _left(usage, "allocation", "seconds") or 0
         reports_usage = "usage_consumed_seconds" in usage or "usage_consumed_ru" in usage
         unlimited = self._is_paid and reports_usage and units is None
-        if known or unlimited or seconds <= (allocated or 0):
-            return
-        raise BudgetError(
-            f"IBM reports {_reported(units, allocated)} for this instance, so it is not known whether "
-            f"{seconds:,.0f} QPU seconds are left. Look at the instance's page, and state how many are: "
-            f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
-        )
+        if not (known or unlimited or seconds <= allocated):
+            raise BudgetError(
+                f"IBM reports no limit in seconds for this instance, so it is not known whether "
+                f"{seconds:,.0f} QPU seconds are left. Resource units have no fixed rate, and an allocation "
+                "may be exceeded. Look at the instance's page, and state how many seconds are left: "
+                f"{spell(quota_seconds=int(seconds))} or more lets the jobs go."
+            )
 
     def open_session(self, seconds: int) -> str | None:
         mode = self._plan.inputs.mode
@@ -346,14 +346,6 @@ def _left(usage: dict[str, Any], bound: str, unit: str) -> float | None:
     """What an instance's limit or allocation leaves, in seconds or in resource units, if it has one."""
     total = usage.get(f"usage_{bound}_{unit}")
     return None if total is None else max(total - (usage.get(f"usage_consumed_{unit}") or 0), 0)
-
-
-def _reported(units: float | None, allocated: float | None) -> str:
-    if units:
-        return f"{units:g} resource units, which have no fixed rate,"
-    if allocated is not None:
-        return f"an allocation with {allocated:,.0f} seconds left, which is not a limit,"
-    return "no quota"
 
 
 def _record_bill(job: QpuJob, usage: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -37,26 +38,22 @@ class AerModel:
     """
 
     def __init__(self, noise: Any, width: int) -> None:
-        simulator = noise if isinstance(noise, AerSimulator) else None
         model = _noise_model(noise)
         errors = _errors_of(model)
-        self.is_chip = bool(simulator and simulator.target.qubit_properties)
+        self.errors = [error for error in errors if error[0] in (*ONE_QUBIT, *TWO_QUBIT)]
         # Aer adds relaxation to a chip's delays by a pass, which the model's errors do not list.
         self.relaxes = bool(model._custom_noise_passes)
-        self.errors = [error for error in errors if error[0] in (*ONE_QUBIT, *TWO_QUBIT)]
-        if simulator and self.is_chip:
-            self.target = simulator.target
-            self.name = f"{simulator.name} {content_hash(errors, str(self.target))[:10]}"
-            return
-        coupling = (simulator and simulator.coupling_map) or _coupling(self.errors, width)
-        gates = _gates_for({name for name, _, _ in errors})
-        self.target = Target.from_configuration(gates, coupling.size(), coupling)
-        if not isinstance(noise, NoiseModel | AerSimulator):
-            self.name = f"{noise:g}"
-        elif simulator and simulator.coupling_map:
-            self.name = f"NoiseModel {content_hash(errors, str(coupling))[:10]}"
+        coupling = getattr(noise, "coupling_map", None)
+        self.is_chip = bool(coupling and noise.target.qubit_properties)
+        self.name = f"{noise:g}" if isinstance(noise, Real) else f"NoiseModel {content_hash(errors)[:10]}"
+        if coupling:
+            self.name += f" on {noise.name} {content_hash(str(coupling))[:4]}"
+        if self.is_chip:
+            self.target = noise.target
         else:
-            self.name = f"NoiseModel {content_hash(errors)[:10]}"
+            coupling = coupling or _coupling(self.errors, width)
+            gates = _gates_for({name for name, _, _ in errors})
+            self.target = Target.from_configuration(gates, coupling.size(), coupling)
 
 
 def _noise_model(noise: Any) -> NoiseModel:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, generate_preset_pass_manager
 from qiskit.circuit import ParameterVector
-from qiskit.transpiler import Target
+from qiskit.transpiler import PassManager, Target
 from qiskit.transpiler.exceptions import TranspilerError
+from qiskit.transpiler.passes import TwoQubitPeepholeOptimization
 
 from qlab._base.workers import check_stop
 from qlab.hardware.circuits import ONE_QUBIT, TWO_QUBIT
@@ -103,7 +104,13 @@ class Placer:
 
     def _transpiler(self, target: Target, seed: int) -> Any:
         manager = generate_preset_pass_manager(2, target=target, seed_transpiler=seed)
-        if not self._rewrite:  # the qubits are still chosen by their errors
+        if self._rewrite:
+            # A block of Clifford gates has many decompositions, and the peephole pass picks one by the last
+            # bit of a sine, which differs between systems. Without it, a seed gives one circuit everywhere.
+            passes = manager.optimization.to_flow_controller().tasks
+            kept = [each for each in passes if not isinstance(each, TwoQubitPeepholeOptimization)]
+            manager.optimization = PassManager(kept)
+        else:  # the qubits are still chosen by their errors
             manager.init = generate_preset_pass_manager(0, target=target).init
             manager.optimization = None
         return manager

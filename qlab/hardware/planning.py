@@ -40,7 +40,7 @@ from qlab.hardware.request import (
 
 VERSION = 3
 RETIRED = ("torino", "algiers", "cairo", "kyoto")  # the malware paper's four devices
-PLAIN = dict.fromkeys(SUPPRESSION, False)
+PLAIN: dict[str, Any] = dict.fromkeys(SUPPRESSION, False)
 
 # IBM's formula is 2 s a sub-job, and 0.00035 s an execution at the usual delay.
 SUB_JOB_SECONDS = 2
@@ -400,7 +400,8 @@ def make_plan(kernel: Any, inputs: Request, backend: Any, instance: str | None =
 def _with_defaults(inputs: Request, backend: Any, on_device: bool) -> Request:
     """A chip gets the shortest circuit. A bare noise model is for a study of the circuit itself."""
     # IBM's models have none of the errors that suppression acts on, so there it would only add gates.
-    defaults = dict.fromkeys(SUPPRESSION, on_device) | {"rewrite": getattr(backend, "is_chip", True)}
+    defaults: dict[str, Any] = dict.fromkeys(SUPPRESSION, on_device)
+    defaults["rewrite"] = getattr(backend, "is_chip", True)
     return replace(inputs, **{name: on for name, on in defaults.items() if getattr(inputs, name) is None})
 
 

@@ -14,13 +14,13 @@ from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
 from qlab import hardware
-from qlab._base.checks import require_choice
 from qlab._base.storage import content_hash
 from qlab.hardware.ledger import FAILED, PLAN_FILE, UNSENT, Ledger
 from qlab.hardware.request import SPENDING_LIMITS, find_rows, same_rows
 from qlab.quantum import Kernel
 from qlab.svm.folds import encode_labels
 from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks
+from qlab.svm.qsvm import _checked_weights
 from qlab.svm.solvers import Solution, fit_svm, winners
 
 
@@ -77,8 +77,13 @@ class MeasuredClassifier(ClassifierMixin):
         self.classes_, codes = encode_labels(y, len(angles))
         if self.classes_.tolist() != model.classes_.tolist():
             raise ValueError(f"y has the classes {self.classes_}, but the model has {model.classes_}.")
+        if self._svm.weighted_ and sample_weight is None:
+            raise ValueError(
+                "The model was fitted with sample_weight, which it does not store. Pass the same "
+                "sample_weight here, or the measured model would be another one."
+            )
         class_weights = np.array([self._svm.class_weight_[label] for label in self.classes_.tolist()])
-        weights = class_weights[codes] * _row_weights(self._svm, sample_weight, len(codes))
+        weights = class_weights[codes] * _checked_weights(sample_weight, len(codes))
         self._rows = np.flatnonzero(weights > 0)  # the others need no measuring
         self._angles = angles[self._rows]
         self._codes = codes[self._rows]
@@ -110,8 +115,6 @@ class MeasuredClassifier(ClassifierMixin):
         **limits
             `budget_seconds` and `quota_seconds`, for this call alone.
         """
-        for name in limits:
-            require_choice("limit", name, SPENDING_LIMITS)
         folder, request = self._request(X_new)
         return hardware.submit(folder=folder, **self.options | limits | request)
 
@@ -265,20 +268,6 @@ class MeasuredClassifier(ClassifierMixin):
 def _not_measured(pieces: list[Piece], rows: np.ndarray, advice: str) -> Exception:
     missing = len(rows) - sum(len(piece.positions) for piece in pieces)
     return hardware.IncompleteRun(f"{missing:,} of the {len(rows):,} rows are not measured.{advice}")
-
-
-def _row_weights(svm: Any, sample_weight: Any, rows: int) -> np.ndarray:
-    if sample_weight is None:
-        if svm.weighted_:
-            raise ValueError(
-                "The model was fitted with sample_weight, which it does not store. Pass the same "
-                "sample_weight here, or the measured model would be another one."
-            )
-        return np.ones(rows)
-    weights = np.asarray(sample_weight, float)
-    if weights.shape not in ((), (rows,)) or not np.isfinite(weights).all() or weights.min() < 0:
-        raise ValueError(f"sample_weight must have a finite weight of 0 or more for each of the {rows} rows.")
-    return weights
 
 
 def _training_angles(model: Any, X: Any, y: ArrayLike) -> np.ndarray:

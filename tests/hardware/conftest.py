@@ -1,4 +1,6 @@
+import os
 import socket
+import ssl
 import time
 
 import numpy as np
@@ -10,6 +12,8 @@ import qlab
 from qlab import hardware
 from qlab.hardware import collection, device, submission
 from qlab.hardware.planning import PLAIN
+
+SERVICES = {}  # signing in takes longer than most tests
 
 
 class Clock:
@@ -31,6 +35,9 @@ def no_account_and_no_network(monkeypatch, tmp_path):
     monkeypatch.setattr(management, "_DEFAULT_ACCOUNT_CONFIG_JSON_FILE", str(tmp_path / "home" / "ibm.json"))
     monkeypatch.delenv("QISKIT_IBM_TOKEN", raising=False)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(
+        ssl.SSLContext, "load_default_certs", lambda *_: None
+    )  # slow, and loopback has no TLS
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +54,14 @@ def ibm(server, monkeypatch, no_account_and_no_network):
         monkeypatch.setattr(module, "time", server.clock)
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
+
+    def signed_in_once(connect=device.connect, **account):
+        key = server, server.pricing, *map(os.environ.get, server.environment), *account.items()
+        if key not in SERVICES:
+            SERVICES[key] = connect(**account)
+        return SERVICES[key]
+
+    monkeypatch.setattr(device, "connect", signed_in_once)
     return server
 
 

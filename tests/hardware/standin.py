@@ -246,6 +246,13 @@ def _without_inputs(job):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # a connection for each request would take most of the tests' time
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):  # the client may have been killed
+            super().handle()
+
     def respond(self):
         address = urlparse(self.path)
         parts = address.path.removeprefix("/experimental").strip("/").split("/")
@@ -254,16 +261,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.command, parts, parse_qs(address.query), body, self.headers.get("Service-CRN")
         )
         if status == 0:  # the connection drops without an answer
+            self.close_connection = True
             return
         content = b"" if answer is None else json.dumps(answer).encode()
-        with suppress(ConnectionError):  # the client may have been killed
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(content)))
-            if status == 429 and self.server.standin.retry_after:
-                self.send_header("Retry-After", self.server.standin.retry_after)
-            self.end_headers()
-            self.wfile.write(content)
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        if status == 429 and self.server.standin.retry_after:
+            self.send_header("Retry-After", self.server.standin.retry_after)
+        self.end_headers()
+        self.wfile.write(content)
 
     do_GET = do_POST = do_PATCH = respond
 

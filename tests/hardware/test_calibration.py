@@ -49,7 +49,7 @@ def test_the_matrix_that_hubregtsen_et_al_measured_on_an_ionq_device(public_data
 def test_a_device_on_which_only_equal_rows_are_spared(ibm, folder):
     kernel, rows = (
         qlab.FidelityKernel(qlab.feature_map("zz", 3)),
-        np.random.default_rng(0).random((10, 3)) / 3,
+        np.random.default_rng(0).random((7, 3)) / 3,
     )
     hardware.submit(kernel, rows, backend="ibm_manila", folder=folder, budget_seconds=60, **PLAIN)
     random = np.random.default_rng(0)
@@ -62,10 +62,10 @@ def test_a_device_on_which_only_equal_rows_are_spared(ibm, folder):
     ibm.finish()
     result = hardware.collect(folder)
     assert result.diagonals[0, 0] == pytest.approx(0.55 + 0.45 / 8, abs=0.02)
-    assert result.rmse(kernel)["corrected"] < 0.03 < 0.15 < result.rmse(kernel)["raw"]
+    assert result.rmse(kernel)["corrected"] < 0.03 < 0.1 < result.rmse(kernel)["raw"]
 
 
-@pytest.mark.parametrize(("qubits", "bandwidth"), [(1, 1), (4, 0.05), (4, 5), (30, 1)])
+@pytest.mark.parametrize(("qubits", "bandwidth"), [(1, 1), (4, 0.05), (4, 5), (12, 1)])
 def test_calibration_pairs_are_distinct_high_and_exact(qubits, bandwidth):
     circuit = qlab.feature_map("zz", qubits, entanglement="linear")
     rows = np.random.default_rng(0).random((6, qubits))

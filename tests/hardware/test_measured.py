@@ -72,7 +72,7 @@ def test_sample_weights_are_kept_and_rows_without_weight_are_not_measured(folder
     measured = MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder, **options)
     with pytest.raises(ValueError, match="fitted with sample_weight"):
         MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder)
-    with pytest.raises(ValueError, match="each of the 40 rows"):
+    with pytest.raises(ValueError, match="40 rows"):
         MeasuredClassifier(model, X[TRAIN], Y[TRAIN], folder=folder, sample_weight=weights[1:])
     assert len(measured.submit().plan.inputs.train) == 30 and weights[measured.support_].all()
     measured.submit(X[40:44])

@@ -46,7 +46,7 @@ def test_submit_and_collect_phases_share_a_ledger_from_any_folder(ibm, tmp_path,
             )
         return pd.read_csv(folder / "results.csv")
 
-    assert "rmse" not in phase("submit", budget_seconds=70)
+    assert "rmse" not in phase("submit", budget_seconds=80)
     ibm.finish()
     results = phase("collect").set_index("matrices")
     assert len(ibm.jobs) == 1 and results.loc["corrected", "backend"] == "device ibm_manila"

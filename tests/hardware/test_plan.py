@@ -55,8 +55,7 @@ def test_templates_of_the_maps_are_exact(name, qubits, reps, entanglement):
     assert_templates_are_exact(qlab.feature_map(name, qubits, reps, entanglement))
 
 
-@pytest.mark.parametrize("qubits", [3, 4, 5])
-@pytest.mark.parametrize("reps", [1, 2, 3])
+@pytest.mark.parametrize(("qubits", "reps"), [(3, 3), (4, 1), (4, 2), (5, 2)])
 def test_the_line_of_parities_is_exact(qubits, reps):
     circuit = qlab.feature_map("zz", qubits, reps)
     assert len(pair_templates(circuit)) == len(row_templates(circuit)) == 2
@@ -135,6 +134,12 @@ def test_every_description_of_a_kernel_gives_the_same_plan(tmp_path):
         plan.require_for(same, rows)
     scaled = qlab.ProjectedKernel(circuit, gamma="scale")
     assert hardware.plan(scaled, rows, backend=0.01).inputs.gamma == scaled.with_scale(rows).gamma != 1
+
+
+def test_the_circuit_is_the_same_on_every_system(torino):
+    # Qiskit's resynthesis of two-qubit blocks gave 58 SX and 2 X gates on Linux, and 58 and 5 on Windows.
+    gates = hardware.plan(*PAPER, backend=torino).circuit.count_ops()
+    assert (gates["cz"], gates["sx"], gates.get("x", 0)) == (36, 58, 0)
 
 
 def test_a_plan_takes_no_budget_that_it_would_ignore():

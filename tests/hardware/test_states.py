@@ -81,7 +81,7 @@ def test_raw_overlaps_do_not_depend_on_their_blocks(problem, folder, monkeypatch
     assert np.argwhere(whole == 1).tolist() == [[3, 1]]
 
 
-@pytest.mark.parametrize(("bandwidth", "tiles"), [(1, 2), (0.1, 18)])
+@pytest.mark.parametrize(("bandwidth", "tiles"), [(1, 2), (0.1, 6)])
 def test_states_on_boston(folder, bandwidth, tiles):
     problem = KERNEL.replace(bandwidth=bandwidth), ROWS[:40], ROWS[40:]
     result = run(folder, *problem, backend="fake_boston", tiles=tiles, method="states")

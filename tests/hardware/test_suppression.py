@@ -76,7 +76,7 @@ def test_decoupling_echoes_a_steady_detuning_of_idle_qubits(monkeypatch):
 
     monkeypatch.setattr(models, "_relaxation", detuned)
     kernel = qlab.FidelityKernel(qlab.feature_map("zz", 4))
-    plain, decoupled = (rmse(kernel, "fake_torino", decoupling=on) for on in (False, True))
+    plain, decoupled = (rmse(kernel, "fake_manila", decoupling=on) for on in (False, True))
     assert decoupled < 0.7 * plain
 
 
