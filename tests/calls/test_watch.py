@@ -308,8 +308,7 @@ def test_a_bad_row_stops_nothing(file, state, lines, expected, junk):
     assert found == expected
 
 
-def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted, monkeypatch):
-    monkeypatch.setattr(archive, "KEPT_DAYS", 14)
+def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted):
     history.to_csv(tmp_path / "history.csv", index=False)
     # A new shift: from now on, the busy hours come six hours later.
     later = traffic(42, 28).pipe(lambda calls: calls.assign(time=calls["time"] + pd.Timedelta(hours=6)))
@@ -319,7 +318,7 @@ def test_it_learns_again_as_the_log_grows(file, tmp_path, history, fitted, monke
     assert never == [(alert.raised.isoformat(), alert.signal) for alert in fitted.scan(later).itertuples()]
     late, late_if_never = (sum(time > at(63).isoformat() for time, _ in each) for each in (found, never))
     assert late < 0.6 * late_if_never
-    assert len(list((tmp_path / "state.json.watch").glob("*.parquet"))) == 15
+    assert len(list((tmp_path / "state.json.watch").glob("*.parquet"))) == archive.KEPT_DAYS + 1
 
 
 def test_until_it_learns_again_its_alerts_are_those_of_a_scan(file, tmp_path, history, fitted):
