@@ -21,7 +21,7 @@ LINEAR = {"quick": [(30, 40)], "usual": [(150, 1000)], "large": [(150, 3200), (1
 PROJECTED = {"quick": [(20, 40)], "usual": [(100, 1000)], "large": [(1000, 1000)]}
 PRODUCT = {"quick": [(100, 200)], "usual": [(500, 2000)], "large": [(1000, 10000)]}
 METCALF = {"quick": [], "usual": [(165, 640)], "large": [(165, 5120)]}  # the last is their training matrix
-CHIP = {"quick": [], "usual": [(2, 1000)], "large": [(3, 1000), (4, 1000)]}  # layers, rows
+CHIP = {"quick": [], "usual": [(2, 1000)], "large": [(3, 1000)]}  # layers, rows
 EINSUM_ROWS, AER_ROWS, CONE_ROWS = 100, 3, 16
 QUIMB = "Aer's matrix product states, quimb's overlaps"
 
@@ -123,9 +123,8 @@ def _chip(layers: int, rows: int) -> list[dict[str, Any]]:
     circuit = feature_map("hardware_efficient", lattice.size(), layers, lattice)
     X = np.random.default_rng(0).uniform(0, np.pi, (rows, lattice.size()))
     cones = [_cone(lattice, qubit, layers) for qubit in range(lattice.size())]
-    part = CONE_ROWS if layers < 4 else 1
     peers = {
-        "Aer, cone by cone": Extrapolated(partial(_cones_on_aer, cones, X[:part]), rows / part),
+        "Aer, cone by cone": Extrapolated(partial(_cones_on_aer, cones, X[:CONE_ROWS]), rows / CONE_ROWS),
         "quimb, cone by cone": None,
     }
     if find_spec("quimb"):

@@ -74,8 +74,7 @@ class ProjectedKernel(Kernel):
     def with_scale(self, X: ArrayLike) -> Self:
         if self.gamma != "scale":
             return self
-        exact = self.states(X)
-        return self.replace(gamma=gamma_for("scale", exact, self.num_features))
+        return self.replace(gamma=gamma_for("scale", self.states(X), self.num_features))
 
     def from_states(self, A: Any, B: Any = None, *, exact: np.ndarray | None = None) -> np.ndarray:
         if exact is not None and not self.shots:
