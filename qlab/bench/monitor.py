@@ -18,6 +18,13 @@ BATCHES = {"quick": 5, "usual": 365, "large": 365}
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
+    """Time the monitor's scan, fit and live feed.
+
+    Parameters
+    ----------
+    scale : {"quick", "usual", "large"}
+        Two weeks, one year or ten years of calls.
+    """
     history = generate_calls("2018-11-06", 14 if scale == "quick" else 56, CALLS_A_DAY)
     log = generate_calls("2019-01-01", DAYS[scale], CALLS_A_DAY)
     monitor, case = Monitor().fit(history), f"{len(log):,} calls"

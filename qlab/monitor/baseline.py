@@ -184,14 +184,12 @@ def _filter(
         cusum = min(max(cusum + excess / noise - 0.5, 0), CUSUM_LIMIT)
         if residual == -LARGEST_RESIDUAL:  # a large fall gives an alarm too, as the feed may be failing
             cusum = CUSUM_LIMIT
-        if cusum == CUSUM_LIMIT:
-            alarm = 1.0
+        alarm = max(alarm, cusum // CUSUM_LIMIT)
         held, observed, expected = held + 1, observed + mean + excess, expected + usual[row] + 1e-9
 
         # Update once the held hours are over, or have lasted long enough.
-        growth = observed < GROWTH * highest * expected
-        lasting = held >= longest_hold or (held >= GROWTH_HOURS and growth)
-        if lasting:
+        is_growth = observed < GROWTH * highest * expected
+        if held >= (GROWTH_HOURS if is_growth else longest_hold):
             variance = PRIOR_VARIANCE
         elif cusum:
             continue

@@ -1,6 +1,6 @@
 """The life of an alert. An episode, a run of firings without a long pause, is one alert."""
 
-from bisect import insort
+from bisect import bisect, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -59,7 +59,7 @@ class Alert:
 
     @property
     def severity(self) -> str:
-        return SEVERITIES[(self.strength >= MEDIUM) + (self.strength >= HIGH)]
+        return SEVERITIES[bisect([MEDIUM, HIGH], self.strength)]
 
     @property
     def budgeted(self) -> bool:

@@ -53,6 +53,18 @@ class Feed:
         lengths = np.minimum(np.nan_to_num(self.duration) * 1e6, LONGEST_CALL)
         return self.time + lengths.astype(np.int64)
 
+    def minutes_between(self, first: int, until: int, busy: int) -> np.ndarray:
+        """Each minute of the gaps before the calls from `first` on, of those that begin with `busy` lines.
+
+        The last gap ends at `until`.
+        """
+        rows = np.arange(max(first - 1, 0), len(self))
+        in_progress = rows + 1 - np.searchsorted(np.sort(self.ends(), kind="stable"), self.time[rows])
+        gaps = np.clip(np.diff(self.time[rows], append=until), 0, LONGEST_CALL)
+        minutes = gaps // US_A_MINUTE * (in_progress >= busy)
+        into_gap = 1 + np.arange(minutes.sum()) - np.repeat(np.cumsum(minutes) - minutes, minutes)
+        return np.repeat(self.time[rows], minutes) + into_gap * US_A_MINUTE
+
     def known(self) -> dict[str, np.ndarray]:
         """The columns that hold anything."""
         return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}

@@ -5,7 +5,7 @@ cross-validation. Thresholds then come from the tail of those scores, by peaks o
 """
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from qlab._base.checks import require_memory
 from qlab._base.workers import check_stop
 from qlab.monitor import baseline
 from qlab.monitor.baseline import SLOT, SLOTS, SLOTS_A_DAY, Levels, Rhythm, SlotCounts, level_state
+from qlab.monitor.episodes import HIGH
 from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, runs, within
 from qlab.monitor.signals import (
     CLASSES,
@@ -38,6 +39,7 @@ from qlab.monitor.windows import find_repeats
 
 LEAST_DAYS = 7
 BYTES_A_CALL = 800  # at the peak of fitting, with every signal
+LEAST_HELD = 4  # fewer lines in use cannot pass any threshold
 FOLDS = 6  # of days, in the cross-validation
 LEAST_FALSE_SHARE, MOST_FALSE_SHARE = 0.45, 0.9  # of the budget, for false alarms and not real surges
 
@@ -129,6 +131,26 @@ class Model:
                 residual[time > self.rhythm.may_move] = 0
             forecasts[minutes, falls] = Forecast(calls, residual, variance, staleness)
         return forecasts
+
+    def line_strengths(
+        self, feed: Feed, first: int, until: int, levels: Levels
+    ) -> Iterator[tuple[Signal, np.ndarray, np.ndarray]]:
+        """For each signal of lines, moments and its strengths at them, besides those of `strengths`.
+
+        Few calls or none are logged while lines are held, so these signals look between the calls too.
+        """
+        signals = [signal for signal in self.signals if isinstance(signal, LinesInUse)]
+        if not len(feed) or not (signals or self.lines):
+            return
+        moments = feed.minutes_between(first, until, min(LEAST_HELD, self.lines or LEAST_HELD))
+        for signal in signals if len(moments) else ():
+            forecast = self.forecasts(moments, [signal], levels, self.events)[signal.minutes, False]
+            count, usual = signal.measure_at(feed, moments, forecast)
+            threshold = self.threshold(signal)
+            yield signal, moments, signal.score(count, usual, forecast, usual, threshold) / threshold
+        if self.lines:  # the denial of service itself, and so as strong as can be
+            busy, moments = self.all_lines_busy(), np.union1d(moments, feed.time[first:])
+            yield busy, moments, HIGH * busy.is_full(feed, moments, self.lines)
 
     def steps_up(self, feed: Feed, rows: np.ndarray) -> np.ndarray:
         """Whether the volume of the last minutes, at each of these calls, is far above that just before."""

@@ -557,7 +557,7 @@ def _check_lines(model: Model, history: Feed | None = None) -> None:
             {"columns": {"duration": "NAME"}},
         )
     if history is not None:
-        full = signal.moments(history, 0, history.time[-1], model.lines)
+        full = history.time[signal.is_full(history, history.time, model.lines)]
         rate = np.count_nonzero(np.diff(full, prepend=0) > QUIET) / model.weeks
         if rate > model.budget:
             warnings.warn(

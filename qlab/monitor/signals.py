@@ -379,8 +379,14 @@ class LinesInUse(Signal):
 
     def measure(self, feed: Feed, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
         feed, first = _with_context(feed, forecast, self.span + LONGEST_CALL)
-        arrivals, _ = self._count(feed, self.key_of(feed), first)  # a general surge is for volume to report
-        return self.in_use(feed, feed.time[first:]), self.shares * np.maximum(forecast.calls, arrivals)
+        return self.measure_at(feed, feed.time[first:], forecast)
+
+    def measure_at(
+        self, feed: Feed, moments: np.ndarray, forecast: Forecast
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lines in use and the usual number, at any moments. A general surge is for volume to report."""
+        arrivals = np.searchsorted(feed.time, moments) - np.searchsorted(feed.time, moments - self.span)
+        return self.in_use(feed, moments), self.shares * np.maximum(forecast.calls, arrivals)
 
     def in_use(self, feed: Feed, moments: np.ndarray) -> np.ndarray:
         """The mean over the span before each moment."""
@@ -415,16 +421,8 @@ class AllLinesBusy(LinesInUse):
     kind = "all lines busy"
     FULL = 0.9  # of the lines, on average: one that is freed takes a moment to be seized again
 
-    def moments(self, feed: Feed, first: int, until: int, lines: float) -> np.ndarray:
-        """When the lines were full: at the calls from `first` on, and at each minute of the gaps before them.
-
-        No call is logged while every line is busy, which is why the gaps count. The last ends at `until`.
-        """
-        time = np.r_[feed.time[max(first - 1, 0) :], until]
-        minutes = np.clip(np.diff(time), 0, LONGEST_CALL) // US_A_MINUTE
-        into_gap = 1 + np.arange(minutes.sum()) - np.repeat(np.cumsum(minutes) - minutes, minutes)
-        moments = np.union1d(feed.time[first:], np.repeat(time[:-1], minutes) + into_gap * US_A_MINUTE)
-        return moments[self.in_use(feed, moments) >= self.FULL * lines]
+    def is_full(self, feed: Feed, moments: np.ndarray, lines: int) -> np.ndarray:
+        return self.in_use(feed, moments) >= self.FULL * lines
 
 
 class Keyed(Signal):

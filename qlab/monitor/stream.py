@@ -10,7 +10,7 @@ import numpy as np
 from qlab._base.advice import InputError
 from qlab._base.workers import blocks, check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
-from qlab.monitor.episodes import HIGH, NOWHERE, SILENT_FEED, Alert, Episodes, Event, Firing
+from qlab.monitor.episodes import NOWHERE, SILENT_FEED, Alert, Episodes, Event, Firing
 from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, within
 from qlab.monitor.model import Model, has_equal_rows
 from qlab.monitor.signals import LONGEST_SPAN, Signal, ThinFeed
@@ -204,7 +204,7 @@ class Stream:
         strengths = model.strengths(feed, first, levels, self.started)
         rises = [
             *self._firings(model, strengths, falls=False),
-            *self._full_lines(model, first, feed.time[-1]),
+            *self._line_firings(model, first, feed.time[-1], levels),
         ]
         self._raise_surges(model, rises, levels)
         silences = self._silences(model, feed.time, first, levels)
@@ -233,7 +233,7 @@ class Stream:
         """Raise what shows without a further call: a silent feed, and lines that stay busy."""
         time = self.trusted_times(model) if len(self.recent) else np.array([self.started])
         levels = Levels.of(time, model.rhythm, self.level)
-        self._raise_surges(model, self._full_lines(model, len(self.recent), now), levels)
+        self._raise_surges(model, self._line_firings(model, len(self.recent), now, levels), levels)
         self._raise_outages(
             model, self._silences(model, np.r_[time, now], len(time), levels, live=True), levels
         )
@@ -252,15 +252,15 @@ class Stream:
             subjects = [signal.subject(feed, row) for signal in firing]
             yield Firing(int(feed.time[row]), self.skipped + row, firing, max(each), subjects, step)
 
-    def _full_lines(self, model: Model, first: int, until: int) -> list[Firing]:
-        """The firings of "all lines busy". It is the denial of service itself, so its severity is high."""
-        if not model.lines or not len(self.recent):
-            return []
-        signal = model.all_lines_busy()
-        moments = signal.moments(self.recent, first, until, model.lines)
-        rows = self.skipped + np.searchsorted(self.recent.time, moments, side="right") - 1
-        pairs = zip(moments.tolist(), rows.tolist(), strict=True)
-        return [Firing(moment, row, [signal], HIGH, [signal.kind]) for moment, row in pairs]
+    def _line_firings(self, model: Model, first: int, until: int, levels: Levels) -> list[Firing]:
+        firings = []
+        for signal, moments, strengths in model.line_strengths(self.recent, first, until, levels):
+            rows = self.skipped + np.searchsorted(self.recent.time, moments, side="right") - 1
+            for at in np.flatnonzero(strengths > 1):
+                firings.append(
+                    Firing(int(moments[at]), int(rows[at]), [signal], strengths[at], [signal.kind])
+                )
+        return firings
 
     def _raise_surges(self, model: Model, firings: list[Firing], levels: Levels) -> None:
         new_alert = partial(self._new_alert, model, levels)

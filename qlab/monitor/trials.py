@@ -1,5 +1,7 @@
 """Mix attacks into real or generated traffic, and count those that the monitor and its rivals catch."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +36,15 @@ Alarm = Callable[[pd.DataFrame], np.ndarray]  # from extra calls to the times of
 
 @dataclass(frozen=True)
 class Attack:
-    """Its length, and a function that gives the extra calls for an array of starts and a random generator."""
+    """Extra calls to mix into traffic.
+
+    Parameters
+    ----------
+    minutes : float
+        How long it lasts.
+    make : callable
+        Takes an array of starts and a random generator, and gives the calls of an attack at each start.
+    """
 
     minutes: float
     make: Callable[[np.ndarray, np.random.Generator], pd.DataFrame]
@@ -47,10 +57,21 @@ class Attack:
         minutes: float,
         metres: float | None = None,
         shape: str = "steady",
-    ) -> "Attack":
+    ) -> Attack:
         """Copies of random calls of `source`, without their numbers: only their count gives them away.
 
-        With `metres`, they lie round the place of one call, with that standard deviation on each axis.
+        Parameters
+        ----------
+        source : DataFrame
+            The calls to copy.
+        calls : int
+            How many come in one attack.
+        minutes : float
+            How long it lasts.
+        metres : float, optional
+            Gathers the calls round the place of one, with this standard deviation on each axis.
+        shape : {"steady", "ramp", "pulses"}
+            How they are spread in time: evenly, at a rate that grows from nothing, or in six pulses.
         """
         require_count("calls", calls)
         require_choice("shape", shape, SHAPES)
@@ -70,8 +91,14 @@ class Attack:
         return cls(minutes, make)
 
     @classmethod
-    def replay(cls, calls: pd.DataFrame) -> "Attack":
-        """Your own calls, recorded or made up, moved so that the first comes at each start."""
+    def replay(cls, calls: pd.DataFrame) -> Attack:
+        """Your own calls, recorded or made up, moved so that the first comes at each start.
+
+        Parameters
+        ----------
+        calls : DataFrame
+            The calls of one attack.
+        """
         calls = check_calls(calls, zone_of(calls)).drop(columns="id", errors="ignore")
         if not len(calls):
             raise ValueError("An attack needs at least one call.")
@@ -80,8 +107,16 @@ class Attack:
         return cls(minutes, lambda starts, _: pd.concat(calls.assign(time=offsets + at) for at in starts))
 
     @classmethod
-    def scenario(cls, kind: str, history: pd.DataFrame) -> "Attack":
-        """One of the paper's kinds of attack or surge, as a timed episode."""
+    def scenario(cls, kind: str, history: pd.DataFrame) -> Attack:
+        """One of the paper's kinds of attack or surge, as a timed episode.
+
+        Parameters
+        ----------
+        kind : str
+            A key of `qlab.tdos.SCENARIOS`.
+        history : DataFrame
+            Ordinary calls with positions, which give the episode its region and its size.
+        """
         region = region_from_calls(history)
 
         def make(starts: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
@@ -95,7 +130,15 @@ class Attack:
 
 
 def split(calls: pd.DataFrame, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The first `share` of a log in time order, and the rest."""
+    """Cut a log by time into a history and the rest.
+
+    Parameters
+    ----------
+    calls : DataFrame
+        The log.
+    share : float
+        The history's share of the calls, between 0 and 1.
+    """
     if not 0 < share < 1:
         raise ValueError(f"The history's share of the log must be above 0 and below 1; got {share!r}.")
     calls, cut = calls.sort_values("time", kind="stable"), int(share * len(calls))
@@ -113,6 +156,19 @@ def trial(
 
     An attack is caught if an alert is raised between its start and five minutes after its end. The whole
     of `traffic` is replayed each time, so an episode that is already open can hide an attack, as in use.
+
+    Parameters
+    ----------
+    detectors : mapping
+        By name: fitted monitors, or what `rival` gives.
+    traffic : DataFrame
+        At least three days of ordinary calls, which no detector has learnt from.
+    attack : Attack or DataFrame
+        A frame of calls is moved to each start.
+    trials : int
+        How many attacks to try. They start at all times of day, at least 19 hours apart.
+    seed : int
+        Of their starts and their calls.
     """
     attack = attack if isinstance(attack, Attack) else Attack.replay(attack)
     traffic, rng, parts = check_calls(traffic, zone_of(traffic)), np.random.default_rng(seed), []
@@ -135,7 +191,18 @@ def trial(
 
 
 def caught(delays: pd.DataFrame) -> pd.DataFrame:
-    """For each detector of a `trial`: the share caught with its 95% Wilson interval, and the median delay."""
+    """Give each detector's share caught, with its 95% Wilson interval, and its median delay.
+
+    Parameters
+    ----------
+    delays : DataFrame
+        From `trial`.
+
+    Examples
+    --------
+    >>> caught(pd.DataFrame({"monitor": [2.0, 4.0, None, 3.0]})).loc["monitor"].round(2).tolist()
+    [4.0, 0.75, 0.3, 0.95, 3.0]
+    """
     rows = {
         name: (len(each), each.notna().mean(), *wilson(each.count(), len(each)), each.dropna().median())
         for name, each in delays.items()
@@ -147,8 +214,19 @@ def caught(delays: pd.DataFrame) -> pd.DataFrame:
 def rival(kind: Any, history: pd.DataFrame, traffic: pd.DataFrame, alerts: int) -> Alarm:
     """Another detector, with the lowest threshold that gives at most so many `alerts` on `traffic`.
 
-    `kind` is "cusum", "count" (the calls of the last 15 minutes) or a fitted detector with `score_samples`,
-    of which the paper's Z is watched. Setting the threshold on the test traffic itself can only favour it.
+    Setting the threshold on the test traffic itself can only favour it.
+
+    Parameters
+    ----------
+    kind : {"cusum", "count"} or detector
+        Page's CUSUM for a doubling, the calls of the last 15 minutes, or the paper's Z of a fitted detector
+        with `score_samples`.
+    history : DataFrame
+        The calls from which the CUSUM's expected counts are learnt.
+    traffic : DataFrame
+        The calls that `trial` will be given.
+    alerts : int
+        How many it may raise on them.
     """
 
     def values(calls: pd.DataFrame) -> pd.Series:
@@ -174,7 +252,17 @@ def rival(kind: Any, history: pd.DataFrame, traffic: pd.DataFrame, alerts: int) 
 
 
 def rolling_z(scores: pd.Series, usual: np.ndarray, minutes: int = 15) -> pd.Series:
-    """The paper's Z on a stream: standard errors by which the latest mean score is below the usual."""
+    """The paper's Z on a stream: standard errors by which the latest mean score is below the usual.
+
+    Parameters
+    ----------
+    scores : Series
+        A score for each call, indexed by its time.
+    usual : ndarray
+        The scores of ordinary calls.
+    minutes : int
+        The span of the latest mean.
+    """
     latest = scores.rolling(f"{minutes}min")
     return (usual.mean() - latest.mean()) * np.sqrt(latest.count()) / (usual.std() or 1)
 

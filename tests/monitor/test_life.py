@@ -68,6 +68,13 @@ def test_eight_held_lines_are_caught_at_a_normal_volume(fitted):
     assert (fitted.alert_calls(alert, log)["duration"] == 7200).sum() >= alert.observed > alert.expected
 
 
+def test_held_lines_are_seen_between_the_calls_of_a_quiet_night(fitted, week):
+    holders = burst(at(29, 2), 8, 40).assign(duration=3600)
+    log = mix(week[~week["time"].between(at(29, 2), at(29, 4))], holders)
+    alert = during(fitted.scan(log), at(29, 2), 60).iloc[0]
+    assert "lines" in alert.signal and alert.ended > holders["time"].max()
+
+
 def test_lines_held_for_hours_alert_when_their_records_are_written(live, week):
     log = held(week[week["time"] < at(28, 19)], [NOON], minutes=240)
     log["written"] = log["time"] + pd.to_timedelta(log["duration"], unit="s")
@@ -78,11 +85,11 @@ def test_lines_held_for_hours_alert_when_their_records_are_written(live, week):
 
 def test_a_stated_number_of_lines_alerts_though_no_further_call_gets_through(live, week):
     before = week[week["time"] < NOON]
-    holders = burst(NOON, 4, 2).assign(duration=1800)
-    live.lines = 4
+    holders = burst(NOON, 3, 2).assign(duration=1800)
+    live.lines = 3
     live.update(mix(before, holders))
     (alert,) = live.update(week[:0], now=at(28, 12.25)).itertuples()
-    assert (alert.signal, alert.severity, alert.observed) == ("all lines busy", "high", 4)
+    assert (alert.signal, alert.severity, alert.observed) == ("all lines busy", "high", 3)
     whole = live.scan(mix(before, holders, week[week["time"] > at(28, 12.5)]))
     assert during(whole, NOON)["raised"].tolist() == [alert.raised]
 

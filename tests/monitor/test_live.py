@@ -26,6 +26,8 @@ def eventful(seed, days=10, step="s"):
     log = mix(*parts)
     log.loc[rng.random(len(log)) < 0.05, ["lon", "lat"]] = np.nan
     log.loc[rng.random(len(log)) < 0.05, "duration"] = np.nan
+    log.loc[log.index[log["time"] > at(29, 2)][:8], "duration"] = 5400  # held lines
+    log = log[~log["time"].between(at(32, 9), at(32, 15)) | (rng.random(len(log)) < 0.3)]
     log = log[~log["time"].between(at(30, 3), at(30, 20))]
     return log.assign(time=log["time"].dt.floor(step))
 
