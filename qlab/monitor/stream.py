@@ -244,7 +244,9 @@ class Stream:
         signals = [signal for signal in model.signals if signal.falls == falls]
         columns = np.flatnonzero((strengths > 1)[chosen].any(axis=0))
         rows = len(feed) - strengths.shape[1] + columns
-        steps = model.steps_up(feed, rows) if len(rows) else []
+        if not len(rows):
+            return
+        steps = model.steps_up(feed, rows)
         for row, step, each in zip(
             rows.tolist(), steps, strengths[:, columns][chosen].T.tolist(), strict=True
         ):
