@@ -36,7 +36,7 @@ PEER_ROWS = 4
 
 
 def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
-    """Peers get qlab's scheduled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
+    """Peers get qlab's transpiled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
     bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.method)], SHOTS)]).result()[0].data.tile0
     return (bits.array == 0).all(axis=-1).mean(axis=-1)
 
@@ -65,7 +65,8 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
     backend = model()
     circuit = feature_map("zz", qubits)
     X_train, X_test = np.split(np.random.default_rng(0).random((train + test, qubits)), [train])
-    plan = with_noise(hardware.plan(circuit, X_train, X_test, backend=backend), backend)
+    plan = hardware.plan(circuit, X_train, X_test, backend=backend)
+    scheduled = with_noise(plan, backend)
 
     def ours() -> Result:
         with tempfile.TemporaryDirectory() as folder:
@@ -73,8 +74,9 @@ def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]
             return hardware.collect(folder)
 
     peers = {
+        # Local mode is spared the idle times, which would make it several times slower.
         "IBM runtime, local mode": lambda: _zero_shares(Sampler(mode=backend), plan),
-        "Aer, active qubits only": lambda: _zero_shares(_aer_on_active_qubits(backend, plan), plan),
+        "Aer, active qubits only": lambda: _zero_shares(_aer_on_active_qubits(backend, scheduled), scheduled),
     }
     case = f"{train}/{test} rows, {qubits} qubits, {backend.name}"
     rows = time_peers("Noisy kernel matrices", case, ours, peers, _agree, repeats=1)

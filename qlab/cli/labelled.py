@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from inspect import Parameter, Signature, signature
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from typer import Argument, Option
 import qlab
 from qlab._base.advice import InputError
 from qlab._base.checks import require_not_an_input
+from qlab.cli.options import with_options
 
 DEFAULT_RATE = 0.01
 app = typer.Typer()
@@ -50,17 +51,12 @@ Encoding = Annotated[str | None, Option(help=READING_OPTIONS["encoding"][1])]
 
 def with_reading_options(*names: str) -> Callable[[Any], Any]:
     """Typer shows these options in place of a command's last parameter, `**reading`, which gets them."""
-
-    def decorate(command: Any) -> Any:
-        *parameters, _ = signature(command).parameters.values()
-        for name in names:
-            kind, help = READING_OPTIONS[name]
-            option = Annotated[kind, Option(help=help, rich_help_panel="Reading the data")]  # type: ignore[valid-type]
-            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
-        command.__signature__ = Signature(parameters)
-        return command
-
-    return decorate
+    parameters = []
+    for name in names:
+        kind, help = READING_OPTIONS[name]
+        option = Annotated[kind, Option(help=help, rich_help_panel="Reading the data")]  # type: ignore[valid-type]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    return with_options(parameters)
 
 
 @app.command()
