@@ -1,6 +1,7 @@
 """A noisy kernel matrix from a fake backend: qlab's submit and collect against IBM's and Aer's samplers."""
 
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from qlab.bench.timing import Extrapolated, peak_megabytes, time_peers, within_s
 from qlab.hardware import Plan, Result
 from qlab.hardware.methods import Counts
 from qlab.hardware.models import with_noise
+from qlab.hardware.noise import NoisyTile
 from qlab.hardware.placement import used_target
 from qlab.quantum.maps import feature_map
 
@@ -35,10 +37,10 @@ STATE_CASES = {
 PEER_ROWS = 4
 
 
-def _zero_shares(sampler: Any, plan: Plan) -> np.ndarray:
+def _zero_shares(sampler: Any, plan: Plan) -> tuple[Plan, np.ndarray]:
     """Peers get qlab's transpiled circuit for nothing, and all the bindings in one PUB, as IBM advises."""
     bits = sampler.run([(plan.circuit, plan.bindings(0)[: len(plan.method)], SHOTS)]).result()[0].data.tile0
-    return (bits.array == 0).all(axis=-1).mean(axis=-1)
+    return plan, (bits.array == 0).all(axis=-1).mean(axis=-1)
 
 
 def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
@@ -55,10 +57,11 @@ def _aer_on_active_qubits(backend: Any, plan: Plan) -> SamplerV2:
     return SamplerV2(options={"backend_options": {"method": "density_matrix", "noise_model": noise}})
 
 
-def _agree(result: Result, theirs: np.ndarray) -> bool:
-    rows, columns = result.plan.method.indices.T
-    ours = np.vstack([result.raw_train, result.raw_test])[rows, columns]
-    return within_shot_noise(ours, theirs, SHOTS, slack=2)
+def _agree(result: Result, answer: tuple[Plan, np.ndarray]) -> bool:
+    """Whether a peer's shares are what qlab's simulator gives for the circuit that the peer ran."""
+    plan, theirs = answer
+    blocks = NoisyTile(replace(plan, noise=result.plan.noise), plan.layout[0]).probabilities(plan.bindings(0))
+    return within_shot_noise(np.concatenate(list(blocks))[: len(theirs), 0, 0], theirs, SHOTS, slack=2)
 
 
 def _rows(model: Any, qubits: int, train: int, test: int) -> list[dict[str, Any]]:
