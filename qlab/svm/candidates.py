@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from qlab._base.workers import check_stop
 from qlab.quantum import Kernel, ProjectedKernel, RBFKernel, diagnostics
 from qlab.svm import tuning
+from qlab.svm.boosting import staged_predictions
 from qlab.svm.classifier import make_classifier
 from qlab.svm.folds import Fold
 from qlab.svm.paper import classical_kernel
@@ -217,9 +218,9 @@ class BoostedTrees(UsersEstimator):
     def _predictions(self, sample: TuningSet, train: np.ndarray, test: np.ndarray) -> Iterator[np.ndarray]:
         (X, codes, _, weights), counts = sample, self._counts()
         for size in TREE_LEAVES:
-            largest = {"max_leaf_nodes": size, "max_iter": counts[-1]}
-            model = self._fitted(largest, X[train], codes[train], weights[train])
-            yield from np.array(list(model.staged_predict(X[test])))[counts - 1]
+            largest = self._untrained(X[train]).set_params(max_leaf_nodes=size, max_iter=counts[-1])
+            by_round = staged_predictions(largest, X[train], codes[train], weights[train], X[test])
+            yield from np.array(list(by_round))[counts - 1]
 
     def _untrained(self, X: np.ndarray) -> Any:
         return HistGradientBoostingClassifier(
