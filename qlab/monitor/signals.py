@@ -177,8 +177,20 @@ class Signal:
         return self.shares
 
 
-class Volume(Signal):
-    """All calls.
+class AllCalls(Signal):
+    """A count of all calls, which follows the hours before it."""
+
+    heavy_tail = False  # its highest peaks are storms and holidays, which would raise its threshold too far
+
+    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual * forecast.residual
+
+    def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
+        return usual + self.persistence * self.trend(usual, forecast) + self.echo
+
+
+class Volume(AllCalls):
+    """Too many calls.
 
     One accident brings police, fire and ambulance. So repeats, the second and third call from one point
     within minutes, are skipped if they are a small share of the history.
@@ -187,7 +199,6 @@ class Volume(Signal):
     kind, bit = "volume", 1 << 7
     spans: ClassVar = {3: 0.1, 15: 0.1, 45: 0.25, 120: 0.28, 360: 0.25, 720: 0.02}
     least_threshold = 1.0
-    heavy_tail = False  # its highest peaks are storms, which would raise its threshold too far
 
     MOST_REPEAT_SHARE = 0.15  # above this, a point is a tower or a district, and no sign of one incident
     TREND_SHARE = 0.5  # damping of the linear trend that `step_up` extrapolates
@@ -205,12 +216,6 @@ class Volume(Signal):
         count, _ = self._count(feed, self.key_of(feed), first)
         is_repeat = feed.flags[first:] & self._skipped & REPEAT
         return count, np.where(is_repeat, np.nan, self.shares * forecast.calls)
-
-    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
-        return usual * forecast.residual
-
-    def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
-        return usual + self.persistence * self.trend(usual, forecast) + self.echo
 
     def score(
         self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float
@@ -262,7 +267,7 @@ class Volume(Signal):
         return super()._skipped | (REPEAT if self.shares[0] < 1 else 0)
 
 
-class ThinFeed(Signal):
+class ThinFeed(AllCalls):
     """Too few calls: genuine callers do not get through, or the log loses them.
 
     Most logs get a row at hang-up, so only calls that are over are counted, and a live feed shows no fall
@@ -272,7 +277,6 @@ class ThinFeed(Signal):
     kind, falls, plain_minutes = "thin feed", True, 120
     spans: ClassVar = {45: 0.02, 120: 0.4, 360: 0.02}
     least_threshold = 5.0
-    heavy_tail = False  # its highest peaks are holidays
     LULL = 0.8  # of the expected calls. An ordinary quiet day falls this far, however busy the centre.
 
     @classmethod
@@ -286,12 +290,6 @@ class ThinFeed(Signal):
         count = np.searchsorted(ends, now) - np.searchsorted(feed.time, now - self.span)
         over = max(1 - self.limit * 1e6 / self.span, 0)
         return np.maximum(count, 0.0), forecast.calls * over
-
-    def trend(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
-        return usual * forecast.residual
-
-    def mean(self, usual: np.ndarray, forecast: Forecast) -> np.ndarray:
-        return usual + self.persistence * self.trend(usual, forecast) + self.echo
 
     def score(
         self, count: np.ndarray, usual: np.ndarray, forecast: Forecast, pace: np.ndarray, floor: float

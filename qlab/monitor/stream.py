@@ -341,7 +341,10 @@ class Stream:
         else:
             alert = self.episodes.add(self._new_alert(model, levels, firing.signals[0], firing))
             goes_on = True
-        alert.strengthen(now, firing.strength, [ThinFeed.kind])
+        before = self.episodes.at("feed", alert.since - 1)
+        if not before or before.ended <= now - firing.signals[-1].span:  # else the strength is that one's
+            alert.strengthen(now, firing.strength, [])
+        alert.strengthen(now, 1, [ThinFeed.kind])
         if goes_on:
             alert.prolong(now, firing.row, 2 * firing.signals[-1].span)
         return alert
