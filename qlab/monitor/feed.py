@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qlab._base.compiled import compiled
+
 US_A_MINUTE = 60_000_000
 HOUR = 60 * US_A_MINUTE
 DAY = 24 * HOUR
@@ -59,7 +61,7 @@ class Feed:
         The last gap ends at `until`.
         """
         rows = np.arange(max(first - 1, 0), len(self))
-        in_progress = rows + 1 - np.searchsorted(np.sort(self.ends(), kind="stable"), self.time[rows])
+        in_progress = rows + 1 - count_before(np.sort(self.ends(), kind="stable"), self.time[rows])
         gaps = np.clip(np.diff(self.time[rows], append=until), 0, LONGEST_CALL)
         minutes = gaps // US_A_MINUTE * (in_progress >= busy)
         into_gap = 1 + np.arange(minutes.sum()) - np.repeat(np.cumsum(minutes) - minutes, minutes)
@@ -137,6 +139,17 @@ def to_ticks(times: Any) -> np.ndarray:
 
 def to_times(ticks: Any) -> np.ndarray:
     return np.asarray(ticks, np.int64).view("datetime64[us]")
+
+
+@compiled()
+def count_before(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """As `np.searchsorted`, for moments that are sorted too, and several times as fast."""
+    counts, count = np.empty(len(moments), np.int64), 0
+    for index, moment in enumerate(moments):
+        while count < len(times) and times[count] < moment:
+            count += 1
+        counts[index] = count
+    return counts
 
 
 def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from qlab.monitor import windows
 from qlab.monitor.baseline import Rhythm
-from qlab.monitor.feed import DAY, LONGEST_CALL, US_A_MINUTE, Feed, within
+from qlab.monitor.feed import DAY, LONGEST_CALL, US_A_MINUTE, Feed, count_before, within
 from qlab.monitor.windows import MAX_NEIGHBOURS, ORIGIN_CELL, REACH, ROW, log_likelihood_ratio
 from qlab.tdos.region import middle, to_metres
 
@@ -287,7 +287,7 @@ class ThinFeed(AllCalls):
         feed, first = _with_context(feed, forecast, self.span + LONGEST_CALL)
         ends = np.sort(feed.ends(), kind="stable")
         now = feed.time[first:]
-        count = np.searchsorted(ends, now) - np.searchsorted(feed.time, now - self.span)
+        count = count_before(ends, now) - count_before(feed.time, now - self.span)
         over = max(1 - self.limit * 1e6 / self.span, 0)
         return np.maximum(count, 0.0), forecast.calls * over
 
@@ -383,7 +383,7 @@ class LinesInUse(Signal):
         self, feed: Feed, moments: np.ndarray, forecast: Forecast
     ) -> tuple[np.ndarray, np.ndarray]:
         """The lines in use and the usual number, at any moments. A general surge is for volume to report."""
-        arrivals = np.searchsorted(feed.time, moments) - np.searchsorted(feed.time, moments - self.span)
+        arrivals = count_before(feed.time, moments) - count_before(feed.time, moments - self.span)
         return self.in_use(feed, moments), self.shares * np.maximum(forecast.calls, arrivals)
 
     def in_use(self, feed: Feed, moments: np.ndarray) -> np.ndarray:

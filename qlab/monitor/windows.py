@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qlab._base.compiled import compiled
-from qlab.monitor.feed import US_A_MINUTE
+from qlab.monitor.feed import US_A_MINUTE, count_before
 
 KERNELS = ("gaussian", "harmonic", "quantum")
 KERNEL_MINUTES = 15  # how far back a kernel looks
@@ -77,8 +77,8 @@ def mean_in_progress(starts: np.ndarray, ends: np.ndarray, moments: np.ndarray, 
     def time_since(times: np.ndarray) -> np.ndarray:
         """The time that has passed since each of `times`, summed, and gained during the span."""
         totals = np.r_[0, np.cumsum(times)]  # integers may wrap round, but their differences are exact
-        late = np.searchsorted(times, moments)
-        early = np.searchsorted(times, moments - span)
+        late = count_before(times, moments)
+        early = count_before(times, moments - span)
         return early * span + (late - early) * moments - (totals[late] - totals[early])
 
     return (time_since(starts) - time_since(np.sort(ends, kind="stable"))) / span
