@@ -103,8 +103,8 @@ def watch(
     history: History = None,
     once: Annotated[bool, typer.Option("--once", help="Stop at the end of the log, as for cron.")] = False,
     on_alert: Annotated[
-        str, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
-    ] = "",
+        str | None, typer.Option(metavar="COMMAND", help="Gets each alert's JSON on standard input.")
+    ] = None,
     min_severity: Annotated[
         Literal["low", "medium", "high"], typer.Option(help="The mildest alert that --on-alert gets.")
     ] = "low",
@@ -129,7 +129,7 @@ def watch(
     from qlab.monitor.outbox import Pager
     from qlab.monitor.watch import Watch, locked
 
-    pager = Pager(on_alert.strip()) if on_alert.strip() else None
+    pager = None if on_alert is None else Pager(on_alert.strip())
     if test_page:
         _send_test_page(pager)
         return
@@ -175,6 +175,8 @@ def _monitor_for(
         monitor = Monitor.load(state)
         if not monitor.timezone:  # the zone then only says how to read the log
             settings.pop("timezone", None)
+        if reading.timezone and monitor.model_.rhythm.timezone == "UTC" != reading.timezone:
+            typer.echo(f"{state} was learnt in UTC. For alerts in local time, start a new state.", err=True)
         return monitor.set_params(**settings), None
     if file == "-" and not history:
         raise InputError("A new monitor needs a week or more of calls to learn from.", {"history": "FILE"})

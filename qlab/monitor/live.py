@@ -68,6 +68,7 @@ class LiveLog:
         )
         self.numbers: dict[str, str] = {}  # of the batch at hand, by their hashes
         self.failure = ""
+        self.has_asked = False
 
     @staticmethod
     def first_memory(monitor: Monitor) -> dict[str, Any]:
@@ -195,7 +196,10 @@ class LiveLog:
         """The new legs as they are stored, and how many new rows had a time."""
         memory = self.memory
         ask = not memory["accepted"] and len(rows) > FEW_ROWS
-        table, unused, id_kind = parse_legs(rows, self.reading, memory["settled"], ask)
+        table, unused, id_kind, question = parse_legs(rows, self.reading, memory["settled"], ask)
+        if question and not self.has_asked:  # to stop for the answer would blind the watch
+            note(f"{question} Until then, all of them count.")
+            self.has_asked = True
         legs = drop_rows(table, unused)
         legs = legs[file[legs.index] > 0]
         timed = int(np.count_nonzero(file[~unused[NO_TIME]]))

@@ -135,6 +135,8 @@ class Pager:
             words = shlex.split(command, posix=os.name != "nt")
         except ValueError as error:
             raise ValueError(f"--on-alert cannot be split into words: {error}.") from None
+        if not words:  # as from a shell variable that is not set
+            raise ValueError("--on-alert is empty, so nobody would be paged.")
         if not shutil.which(program := words[0].strip('"')):
             raise FileNotFoundError(f"--on-alert names {program}, which is no program that can be run.")
         self.command = command if os.name == "nt" else words  # Windows splits it itself

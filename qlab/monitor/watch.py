@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from qlab._base.storage import read_json, write_json
 from qlab.monitor.archive import Archive
-from qlab.monitor.episodes import SEVERITIES
+from qlab.monitor.episodes import SEVERITIES, SILENT_FEED
 from qlab.monitor.feed import to_times
 from qlab.monitor.follow import FileFollower, InputFollower, names_many, note
 from qlab.monitor.live import LiveLog
@@ -31,7 +31,6 @@ POLL_SECONDS, CHECK_SECONDS = 0.2, 10  # between looks at the log; between check
 STALE_SECONDS = 300  # a watch whose status is older has stopped
 BLIND_ROWS = 20  # this many unusable rows, with fewer usable ones among them, are a fault
 STATUS, STATUS_VERSION = "qlab watch status", 1
-SILENT = "silent feed"
 
 
 def watch_folder(state: Path) -> Path:
@@ -58,10 +57,12 @@ def own_line(event: str, signal: str, message: str) -> dict[str, str]:
 def read_status(state: Path) -> dict[str, Any]:
     """How the watch of `state` is doing. It is `healthy` if there are no `problems`."""
     folder = watch_folder(state)
+    if not (folder / "status.json").exists():
+        return {"healthy": False, "problems": {"stopped": f"No watch has run with the state {state}."}}
     stored = read_json(folder / "status.json", STATUS, STATUS_VERSION)
     problems, age = stored["faults"], round(time.time() - stored["checked"])
     if stored["silent"]:
-        problems[SILENT] = "No calls are arriving."
+        problems[SILENT_FEED] = "No calls are arriving."
     if age > STALE_SECONDS:
         problems["stopped"] = f"The log was last looked at {age:,} seconds ago."
     for outbox in ("output", "pager"):
@@ -253,7 +254,9 @@ class Watch:
     def _to_page(self, events: list[dict[str, Any]]) -> dict[str, str]:
         """A silent feed is paged however mild it is, since the watch is then blind."""
         paged = SEVERITIES[SEVERITIES.index(self.min_severity) :]
-        chosen = [event for event in events if event["severity"] in paged or event["signal"] == SILENT]
+        chosen = [
+            each for each in events if each["severity"] in paged or SILENT_FEED in each.get("signals", "")
+        ]
         return {self._name(): _line(event) for event in chosen if self.pager}
 
     def _name(self) -> str:
@@ -288,7 +291,7 @@ class Watch:
         status = {
             "checked": time.time(),
             "faults": self.faults,
-            "silent": bool((alerts["ended"].isna() & alerts["signals"].str.contains(SILENT)).any())
+            "silent": bool((alerts["ended"].isna() & alerts["signals"].str.contains(SILENT_FEED)).any())
             and time.time() - self.checkpoint["last row at"] > CHECK_SECONDS,
             "last_call": str(to_times(self.monitor.recent_times()[-1:])[0].astype("M8[s]")),
             "counts": self.monitor.counts,

@@ -2,11 +2,13 @@
 
 import codecs
 import glob
+import io
 import mmap
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +24,13 @@ from qlab.tables.legs import Reading
 
 Paths = str | Path | Sequence[str | Path]
 SMALL_BYTES = 2**20
+TITLE_LINES = 20  # a header is looked for among these
 _RECORDS = r"^cdr_|\.csv[._-][\d_-]+$"  # CUCM's files, and rotated ones such as Master.csv.1
 _FILLED = re.compile(rb"[^\s\0\xef\xbb\xbf]")  # not white space, NULs or a byte order mark
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\n'))
+_CONTROLS = bytes([*range(1, 9), *range(14, 26)])
+_NOT_CONTROLS = bytes(set(range(256)) - set(_CONTROLS))
+_JUNK_LINE = re.compile(rb"(?m)^(?:[^\n%b]*+.){3}.*" % _CONTROLS)  # it has three control characters
 _OPEN_CELL = re.compile(rb'(?:^|[,;\t|] ?)(")(?:[^"]|"")*+$')
 
 
@@ -127,8 +133,14 @@ def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
     """The rows in a log's `content`, by `read_rows` with its `options`. An empty day's file has none."""
     if not _FILLED.search(content):
         return pd.DataFrame()
-    if b'"' in content and is_plain_text(path, content):
+    if is_plain_text(path, content):
+        # A crash can leave a block of another file. A stated encoding may be one that uses such bytes.
+        if not options["encoding"] and content.translate(None, _NOT_CONTROLS):
+            content = _JUNK_LINE.sub(b"?", content)
         content = _with_quotes_closed(content)
+        # A header holds no time. Without this, a first row that lost its start could pass for one.
+        if all(re.search(rb"\d:\d\d", line) for line in islice(io.BytesIO(content), TITLE_LINES)):
+            options["header"] = False
     return read_rows(path, content=content, ragged=True, **options)
 
 

@@ -130,7 +130,7 @@ def _read_files(paths: list[Path], reading: Reading) -> pd.DataFrame:
 
 
 def _parse_calls(rows: pd.DataFrame, files: np.ndarray, reading: Reading) -> pd.DataFrame:
-    table, unused, id_kind = parse_legs(rows, reading)
+    table, unused, id_kind, _ = parse_legs(rows, reading)
     legs = drop_rows(table, unused)
     return join_legs(legs, rows, files[legs.index], id_kind)
 

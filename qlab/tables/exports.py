@@ -143,10 +143,10 @@ def _has_value(column: pd.Series, values: str | Sequence[str]) -> np.ndarray:
     return np.array([bool(pattern.match(cell.strip())) for cell in cells], bool)[codes]
 
 
-def require_one_direction(
+def question_of_direction(
     table: pd.DataFrame, counted: np.ndarray, ids: pd.Series | None, where: Filter
-) -> None:
-    """Ask which calls to count, if the `counted` rows plainly hold incoming calls and others."""
+) -> InputError | None:
+    """The question of which calls to count, if the `counted` rows plainly hold incoming calls and others."""
     for name in named(table, _DIRECTION_NAMES):
         if table[name].dtype.kind != "O" or squash(name) in map(squash, where):
             continue
@@ -156,9 +156,10 @@ def require_one_direction(
         if ids is not None and others.any():  # an agent's leg of an incoming call is no other call
             others &= ~ids.isin(ids[incoming].dropna()).to_numpy()
         if incoming.any() and others.any():
-            raise InputError(
+            return InputError(
                 f"The log mixes directions: {incoming.sum():,} rows are incoming calls, and "
                 f"{others.sum():,} are {listing(table[name][others].unique())}. Say which to count.",
                 {"where": {name: table[name][incoming].iloc[0]}},
                 {"where": {name: "*"}},
             )
+    return None

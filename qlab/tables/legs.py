@@ -19,8 +19,8 @@ from qlab.tables.call_columns import ABANDONED_WORDS, NO, SETTINGS, YES, Roles, 
 from qlab.tables.exports import (
     Filter,
     filtered_out,
+    question_of_direction,
     recognise_export,
-    require_one_direction,
     without_numbers,
 )
 from qlab.tables.positions import PAIR_ROLES, read_positions
@@ -55,6 +55,7 @@ class Legs(NamedTuple):
     table: pd.DataFrame  # one row for each of the log's, with the columns and `attrs` of `read_calls`
     unused: dict[str, np.ndarray]  # flags for the rows that do not count, by reason
     id_kind: str  # which says how legs with one id are joined
+    question: InputError | None  # which directions to count, if that was not asked
 
 
 def parse_legs(rows: pd.DataFrame, reading: Reading, settled: Roles | None = None, ask: bool = True) -> Legs:
@@ -94,10 +95,14 @@ def parse_legs(rows: pd.DataFrame, reading: Reading, settled: Roles | None = Non
         "dropped": dropped,
     }
     untimed, unwanted = np.isnat(written), filtered_out(table, reading.where, reading.without)
-    if ask:
-        require_one_direction(table, ~(untimed | unwanted | export.inner_legs), legs.get("id"), reading.where)
+    counted = ~(untimed | unwanted | export.inner_legs)
+    question = question_of_direction(table, counted, legs.get("id"), reading.where)
+    if ask and question:
+        raise question
     unused = {NO_TIME: untimed, SAME_CALL: export.inner_legs & ~untimed, FILTERED: unwanted}
-    return Legs(legs, unused, "certain" if roles.get("id", "") == export.roles.get("id") else id_kind)
+    if roles.get("id", "") == export.roles.get("id"):
+        id_kind = "certain"
+    return Legs(legs, unused, id_kind, question)
 
 
 def _known_roles(table: pd.DataFrame, settled: Roles, fixed: Roles, given: Mapping[str, str]) -> Roles:

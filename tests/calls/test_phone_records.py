@@ -228,7 +228,17 @@ def test_rows_are_filtered_by_any_column():
         read_calls(rows, where={"type": "fier"})
 
 
-@pytest.mark.parametrize("junk", ['"","20255', '"","2025550199","911","in","""ESTACI\udcc3"" <2', "\0\0\0\0"])
+BLOCK = np.random.default_rng(0).bytes(4096).decode("utf-8", "surrogateescape")
+TORN = ['"","20255', '"","2025550199","911","in","""ESTACI\udcc3"" <2', "\0\0\0\0"]
+
+
+@pytest.mark.parametrize("lost", [3, 9, 30, 60, 120, 170])
+def test_a_first_row_that_lost_its_start_is_no_header(tmp_path, lost):
+    lines = asterisk(QUEUE)
+    assert_frame_equal(read_lines(tmp_path, [lines[0][lost:], *lines])[list(QUEUE)], QUEUE)
+
+
+@pytest.mark.parametrize("junk", [*TORN, pytest.param(BLOCK, id="binary")])
 def test_a_damaged_row_costs_only_itself(tmp_path, junk):
     lines = asterisk(QUEUE)
     calls = read_lines(tmp_path, ["\0" * 500, *lines[:9], junk, "\n", *lines[9:20], junk, "\n", *lines[20:]])
