@@ -23,6 +23,8 @@ from qlab.svm.nystroem import choose_landmarks, fit_on_landmarks
 from qlab.svm.qsvm import _checked_weights
 from qlab.svm.solvers import Solution, fit_svm, winners
 
+MOST_SCORE_NOISE = 0.5  # in margins
+
 
 class Piece(NamedTuple):
     """Some of the rows that were asked for, and their positions in the run that measured them."""
@@ -36,6 +38,7 @@ class MeasuredClassifier(ClassifierMixin):
     """Keeps a model's encoder, kernel and C, and fits its SVM again on measured values.
 
     Only `submit` spends quota, and it pays for each row once. Predicting collects what was submitted.
+    A large C magnifies the noise of pairs, so it is lowered where that would swamp the scores: see `C_`.
 
     Parameters
     ----------
@@ -147,6 +150,20 @@ class MeasuredClassifier(ClassifierMixin):
         """The training rows that a new row is compared with."""
         return self._rows[self._compared[self._solution.support]]
 
+    @cached_property
+    def C_(self) -> float:
+        """The model's C, halved until the noise of measured pairs moves a score by under half the margin."""
+        run, C = self._training, self._svm.C_
+        # Landmarks leave the noise out already, and a run of format 1 or 2 must keep its support vectors.
+        if self._svm.landmarks is not None or not len(run.plan.inputs.calibration_values):
+            return C
+        entry_noise = np.sqrt(np.mean((run.train - run.unrepaired_train) ** 2))
+        while True:
+            weights = fit_svm(run.train, self._codes, C * self._weights, self._svm.loss).weights
+            if entry_noise * np.linalg.norm(weights, axis=0).max() < MOST_SCORE_NOISE:
+                return C
+            C /= 2
+
     def decision_function(self, X: Any) -> np.ndarray:
         """The SVM's outputs on measured values, in the form of the model's own `decision_function`.
 
@@ -189,7 +206,7 @@ class MeasuredClassifier(ClassifierMixin):
     @cached_property
     def _solution(self) -> Solution:
         run, loss = self._training, self._svm.loss
-        penalties = self._svm.C_ * self._weights
+        penalties = self.C_ * self._weights
         if self._svm.landmarks is None:
             return fit_svm(run.train, self._codes, penalties, loss)
         return fit_on_landmarks([run.test], run.unrepaired_train, self._codes, penalties, loss)

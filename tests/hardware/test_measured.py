@@ -42,6 +42,17 @@ def test_the_refitted_svm_is_scikit_learns_on_the_measured_matrices(folder, meth
     assert len(new.plan.method) == (30 * len(reference.support_) if method == "pairs" else 30) < 30 * 40
 
 
+def test_a_large_penalty_is_lowered_where_it_would_magnify_the_noise_of_pairs(folder, monkeypatch):
+    model = qlab.QSVM(bandwidth=0.2, C=1000)
+    assert measure(model, folder / "states", method="states").C_ == 1000
+    lowered = [measure(model, folder / f"lowered {seed}", seed=seed) for seed in range(3)]
+    monkeypatch.setattr("qlab.svm.measured.MOST_SCORE_NOISE", np.inf)
+    kept = [measure(model, folder / f"kept {seed}", seed=seed) for seed in range(3)]
+    assert all(ours.C_ < theirs.C_ == 1000 for ours, theirs in zip(lowered, kept, strict=True))
+    ours, theirs = (np.mean([each.score(X[NEW], Y[NEW]) for each in side]) for side in (lowered, kept))
+    assert ours > theirs + 0.1
+
+
 @pytest.mark.parametrize(
     ("model", "method"),
     [
