@@ -24,12 +24,13 @@ from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.maps import MAPS, feature_map, plain_name, qubits_for, split_name
 from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.states import check_angles
-from qlab.quantum.trainable import TrainableFidelityKernel, Weights
+from qlab.quantum.trainable import TRAINED_MARK, TrainableFidelityKernel, Weights
 from qlab.tables.cells import listing
 
 QUANTUM_NAMES = (*MAPS, "projected")
 KERNEL_NAMES = (*QUANTUM_NAMES, "rbf")
 USUAL_REPS = 2
+CENTRING_ROWS = 9
 CIRCUIT_FILES = (".qpy", ".qasm", ".qasm3")
 
 
@@ -83,7 +84,10 @@ class RBFKernel:
         A, B : ndarray
             What `states` gave. Without `B`, the matrix is that of `A` with itself.
         """
-        return gaussian_matrix(A, B, 1.0)
+        # Far from 0, distances would be lost to rounding. A few rows are enough to find the middle.
+        known = A if B is None else B
+        centre = np.median(known[:: len(known) // CENTRING_ROWS + 1], axis=0) if len(known) else 0
+        return gaussian_matrix(A - centre, None if B is None else B - centre, 1.0)
 
     def state_bytes(self, rows: int) -> int:
         """The memory that `states` takes.
@@ -237,9 +241,11 @@ def _width(name: str, qubits: int | None, columns: int | None) -> int:
     return columns
 
 
-def is_trained(kernel: object) -> bool:
+def is_trained(kernel: Any) -> bool:
     """Whether its weights were fitted to certain columns, so that no others may be given to it."""
-    return getattr(kernel, "weights_", None) is not None
+    if not isinstance(kernel, Kernel):
+        return False
+    return kernel.weights_ is not None or TRAINED_MARK in kernel.circuit.metadata
 
 
 def load(description: Any, known: Collection[str], what: str) -> list[tuple[str, Any]]:

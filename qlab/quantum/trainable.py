@@ -16,6 +16,8 @@ from qlab.quantum.kernel import FidelityKernel
 from qlab.quantum.maps import split_name
 
 Weights: TypeAlias = Sequence[Parameter | ParameterVector | str] | Parameter | ParameterVector | str
+# In a trained circuit's metadata, which goes with it into another kernel or a QPY file.
+TRAINED_MARK = "qlab_trained"
 
 
 class CircuitWeights:
@@ -54,6 +56,7 @@ class CircuitWeights:
     def bind(self, values: np.ndarray) -> QuantumCircuit:
         bound = self.circuit.assign_parameters(dict(zip(self.parameters, values.tolist(), strict=True)))
         bound.name = self.circuit.name
+        bound.metadata = self.circuit.metadata | {TRAINED_MARK: True}
         return bound
 
 

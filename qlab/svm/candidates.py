@@ -150,14 +150,14 @@ class KernelModel(Model):
     def _widths(self, X: np.ndarray, trials: int) -> Widths:
         count = ceil(trials / len(tuning.PENALTIES[self.loss]))
         kernel = self.build(X.shape[1]) if self.build else self.source
-        if kernel in ("rbf", "rbf wide"):
-            return _rbf_widths(X, count, self.loss)
+        if kernel == "rbf":
+            kernel = RBFKernel(X.shape[1])
         if isinstance(kernel, str):
             return _classical_widths(kernel, X, count)
         if isinstance(kernel, ProjectedKernel):
             return _projected_widths(kernel, X, count)
-        # A circuit may have been made for just its own bandwidth. The packed map was not.
-        own = [] if self.name == "packed" else [kernel.bandwidth]
+        # A circuit may have been made for just its own bandwidth. The packed map and its twin were not.
+        own = [] if self.name == "packed" or self.source == "rbf" else [kernel.bandwidth]
         natural = tuning.bandwidth_grid(kernel.replace(bandwidth=1.0), X, self.loss, count - len(own))
         return [(f"bandwidth {each:.3g}", kernel.replace(bandwidth=each)) for each in [*natural, *own]]
 
@@ -261,16 +261,6 @@ def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Wid
         for gamma in 0.5 / typical, 4 / typical:  # a typical pair of rows at exp(−0.5), and at exp(−4)
             widths.append((f"bandwidth {bandwidth:.3g}, γ {gamma:.3g}", scaled.replace(gamma=gamma)))
     return widths[-count:]
-
-
-def _rbf_widths(X: np.ndarray, count: int, loss: Loss) -> Widths:
-    centre = np.median(X, axis=0)  # far from 0, distances would be lost to rounding
-
-    def kernel(bandwidth: float, *row_sets: np.ndarray) -> np.ndarray:
-        return RBFKernel(X.shape[1], bandwidth)(*(rows - centre for rows in row_sets))
-
-    bandwidths = tuning.bandwidth_grid(RBFKernel(X.shape[1]), X - centre, loss, count)
-    return [(f"bandwidth {each:.3g}", partial(kernel, each)) for each in bandwidths]
 
 
 def _classical_widths(name: str, X: np.ndarray, count: int) -> Widths:

@@ -161,11 +161,11 @@ class Comparison:
         train = self.folds[-1][0]
         codes = self.problem.codes[train][shown_rows(len(train))]
         kernels = {self.models[name]: K for name, K in self.matrices.items()}
-        rbf_on = {model.view: K for model, K in kernels.items() if model.source in ("rbf", "rbf wide")}
+        rbf_on = {model.view: K for model, K in kernels.items() if model.source == "rbf"}
         rows = {
             model.name: diagnose(K, rbf_on.get(model.view), codes, isinstance(model.source, FidelityKernel))
             for model, K in kernels.items()
-            if model.side == "quantum" or model.source in ("rbf", "rbf wide")
+            if model.side == "quantum" or model.source == "rbf"
         }
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
 

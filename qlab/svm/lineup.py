@@ -124,7 +124,7 @@ class LineUp:
             raise ValueError(f"classical must hold names or scikit-learn classifiers; got {name!r}.")
         if source == "rbf wide" and self.encode:
             angles = feature_map("packed", int(self.qubits), 1, self._layout("packed")).num_parameters
-        return self._svm(name, side, source, angles)
+        return self._svm(name, side, source.removesuffix(" wide"), angles)
 
     def _svm(self, name: str, side: str, source: Any, angles: View) -> Model:
         raw = self.problem.raw
