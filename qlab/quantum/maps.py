@@ -213,7 +213,7 @@ def _layout(entry: NamedMap, entanglement: Any, qubits: int) -> Layout:
 def _checked_pairs(entanglement: Any, qubits: int) -> Pairs:
     try:
         pairs = [tuple(map(int, pair)) for pair in entanglement]
-    except TypeError:
+    except (TypeError, ValueError):
         forms = "a name such as 'linear', a list of pairs, a coupling map or a backend"
         raise ValueError(f"entanglement must be {forms}; got {entanglement!r}.") from None
     for pair in pairs:

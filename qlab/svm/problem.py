@@ -62,12 +62,12 @@ class Problem:
 def read_labelled(
     X: Any, y: Any, X_test: Any, y_test: Any, positive: object, regression: bool | None = False
 ) -> Labelled:
-    """With `regression` None, numbers that are too many to be classes make it one."""
+    """With `regression` None, numbers that do not look like classes make it one."""
     frame = as_frame(X)
     given = len(frame)
     labels = _labels(y, "y", given)
     if regression is None:
-        regression = positive is None and labels.dtype.kind in "iuf" and _too_many_classes(labels)
+        regression = positive is None and _are_amounts(labels)
     if X_test is not None or y_test is not None:
         frame, labels = _with_test_rows(frame, labels, X_test, y_test, regression)
     classes: list[Any] = []
@@ -78,9 +78,17 @@ def read_labelled(
         target, classes, positive = _classes(labels, positive)
         usable = np.flatnonzero(target >= 0)
     notes = [] if positive is None else [f"The positive class is {positive!r}."]
+    if regression:
+        notes.append("y is an amount, so the scores are those of a regression: R² unless you ask for RMSE.")
     if left_out := len(frame) - len(usable):
         notes.append(f"Rows left out for having no label, or a class of their own: {left_out:,}.")
     return Labelled(frame, given, target, classes, positive, usable, notes)
+
+
+def _are_amounts(labels: pd.Series) -> bool:
+    if labels.dtype.kind not in "iuf":
+        return False
+    return _too_many_classes(labels) or (labels.nunique() > 2 and bool((labels.dropna() % 1).any()))
 
 
 def _too_many_classes(labels: pd.Series) -> bool:

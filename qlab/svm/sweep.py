@@ -213,7 +213,7 @@ def sweep(
         The class whose F1 is given, if the names do not tell. Without one, `f1` is left empty.
     regression : bool, optional
         Whether `y` is an amount, which an `SVR` learns in standardised form. By default it is one if it
-        holds more different numbers than 50, or than half the rows.
+        holds more different numbers than 50 or than half the rows, or more than two with fractions among them.
     diagnostics : bool
         Add the columns of `Comparison.diagnostics` for each quantum or RBF kernel, on at most 300 rows.
     workers : int, optional
@@ -296,6 +296,8 @@ class _Plan:
         copies = copy_groups(self.data.frame)
         if self.data.has_test_rows:
             (whole,) = without_copies([self.data.given_split()], copies, self.data.notes)
+            if not len(whole[0]):
+                raise ValueError("Every row of X is also in X_test, so none is left to train on.")
             draw = partial(self._sample_of, whole)
             largest = len(whole[0]), len(whole[1])
             sizes = [largest] if sizes is None else sizes
@@ -338,7 +340,7 @@ class _Plan:
         return len(counts) * max(int(counts.min()) - test, 1), len(counts) * test
 
     def _sample_of(self, whole: Fold, train: int, test: int, seed: int) -> Fold:
-        if train > len(whole[0]) or test > len(whole[1]) or not train:
+        if train > len(whole[0]) or test > len(whole[1]):
             raise ValueError(
                 f"The split has {len(whole[0]):,} rows to train on and {len(whole[1]):,} to test."
             )

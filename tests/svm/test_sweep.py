@@ -469,6 +469,14 @@ def test_an_amount_is_a_regression_in_any_unit():
     drawn = sweep(ANGLES, amount.round(), kernels="rbf", qubits=4, regression=True).scores
     assert drawn[["train", "test"]].to_numpy().tolist() == [[125, 25]]
     assert drawn["r2"].item() > 0.3
+    halves = as_given(np.round(2 * amount) / 2, kernels="rbf")  # few values, but `train_kernel`'s amounts too
+    assert "r2" in halves.scores and "R²" in str(halves)
+    assert "accuracy" in as_given(SIDE - 0.5, kernels="rbf").scores
+
+
+def test_a_given_split_that_leaves_nothing_to_train_on_is_refused():
+    with pytest.raises(ValueError, match="also in X_test"):
+        as_given(X_test=ANGLES[:90], y_test=SIDE[:90])
 
 
 def test_diagnostics_are_columns():
