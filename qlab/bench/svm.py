@@ -1,7 +1,9 @@
 """Training and prediction against other libraries' quantum SVMs, and how Nyström's method scales."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from qlab.svm.folds import INNER_FOLDS, stratified_folds
 from qlab.svm.nystroem import choose_landmarks
 from qlab.svm.qsvm import QSVM
 from qlab.svm.tuning import PENALTIES
+from qlab.tables.labelled import read_table
 
 BANDWIDTH = 0.2
 BANDWIDTHS = (0.05, 0.1, 0.2, 0.4, 1.0)
@@ -42,21 +45,18 @@ FULL = {
 }
 TUNED = {"quick": [], "usual": [(7, 1000)], "large": [(7, 2000)]}
 NYSTROEM = {"quick": [], "usual": [(7, 20_000)], "large": [(7, 200_000)]}
-WHOLE_TABLE = {
-    "quick": [],
-    "usual": [],
-    "large": [
-        (
-            7,
-            200_000,
-        )
-    ],
+WHOLE_TABLE = {"quick": [], "usual": [], "large": [(7, 200_000)]}
+# Real tables, which are timed where the folder QLAB_DATA has them: each one's file and label.
+REAL = {
+    "ClaMP": ("ClaMP_Raw-5184.csv", "class"),
+    "phishing pages": ("Phishing_Legitimate_full.csv.gz", "phishing"),
+    "UNSW-NB15": ("UNSW_NB15_training-set.zip", "label"),
 }
-# (rows,)
+# (table, rows)
 DETECTOR = {
     "quick": [],
-    "usual": [(1000,), (10_000,)],
-    "large": [(30_000,), (100_000,)],
+    "usual": [("generated", 1000), ("generated", 10_000), ("ClaMP", 2000), ("phishing pages", 5000)],
+    "large": [("generated", 30_000), ("generated", 100_000), ("UNSW-NB15", 10_000), ("UNSW-NB15", 30_000)],
 }
 SCORED = {
     "quick": [(4, 1000)],
@@ -208,10 +208,20 @@ def _table(qubits: Width, rows: int) -> Rows:
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
 
 
-def _detector(rows: int) -> Rows:
+def _detector(name: str, rows: int) -> Rows:
     """What `qlab train` does, against default boosted trees with a threshold from five folds."""
-    table, rate = generate_table(rows + 1000), 0.01
-    X, y, fresh = table.X[:rows], np.asarray(table.y[:rows]), table.X[rows:]
+    if name == "generated":
+        table = generate_table(rows + 1000)
+    else:
+        (file, label), folder = REAL[name], os.environ.get("QLAB_DATA")
+        if not folder or not (path := next(Path(folder).expanduser().rglob(file), None)):
+            return []
+        table = read_table(path, label).deduplicate()
+    # The trees take text only as categories, and no empty column.
+    cells = table.X.astype(dict.fromkeys(table.text_columns, "category")).dropna(axis=1, how="all")
+    cells, rate = cells.sample(rows + 1000, random_state=0), 0.01
+    X, fresh = cells[:rows], cells[rows:]
+    y = np.asarray(table.y[X.index] == table.positive)
 
     def ours() -> np.ndarray:
         return make_classifier("all", false_positive_rate=rate).fit(X, y).predict(fresh)
@@ -219,10 +229,10 @@ def _detector(rows: int) -> Rows:
     def trees() -> np.ndarray:
         model = HistGradientBoostingClassifier(random_state=0)
         held_out = cross_val_predict(model, X, y, cv=5, method="decision_function")
-        return model.fit(X, y).decision_function(fresh) > np.quantile(held_out[y == 0], 1 - rate)
+        return model.fit(X, y).decision_function(fresh) > np.quantile(held_out[~y], 1 - rate)
 
     rivals = {"HistGradientBoostingClassifier": trees}
-    case = f"{rows:,} rows of {X.shape[1]} columns"
+    case = f"{name}, {rows:,} rows of {X.shape[1]} columns"
     results = time_peers("Detector with its threshold", case, ours, rivals, _similar_models, repeats=1)
     return [results[0] | {"qlab_megabytes": allocated_bytes(ours) / 1e6}]
 
