@@ -198,3 +198,10 @@ def test_families_are_named_and_the_commands_say_once_that_nothing_is_flagged(tm
     scored = run("score", tmp_path / "model", tmp_path / "b.csv")
     assert said.count("flags nothing") == scored.stderr.count("flags nothing") == 1
     assert "worm" in set(pd.read_csv(io.StringIO(scored.stdout))["predicted"])
+
+
+def test_a_column_that_has_gone_blank_is_named_in_a_plain_note(trained, tmp_path):
+    flows(50, 2).assign(rate="n/a").to_csv(tmp_path / "blank.csv", index=False)
+    said = run("score", trained[0] / "model", tmp_path / "blank.csv").stderr
+    assert "\nColumns that were filled in training are empty" in said and "'rate'" in said
+    assert "The classes 'flood', 'scan' are set together against 'normal'" in trained[1]

@@ -1,11 +1,10 @@
 """`qlab train` and `qlab score`, and the options with which commands read labelled data."""
 
-import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
@@ -123,7 +122,7 @@ def score(
             f"{model} holds a QSVM on angles. Score it in Python, or store a make_classifier model."
         )
     batches = score_batches(detector, data, reasons, **reading)
-    with atomic_path(out) if out else nullcontext(sys.stdout) as target, _without_repeated_summary(detector):
+    with atomic_path(out) if out else nullcontext(sys.stdout) as target, _recorded_warnings() as warned:
         for number, rows in enumerate(progress(batches, "Scoring batches")):
             safe = without_formulas(rows)
             safe.to_csv(target, mode="a", header=number == 0, index=False, lineterminator="\n")
@@ -132,8 +131,8 @@ def score(
             unreadable.update(rows.attrs.get("unreadable", {}))
     tally = ", ".join(f"{count:,.0f} {what}" for what, count in counts.items())
     giveaway = detector.origin_.get("giveaway")
-    notes = [f"{tally}.", unreadable_note(unreadable), detector.summary(), giveaway]
-    typer.echo("\n".join(filter(None, notes)), err=True)
+    notes = [f"{tally}.", unreadable_note(unreadable), *(str(each.message) for each in warned)]
+    typer.echo("\n".join(filter(None, dict.fromkeys([*notes, detector.summary(), giveaway]))), err=True)
 
 
 def parse_qubits(text: str) -> Any:
@@ -152,6 +151,7 @@ def _require_free(out: Path, overwrite: bool, *inputs: str | Path | None) -> Non
 
 def _with_class_to_detect(table: Any) -> Any:
     """Two classes must tell which to detect. Many are set against a harmless one, or else only named."""
+    from qlab.tables.cells import listing
     from qlab.tables.labels import harmless_class, require_positive
 
     if len(table.classes) == 2:
@@ -160,7 +160,8 @@ def _with_class_to_detect(table: Any) -> Any:
         problem = "The labels are -1, 0 and 1, and -1 may be a class or may mean that a row has no label."
         raise InputError(problem, {"unlabelled": -1}, {"positive": "CLASS"})
     elif (harmless := harmless_class(table.classes)) is not None:
-        typer.echo(f"{len(table.classes) - 1} classes are set together against {str(harmless)!r}.")
+        others = listing(label for label in table.classes if label != harmless)
+        typer.echo(f"The classes {others} are set together against {str(harmless)!r}.")
         return table.relabel(negative=harmless)
     return table
 
@@ -208,19 +209,18 @@ def _fit_for_rate(model: Any, table: Any, known_good: Any, rate: float) -> None:
         model.calibrate(known_good, rate)
 
 
-@contextmanager
-def _without_repeated_summary(model: Any) -> Iterator[None]:
-    """A model that flags nothing warns of it at every call, but the commands print its summary anyway."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", re.escape(model.summary()))
-        yield
+def _recorded_warnings() -> Any:
+    """To print as plain notes. A model that flags nothing warns with its summary, which is printed anyway."""
+    return warnings.catch_warnings(record=True, action="always", category=UserWarning)
 
 
 def _test_scores(model: Any, test: Any) -> str:
     from qlab._base.metrics import wilson
 
-    with _without_repeated_summary(model):
+    with _recorded_warnings() as warned:
         found = model.detect(test.X)
+    for message in {str(each.message) for each in warned} - {model.summary()}:
+        typer.echo(message, err=True)
     benign = test.y.isin(model.classes_[model.benign_])
     if model.benign_.any():
         flagged = found["flagged"]

@@ -33,7 +33,15 @@ from qlab.svm.detection import ROUNDING, HeldOut, choose_threshold, describe, re
 from qlab.svm.encoding import BLOCK_ROWS, TableEncoder, Width, fit_encoders
 from qlab.svm.expansion import Expansion
 from qlab.svm.familiarity import REFERENCE_ROWS, Familiarity
-from qlab.svm.folds import ClassWeight, Fold, Splitter, encode_labels, stratified_sample
+from qlab.svm.folds import (
+    ClassWeight,
+    Fold,
+    Splitter,
+    copy_groups,
+    encode_labels,
+    stratified_sample,
+    without_test_copies,
+)
 from qlab.svm.projection import rounded
 from qlab.svm.qsvm import QSVM, Encoded, KernelClassifier
 from qlab.svm.saving import read_model, storable
@@ -47,8 +55,10 @@ AUTO_LANDMARKS = {"hinge": 1000, "squared": 2500}
 MOST_ROWS = 9000  # within the margin of the squared hinge; their matrix takes 324 MB
 THERMOMETER_C = (0.25, 1.5)  # for noisy labels, and for all others; a higher C ranks the far tail worse
 SHORT_TABLE = 8000  # rows, up to which there are six folds, not four, so that their models lack fewer rows
-FOLD_ENTRIES = 80_000_000  # of the Gram matrices of the folds that are trained at once
-ENOUGH_FALSE_POSITIVES = 90  # with so many above the threshold, more folds would hardly move it
+FOLD_ENTRIES = 115_000_000  # of the Gram matrices of the folds that are trained at once
+# Folds are scored until so many benign rows lie above the threshold. Its rate then has a standard error of
+# a tenth, or of a fifth for a model with so many support vectors that each fold is slow to train.
+FALSE_POSITIVES, FALSE_POSITIVES_IF_SLOW, SLOW_SUPPORT = 90, 25, 4000
 SCORED_ROWS = 1100  # the most that one thread scores at a time
 
 
@@ -115,7 +125,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         benign = benign_classes(self.classes_, self.positive_)
         self.benign_ = np.array([label in benign for label in self.classes_.tolist()])
         splitter = Splitter.of(frame, codes, groups, times, self.seed)
-        folds = self._held_out_folds(splitter)  # before the training, since too few rows are an error
+        folds = self._held_out_folds(frame, splitter)  # first, since too few rows are an error
 
         self.encoder_, self.svm_ = self._untrained_parts(len(frame))
         weights = self.svm_._begin(self.classes_, codes, None)
@@ -331,27 +341,23 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         if not self.benign_.any():
             require_positive(self.classes_)
 
-    def _held_out_folds(self, splitter: Splitter) -> list[Fold]:
+    def _held_out_folds(self, frame: pd.DataFrame, splitter: Splitter) -> list[Fold]:
         """The folds that set the threshold and measure the detection. In time order, the later periods."""
         rate = self.false_positive_rate
         if rate is None and not self.cross_validate:
             return []
         self._require_benign_class()
-        is_benign, folds, held_out = self.benign_[splitter.codes], [], 0
+        is_benign = self.benign_[splitter.codes]
         count = 6 if len(is_benign) <= SHORT_TABLE else 4
         if splitter.times is None:
             splits = splitter.split(np.arange(len(is_benign)), count)
         else:
             splits = splitter.split(np.arange(len(is_benign)), 2 * count - 1)
             splits = splits[len(splits) // 2 :]
-        for train, test in reversed(splits):
-            if is_benign[train].any() and not is_benign[train].all():
-                folds.append((train, test))
-                held_out += int(is_benign[test].sum())
-            if held_out * min(rate or 1, 0.01) >= ENOUGH_FALSE_POSITIVES:
-                break
+        splits = without_test_copies(splits[::-1], copy_groups(frame))
+        folds = [(train, test) for train, test in splits if 0 < is_benign[train].sum() < len(train)]
         if rate is not None:
-            require_benign_rows(held_out, rate)
+            require_benign_rows(sum(int(is_benign[test].sum()) for _, test in folds), rate)
         return folds
 
     def _measure(
@@ -366,7 +372,12 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             model = self.svm_._solve(Encoded(kernel, inputs[train]), codes[train], weights[train])
             return self._scores(model.solution.decisions(model.outputs(inputs[test]), len(self.classes_)))
 
-        matrix_rows = 1.5 * len(self.svm_.support_) if self.svm_.max_rows else len(frame)
+        support, matrix_rows = len(self.svm_.support_), len(folds[0][0])
+        wanted = FALSE_POSITIVES_IF_SLOW if support > SLOW_SUPPORT else FALSE_POSITIVES
+        benign_rows = np.cumsum([self.benign_[codes[test]].sum() for _, test in folds])
+        folds = folds[: np.searchsorted(benign_rows * min(rate or 1, 0.01), wanted) + 1]
+        if self.svm_.max_rows:  # the stages leave out most rows that are no support vectors
+            matrix_rows = min(matrix_rows, 2 * support)
         workers = int(np.clip(FOLD_ENTRIES // matrix_rows**2, 1, min(thread_count(), 3)))
         scores = np.concatenate(map_tasks(score, folds, "Scoring held-out rows", workers=workers))
         tested = np.concatenate([test for _, test in folds])
@@ -409,6 +420,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         results = []
         for rows in progress(blocks(len(frame), BLOCK_ROWS), "Scoring"):
             numbers = self.encoder_.columns_.read(frame.iloc[rows])
+            self.encoder_.columns_._warn_of_emptied(numbers)
             parts = np.array_split(numbers, len(numbers) // SCORED_ROWS + 1)
             results += map_tasks(work, parts, "Scoring")
         return results

@@ -24,6 +24,7 @@ from qlab.tables.typed import ColumnType, numeric_facts, read_as, unreadable_cel
 ONE_HOT_VALUES = 24
 FEW_VALUES = 50  # a numeric target with more values is a measurement
 TARGET_BINS = 5
+FEW_ROWS = 20  # up to so many may all lack a value by chance
 FREE_TEXT_SHARE = 0.8  # a column is free text if more of its cells than this occur only once
 UNNAMED = "position in an array"  # tells an array's columns from a table's that are named by numbers
 
@@ -253,6 +254,14 @@ class ColumnEncoder(TransformerMixin, TableEstimator):
     def _type(self, index: int) -> ColumnType:
         facts = (fact[index] for fact in (self.low_, self.high_, self.whole_, self.often_empty_))
         return ColumnType("date" if self.dates_[index] else "number", *facts)
+
+    def _warn_of_emptied(self, numbers: np.ndarray) -> None:
+        """A column that a later export leaves blank is as good as missing. `numbers` come from `read`."""
+        emptied = np.isnan(numbers[:, : len(self.numeric_)]).all(axis=0) & ~self.often_empty_
+        if len(numbers) > FEW_ROWS and emptied.any():
+            names = listing(self.names_[place] if self.names_ else place for place in self.numeric_[emptied])
+            problem = f"Columns that were filled in training are empty in all of a batch of rows: {names}."
+            warnings.warn(f"{problem} Their scores deserve little trust.", stacklevel=2)
 
     def _drop_constants(self, matrix: np.ndarray) -> np.ndarray:
         return matrix if self.varying_.all() else matrix[:, self.varying_]

@@ -146,6 +146,13 @@ def copy_groups(X: Any) -> np.ndarray | None:
     return None
 
 
+def without_test_copies(folds: list[Fold], copies: np.ndarray | None) -> list[Fold]:
+    """Groups or times may put copies of a row on both sides of a fold. Those in training go."""
+    if copies is None:
+        return folds
+    return [(train[~np.isin(copies[train], copies[test])], test) for train, test in folds]
+
+
 def group_codes(groups: ArrayLike, rows: int) -> np.ndarray:
     """A row without a group is a group of its own."""
     codes = pd.factorize(one_a_row(groups, "groups", rows))[0]

@@ -19,6 +19,7 @@ Loss = Literal["hinge", "squared_hinge", "squared"]
 NEVER = -1e30  # the score of a class that was not trained on
 STEPS_PER_ROW = 300  # uncapped, a solver can take minutes over a setting that is hopeless anyway
 TOLERANCE = 1e-3  # that of `SVC`
+LONG_ROWS, LONG_TOLERANCE = 2500, 0.02  # saves a third of the steps, and moves no score by over about 0.01
 UNLIMITED = 1e30
 
 
@@ -141,6 +142,7 @@ def _optimise(kernel: np.ndarray, limits: np.ndarray, ridges: np.ndarray) -> tup
     with the highest residual (label less output) that has room, from the row where that gains most.
     """
     count = len(limits)
+    tolerance = LONG_TOLERANCE if count > LONG_ROWS else TOLERANCE
     residuals, room_up, room_down = np.empty(count), np.empty(count), np.empty(count)
     weights, merits, diagonal = np.zeros(count), np.empty(count, np.float32), np.empty(count, np.float32)
     for t, limit in enumerate(limits):
@@ -155,7 +157,7 @@ def _optimise(kernel: np.ndarray, limits: np.ndarray, ridges: np.ndarray) -> tup
             gap = np.float32(top - residuals[t] if room_down[t] > 0 else 0.0)
             curvature = max(diagonal[i] + diagonal[t] - row_i[t] - row_i[t], np.float32(1e-12))
             merits[t] = gap * abs(gap) / curvature
-            violations += int(gap > TOLERANCE)
+            violations += int(gap > tolerance)
         if not violations:
             break
         j = _argmax(merits)

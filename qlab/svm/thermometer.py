@@ -18,6 +18,7 @@ THERMOMETER_STEPS = 600  # shared out among the columns; steps at one threshold 
 # At this bandwidth of the Z map, a typical pair of training rows has a fidelity of exp(−TYPICAL_DECAY).
 BANDWIDTH, TYPICAL_DECAY = 3.0, 3.8
 BLOCK_ROWS = 64  # of the matrix, which stay in a core's cache until their exponentials are taken
+TILE_ROWS = 2560  # of the other side, which stay in the cache while a block is compared with them
 SECONDS_PER_CELL = 3e-11
 
 
@@ -178,28 +179,28 @@ class ThermometerKernel:
 
 @compiled(fastmath=True)
 def _negative_distances(rows: np.ndarray, others: np.ndarray, totals: np.ndarray, out: np.ndarray) -> None:
-    """−Σ |a − b| between `rows` and the columns of `others`, whose sums are `totals`. No entry is negative.
+    """−Σ |a − b| between `rows` and the columns of `others`, whose sums are `totals`.
 
-    As |a − b| = a + b − 2 min(a, b), a row's zeros can be skipped, and most one-hot columns are zero.
+    As |a − b| = a + b − 2 min(a, b) and no entry is negative, a row's zeros can be skipped. Most one-hot
+    columns are zero.
     """
     places, values = np.zeros(rows.shape[1] + 3, np.int64), np.zeros(rows.shape[1] + 3, rows.dtype)
-    for i, row in enumerate(rows):
-        values[:], count, total = 0, 0, 0.0
-        for k, value in enumerate(row):
-            places[count], values[count] = k, value
-            count += value > 0
-            total += value
-        sums = out[i]
-        for j in range(len(sums)):
-            sums[j] = -(total + totals[j])
-        for k in range(0, count, 4):  # four at a time, to save loads and stores
-            a, b, c, d = values[k], values[k + 1], values[k + 2], values[k + 3]
-            p, q, r, s = (
-                others[places[k]],
-                others[places[k + 1]],
-                others[places[k + 2]],
-                others[places[k + 3]],
-            )
+    for start in range(0, len(totals), TILE_ROWS):
+        end = start + TILE_ROWS
+        their_totals = totals[start:end]
+        for i, row in enumerate(rows):
+            values[:], count, total = 0, 0, 0.0
+            for k, value in enumerate(row):
+                places[count], values[count] = k, value
+                count += value > 0
+                total += value
+            sums = out[i][start:end]
             for j in range(len(sums)):
-                minima = min(a, p[j]) + min(b, q[j]) + min(c, r[j]) + min(d, s[j])
-                sums[j] += minima + minima
+                sums[j] = -(total + their_totals[j])
+            for k in range(0, count, 4):  # four at a time, to save loads and stores
+                a, b, c, d = values[k], values[k + 1], values[k + 2], values[k + 3]
+                p, q = others[places[k]][start:end], others[places[k + 1]][start:end]
+                r, s = others[places[k + 2]][start:end], others[places[k + 3]][start:end]
+                for j in range(len(sums)):
+                    minima = min(a, p[j]) + min(b, q[j]) + min(c, r[j]) + min(d, s[j])
+                    sums[j] += minima + minima

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -111,9 +112,14 @@ def test_scores_are_equal_in_a_new_process(tmp_path):
     X = np.random.default_rng(0).normal(size=(60, 4))
     model = qlab.make_classifier(3, bandwidth=1, C=1).fit(X, np.arange(60) % 3)
     model.save(tmp_path / "model")
-    code = f"import qlab; print(qlab.load('model').decision_function({X[:5].tolist()}).tolist())"
+    (tmp_path / "pickled").write_bytes(pickle.dumps(model))
+    code = (
+        "import pickle, qlab; models = qlab.load('model'), pickle.load(open('pickled', 'rb')); "
+        f"print([model.decision_function({X[:5].tolist()}).tolist() for model in models])"
+    )
     printed = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True)
-    np.testing.assert_allclose(json.loads(printed.stdout), model.decision_function(X[:5]), rtol=0, atol=1e-12)
+    expected = [model.decision_function(X[:5])] * 2
+    np.testing.assert_allclose(json.loads(printed.stdout), expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["projection", "thermometer"])

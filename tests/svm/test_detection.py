@@ -5,6 +5,7 @@ from scipy import stats
 from sklearn.multiclass import OneVsRestClassifier
 
 import qlab
+from qlab.svm import classifier
 from qlab.svm.detection import HeldOut, choose_threshold, describe
 from qlab.svm.solvers import winners
 
@@ -52,6 +53,14 @@ def test_held_out_rows_are_new_to_both_the_encoder_and_the_svm(order, qubits):
     assert model.held_out_.auc < 0.65
     assert model.score(X, y) > 0.5
     assert "near chance" in model.summary()
+
+
+@pytest.mark.parametrize("order", ["groups", "times"])
+def test_copies_in_another_group_or_period_give_no_answer_away(order):
+    sample = np.tile(np.arange(100), 2)
+    X, y = np.random.default_rng(0).normal(size=(100, 20))[sample], sample % 2
+    model = qlab.make_classifier("all", cross_validate=True, C=1).fit(X, y, **{order: np.arange(200) // 5})
+    assert model.held_out_.auc < 0.65
 
 
 @pytest.mark.parametrize(("benign", "rate", "copies"), [(1000, 0.001, 1), (300, 0.01, 1), (300, 0.05, 4)])
@@ -166,6 +175,7 @@ def test_few_fresh_rows_are_unfamiliar(model):
 @pytest.mark.parametrize(
     "change", [{"bits": 64}, {"proto": "gre"}, {"idle": 50.0}, {"ttl": np.nan}, {"ttl": -1e308}]
 )
+@pytest.mark.filterwarnings("ignore:Columns that were filled")
 def test_rows_of_a_new_kind_are_unfamiliar(model, change):
     assert model.detect(flows(50, seed=4)[0].assign(**change))["unfamiliar"].all()
 
@@ -190,3 +200,21 @@ def test_a_weighted_class_may_be_absent_from_a_fold_of_the_threshold():
     y[np.argmax(X[:, 0])] = "rare"
     model = qlab.make_classifier(2, bandwidth=1, C=1, class_weight={"rare": 5}, false_positive_rate=0.1)
     assert model.fit(X, y).calibration_["rows"] == (y == "normal").sum()
+
+
+def test_a_column_that_has_gone_blank_is_reported_but_a_few_rows_may_lack_it(model, recwarn):
+    X = flows(50, seed=1)[0].assign(packets=np.nan)
+    model.detect(X[:3])
+    assert not recwarn
+    with pytest.warns(UserWarning, match="filled in training are empty.*'packets'"):
+        model.detect(X)
+
+
+def test_a_model_that_is_slow_to_train_scores_fewer_folds_and_widens_its_interval(monkeypatch):
+    monkeypatch.setattr(classifier, "FALSE_POSITIVES_IF_SLOW", 0.9)
+    model, (X, y) = qlab.make_classifier("all", false_positive_rate=0.05, C=1), flows(600)
+    every_fold = model.fit(X, y).calibration_
+    monkeypatch.setattr(classifier, "SLOW_SUPPORT", 1)
+    some = model.fit(X, y).calibration_
+    assert 90 <= some["rows"] < every_fold["rows"] / 2 and every_fold["rows"] == np.sum(y == "normal")
+    assert some["low"] < every_fold["low"] and some["high"] > every_fold["high"]

@@ -1,7 +1,3 @@
-import pickle
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -180,15 +176,6 @@ def test_packed_map_is_close_to_a_gaussian_for_near_rows():
 
 def test_identical_rows_predict_the_commoner_class():
     assert qlab.QSVM().fit(np.ones((9, 2)), [0] * 3 + [1] * 6).predict([[1, 1]]) == [1]
-
-
-def test_a_saved_model_predicts_alike_in_a_new_process(tmp_path):
-    X, y = blobs()
-    model = qlab.make_classifier(3).fit(X, y)
-    (tmp_path / "model").write_bytes(pickle.dumps((model, X)))
-    code = "import pickle; m, X = pickle.load(open('model', 'rb')); print(m.decision_function(X).sum())"
-    printed = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True)
-    assert float(printed.stdout) == pytest.approx(model.decision_function(X).sum())
 
 
 @pytest.mark.parametrize(

@@ -432,14 +432,14 @@ def test_nested_records_are_laid_out_flat_alike_in_json_and_parquet(tmp_path, mo
     monkeypatch.setattr(files, "JSON_RECORDS", 2)
     records = pd.DataFrame(
         {
-            "file": [{"size": 9, "os": {"name": "nt"}}, None, {"size": 7, "os": {"name": "dos"}}],
+            "file": [{"bytes": 9, "os": {"name": "nt"}}, None, {"bytes": 7, "os": {"name": "dos"}}],
             "ports": [[80, 443], [], [22]],
             "exports": [["run", "stop"], [], None],
             "imports": [{"a.dll": ["f", "g"], "b.dll": ["h"]}, {"a.dll": [], "b.dll": []}, None],
         }
     )
     expected = {
-        "file.size": [9, None, 7],
+        "file.bytes": [9, None, 7],
         "file.os.name": ["nt", None, "dos"],
         "ports.0": [80, None, 22],
         "ports.1": [443, None, None],
