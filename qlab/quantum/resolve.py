@@ -24,7 +24,7 @@ from qlab.quantum.kernel import FidelityKernel, Kernel
 from qlab.quantum.maps import MAPS, feature_map, plain_name, qubits_for, split_name
 from qlab.quantum.projected import ProjectedKernel
 from qlab.quantum.states import check_angles
-from qlab.quantum.trainable import TRAINED_MARK, TrainableFidelityKernel, Weights
+from qlab.quantum.trainable import TRAINED_MARK, CircuitWeights, TrainableFidelityKernel, Weights
 from qlab.tables.cells import listing
 
 QUANTUM_NAMES = (*MAPS, "projected")
@@ -308,7 +308,7 @@ def data_width(kernel: Any, weights: Weights | None) -> int:
         return int(kernel.num_features)
     if not isinstance(kernel, Kernel):
         raise ValueError("The RBF kernel is classical, so it has no weights to train.")
-    return TrainableFidelityKernel(kernel.circuit, weights).num_features
+    return len(CircuitWeights(kernel.circuit, weights).data_positions)
 
 
 def require_named_weights(circuit: QuantumCircuit, one_family_is_data: bool = False) -> None:

@@ -213,7 +213,8 @@ def sweep(
         The class whose F1 is given, if the names do not tell. Without one, `f1` is left empty.
     regression : bool, optional
         Whether `y` is an amount, which an `SVR` learns in standardised form. By default it is one if it
-        holds more different numbers than 50 or than half the rows, or more than two with fractions among them.
+        holds more different numbers than 50 or than half the rows, or more than two, of which some are
+        fractions.
     diagnostics : bool
         Add the columns of `Comparison.diagnostics` for each quantum or RBF kernel, on at most 300 rows.
     workers : int, optional
