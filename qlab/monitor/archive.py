@@ -1,5 +1,7 @@
 """The last weeks of a feed's calls, which the monitor learns from again."""
 
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pandas as pd
 
 from qlab._base.storage import atomic_path
 from qlab.monitor.feed import DAY, Feed, to_ticks
+from qlab.monitor.follow import note
 from qlab.tables.repeats import among
 
 KEPT_DAYS = 56
@@ -47,8 +50,8 @@ class Archive:
             self.unsaved = [calls]
             return
         for day, rows in calls.groupby(calls["time"].to_numpy() // DAY):
-            if (path := self.folder / f"{np.datetime64(int(day), 'D')}.parquet").exists():
-                stored = pd.read_parquet(path)
+            path = self.folder / f"{np.datetime64(int(day), 'D')}.parquet"
+            for stored in _readable([path] if path.exists() else []):
                 rows = pd.concat([stored[stored["id"] < first_id], rows])
             rows.attrs = {"format_version": VERSION}
             with atomic_path(path, private=True) as scratch:
@@ -61,14 +64,22 @@ class Archive:
     def read(self, count: int, newest: int) -> Feed:
         """Those of the first `count` calls that are kept, and are not dated after `newest`."""
         self.store()
-        days = [*map(pd.read_parquet, self._files()), *self.unsaved]
-        if not days:
-            return Feed.of()
-        calls = pd.concat(days)
-        calls = calls[(calls["id"] < count) & (calls["time"] <= newest)]
-        rows = Feed.of(**calls.drop(columns="id")).in_order()
+        days = chain(_readable(self._files()), self.unsaved)
+        wanted = (day[(day["id"] < count) & (day["time"] <= newest)] for day in days)
+        rows = Feed.of().merged(*(Feed.of(**day.drop(columns="id")) for day in wanted))
+        if not (rows.flags == WITHDRAWN).any():
+            return rows
         kept, withdrawn = rows[rows.flags != WITHDRAWN], rows[rows.flags == WITHDRAWN]
-        return kept[~among(kept.fingerprints(), withdrawn.fingerprints())] if len(withdrawn) else kept
+        return kept[~among(kept.fingerprints(), withdrawn.fingerprints())]
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob(FILES)) if self.folder else []
+
+
+def _readable(paths: list[Path]) -> Iterator[pd.DataFrame]:
+    """A damaged file costs only its day, which is then a gap in the next history."""
+    for path in paths:
+        try:
+            yield pd.read_parquet(path)
+        except (OSError, ValueError):
+            note(f"{path} cannot be read, so its calls will not be learnt from.")

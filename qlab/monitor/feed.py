@@ -71,10 +71,10 @@ class Feed:
         """The columns that hold anything."""
         return {name: column for name, column in vars(self).items() if np.nan_to_num(column).any()}
 
-    def merged(self, other: "Feed") -> "Feed":
-        """A copy of both feeds in time order, with `other` last among equal times."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Feed(*(np.concatenate(pair) for pair in pairs)).in_order()
+    def merged(self, *others: "Feed") -> "Feed":
+        """A copy of all these feeds in time order, with the `others` last among equal times."""
+        columns = zip(*(vars(feed).values() for feed in (self, *others)), strict=True)
+        return Feed(*map(np.concatenate, columns)).in_order()
 
     def since(self, moment: int) -> "Feed":
         """A copy from the start of that moment's hour, which does not keep the whole feed in memory."""

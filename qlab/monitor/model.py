@@ -5,9 +5,9 @@ cross-validation. Thresholds then come from the tail of those scores, by peaks o
 """
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,6 @@ SEASON_WEEKS = 8  # a shorter history has not seen how traffic changes with the 
 CAUTION_STEP, MOST_CAUTION = 0.05, 2.0  # at the most, what would have been a medium alert is still raised
 SAFETY_MARGIN = 2.5  # scales a margin on the log of the false-alarm rate
 
-Forecasts = dict[tuple[int, bool], Forecast]  # by a signal's `minutes` and `falls`
-
 
 @dataclass(frozen=True)
 class Model:
@@ -95,11 +93,11 @@ class Model:
         flags[:] = REPEAT * find_repeats(feed.time, feed.lon, feed.lat, first)
         breaks = np.flatnonzero(np.diff(feed.time) > baseline.BREAK)
         unrecorded = np.r_[[[0, max(started, feed.time[0])]], np.c_[feed.time[breaks], feed.time[breaks + 1]]]
-        forecasts = self.forecasts(time, self.signals, levels, np.r_[unrecorded, self.events])
-        pace = recent_pace(feed, forecasts)
+        forecast_for = cache(partial(self.forecast, time, levels, np.r_[unrecorded, self.events]))
+        pace = recent_pace(feed, forecast_for(RECENT, False))
         strengths = np.empty((len(self.signals), len(time)))
         for signal, strength in zip(self.signals, strengths, strict=True):
-            threshold, forecast = self.threshold(signal), forecasts[signal.minutes, signal.falls]
+            threshold, forecast = self.threshold(signal), forecast_for(signal.minutes, signal.falls)
             count, usual = signal.measure(signal.view(feed, self.excluded_places), forecast)
             scores = signal.score(count, usual, forecast, pace, floor=0.0 if exact else threshold)
             if len(self.events):
@@ -109,28 +107,24 @@ class Model:
                 flags[strength > 1] |= signal.bit
         return strengths
 
-    def forecasts(
-        self, time: np.ndarray, signals: Sequence[Signal], levels: Levels, unrecorded: np.ndarray
-    ) -> Forecasts:
-        """A forecast at each time for each span of these signals.
+    def forecast(
+        self, time: np.ndarray, levels: Levels, unrecorded: np.ndarray, minutes: int, falls: bool
+    ) -> Forecast:
+        """The forecast for the span of so many minutes before each time.
 
-        A span that looks for falls gets NaN where it touches an `unrecorded` period, a row of start and end.
+        A span that looks for `falls` gets NaN where it touches an `unrecorded` period (a start and an end).
         """
+        span = minutes * US_A_MINUTE
+        start = time - span
+        calls = levels.at(start) * self.rhythm.between(start, time, "fewest" if falls else "most")
+        if falls:
+            calls[within(time, unrecorded + np.array([0, span]))] = np.nan
+        residual = np.minimum(levels.at(start, "residual"), LARGEST_CARRIED_RISE)
+        if self.rhythm.may_move:  # a day that has moved leaves residuals that do not last
+            residual[time > self.rhythm.may_move] = 0
         age = np.maximum(time - self.last_calls.time[-1], 0) / WEEK
         staleness = age / (age + self.weeks) * np.clip(SEASON_WEEKS / self.weeks - 1, 0, 1.5)
-        forecasts = {}
-        for minutes, falls in {(signal.minutes, signal.falls) for signal in signals} | {(RECENT, False)}:
-            span = minutes * US_A_MINUTE
-            start = time - span
-            calls = levels.at(start) * self.rhythm.between(start, time, "fewest" if falls else "most")
-            if falls:
-                calls[within(time, unrecorded + np.array([0, span]))] = np.nan
-            residual, variance = levels.at(start, "residual"), levels.at(start, "variance")
-            residual = np.minimum(residual, LARGEST_CARRIED_RISE)
-            if self.rhythm.may_move:  # a day that has moved leaves residuals that do not last
-                residual[time > self.rhythm.may_move] = 0
-            forecasts[minutes, falls] = Forecast(calls, residual, variance, staleness)
-        return forecasts
+        return Forecast(calls, residual, levels.at(start, "variance"), staleness)
 
     def line_strengths(
         self, feed: Feed, first: int, until: int, levels: Levels
@@ -144,7 +138,7 @@ class Model:
             return
         moments = feed.minutes_between(first, until, min(LEAST_HELD, self.lines or LEAST_HELD))
         for signal in signals if len(moments) else ():
-            forecast = self.forecasts(moments, [signal], levels, self.events)[signal.minutes, False]
+            forecast = self.forecast(moments, levels, self.events, signal.minutes, falls=False)
             count, usual = signal.measure_at(feed, moments, forecast)
             threshold = self.threshold(signal)
             yield signal, moments, signal.score(count, usual, forecast, usual, threshold) / threshold
@@ -241,11 +235,7 @@ def learn(
         equal_rows=has_equal_rows(history[-100_000:]),
         **settings,
     )
-    calm_calls = history[calm]
-    signals = [
-        signal.with_subsets(signal.view(calm_calls, model.excluded_places))
-        for signal in _choose_signals(calm_calls, kernel, kinds)
-    ]
+    signals = _choose_signals(history[calm], kernel, kinds, model.excluded_places)
     model = _calibrate(model, *_score_history(model, signals, history, slots, levels), slots)
     return replace(model, rhythm=rhythm.after(time))
 
@@ -285,32 +275,40 @@ def _check_clock(time: np.ndarray) -> None:
         )
 
 
-def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str]) -> list[Signal]:
+def _choose_signals(calm: Feed, kernel: str, kinds: Collection[str], excluded_places: list) -> list[Signal]:
     """The wanted signals that the history has the columns for, and those of missing calls."""
     signals = [signal for kind in CLASSES if kind in kinds for signal in CLASSES[kind].choose(calm, kernel)]
     if not signals:
         raise ValueError(f"The history has too few positions or other values for the signals {list(kinds)}.")
-    return sorted([*signals, *ThinFeed.choose(calm, kernel)], key=lambda signal: signal.minutes)
+    signals = sorted([*signals, *ThinFeed.choose(calm, kernel)], key=lambda signal: signal.minutes)
+    return [signal.with_subsets(signal.view(calm, excluded_places)) for signal in signals]
 
 
 def _held_out_forecasts(
-    model: Model, signals: list[Signal], time: np.ndarray, slots: SlotCounts, levels: Levels
-) -> Forecasts:
+    model: Model, time: np.ndarray, slots: SlotCounts, levels: Levels
+) -> Callable[[int, bool], Forecast]:
     """Cross-validation: each day's calls are forecast by a baseline that was fitted without that day."""
     starts = slots.starts[slots.covered]
     gaps = np.flatnonzero(np.diff(starts, prepend=0) != SLOT)
     unrecorded = np.c_[np.r_[0, starts + SLOT][gaps], starts[gaps]]
     unrecorded = np.r_[unrecorded, [[starts[-1] + SLOT, time[-1] + SLOT]]]
-    forecasts = model.forecasts(time, signals, levels, unrecorded)
-    folds = np.arange(len(slots.counts)) % FOLDS
+    fold_of_day, folds = np.arange(len(slots.counts)) % FOLDS, []
     for fold in range(FOLDS):
-        rates, seen = slots.rhythm(without=folds == fold).rates, model.rhythm.rates
+        rates, seen = slots.rhythm(without=fold_of_day == fold).rates, model.rhythm.rates
         # Stay near the full fit: the held-out day may be the history's only closed day.
         held_out = replace(model, rhythm=replace(model.rhythm, rates=np.clip(rates, seen / 1.5, seen * 1.5)))
-        rows = folds[slots.slot_of_call // SLOTS_A_DAY] == fold
-        for key, part in held_out.forecasts(time[rows], signals, levels, unrecorded).items():
-            forecasts[key].calls[rows] = part.calls
-    return forecasts
+        folds.append((held_out, fold_of_day[slots.slot_of_call // SLOTS_A_DAY] == fold))
+
+    @lru_cache(1)  # signals come in the order of their spans, and all their forecasts would fill the memory
+    def forecast_for(minutes: int, falls: bool) -> Forecast:
+        whole = Forecast(*np.empty((len(Forecast._fields), len(time))))
+        for held_out, rows in folds:
+            part = held_out.forecast(time[rows], levels, unrecorded, minutes, falls)
+            for column, values in zip(whole, part, strict=True):
+                column[rows] = values
+        return whole
+
+    return forecast_for
 
 
 def _score_history(
@@ -318,7 +316,7 @@ def _score_history(
 ) -> tuple[list[Signal], np.ndarray]:
     """The signals with their dispersion, and the highest score of each in each half hour."""
     time, slot_of_call, calm = history.time, slots.slot_of_call, slots.calm.ravel()
-    forecasts = _held_out_forecasts(model, signals, time, slots, levels)
+    forecast_for = _held_out_forecasts(model, time, slots, levels)
     # Spans that reach into a gap, a surge or a possible clock change would pass for overdispersion.
     starts = slots.starts.ravel()
     fewest, most = (model.rhythm.between(starts, starts + SLOT, bound) for bound in ("fewest", "most"))
@@ -328,10 +326,10 @@ def _score_history(
     settled_for = (numbers - np.maximum.accumulate(numbers * unsettled))[slot_of_call] * SLOT
 
     signals, highest = signals.copy(), np.zeros((len(signals), len(calm)))
-    firsts, pace = runs(slot_of_call)[0], recent_pace(history, forecasts)
+    firsts, pace = runs(slot_of_call)[0], recent_pace(history, forecast_for(RECENT, False))
     for index, signal in enumerate(signals):
         check_stop()
-        predicted = forecasts[signal.minutes, signal.falls]
+        predicted = forecast_for(signal.minutes, signal.falls)
         count, usual = signal.measure(signal.view(history, model.excluded_places), predicted)
         rows = (settled_for > signal.span) & np.isfinite(usual)
         shortest = next(each for each in signals if each.kind == signal.kind)
@@ -372,9 +370,8 @@ def _calibrate(model: Model, signals: list[Signal], highest: np.ndarray, slots: 
     )
 
 
-def recent_pace(feed: Feed, forecasts: Forecasts) -> np.ndarray:
-    """Observed over expected calls in the last `RECENT` minutes, at each call of the forecasts."""
-    recent = forecasts[RECENT, False]
+def recent_pace(feed: Feed, recent: Forecast) -> np.ndarray:
+    """Observed over expected calls in the last `RECENT` minutes, at each call of their forecast."""
     observed, _ = Volume(RECENT, shares=np.ones(1)).measure(feed, recent)
     return observed / np.maximum(recent.calls, 1e-9)
 

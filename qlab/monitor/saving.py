@@ -5,12 +5,13 @@ import json
 import secrets
 import warnings
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qlab._base.storage import content_hash, read_json, write_json, write_text
+from qlab._base.storage import content_hash, read_json, write_text
 from qlab.monitor.baseline import Rhythm, level_state
 from qlab.monitor.episodes import QUIET, Alert, Episodes
 from qlab.monitor.feed import HOUR, Feed, to_times
@@ -21,6 +22,7 @@ from qlab.monitor.windows import ORIGIN_CELL
 
 FORMAT, VERSION = "qlab monitor", 3
 THIN_SCORE = 12  # the threshold of a thin feed in formats 1 and 2
+_to_json = partial(json.dumps, default=lambda array: array.tolist())
 
 
 def new_key() -> str:
@@ -42,7 +44,9 @@ def save(path: str | Path, settings: dict[str, Any], model: Model, stream: Strea
         "stream": vars(stream) | feeds | {"episodes": episodes},
         "key_check": content_hash(key) if hashes else None,
     }
-    write_json(path, FORMAT, VERSION, {"sha256": _checksum(state), **state})
+    # Not `write_json`, whose indented text takes several times as long: a watch saves before each alert.
+    stored = {"format": FORMAT, "format_version": VERSION, "sha256": _checksum(state), **state}
+    write_text(path, _to_json(stored), private=True)
 
 
 def load(path: str | Path) -> tuple[dict[str, Any], Model, Stream, str]:
@@ -75,8 +79,7 @@ def load(path: str | Path) -> tuple[dict[str, Any], Model, Stream, str]:
 
 def _checksum(state: dict[str, Any]) -> str:
     """The same for arrays as for the lists that they are read back as."""
-    text = json.dumps([state], sort_keys=True, default=lambda array: array.tolist())
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_to_json([state], sort_keys=True).encode()).hexdigest()
 
 
 def _stored_key(path: str | Path) -> str:

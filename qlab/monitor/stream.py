@@ -10,7 +10,7 @@ import numpy as np
 from qlab._base.advice import InputError
 from qlab._base.workers import blocks, check_stop
 from qlab.monitor.baseline import BREAK, Levels, level_state
-from qlab.monitor.episodes import NOWHERE, SILENT_FEED, Alert, Episodes, Event, Firing
+from qlab.monitor.episodes import NOWHERE, QUIET, SILENT_FEED, Alert, Episodes, Event, Firing
 from qlab.monitor.feed import DAY, HOUR, STRAY_CALLS, US_A_MINUTE, WEEK, Feed, covered_time, within
 from qlab.monitor.model import Model, has_equal_rows
 from qlab.monitor.signals import LONGEST_SPAN, Signal, ThinFeed
@@ -70,10 +70,12 @@ class Stream:
         """Take back recent calls that are about to come again in a revised form."""
         gone = among(self.recent.fingerprints(), calls.fingerprints())
         self.episodes.renumber(self.recent.time[gone], -1)
-        self.counts["calls"] -= min(int(gone.sum()), self.counts["calls"])
-        self.counts["no position"] -= min(
-            int(np.isnan(self.recent.lon[gone]).sum()), self.counts["no position"]
-        )
+        self._remove(gone)
+
+    def _remove(self, gone: np.ndarray) -> None:
+        """Take these of the recent calls out, also from the counts. Some may be the history's."""
+        for name, rows in (("calls", gone), ("no position", gone & np.isnan(self.recent.lon))):
+            self.counts[name] = max(self.counts[name] - int(rows.sum()), 0)
         self.recent = self.recent[~gone]
 
     def summary(self) -> dict[str, Any]:
@@ -189,11 +191,9 @@ class Stream:
 
     def _forget_after(self, moment: int) -> None:
         """Take back the calls from `moment` on, as misdated."""
-        kept = int(np.searchsorted(self.recent.time, moment))
-        if misdated := len(self.recent) - kept:
-            self.counts["misdated"] += misdated
-            self.counts["calls"] -= min(misdated, self.counts["calls"])
-            self.recent = self.recent[:kept]
+        if (misdated := self.recent.time >= moment).any():
+            self.counts["misdated"] += int(misdated.sum())
+            self._remove(misdated)
             self.started, self.learnt_at = min(self.started, moment), min(self.learnt_at, moment + 28 * DAY)
             self.episodes.take_back(moment)
 
@@ -231,7 +231,9 @@ class Stream:
 
     def _wait_until(self, model: Model, now: int) -> None:
         """Raise what shows without a further call: a silent feed, and lines that stay busy."""
-        time = self.trusted_times(model) if len(self.recent) else np.array([self.started])
+        time = self.recent.time if len(self.recent) else np.array([self.started])
+        if now < time[-1] and len(self.recent):  # otherwise the present bears out any jump in the dates
+            time = self.trusted_times(model)
         levels = Levels.of(time, model.rhythm, self.level)
         self._raise_surges(model, self._line_firings(model, len(self.recent), now, levels), levels)
         self._raise_outages(
@@ -319,7 +321,9 @@ class Stream:
 
     def _add_silence(self, model: Model, silence: Silence, levels: Levels) -> Alert:
         alert, before = self.episodes.at("feed", silence.time), self.skipped + silence.row
-        if not alert or silence.since > alert.open_until:
+        # Whoever mended a feed must hear that it has failed again, although its alert is still open.
+        is_relapse = alert and SILENT_FEED in alert.signals and silence.since > alert.ended + QUIET
+        if not alert or silence.since > alert.open_until or is_relapse:
             level = float(levels.at(np.array([silence.since]))[0])
             alert = Alert(
                 "feed", SILENT_FEED, silence.since, silence.time, 0, model.silence, level, before + 1

@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
@@ -105,8 +106,10 @@ class Watch:
 
     def run(self, history: pd.DataFrame | None = None, once: bool = False) -> None:
         """Follow the log until `stop` or, with `once`, to its end. `history` is what was just learnt."""
+        self.unsaved = not self.checkpoint  # what a first start has learnt is saved at once
         self._open(history)
-        self._publish()
+        if self._is_due(0):
+            self._publish()
         self.output.start()
         if self.pager:
             self.pages.start()
@@ -211,9 +214,7 @@ class Watch:
         if quiet:
             # The last call's time plus the wait since then: this machine's clock may be in another zone.
             waited = max(time.time() - self.checkpoint["last row at"], 0)
-            self._update(
-                pd.DataFrame(), now=to_times([self.monitor.recent_times()[-1] + int(1e6 * waited)])[0]
-            )
+            self._update(pd.DataFrame(), now=self._last_call() + np.timedelta64(int(1e6 * waited), "us"))
         if self.follower.missing:  # which pages nobody until the silence is unusual, as rotation may do this
             self.faults["missing log"] = f"There is no file {self.source}."
         else:
@@ -222,6 +223,11 @@ class Watch:
         if self.output.failure and not (self.pager or once):
             raise OSError(self.output.failure)
         self._write_status()
+
+    def _last_call(self) -> np.datetime64:
+        """Even if the monitor still doubts its date: a feed that is back after days may fail again."""
+        recent = self.monitor.stream_.recent.time
+        return to_times(recent if len(recent) else self.monitor.recent_times())[-1]
 
     def _check_output(self) -> None:
         if self.output.failure or (self.output.closing and self.output.waiting()):
@@ -293,7 +299,7 @@ class Watch:
             "faults": self.faults,
             "silent": bool((alerts["ended"].isna() & alerts["signals"].str.contains(SILENT_FEED)).any())
             and time.time() - self.checkpoint["last row at"] > CHECK_SECONDS,
-            "last_call": str(to_times(self.monitor.recent_times()[-1:])[0].astype("M8[s]")),
+            "last_call": str(self._last_call().astype("M8[s]")),
             "counts": self.monitor.counts,
         }
         with suppress(OSError):  # the status then grows stale, which is a problem too

@@ -58,7 +58,7 @@ def timeline(ax: Axes, steps: pd.DataFrame, alerts: pd.DataFrame | None = None) 
     )
     ax.yaxis.set_major_locator(MaxNLocator(6, integer=True))
     minutes = width / pd.Timedelta(minutes=1)
-    ax.set(xlim=edges[[0, -1]], xlabel="Time on the centre's clock", ylabel=f"Calls in {minutes:g} minutes")
+    ax.set(xlim=edges[[0, -1]], xlabel="Time", ylabel=f"Calls in {minutes:g} minutes")
     _legend_above(ax)
     return ax
 
@@ -196,13 +196,16 @@ def write_alert_page(
     decimals = EXACT if exact_positions else COARSE
     for _, alert in progress(alerts.iterrows(), "Drawing alerts", len(alerts)):
         own = monitor.alert_calls(alert, calls, whole=True)
-        own = own.round({"wait": 0, "duration": 0, "lat": decimals, "lon": decimals})
+        if alert["kind"] == "feed":  # it is about the calls that did not come
+            own = own[:0]
+        own = own.round({"lat": decimals, "lon": decimals})
         listed = own[:MOST_CALLS].filter(LISTED).dropna(axis=1, how="all")
         chart = _chart(steps, alert, background, own)
         sections.append({**alert, **_findings(monitor, alert, calls, own), "chart": chart, "listed": listed})
     sections.sort(key=lambda section: -section["excess"])
     pages = jinja2.Environment(loader=jinja2.PackageLoader("qlab.plots", ""), autoescape=True)
     context = {"name": calls.attrs.get("name", "the call log"), "notes": notes, "decimals": decimals}
+    context["zone"] = monitor.model_.rhythm.timezone
     write_text(path, pages.get_template("alert_page.html").render(context, alerts=sections, known=pd.notna))
 
 

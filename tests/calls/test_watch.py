@@ -341,6 +341,38 @@ def test_silence_is_an_alert_once(file, state, lines, monkeypatch):
     assert problems(state) == set()
 
 
+def test_a_feed_that_is_back_after_days_and_fails_again_is_silent_again(
+    file, state, lines, week, monkeypatch
+):
+    append(file, HEADER, *lines[:200])
+    once(file, state)
+    week[week["time"].between(at(31, 9), at(31, 12))].to_csv(file, mode="a", index=False, header=False)
+    once(file, state)
+    later = watch.time.time() + 4 * 3600
+    monkeypatch.setattr(watch.time, "time", lambda: later)
+    assert [(time[:10], signal) for time, signal in once(file, state)] == [("2021-04-01", "silent feed")]
+    assert problems(state) == {"silent feed"}
+
+
+def test_a_damaged_day_of_kept_calls_costs_only_that_day(file, state, lines, expected):
+    append(file, HEADER, *lines[:100])
+    once(file, state)
+    folder = watch.watch_folder(state)
+    next(folder.glob("*.parquet")).write_bytes(b"junk")
+    append(file, *lines[100:])
+    assert once(file, state) == expected
+    next(folder.glob("*-30.parquet")).write_bytes(b"")
+    days = pd.Series(archive.Archive(folder).read(2**62, 2**62).time.view("M8[us]")).dt.day
+    assert set(days) == {29, 31}
+
+
+def test_a_log_that_begins_to_mix_directions_is_questioned(file, state):
+    append(file, "time,direction\n2021-03-29 09:00:00,incoming\n")
+    once(file, state)
+    append(file, "2021-03-29 09:01:00,outgoing\n")
+    assert "--where direction=incoming" in run(file, "--state", state, "--once").stderr
+
+
 def test_a_failing_command_fails_the_run_and_gets_every_alert_in_the_end(
     file, state, lines, expected, tmp_path
 ):
@@ -491,7 +523,7 @@ def test_a_clock_that_is_put_right_loses_no_flood(state, week, tmp_path, new_fil
 
 
 def test_a_watch_that_is_not_running_is_unhealthy(file, state, lines, monkeypatch):
-    assert run("--state", state, "--status").exit_code == 1
+    assert problems(state) == {"stopped"}
     append(file, HEADER, *lines[:50])
     once(file, state)
     assert problems(state) == set()
@@ -557,6 +589,7 @@ def test_mistakes_get_a_message(file, state, lines, tmp_path):
     assert "would replace" in refused(file, "--state", file) and file.read_bytes() == before
     assert "no column 'when'" in refused(file, "--state", state, "--column", "time=when")
     assert os.name == "nt" or "--on-alert" in refused(file, "--state", state, "--on-alert", "page 'me")
+    assert "nobody" in refused(file, "--state", state, "--on-alert", "")
     assert "no program" in refused(file, "--state", state, "--on-alert", tmp_path / "missing")
     with watch.locked(state):
         assert "Another qlab watch" in refused(file, "--state", state)
