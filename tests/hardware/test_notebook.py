@@ -35,7 +35,8 @@ def run_cells(**parameters):
 
 def test_submit_and_collect_phases_share_a_ledger_from_any_folder(ibm, tmp_path, monkeypatch):
     monkeypatch.setenv("QLAB_LEDGERS", str(tmp_path / "ledgers"))
-    monkeypatch.setattr(plt.Figure, "savefig", lambda *_, **__: None)  # the notebook's own test draws them
+    # The notebook's own test draws the figures.
+    monkeypatch.setattr(plt.Figure, "savefig", lambda _, path, **options: path.write_bytes(b"no figure"))
     files = str(write_corpus(tmp_path / "files", 18))
 
     def phase(name, **more):
