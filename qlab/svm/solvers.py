@@ -91,15 +91,30 @@ def fit_trial(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray, loss: 
         return fit_svm(gram, codes, penalties, loss)
     classes, kernel = np.unique(codes), np.ascontiguousarray(gram, np.float32)
     # The one output of two classes speaks for the second; any other speaks for the first of its pair.
-    pairs = list(combinations(classes[::-1] if len(classes) == 2 else classes, 2))
+    pairs = np.array(list(combinations(classes[::-1] if len(classes) == 2 else classes, 2)))
     weights, intercept = np.zeros((len(codes), len(pairs))), np.zeros(len(pairs))
+    check_stop()
+    _fit_pairs(kernel, codes, penalties, pairs, weights, intercept)
+    return Solution(np.arange(len(codes)), weights, intercept, classes, pairwise=True)
+
+
+@compiled()
+def _fit_pairs(
+    kernel: np.ndarray,
+    codes: np.ndarray,
+    penalties: np.ndarray,
+    pairs: np.ndarray,
+    weights: np.ndarray,
+    intercept: np.ndarray,
+) -> None:
+    """Fill in an output for each pair of classes. In Python, threads would queue for the GIL between them."""
     for output, (first, second) in enumerate(pairs):
-        check_stop()
         rows = np.flatnonzero((codes == first) | (codes == second))
         among_rows = kernel if len(pairs) == 1 else submatrix(kernel, rows, rows)
         limits = np.where(codes == first, penalties, -penalties)[rows]
-        weights[rows, output], intercept[output] = _optimise(among_rows, limits, np.zeros(len(rows)))
-    return Solution(np.arange(len(codes)), weights, intercept, classes, pairwise=True)
+        found, intercept[output] = _optimise(among_rows, limits, np.zeros(len(rows)))
+        for place, row in enumerate(rows):
+            weights[row, output] = found[place]
 
 
 def _least_squares(gram: np.ndarray, codes: np.ndarray, penalties: np.ndarray) -> Solution:
