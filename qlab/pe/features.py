@@ -254,5 +254,6 @@ def byte_image(data: bytes, size: int, width: int) -> np.ndarray:
     columns, rows = (max(1, round(side / max(picture.size) * size)) for side in picture.size)
     top, left = round((size - rows) / 2), round((size - columns) / 2)
     image = np.zeros((size, size), np.uint8)
-    image[top : top + rows, left : left + columns] = picture.resize((columns, rows), Image.Resampling.BOX)
+    resized = picture.resize((columns, rows), Image.Resampling.BOX)
+    image[top : top + rows, left : left + columns] = np.asarray(resized)
     return image

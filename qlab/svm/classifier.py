@@ -135,7 +135,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         self.calibration_: dict[str, Any] | None = None
         self.held_out_: HeldOut | None = None
         if folds:
-            self._measure(frame, splitter, weights, folds, groups is not None)
+            self._measure(frame, splitter, weights, self._enough_folds(folds, codes), groups is not None)
         self.origin_ = {}
         return self
 
@@ -330,9 +330,8 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         compared = np.flatnonzero(~is_date & ~np.isnan(numbers).all(axis=0))
         self.familiarity_ = Familiarity.learn(numbers, compared, self.seed)
         usual = numbers[self.benign_[codes[rows]]] if self.benign_.any() else numbers
-        low, middle, high = (
-            pd.DataFrame(usual).quantile([0.4, 0.5, 0.6], interpolation="lower").to_numpy(float)
-        )
+        quantiles = pd.DataFrame(usual).quantile([0.4, 0.5, 0.6], interpolation="lower")
+        low, middle, high = quantiles.to_numpy(float)
         self.typical_benign_ = rounded(middle, high / 2 - low / 2)
 
     # The threshold and the report
@@ -360,6 +359,14 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             require_benign_rows(sum(int(is_benign[test].sum()) for _, test in folds), rate)
         return folds
 
+    def _enough_folds(self, folds: list[Fold], codes: np.ndarray) -> list[Fold]:
+        """The first folds whose benign rows settle the threshold. A long table does not need them all."""
+        is_slow = len(self.svm_.support_) > SLOW_SUPPORT
+        benign_rows = np.cumsum([self.benign_[codes[test]].sum() for _, test in folds])
+        false_positives = benign_rows * min(self.false_positive_rate or 1, 0.01)
+        last = np.searchsorted(false_positives, FALSE_POSITIVES_IF_SLOW if is_slow else FALSE_POSITIVES)
+        return folds[: last + 1]
+
     def _measure(
         self, frame: pd.DataFrame, splitter: Splitter, weights: np.ndarray, folds: list[Fold], grouped: bool
     ) -> None:
@@ -372,12 +379,9 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
             model = self.svm_._solve(Encoded(kernel, inputs[train]), codes[train], weights[train])
             return self._scores(model.solution.decisions(model.outputs(inputs[test]), len(self.classes_)))
 
-        support, matrix_rows = len(self.svm_.support_), len(folds[0][0])
-        wanted = FALSE_POSITIVES_IF_SLOW if support > SLOW_SUPPORT else FALSE_POSITIVES
-        benign_rows = np.cumsum([self.benign_[codes[test]].sum() for _, test in folds])
-        folds = folds[: np.searchsorted(benign_rows * min(rate or 1, 0.01), wanted) + 1]
+        matrix_rows = len(folds[0][0])
         if self.svm_.max_rows:  # the stages leave out most rows that are no support vectors
-            matrix_rows = min(matrix_rows, 2 * support)
+            matrix_rows = min(matrix_rows, 2 * len(self.svm_.support_))
         workers = int(np.clip(FOLD_ENTRIES // matrix_rows**2, 1, min(thread_count(), 3)))
         scores = np.concatenate(map_tasks(score, folds, "Scoring held-out rows", workers=workers))
         tested = np.concatenate([test for _, test in folds])

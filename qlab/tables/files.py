@@ -134,9 +134,8 @@ def stack(tables: list[pd.DataFrame]) -> pd.DataFrame:
     """Tables with the same columns in any spelling, one under the other."""
     if len(tables) == 1:
         return tables[0]
-    width = len(
-        {squash(name) for name in set(chain.from_iterable(tables))}
-    )  # JSON records may differ in keys
+    # JSON records may differ in their keys.
+    width = len({squash(name) for name in set(chain.from_iterable(tables))})
     require_memory(8 * width * sum(map(len, tables)), "Joining the parts of this table", FEWER_CELLS)
     rows = pd.concat([_named_like(table, tables[0]) for table in tables], ignore_index=True)
     dropped = sum((Counter(table.attrs.get("dropped", {})) for table in tables), Counter[str]())

@@ -393,9 +393,8 @@ def giveaways(X: Any, y: ArrayLike) -> dict[Any, float]:
         return {}
     frame, y = pd.DataFrame(X, copy=False), np.asarray(y)
     rough = single_column_accuracy(frame, y, rows=200)  # of thousands of pixels, most need no closer look
-    text = frame.columns[
-        [dtype.kind == "O" for dtype in frame.dtypes]
-    ]  # whose values repeat only in more rows
+    # Text is always a suspect, since its values may repeat only in more rows.
+    text = frame.columns[[dtype.kind == "O" for dtype in frame.dtypes]]
     if not len(suspects := text.union(rough.index[rough >= 0.9], sort=False)):
         return {}
     # A row's own copies would predict its label. A table of a few flags, though, is nothing but copies.
