@@ -64,7 +64,7 @@ class FileFollower:
         if rotated and self.held and (number := self._number_of(self.held)):
             chunks += self._read_on(self.held, self.place, number, finished=newest == self.place)
         size = sum(len(chunk.data) for chunk in chunks)
-        for path in order:
+        for path in sorted(order, key=_date_in_name):
             if size >= BATCH_BYTES // 2:
                 break
             with suppress(*PASSING_ERRORS):
@@ -228,6 +228,12 @@ def _open(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
         return
     with path.open("rb") as file:
         yield file, path
+
+
+def _date_in_name(path: Path) -> str:
+    """It orders dated files, whose times of change may be those of a copy. Other files come after them."""
+    date = re.search(r"(?<!\d)20\d\d[-_]?[01]\d[-_]?[0-3]\d", path.name)
+    return date[0] if date else "undated"
 
 
 def _signature(status: os.stat_result) -> list[int]:

@@ -80,7 +80,7 @@ class Outbox(Thread):
         failure = ""
         for file in sorted(self.waiting(), key=lambda file: _marker(file).exists()):
             try:
-                self.deliver(self.unstored.get(file) or file.read_text(encoding="utf-8"), file)
+                self.deliver(self.unstored.get(file) or file.read_text("utf-8", "replace"), file)
             except OSError as error:
                 note(f"{error} It will be tried again.")
                 failure = str(error)

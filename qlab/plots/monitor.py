@@ -136,7 +136,7 @@ def surge_figure(
     edges = np.linspace(*ax.get_xlim(), len(steps) + 1)
     if len(calls):
         own = np.histogram(mdates.date2num(calls["time"]), edges - 1e-8)[0]  # a call on an edge goes right
-        ax.stairs(own, edges, fill=True, color=ALERT, label=f"Whole alert: {len(calls):,}")
+        ax.stairs(own, edges, fill=True, color=ALERT, label=f"The alert's calls ({len(calls):,})")
     raised = f"Raised at {alert['raised']:%H:%M}"
     ax.axvline(alert["raised"], color="black", lw=0.9, ls="--", label=raised)
     _legend_above(ax)

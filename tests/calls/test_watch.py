@@ -510,6 +510,14 @@ def test_a_folder_of_daily_exports(state, log, expected, tmp_path, monkeypatch):
     assert found[:-1] == expected and found[-1][1] == "unreadable log" and calls_seen(state) == len(log)
 
 
+def test_a_copied_folder_is_read_in_the_order_of_its_dates(state, log, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "BATCH_BYTES", 30_000)
+    for date, day in log.groupby(log["time"].dt.date):
+        day.to_csv(path := tmp_path / f"calls_{date}.csv", index=False)
+        os.utime(path, (0, time.time() - date.day))
+    assert once(tmp_path, state) == expected and calls_seen(state) == len(log)
+
+
 @pytest.mark.parametrize("new_file", [False, True])
 def test_a_clock_that_is_put_right_loses_no_flood(state, week, tmp_path, new_file):
     calls, found = mix(week[week["time"] < at(29, 16)], burst(at(29, 14), 80, 10)), []
