@@ -85,7 +85,7 @@ def _best_split(
     """The gain, the column and the last value on the left, of a leaf's best split. A gain of 0 is none."""
     slope, curvature = slopes[order[0]].sum(), curvatures[order[0]].sum()
     unsplit = slope**2 / (curvature + growth.ridge)
-    best = (0.0, 0, 0.0)
+    best: tuple[float, Any, float] = (0.0, 0, 0.0)
     for column in np.flatnonzero(growth.tried[node]):
         rows, values = order[column], growth.columns[column]
         left_slope = left_curvature = 0.0

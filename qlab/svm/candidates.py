@@ -252,9 +252,10 @@ def _by_class(known: np.ndarray, codes: np.ndarray, classes: int) -> np.ndarray:
 
 def _projected_widths(kernel: ProjectedKernel, X: np.ndarray, count: int) -> Widths:
     widths: Widths = []
-    # At γ = 0.5 it falls off as the fidelity does, for nearby rows without entanglement.
+    # Without entanglement, γ = 0.5 makes it fall off as the fidelity does. With it, the Bloch vectors are
+    # short, and differ that much only when they are nearly random. So the grid lies below this bandwidth.
     natural = tuning.natural_bandwidth(kernel.replace(bandwidth=1.0, gamma=0.5), X)
-    for bandwidth in *np.geomspace(natural, 3 * natural, (count - 1) // 2), kernel.bandwidth:
+    for bandwidth in *np.geomspace(natural / 6, natural, (count - 1) // 2), kernel.bandwidth:
         scaled = kernel.replace(bandwidth=bandwidth)
         distances = pdist(scaled.features(X[shown_rows(len(X))]), "sqeuclidean")
         typical = np.median(distances[distances > 1e-12]) if (distances > 1e-12).any() else 1.0

@@ -9,7 +9,7 @@ import pandas as pd
 from qlab._base.advice import spell
 from qlab.quantum.states import check_angles
 from qlab.svm.columns import ColumnEncoder, as_frame, require_usable_column
-from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample
+from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample, without_test_copies
 from qlab.tables.cells import find_column
 from qlab.tables.labels import against_rest, positive_class, sorted_classes
 
@@ -138,7 +138,7 @@ def without_copies(folds: list[Fold], copies: np.ndarray | None, notes: list[str
     used = np.unique(np.concatenate([rows for fold in folds for rows in fold]))
     if repeated := len(used) - len(np.unique(copies[used])):
         notes.append(f"{repeated:,} rows are copies of others; no copy of a test row is trained on.")
-    return [(train[~np.isin(copies[train], copies[test])], test) for train, test in folds]
+    return without_test_copies(folds, copies)
 
 
 def count_columns(frame: pd.DataFrame) -> int:

@@ -158,6 +158,11 @@ def test_test_rows_never_reach_the_encoder(monkeypatch):
         assert set(for_tuning) < set(for_testing) == set(train)
 
 
+def test_the_projected_kernel_gets_widths_at_which_it_can_learn():
+    result = qlab.compare(*load_wine(return_X_y=True), 5, quantum="projected", classical="rbf", folds=2)
+    assert result.table.loc["projected", "accuracy"] > result.table.loc["rbf", "accuracy"] - 0.04
+
+
 def test_the_seed_alone_decides_the_result():
     one, same, other = (
         qlab.compare(*easy(), seed=s, workers=w, **SMALL) for s, w in [(0, 1), (0, 2), (1, 1)]
