@@ -183,7 +183,10 @@ class LiveLog:
             read_log_bytes, path, content, text=True, encoding=self.reading.encoding, skipped="keep"
         )
         with self._guarded(content.count(b"\n") > FEW_ROWS or not is_plain_text(path, content)):
-            rows = read()
+            try:
+                rows = read()
+            except ValueError:  # a rotation may have cut its first row, which then passes for a header
+                return read(layout=self.memory["layout"])
             layout = rows.attrs.get("layout")
             if layout and not layout["header"]:
                 return read(layout=self.memory["layout"]) if self.memory["layout"] else rows

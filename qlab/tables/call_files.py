@@ -26,7 +26,6 @@ Paths = str | Path | Sequence[str | Path]
 SMALL_BYTES = 2**20
 TITLE_LINES = 20  # a header is looked for among these
 _RECORDS = r"^cdr_|\.csv[._-][\d_-]+$"  # CUCM's files, and rotated ones such as Master.csv.1
-_FILLED = re.compile(rb"[^\s\0\xef\xbb\xbf]")  # not white space, NULs or a byte order mark
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\n'))
 _CONTROLS = bytes([*range(1, 9), *range(14, 26)])
 _NOT_CONTROLS = bytes(set(range(256)) - set(_CONTROLS))
@@ -58,11 +57,12 @@ def list_logs(paths: Paths) -> list[Path]:
 
 
 def logs_at(place: Path) -> list[Path]:
-    """The call logs in a folder, or those that fit a pattern."""
+    """The call logs in a folder, or those that fit a pattern, which may name any kind of text file."""
     inside = place.iterdir() if place.is_dir() else map(Path, glob.glob(str(place)))  # noqa: PTH207
-    tables = sorted(
-        file for file in inside if (is_table(file) or re.search(_RECORDS, file.name)) and file.is_file()
-    )
+    files = sorted(file for file in inside if file.is_file())
+    tables = [file for file in files if is_table(file) or re.search(_RECORDS, file.name)]
+    if not (tables or place.is_dir()):
+        return files
     # Beside other tables, text and JSON files are notes.
     return [file for file in tables if file.suffix.lower() not in (".txt", ".json")] or tables
 
@@ -131,7 +131,7 @@ def stack_files(tables: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
 
 def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
     """The rows in a log's `content`, by `read_rows` with its `options`. An empty day's file has none."""
-    if not _FILLED.search(content):
+    if not content:
         return pd.DataFrame()
     if is_plain_text(path, content):
         # A crash can leave a block of another file. A stated encoding may be one that uses such bytes.
@@ -141,7 +141,12 @@ def read_log_bytes(path: Path, content: bytes, **options: Any) -> pd.DataFrame:
         # A header holds no time. Without this, a first row that lost its start could pass for one.
         if all(re.search(rb"\d:\d\d", line) for line in islice(io.BytesIO(content), TITLE_LINES)):
             options["header"] = False
-    return read_rows(path, content=content, ragged=True, **options)
+    try:
+        return read_rows(path, content=content, ragged=True, **options)
+    except ValueError as error:
+        if not str(error).endswith("It is empty."):  # which shows only once it is unpacked and decoded
+            raise
+        return pd.DataFrame()
 
 
 def _with_quotes_closed(data: bytes) -> bytes:

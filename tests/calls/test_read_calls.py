@@ -482,3 +482,20 @@ def test_files_that_were_cut_within_a_floods_minute_do_not_overlap(tmp_path):
     log[25:].to_csv(tmp_path / "2.csv", index=False)
     (tmp_path / "3.csv").touch()
     assert len(read_calls(tmp_path)) == len(log)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("b.csv.gz", gzip.compress(b"")), ("b.csv", "".encode("utf-16")), ("b.csv", b"\0\0\n"), ("b.xlsx", b"")],
+    ids=["compressed", "UTF-16", "NULs", "workbook"],
+)
+def test_an_empty_day_is_passed_over_in_any_form(tmp_path, name, content):
+    (tmp_path / "a.csv").write_text("time\n2024-03-01 10:00:00\n")
+    (tmp_path / name).write_bytes(content)
+    assert len(read_calls(tmp_path)) == 1
+
+
+def test_a_pattern_may_name_files_of_any_ending(tmp_path):
+    for day in (1, 2):
+        (tmp_path / f"calls{day}.log").write_text(f"time\n2024-03-0{day} 10:00:00\n")
+    assert len(read_calls(tmp_path / "*.log")) == 2

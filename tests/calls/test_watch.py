@@ -170,6 +170,15 @@ def test_a_file_that_rotation_takes_away_is_finished(file, state, lines, expecte
     assert named(capfd.readouterr().out) + once(file, state) == expected and calls_seen(state) == len(lines)
 
 
+def test_a_row_that_rotation_cuts_costs_only_itself(file, state):
+    rows = [f"2021-03-29 09:{minute}:00,fire,Main St,north\n" for minute in range(10, 60, 5)]
+    append(file, "time,type,street,side\n", *rows[:5])
+    once(file, state)
+    file.write_text("".join(["re,Elm St,south\n", *(row.replace("north", "east") for row in rows[5:])]))
+    once(file, state)
+    assert calls_seen(state) == 10
+
+
 def test_a_file_that_went_while_it_was_stopped_is_named(file, state, lines):
     append(file, HEADER, *lines[:200])
     once(file, state)

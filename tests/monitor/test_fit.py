@@ -205,10 +205,12 @@ def test_growth_just_after_the_history_keeps_the_budget_and_a_doubling_is_seen(p
 
 @pytest.mark.parametrize("per_day", [400, 3000])
 @pytest.mark.parametrize(
-    ("ends", "resumes"), [(0, -0.05), (12.1, 12.1), (12.1, 12.9), (12.1, 14.95), (0, 2400.95), (0, -96.05)]
+    ("ends", "resumptions"), [(0, [-0.05, 2400.95, -96.05]), (12.1, [12.1, 12.9, 14.95])]
 )
-def test_a_part_of_an_hour_is_no_fall_in_the_level(per_day, ends, resumes):
-    past, future = traffic(22, per_day=per_day), traffic(3, 21 + int(resumes // 24), per_day, seed=1)
+def test_a_part_of_an_hour_is_no_fall_in_the_level(per_day, ends, resumptions):
+    past = traffic(22, per_day=per_day)
     monitor = qlab.Monitor().fit(past[past["time"] < at(21, ends)])
-    steps = monitor.timeline(future[future["time"] >= at(21, resumes)], 60)
-    assert steps["expected"].iloc[1:25].sum() == pytest.approx(per_day, rel=0.1)
+    for resumes in resumptions:
+        future = traffic(3, 21 + int(resumes // 24), per_day, seed=1)
+        steps = monitor.timeline(future[future["time"] >= at(21, resumes)], 60)
+        assert steps["expected"].iloc[1:25].sum() == pytest.approx(per_day, rel=0.1)

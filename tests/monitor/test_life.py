@@ -1,6 +1,7 @@
 """Escalation and ends, held lines, waits, missing calls, wrong clocks, and relearning."""
 
 import copy
+import re
 
 import numpy as np
 import pandas as pd
@@ -204,6 +205,7 @@ def test_the_page_opens_with_the_worst_alert_and_hides_exact_places(history, wee
     hung_up = log["abandoned"][log["time"].between(total.since, total.ended)].sum()
     assert f"{hung_up} of {total.total_observed} callers hung up" in worst
     assert "until Fri 02 Apr 2021" in worst
+    assert "<td>" not in re.sub("(?s)<details>.*?</details>", "", worst)  # lists of calls are not printed
     assert "49.91, 10.12" in page and "49.912" not in page
     qlab.plots.write_alert_page(path, monitor, alerts[:1], log, exact_positions=True)
     assert "10.12346" in path.read_text(encoding="utf-8")
