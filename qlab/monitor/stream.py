@@ -150,6 +150,7 @@ class Stream:
         self.counts["too late"] -= len(behind)
         if not clock_goes_on or behind.time[0] < horizon - CONTEXT:  # else they are merely late
             self._forget_after(int(behind.time[0]))
+            self.started = int(behind.time[0])  # the gap that those calls leave is no silence
         return behind.merged(calls)
 
     def _sent_again(self, calls: Feed, overlap: bool | None) -> np.ndarray:

@@ -131,8 +131,9 @@ def test_the_flood_after_a_clock_is_put_right_is_raised(live, week, ahead, lasti
     log.loc[log["time"].between(NOON, right_at), "time"] += hours(ahead)
     live.update(log[log["written"] < NOON])
     in_steps(live, log[log["written"].between(NOON, right_at)], "2h", by="written")
-    live.update(log[(log["written"] > right_at) & (log["written"] < flood)])
+    calm = live.update(log[(log["written"] > right_at) & (log["written"] < flood)])
     events = live.update(log[log["written"].between(flood, flood + hours(0.25))])
+    assert ahead < 0 or "silent feed" not in raised(pd.concat([calm, events]))["signal"].tolist()
     assert "high" in events.loc[events["kind"] == "surge", "severity"].tolist()
     assert not live.counts["too late"]
 
