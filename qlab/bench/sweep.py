@@ -28,18 +28,21 @@ from qlab.svm.sweep import sweep
 
 SHOTS = 1000
 SHARED: dict[str, list[Any]] = {"shots": [100, 1000, None], "C": [0.1, 1, 10]}
-SHARED_CELL = {"quick": (60, 4), "usual": (2000, 10)}  # training rows and qubits
-# Sizes, qubits, and the rows of the peer's smaller cells. The paper's grid has no tenfold version.
-GRIDS = {"quick": ([(200, 40)], [3], 30), "usual": (PAPER_SIZES, PAPER_QUBITS, 120)}
-COMPARED = {"quick": [], "usual": [(400, 3, 2, 270), (500, 20, 9, 216)]}  # rows, columns, classes, trials
+SHARED_CELLS = {"quick": [(60, 4)], "usual": [(2000, 10)], "large": []}  # training rows and qubits
+# Sizes, qubits, and the rows of the peer's smaller cells. The paper's whole grid is the large scale.
+GRIDS = {
+    "quick": ([(200, 40)], [3], 30),
+    "usual": (PAPER_SIZES[:3], PAPER_QUBITS, 60),
+    "large": (PAPER_SIZES, PAPER_QUBITS, 120),
+}
+# Rows, columns, classes and trials.
+COMPARED = {"quick": [], "usual": [(400, 3, 2, 270)], "large": [(500, 20, 9, 216)]}
 
 
 def benchmark(scale: str) -> list[dict[str, Any]]:
     """Our side is everything from images to scores. The peer's is only its loop over kernel entries:
     its states are cached beforehand, and it is charged nothing for PCA or SVMs. So the ratio is a floor.
     """
-    if scale not in GRIDS:
-        return []
     sizes, qubits, part = GRIDS[scale]
     table = load_corpus("generated", max(map(sum, sizes))).table("images")
     peaks = []
@@ -77,7 +80,7 @@ def benchmark(scale: str) -> list[dict[str, Any]]:
         for row in time_peers("simulator grid", case, ours, peer, agree, 1)
     ]
     compared = [row for case in COMPARED[scale] for row in _compare(*case)]
-    return grid + _shared_work(*SHARED_CELL[scale]) + compared
+    return grid + [row for cell in SHARED_CELLS[scale] for row in _shared_work(*cell)] + compared
 
 
 def _compare(rows: int, columns: int, classes: int, trials: int) -> list[dict[str, Any]]:
