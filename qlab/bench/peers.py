@@ -82,7 +82,19 @@ def squlearn(circuit: QuantumCircuit, shots: int | None = None) -> Kernel | None
 
 
 def statevector_kernel(circuit: QuantumCircuit, shots: int | None = None, **options: Any) -> Kernel:
-    """Without its repair of the matrix, which is slow and, with shots, wrong."""
+    """Give Qiskit's `FidelityStatevectorKernel` as a function of two tables, for use as a peer.
+
+    Its repair of the matrix is switched off, since that is slow and, with shots, wrong.
+
+    Parameters
+    ----------
+    circuit : QuantumCircuit
+        The feature map.
+    shots : int, optional
+        The shots for each entry. The default is an exact kernel.
+    **options
+        Further keywords of Qiskit's class, such as `cache_size`.
+    """
     from qiskit_machine_learning.kernels import FidelityStatevectorKernel
 
     kernel = FidelityStatevectorKernel(feature_map=circuit, shots=shots, enforce_psd=False, **options)

@@ -109,6 +109,7 @@ class Runner:
             "QLAB_TERMINAL": "1" if alone and on_terminal() else "",
             "JPY_SESSION_NAME": str(job.notebook.path.absolute()),
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+            "PYDEVD_DISABLE_FILE_VALIDATION": "1",  # or an older ipykernel warns about its debugger
         }
         if not alone:
             environment |= dict.fromkeys(THREAD_LIMITS, str(thread_count()))
