@@ -21,7 +21,8 @@ class PlainErrors(TyperGroup):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         os.environ["MPLBACKEND"] = "Agg"  # commands only save figures, and must open no window
         # Windows' shells leave * alone, and the readers expand it: a watch must see files that come later.
-        return super().main(*args, windows_expand_args=sys.argv[1:2] != ["watch"], **kwargs)
+        kwargs["windows_expand_args"] = sys.argv[1:2] != ["watch"]
+        return super().main(*args, **kwargs)
 
     def invoke(self, ctx: Any) -> Any:
         outer = INTERFACE.set("options")
