@@ -59,6 +59,8 @@ FOLD_ENTRIES = 115_000_000  # of the Gram matrices of the folds that are trained
 # Folds are scored until so many benign rows lie above the threshold. Its rate then has a standard error of
 # a tenth, or of a fifth for a model with so many support vectors that each fold is slow to train.
 FALSE_POSITIVES, FALSE_POSITIVES_IF_SLOW, SLOW_SUPPORT = 90, 25, 4000
+# The folds' models are not the stored one, so this many of their scores tell as much as one of its own.
+FOLD_NOISE = 2
 SCORED_ROWS = 1100  # the most that one thread scores at a time
 
 
@@ -388,7 +390,7 @@ class QuantumClassifier(KernelClassifier, TableEstimator):
         is_benign = self.benign_[codes[tested]]
         group_size = splitter.group_size(tested) if grouped else 1.0
         if rate is not None:
-            chosen = choose_threshold(scores[is_benign], rate, "held-out rows", group_size)
+            chosen = choose_threshold(scores[is_benign], rate, "held-out rows", FOLD_NOISE * group_size)
             self.threshold_, self.calibration_ = chosen
             self.offset_ = self.threshold_
         if is_benign.any() and not is_benign.all():

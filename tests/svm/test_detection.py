@@ -33,6 +33,13 @@ def test_the_threshold_gives_its_rate_and_its_interval_covers():
     assert np.mean((about["low"] < realised) & (realised < about["high"])) == pytest.approx(0.95, abs=0.015)
 
 
+def test_a_threshold_from_folds_has_the_interval_of_half_as_many_rows(model):
+    about = model.calibration_
+    rank = 0.05 * (about["rows"] / 2 + 1)
+    wanted = stats.beta(rank, about["rows"] / 2 + 1 - rank).interval(0.95)
+    assert (about["low"], about["high"]) == pytest.approx(wanted)
+
+
 def test_fresh_benign_rows_are_flagged_at_the_chosen_rate(model):
     X, y = flows(6000, seed=1)
     found = model.detect(X)
