@@ -61,6 +61,13 @@ def classification_scores(truth: np.ndarray, predicted: np.ndarray, classes: int
     }
 
 
+def roc_area(sorted_negatives: np.ndarray, positives: np.ndarray) -> float:
+    """The chance that a positive row scores above a negative one, with ties as halves."""
+    beaten = np.searchsorted(sorted_negatives, positives)
+    beaten_or_tied = np.searchsorted(sorted_negatives, positives, side="right")
+    return float(np.mean(beaten + beaten_or_tied) / (2 * len(sorted_negatives)))
+
+
 def ranking_scores(truth: np.ndarray, scores: np.ndarray, false_positive_rate: float) -> list[float]:
     """The area under the ROC curve, and the share detected at that rate. NaN if the rows are of one class.
 
@@ -72,11 +79,9 @@ def ranking_scores(truth: np.ndarray, scores: np.ndarray, false_positive_rate: f
         return [np.nan, np.nan]
     for code in present if scores.shape[1] > 2 else [1]:
         positives, negatives = scores[truth == code, code], np.sort(scores[truth != code, code])
-        beaten = np.searchsorted(negatives, positives)
-        beaten_or_tied = np.searchsorted(negatives, positives, side="right")
-        area = np.mean(beaten + beaten_or_tied) / (2 * len(negatives))
         allowed = int(false_positive_rate * len(negatives) + 1e-9)
-        found.append([area, np.mean(beaten >= len(negatives) - allowed) if allowed else np.nan])
+        detected = np.mean(positives > negatives[-1 - allowed]) if 0 < allowed < len(negatives) else np.nan
+        found.append([roc_area(negatives, positives), detected])
     return np.mean(found, axis=0).tolist()
 
 

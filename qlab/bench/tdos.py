@@ -101,9 +101,8 @@ def _plain_attack(region: Region, size: int) -> pd.DataFrame:
     area, corners = region.geometry, np.reshape(region.geometry.bounds, (2, 2))
     shapely.prepare(area)
     tries = round(1.2 * size * area.envelope.area / area.area)
-    points = rng.uniform(
-        corners[0], corners[1], (tries, 2)
-    )  # rejection, which is faster than GeoPandas' sample_points
+    # Rejection is faster than GeoPandas' sample_points.
+    points = rng.uniform(corners[0], corners[1], (tries, 2))
     calls = pd.DataFrame(points[shapely.contains_xy(area, points)][:size], columns=["lon", "lat"])
     gathered = rng.random(size) < settings.centre_share
     centres = calls.to_numpy()[rng.integers(settings.centres, size=gathered.sum())]

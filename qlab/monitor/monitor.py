@@ -437,9 +437,8 @@ class Monitor(BaseEstimator):
         checked = self._checked(calls).sort_values("time", kind="stable")
         stream.counts["no time"] += len(calls) - len(checked)
         interval = require_count("relearn_days", days, 0) * DAY
-        if (
-            not stream.learnt_at
-        ):  # the first time waits until the feed is as long as the history, or long enough
+        if not stream.learnt_at:
+            # The first time waits until the feed is as long as the history, or long enough.
             first_wait = min(round(7 * self.model_.weeks), FIRST_RELEARNING_DAYS) * DAY
             stream.learnt_at = int(self.recent_times()[-1]) + max(first_wait - interval, 0)
         with progress(None, "Following calls", len(checked)) as bar:

@@ -91,11 +91,8 @@ def _stored_key(path: str | Path) -> str:
 
 def _arrays(stored: dict[str, Any]) -> dict[str, Any]:
     """With its lists of numbers as arrays."""
-    lists = {name for name, value in stored.items() if isinstance(value, list)} - {
-        "signals",
-        "excluded_places",
-        "jump",
-    }
+    not_arrays = {"signals", "excluded_places", "jump"}
+    lists = {name for name, value in stored.items() if isinstance(value, list)} - not_arrays
     return stored | {name: np.array(stored[name], None if stored[name] else np.int64) for name in lists}
 
 

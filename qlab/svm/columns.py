@@ -17,12 +17,11 @@ from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qlab.svm.folds import one_a_row, require_labels
+from qlab.svm.folds import are_amounts, one_a_row, require_labels
 from qlab.tables.cells import FLAG_LETTERS, cell_keys, holds_numbers, listing, matching_columns
 from qlab.tables.typed import ColumnType, numeric_facts, read_as, unreadable_cells
 
 ONE_HOT_VALUES = 24
-FEW_VALUES = 50  # a numeric target with more values is a measurement
 TARGET_BINS = 5
 FEW_ROWS = 20  # up to so many may all lack a value by chance
 FREE_TEXT_SHARE = 0.8  # a column is free text if more of its cells than this occur only once
@@ -44,7 +43,7 @@ def target_codes(y: Any, rows: int) -> np.ndarray:
         return np.zeros(rows, int)
     target = pd.Series(one_a_row(y, "y", rows)).infer_objects()
     require_labels(target)
-    if target.dtype.kind in "iuf" and (target.nunique() > FEW_VALUES or (target % 1).any()):
+    if are_amounts(target):
         target = np.ceil(TARGET_BINS * target.rank(pct=True))
     return pd.factorize(target, sort=True)[0]
 

@@ -12,6 +12,7 @@ from scipy.special import betaincinv
 
 from qlab._base.advice import InputError
 from qlab._base.checks import require_number
+from qlab._base.metrics import roc_area
 from qlab.svm.saving import storable
 
 REPORTED_RATES = (0.001, 0.01, 0.05)
@@ -70,10 +71,9 @@ class HeldOut:
     def measure(cls, benign: np.ndarray, harmful: np.ndarray, rate: float | None, group_size: float) -> Self:
         """From the held-out scores of both kinds, at the reported rates and the chosen one."""
         benign, harmful = np.sort(benign), np.sort(harmful)
-        beaten = (np.searchsorted(benign, harmful) + np.searchsorted(benign, harmful, "right")) / 2
         rates = [each for each in sorted({*REPORTED_RATES, rate or 0.01}) if len(benign) >= rows_needed(each)]
         figures = [(each, *_detection(benign, harmful, each, group_size)) for each in rates]
-        return cls(len(benign), len(harmful), beaten.mean() / len(benign), np.reshape(figures, (-1, 4)))
+        return cls(len(benign), len(harmful), roc_area(benign, harmful), np.reshape(figures, (-1, 4)))
 
     def table(self) -> pd.DataFrame:
         columns = ["false_positive_rate", "detected", "low", "high"]

@@ -15,6 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from qlab._base.compiled import compiled
 
 HARMLESS_RATIO = 3  # of the largest class to another, up to which no class weight is needed
+MOST_CLASSES = 50
 INNER_FOLDS = 3
 TUNING_ROWS = 2000
 MANY_COLUMNS = 200  # pandas hashes column by column, which is slow for pixels
@@ -45,6 +46,17 @@ def encode_labels(y: ArrayLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
 def require_labels(labels: Any) -> None:
     if missing := int(pd.isna(labels).sum()):
         raise ValueError(f"{missing} of {len(labels)} labels are empty (NaN). Drop those rows or label them.")
+
+
+def too_many_classes(labels: pd.Series) -> bool:
+    return labels.nunique() > min(MOST_CLASSES, max(len(labels) // 2, 10))
+
+
+def are_amounts(labels: pd.Series) -> bool:
+    """Whether a target is that of a regression: numbers with fractions, or too many to be classes."""
+    if labels.dtype.kind not in "iuf":
+        return False
+    return too_many_classes(labels) or (labels.nunique() > 2 and bool((labels.dropna() % 1).any()))
 
 
 def class_weights(choice: ClassWeight, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:

@@ -9,11 +9,20 @@ import pandas as pd
 from qlab._base.advice import spell
 from qlab.quantum.states import check_angles
 from qlab.svm.columns import ColumnEncoder, as_frame, require_usable_column
-from qlab.svm.folds import Fold, Splitter, copy_groups, one_a_row, stratified_sample, without_test_copies
+from qlab.svm.folds import (
+    MOST_CLASSES,
+    Fold,
+    Splitter,
+    are_amounts,
+    copy_groups,
+    one_a_row,
+    stratified_sample,
+    too_many_classes,
+    without_test_copies,
+)
 from qlab.tables.cells import find_column
 from qlab.tables.labels import against_rest, positive_class, sorted_classes
 
-MOST_CLASSES = 50
 MOST_RAW_COLUMNS = 1000  # more are an image, and too large to copy for each fold
 
 
@@ -67,7 +76,7 @@ def read_labelled(
     given = len(frame)
     labels = _labels(y, "y", given)
     if regression is None:
-        regression = positive is None and _are_amounts(labels)
+        regression = positive is None and are_amounts(labels)
     if X_test is not None or y_test is not None:
         frame, labels = _with_test_rows(frame, labels, X_test, y_test, regression)
     classes: list[Any] = []
@@ -85,16 +94,6 @@ def read_labelled(
     return Labelled(frame, given, target, classes, positive, usable, notes)
 
 
-def _are_amounts(labels: pd.Series) -> bool:
-    if labels.dtype.kind not in "iuf":
-        return False
-    return _too_many_classes(labels) or (labels.nunique() > 2 and bool((labels.dropna() % 1).any()))
-
-
-def _too_many_classes(labels: pd.Series) -> bool:
-    return labels.nunique() > min(MOST_CLASSES, max(len(labels) // 2, 10))
-
-
 def _amounts(labels: pd.Series) -> np.ndarray:
     if labels.dtype.kind not in "biuf" or labels.nunique() < 2:
         raise ValueError("For a regression, y must hold numbers that are not all equal.")
@@ -106,7 +105,7 @@ def _classes(labels: pd.Series, positive: object) -> tuple[np.ndarray, list[Any]
     if positive is not None and labels.nunique() > 2:
         labels = against_rest(labels, positive)
     counts = labels.value_counts()
-    if _too_many_classes(labels):
+    if too_many_classes(labels):
         raise ValueError(
             f"y has {len(counts):,} different values in {len(labels):,} rows. Labels may be of at most "
             f"{MOST_CLASSES} classes, and cannot be measurements or names."

@@ -138,7 +138,9 @@ def benign_classes(classes: ArrayLike, positive: object = None) -> list[Any]:
     if (detected := positive_class(classes, positive)) is not None:
         return [label for label in ordered if label != detected]
     harmless = [label for label in ordered if harm_sign(label) < 0]
-    return harmless if 2 < len(ordered) > len(harmless) else []
+    if len(ordered) <= 2 or harmless == ordered:
+        return []
+    return harmless
 
 
 def require_positive(classes: ArrayLike, positive: object = None) -> Any:
