@@ -25,7 +25,7 @@ def public_objects(module):
 def own_methods(cls):
     for name, method in inspect.getmembers(cls, inspect.isroutine):
         ours = (getattr(method, "__module__", None) or "").startswith("qlab")
-        if ours and not name.startswith("_"):
+        if ours and callable(method) and not name.startswith("_"):
             yield method
 
 

@@ -112,4 +112,5 @@ def _sphinx(sources: Path, out: Path, *options: str) -> None:
     command = [sys.executable, "-m", "sphinx", *settings, *options, str(sources), str(out)]
     built = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if built.returncode:
-        raise RuntimeError(f"The results are saved, but their pages could not be written:\n{built.stderr}")
+        cause = built.stderr or f"Sphinx ended with status {built.returncode}."
+        raise RuntimeError(f"The results are saved, but their pages could not be written:\n{cause}")
