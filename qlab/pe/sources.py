@@ -177,10 +177,14 @@ def _chosen_files(name: str, given: Sequence[str | Path]) -> Source:
     paths = {Path(os.path.abspath(Path(path).expanduser())) for path in given}  # noqa: PTH100 (keeps links' names)
     if not paths:
         raise ValueError("The list of files to read is empty.")
-    root = Path(os.path.commonpath([path.parent for path in paths]))
-    inside = (path / name for path in paths for name in (_walk(path) if path.is_dir() else [""]))
-    names = sorted({path.relative_to(root).as_posix() for path in inside})
-    return Source(name, root, [disk_file(root, relative) for relative in names])
+    files = {path / name for path in paths for name in (_walk(path) if path.is_dir() else [""])}
+    drives = {path.anchor for path in paths}
+    if len(drives) > 1:  # Windows' drives have no common folder, so the names stay whole
+        root = Path(min(drives))
+    else:
+        root = Path(os.path.commonpath([path.parent for path in paths]))
+        files = {file.relative_to(root) for file in files}
+    return Source(name, root, [disk_file(root, file) for file in sorted(map(Path.as_posix, files))])
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -204,7 +208,7 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def disk_file(root: Path, relative: str) -> File:
-    name, path = printable(relative), f"{root}/{relative}"
+    name, path = printable(relative), os.path.join(root, relative)  # noqa: PTH118 (as below)
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
     except OSError as error:

@@ -1,6 +1,7 @@
 """Phone records: numbers, trunks and abandoned calls, at 130 calls an hour and without positions."""
 
 import copy
+import os
 
 import numpy as np
 import pandas as pd
@@ -86,7 +87,8 @@ def test_a_saved_monitor_holds_no_number_and_remembers_them_all(phones, days, tm
         assert not any(secret in stored for secret in (ATTACKER[-9:], ALARM_COMPANY[-9:], key))
         monitor = qlab.Monitor.load(path)
     pd.testing.assert_frame_equal(monitor.alerts, phones.scan(log))
-    assert (tmp_path / "monitor.json.key").stat().st_mode & 0o077 == 0
+    if os.name != "nt":
+        assert (tmp_path / "monitor.json.key").stat().st_mode & 0o077 == 0
 
 
 def test_without_its_key_a_monitor_spares_regular_callers_and_sees_a_flood(phones, days, tmp_path):
