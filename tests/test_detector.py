@@ -152,6 +152,9 @@ def test_scores_go_to_a_file_whole_or_not_at_all_and_never_replace_an_input(trai
     written = out.read_bytes()
     assert written.decode() == run("score", model, later).stdout and "例え" in pd.read_csv(out)["url"][59]
     assert "exists already" in run("score", model, later, "--out", out, fails=True).stderr
+    misnamed = out.with_suffix(".parquet")
+    assert "writes a CSV" in run("score", model, later, "--out", misnamed, fails=True).stderr
+    assert not misnamed.exists()
     rows.assign(rate=[1.5] * 30 + ["error"] * 30).to_csv(later, index=False)
     assert "'rate'" in run("score", model, later, "--out", out, "--overwrite", fails=True).stderr
     assert out.read_bytes() == written and sorted(tmp_path.iterdir()) == [later, out]

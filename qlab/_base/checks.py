@@ -41,10 +41,15 @@ def require_choice(what: str, value: object, known: Collection[str]) -> str:
     return value
 
 
-def require_new_csv(out: Path | None) -> None:
-    """A command's --out, checked before the work starts."""
-    if out and out.exists():
-        raise FileExistsError(f"{out} exists already. Give --out a new name, or remove that file.")
+def require_new_file(out: Path | None, *inputs: str | Path | None, overwrite: bool | None = None) -> None:
+    """A command's --out, checked before the work starts. `overwrite` is None if it has no such option."""
+    require_not_an_input(out, *inputs)
+    if out and out.exists() and not overwrite:
+        remedy = "remove that file" if overwrite is None else "pass --overwrite"
+        raise FileExistsError(f"{out} exists already. Give --out a new name, or {remedy}.")
+
+
+def require_csv_name(out: Path | None) -> None:
     if out and out.suffix.lower() not in ("", ".csv", ".txt"):
         raise ValueError(f"--out writes a CSV file, so name it {out.with_suffix('.csv')}.")
 

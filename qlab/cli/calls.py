@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from qlab._base.advice import InputError
-from qlab._base.checks import require_new_csv, require_not_an_input
+from qlab._base.checks import require_csv_name, require_new_file, require_not_an_input
 from qlab.cli.labelled import Encoding
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ def alerts(
         raise ValueError("Give --history or --learn-days, not both.")
     if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
         raise ValueError(f"--report writes a web page, so name it {report.stem}.html.")
-    require_new_csv(out)
+    require_new_file(out)
+    require_csv_name(out)
     require_not_an_input(report, *_single_files(*files, history))
     settings = _settings(false_alarms_per_week, lines, timezone, event, excluded_place)
     monitor = Monitor(**settings, show_numbers=show_numbers)

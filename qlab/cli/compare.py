@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import qlab
-from qlab._base.checks import require_new_csv
+from qlab._base.checks import require_csv_name, require_new_file
 from qlab.cli.labelled import (
     READING_OPTIONS,
     Data,
@@ -40,7 +40,8 @@ def compare(
     **reading: Any,
 ) -> None:
     """Does a quantum kernel help on this table? A fair comparison with classical models, and a verdict."""
-    require_new_csv(out)
+    require_new_file(out)
+    require_csv_name(out)
     from qlab._base.provenance import source_phrase
     from qlab._base.storage import write_csv
     from qlab.sources import load_labelled

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 import qlab
 from qlab._base.advice import InputError
-from qlab._base.checks import require_not_an_input
+from qlab._base.checks import require_csv_name, require_new_file
 from qlab.cli.options import with_options
 
 DEFAULT_RATE = 0.01
@@ -75,7 +75,7 @@ def train(
 ) -> None:
     """Train a detector and store it. By default it flags 1% of benign rows."""
     inputs = data, known_good, reading["labels"], reading["test"], reading["test_labels"]
-    _require_free(out, overwrite, *inputs)
+    require_new_file(out, *inputs, overwrite=overwrite)
     from qlab._base.provenance import source_phrase
     from qlab.sources import load_labelled, without_copies
     from qlab.tables.labels import giveaway_note
@@ -109,8 +109,8 @@ def score(
     **reading: Any,
 ) -> None:
     """Write a score for each row or file, in order, as CSV in UTF-8 to --out or to standard output."""
-    if out:
-        _require_free(out, overwrite, model, data)
+    require_new_file(out, model, data, overwrite=overwrite)
+    require_csv_name(out)
     from qlab._base.progress import progress
     from qlab._base.storage import atomic_path, without_formulas
     from qlab.sources import score_batches
@@ -141,12 +141,6 @@ def parse_qubits(text: str) -> Any:
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _require_free(out: Path, overwrite: bool, *inputs: str | Path | None) -> None:
-    require_not_an_input(out, *inputs)
-    if out.exists() and not overwrite:
-        raise FileExistsError(f"{out} exists already. Give --out a new name, or pass --overwrite.")
 
 
 def _with_class_to_detect(table: Any) -> Any:
